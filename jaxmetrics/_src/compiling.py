@@ -1,0 +1,61 @@
+"""How kernels are compiled: keyed by value, in a bounded cache, on any kind of mesh."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Result = TypeVar("Result")
+
+_PROGRAMS_KEPT = 128
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A function with keyword options. Unlike `functools.partial`, equal ones compare equal."""
+
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Hashable], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.options))
+
+
+def bind(function: Callable[..., Any], **options: Hashable) -> Bound:
+    return Bound(function, tuple(sorted(options.items())))
+
+
+def run(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
+    """Call `kernel(static, *arrays)`, compiled."""
+    leaves, structure = jax.tree.flatten(arrays)
+    shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+    return _program(kernel, static, structure, shapes)(*arrays)
+
+
+@functools.lru_cache(maxsize=_PROGRAMS_KEPT)
+def _program(kernel: Callable[..., Any], static: Hashable, *signature: Hashable) -> Any:
+    # JAX holds an executable for as long as its function lives, so one function per signature
+    # lets this cache free it.
+    del signature
+
+    def program(*arrays: Any) -> Any:
+        return _with_auto_axes(functools.partial(kernel, static), arrays)
+
+    program.__name__ = kernel.__name__
+    return jax.jit(program)
+
+
+def _with_auto_axes(function: Callable[..., Any], arrays: tuple[Any, ...]) -> Any:
+    """Let the compiler place the work, since sorts and scatters have no Explicit sharding rule."""
+    for leaf in jax.tree.leaves(arrays):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            replicated = NamedSharding(mesh, PartitionSpec())
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(
+                    function, axes=mesh.explicit_axes, out_sharding=replicated
+                )(*arrays)
+    return function(*arrays)

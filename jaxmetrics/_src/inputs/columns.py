@@ -1,0 +1,116 @@
+"""Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
+
+import numbers
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmetrics._src.limits import MAX_ROWS
+from jaxmetrics._src.types import AnyArray, Data
+
+
+@dataclass(frozen=True)
+class Column:
+    """One argument of a call, under the name that errors give it."""
+
+    name: str
+    values: AnyArray
+    missing: np.ndarray | None = None  # Entries that were None, NA or masked; a filler stands in.
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
+    def squeezed(self) -> "Column":
+        """As the metrics take it: one or two axes, with `(n, 1)` read as `(n,)`."""
+        shape = self.values.shape
+        if len(shape) > 2 or 0 in shape[1:]:
+            raise ValueError(
+                f"{self.name} has shape {shape}, but must be (rows,) or (rows, columns). "
+                "Reshape it to one row per observation, or use jax.vmap over the extra axes."
+            )
+        if shape[1:] != (1,):
+            return self
+        missing = None if self.missing is None else self.missing[:, 0]
+        return replace(self, values=self.values[:, 0], missing=missing)
+
+
+def namespace(x: AnyArray) -> ModuleType:
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
+
+
+def is_floating(x: AnyArray) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def is_text(x: AnyArray) -> bool:
+    return x.dtype.kind == "U"
+
+
+def as_column(name: str, data: Data) -> Column:
+    """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
+    if isinstance(data, Sized) and getattr(data, "ndim", 1) and len(data) > MAX_ROWS:
+        raise ValueError(
+            f"{name} has {len(data):,} rows; the limit for one call is {MAX_ROWS:,}. "
+            "Feed an Accumulator in batches."
+        )
+    if isinstance(data, list | tuple) and any(isinstance(item, jax.Array) for item in data):
+        data = jnp.asarray(data)
+    column = Column(name, data) if isinstance(data, jax.Array) else _from_host(name, data)
+    values = column.values
+    if values.ndim == 0:
+        raise ValueError(
+            f"{name} must be an array with one entry per row, got a single {type(data).__name__}."
+        )
+    integral = jnp.issubdtype(values.dtype, jnp.integer) or values.dtype == bool
+    if not (integral or is_floating(values) or is_text(values)):
+        raise ValueError(f"{name} has dtype {values.dtype}. Convert it to real numbers or strings.")
+    return column
+
+
+def _from_host(name: str, data: Any) -> Column:
+    if hasattr(data, "detach"):  # A tensor, which NumPy refuses with a gradient or in bfloat16.
+        data = data.detach()
+        data = data.float() if data.is_floating_point() and data.element_size() < 4 else data
+    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
+        data = np.ma.stack(data)
+    if np.ma.is_masked(data):
+        return _from_objects(name, np.where(data.mask, np.array(None), data.data.astype(object)))
+    try:
+        values = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular. Give every row the same length.") from error
+    if values.dtype.kind in "OT" or (is_text(values) and not isinstance(data, np.ndarray)):
+        # NumPy would turn the NaN in ["cat", nan] into the string "nan".
+        return _from_objects(name, np.asarray(data, dtype=object))
+    if values.dtype.kind == "S":
+        values = values.astype(str)
+    return Column(name, values.astype(values.dtype.newbyteorder("="), copy=False))
+
+
+def _from_objects(name: str, objects: np.ndarray) -> Column:
+    missing = np.array([_is_missing(item) for item in objects.flat], bool).reshape(objects.shape)
+    present = objects[~missing].tolist()
+    if all(isinstance(item, numbers.Real | np.bool_) for item in present):
+        known = np.array(present)
+    elif all(isinstance(item, str) for item in present):
+        known = np.array(present, str)
+    else:
+        kinds = ", ".join(sorted({type(item).__name__ for item in present}))
+        raise ValueError(
+            f"{name} holds objects of type {kinds}. Pass an array of only numbers or only strings."
+        )
+    values = np.zeros(objects.shape, known.dtype)
+    values[~missing] = known
+    return Column(name, values, missing if missing.any() else None)
+
+
+def _is_missing(item: Any) -> bool:
+    if isinstance(item, float | np.floating):
+        return bool(np.isnan(item))
+    return item is None or type(item).__name__ in ("NAType", "NaTType")

@@ -1,0 +1,99 @@
+"""The protocol for reading one argument: check its values and encode them for a summary.
+
+A reader is a function `(x, checks, *operands, **options)` that works row by row, written once
+against the array API. Host data is read on the host, in its own precision, before it is narrowed
+for the device. A JAX array is read inside the compiled program.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics._src.compiling import Bound
+from jaxmetrics._src.inputs.columns import is_floating, is_text, namespace
+from jaxmetrics._src.numerics import working_float
+from jaxmetrics._src.types import AnyArray
+
+MISSING = "a missing value (NaN, None, NA or a masked entry)"
+DROP_MISSING = "Remove such rows, or leave them out with mask=."
+
+
+class Fault(NamedTuple):
+    entries: AnyArray
+    cause: str
+    cure: str
+
+
+class Negatives(NamedTuple):
+    """The labels of a binary argument that are not the positive one. They must all be the same."""
+
+    where: AnyArray
+    codes: AnyArray
+
+
+@dataclass
+class Checks:
+    """What a reader found wrong. The caller raises it on the host, and makes it NaN elsewhere."""
+
+    name: str
+    faults: list[Fault] = field(default_factory=list)
+    negatives: Negatives | None = None
+
+    def reject(self, entries: AnyArray, cause: str, cure: str) -> None:
+        self.faults.append(Fault(entries, cause, cure))
+
+    def numbers(self, x: AnyArray) -> AnyArray:
+        """`x` widened for arithmetic."""
+        if is_text(x):
+            raise ValueError(f"{self.name} holds strings, where numbers are needed. Convert it.")
+        if isinstance(x, np.ndarray):
+            return x.astype(np.float64, copy=False)
+        return x.astype(working_float())
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A request to read the data argument at a position."""
+
+    argument: int
+    reader: Bound
+    operands: tuple[Any, ...] = ()  # Options that may be traced, and never cause a compilation.
+    levels: int | None = None  # Set if the result is one integer in range(levels) for each row.
+
+    @property
+    def identity(self) -> Hashable:
+        operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
+        return self.argument, self.reader, operands
+
+
+def apply_reader(name: str, reader: Bound, x: AnyArray, operands: Any) -> tuple[Any, Checks]:
+    checks = Checks(name)
+    # Bad values are reported through `checks`, so NumPy need not warn of them as well.
+    with np.errstate(all="ignore"):
+        if is_floating(x):
+            checks.reject(namespace(x).isnan(x), MISSING, DROP_MISSING)
+        return reader(x, checks, *operands), checks
+
+
+def by_row(flags: AnyArray) -> AnyArray:
+    """Whether any entry of each row is set."""
+    return flags.any(axis=tuple(range(1, flags.ndim)))
+
+
+def along_rows(per_row: AnyArray, like: AnyArray) -> AnyArray:
+    """Shape one value per row to broadcast against `like`."""
+    return per_row.reshape(per_row.shape + (1,) * (like.ndim - 1))
+
+
+def negatives_differ(negatives: list[Negatives], mask: AnyArray) -> Any:
+    """Whether binary arguments hold, between them, more than one label besides the positive."""
+    xp, bounds = namespace(mask), np.iinfo(np.int32)
+    least, most = bounds.max, bounds.min
+    for where, codes in negatives:
+        counted = where & along_rows(mask, where)
+        least = xp.minimum(least, xp.where(counted, codes, bounds.max).min())
+        most = xp.maximum(most, xp.where(counted, codes, bounds.min).max())
+    return least < most

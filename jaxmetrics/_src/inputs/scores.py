@@ -1,0 +1,139 @@
+"""Readers of a classifier's scores: as decisions, as a ranking, or as probabilities.
+
+`layout` says what a row holds: `"each"` has one positive-class score per entry (binary or
+multilabel), `"pair"` has a column for each of two classes, and `"classes"` one for each of more.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from jaxmetrics._src.inputs.columns import namespace
+from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.values import Keys, sort_keys
+from jaxmetrics._src.types import AnyArray
+
+Layout: TypeAlias = Literal["each", "pair", "classes"]
+
+_EPSILON = float(np.finfo(np.float64).eps)
+# Loose enough for a softmax that was rounded to bfloat16.
+_SUM_TOLERANCE = 0.02
+
+
+def top_class(x: AnyArray, checks: Checks) -> AnyArray:
+    return checks.numbers(x).argmax(axis=1).astype(np.int32)
+
+
+def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyArray:
+    if from_logits:
+        return (checks.numbers(x) > 0).astype(np.int32)
+    return (_probabilities(x, checks, "each") > 0.5).astype(np.int32)
+
+
+def above_threshold(
+    x: AnyArray, checks: Checks, threshold: Any, *, layout: Layout, from_logits: bool
+) -> AnyArray:
+    xp, score = namespace(x), ranking_scores(x, checks, layout=layout, from_logits=from_logits)
+    # As in `x > 0.3`, the threshold is rounded to the scores' precision, so float32(0.3) ties.
+    dtype = np.float64 if x.dtype.itemsize > 4 else np.float32
+    threshold = xp.asarray(threshold).astype(dtype)
+    undefined = xp.broadcast_to(xp.isnan(threshold), score.shape)
+    checks.reject(undefined, "been compared with threshold=nan", "Pass a number.")
+    return (score.astype(dtype) > threshold).astype(np.int32)
+
+
+def ranking_scores(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> AnyArray:
+    """Scores that rise with each class's probability. Logits become log-odds, which never tie."""
+    if layout == "each":
+        return x
+    if not from_logits:
+        if layout == "classes":
+            _probabilities(x, checks, layout)
+        return x[:, 1] if layout == "pair" else x
+    x = _logits(x, checks)
+    return x[:, 1] - x[:, 0] if layout == "pair" else _log_odds(x)
+
+
+def ranking_keys(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> Keys:
+    return sort_keys(ranking_scores(x, checks, layout=layout, from_logits=from_logits), checks)
+
+
+def class_probabilities(
+    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool
+) -> AnyArray:
+    """Every class's probability along a last axis, the negative class first."""
+    xp = namespace(x)
+    if from_logits:
+        return xp.exp(log_probabilities(x, checks, layout=layout, from_logits=True))
+    x = _probabilities(x, checks, layout)
+    return xp.stack([1 - x, x], axis=-1) if layout == "each" else x
+
+
+def log_probabilities(
+    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool
+) -> AnyArray:
+    xp = namespace(x)
+    if not from_logits:
+        p = class_probabilities(x, checks, layout=layout, from_logits=False)
+        logs = xp.log(xp.where(p < _EPSILON, _EPSILON, p))
+        if layout == "each":  # 1 - p has lost the digits of a small p.
+            small = p[..., 1] < 0.5
+            exact = xp.log1p(-xp.where(small, p[..., 1], 0))
+            logs = xp.stack([xp.where(small, exact, logs[..., 0]), logs[..., 1]], axis=-1)
+        return xp.where(logs > -_EPSILON, -_EPSILON, logs)
+    if layout == "classes":
+        shifted, is_top = _below_top(_logits(x, checks))
+        others = xp.where(is_top, 0, xp.exp(shifted)).sum(axis=1, keepdims=True)
+        return shifted - xp.log1p(others)
+    z = checks.numbers(ranking_scores(x, checks, layout=layout, from_logits=True))
+    return -xp.logaddexp(0, xp.stack([z, -z], axis=-1))
+
+
+def count_edges_below(edges: np.ndarray, x: AnyArray) -> AnyArray:
+    """The bin of each value among bins closed on the right, as float64 would find it."""
+    narrow = edges.astype(x.dtype)
+    rounded_down = np.where(narrow > edges, np.nextafter(narrow, -np.inf), narrow)
+    xp = namespace(x)
+    return xp.searchsorted(xp.asarray(rounded_down), x).astype(np.int32)
+
+
+def _probabilities(x: AnyArray, checks: Checks, layout: Layout) -> AnyArray:
+    x = checks.numbers(x)
+    cure = "If these are logits, pass from_logits=True."
+    checks.reject((x < 0) | (x > 1), "a probability outside [0, 1]", cure)
+    if layout != "each":
+        checks.reject(
+            abs(x.sum(axis=1) - 1) > _SUM_TOLERANCE,
+            "class probabilities that do not sum to 1",
+            f"Normalise each row. {cure}",
+        )
+    return x
+
+
+def _logits(x: AnyArray, checks: Checks) -> AnyArray:
+    """Logits of several classes, of which exactly one must lead if the largest is infinite."""
+    xp, x = namespace(x), checks.numbers(x)
+    top = x.max(axis=1, keepdims=True)
+    undecided = xp.isinf(top[:, 0]) & ((x == top).sum(axis=1) > 1)
+    checks.reject(undecided, "infinite logits that tie for the lead", "Their softmax is undefined.")
+    return x
+
+
+def _below_top(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Logits less their row's largest, and where that one stands."""
+    xp, top = namespace(x), x.argmax(axis=1)[:, None]
+    is_top = xp.arange(x.shape[1], dtype=top.dtype)[None, :] == top
+    return xp.where(is_top, 0, x - xp.where(is_top, x, 0).sum(axis=1, keepdims=True)), is_top
+
+
+def _log_odds(x: AnyArray) -> AnyArray:
+    """Each class's logit less the log-sum-exp of the others."""
+    xp = namespace(x)
+    shifted, is_top = _below_top(x)
+    rest = xp.where(is_top, -np.inf, shifted)
+    # The leader's rivals are summed about their own largest, or a wide lead would underflow.
+    runner_up = rest.max(axis=1, keepdims=True)
+    anchor = xp.where(xp.isinf(runner_up), 0, runner_up)
+    log_rivals = anchor + xp.log(xp.exp(rest - anchor).sum(axis=1, keepdims=True))
+    others = xp.log1p(xp.exp(log_rivals) - xp.exp(rest))
+    return xp.where(is_top, -log_rivals, shifted - others)

@@ -1,0 +1,151 @@
+"""Decide the task from shapes, dtypes and options, never from values."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs import labels, scores
+from jaxmetrics._src.inputs.columns import is_floating, is_text
+from jaxmetrics._src.inputs.readers import Read
+from jaxmetrics._src.limits import MAX_CLASSES, check_choice, check_count
+from jaxmetrics._src.types import AnyArray, Average, Label
+
+
+@dataclass(frozen=True)
+class Task:
+    """A classification task, and how to read its two arguments."""
+
+    kind: Literal["binary", "multiclass", "multilabel"]
+    size: int  # Classes, or labels if multilabel.
+    layout: scores.Layout
+    from_logits: bool
+    pos_label: Label | None
+
+    def labels(self, argument: int = 0) -> Read:
+        if self.kind == "multiclass":
+            reader = bind(labels.class_labels, num_classes=self.size)
+        else:
+            reader = bind(labels.binary_labels, pos_label=self.pos_label)
+        return Read(argument, reader, levels=self._levels)
+
+    def scores(self, reader: Callable[..., Any], **options: Any) -> Read:
+        return Read(1, bind(reader, layout=self.layout, from_logits=self.from_logits, **options))
+
+    def decisions(self, y_pred: AnyArray, threshold: Any) -> Read:
+        if self.layout == "each" and not is_floating(y_pred):
+            if threshold is not None or self.from_logits:
+                raise ValueError(
+                    f"y_pred has dtype {y_pred.dtype}, so it is read as labels, to which threshold "
+                    "and from_logits do not apply. If it holds scores, cast it to a float dtype."
+                )
+            return self.labels(1)
+        if threshold is not None:
+            if self.kind == "multiclass":
+                raise ValueError("threshold does not apply to a multiclass task. Leave it out.")
+            reader = self.scores(scores.above_threshold).reader
+            return Read(1, reader, (_checked_threshold(threshold),), self._levels)
+        if self.layout == "each":
+            reader = bind(scores.likelier_than_not, from_logits=self.from_logits)
+        else:
+            reader = bind(scores.top_class)
+        return Read(1, reader, levels=self._levels)
+
+    def average(self, average: Average) -> Average:
+        """Check `average` against the task, and resolve `"auto"`."""
+        own = {"binary": ["binary"], "multiclass": [], "multilabel": ["samples"]}[self.kind]
+        choices = ["auto", *own, "micro", "macro", "weighted", None]
+        check_choice(f"average, for a {self.kind} task,", average, choices)
+        if average == "auto":
+            return "binary" if self.kind == "binary" else "macro"
+        return average
+
+    @property
+    def _levels(self) -> int | None:
+        return None if self.kind == "multilabel" else self.size
+
+
+def classification_task(
+    y_true: AnyArray,
+    y_pred: AnyArray,
+    from_logits: bool,
+    pos_label: Label | None,
+    multilabel: bool,
+    num_classes: int | None = None,
+) -> Task:
+    for name, flag in (("from_logits", from_logits), ("multilabel", multilabel)):
+        if not isinstance(flag, bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, and static under jit; got {flag!r}.")
+    pos_label = _checked_pos_label(pos_label)
+    _check_classification_shapes(y_true, y_pred, multilabel)
+    if num_classes is not None:
+        num_classes = check_count("num_classes", num_classes, least=2, most=MAX_CLASSES)
+    size = y_pred.shape[1] if y_pred.ndim == 2 else num_classes or 2
+    check_count("The number of columns of y_pred", size, most=MAX_CLASSES)
+    if num_classes not in (None, size):
+        raise ValueError(f"num_classes is {num_classes}, but y_pred has {size} columns. Drop it.")
+    if multilabel:
+        return Task("multilabel", size, "each", bool(from_logits), pos_label)
+    if size == 2:
+        return Task("binary", 2, "each" if y_pred.ndim == 1 else "pair", from_logits, pos_label)
+    if pos_label is not None:
+        raise ValueError(
+            f"pos_label does not apply to {size} classes. Pass average=None for one value each."
+        )
+    if y_pred.ndim == 1 and is_floating(y_pred) and y_pred.size:
+        raise ValueError(
+            f"y_pred is one floating column, which is read as binary scores, but num_classes is "
+            f"{size}. Pass integer labels, or (rows, {size}) scores."
+        )
+    return Task("multiclass", size, "each" if y_pred.ndim == 1 else "classes", from_logits, None)
+
+
+def check_same_shape(y_true: AnyArray, y_pred: AnyArray) -> None:
+    if y_true.shape != y_pred.shape:
+        raise ValueError(
+            f"y_true has shape {y_true.shape} and y_pred has shape {y_pred.shape}. "
+            "Nothing is broadcast: give them the same shape."
+        )
+
+
+def _check_classification_shapes(y_true: AnyArray, y_pred: AnyArray, multilabel: bool) -> None:
+    if multilabel:
+        check_same_shape(y_true, y_pred)
+        if y_true.ndim == 1:
+            raise ValueError("multilabel=True needs two (rows, labels) arrays. For one, drop it.")
+    elif y_true.ndim == 2:
+        raise ValueError(
+            f"y_true has shape {y_true.shape}, but must hold one label per row. For one-hot truth "
+            "pass y_true.argmax(-1); for several labels per row pass multilabel=True."
+        )
+    elif y_pred.ndim == 2 and is_text(y_pred):
+        raise ValueError("y_pred holds strings in several columns. Pass one label per row.")
+
+
+def _checked_pos_label(pos_label: Any) -> Label | None:
+    if isinstance(pos_label, np.generic):
+        pos_label = pos_label.item()
+    if isinstance(pos_label, str | None):
+        return pos_label
+    if isinstance(pos_label, int | float) and float(pos_label).is_integer():
+        return int(pos_label)
+    raise ValueError(
+        f"pos_label must be a whole number, a boolean or a string, and static under jit; "
+        f"got {pos_label!r}."
+    )
+
+
+def _checked_threshold(threshold: Any) -> Any:
+    if isinstance(threshold, jax.Array) and threshold.ndim == 0:
+        return threshold
+    if isinstance(threshold, np.ndarray) and threshold.ndim == 0:
+        threshold = threshold.item()
+    if isinstance(threshold, numbers.Real) and not np.isnan(float(threshold)):
+        return float(threshold)
+    raise ValueError(
+        f"threshold must be one number, got {threshold!r}. For several, use jax.vmap or a loop."
+    )

@@ -1,0 +1,41 @@
+"""The largest sizes supported, and the checks that refuse senseless options."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+# Row positions and counts are int32, with room left for padding.
+MAX_ROWS = 2**30
+MAX_CLASSES = 2**20
+MAX_RESAMPLES = 10**7
+# Numbers in any one table that the package allocates beyond the size of its input: a confusion
+# matrix, the replicates of a call, the state of an accumulator.
+MAX_CELLS = 2**28
+
+
+def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
+    """Return `value` as an `int`, if it is a whole number in range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= value <= most):
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}.")
+    return int(value)
+
+
+def check_level(name: str, value: Any) -> float:
+    """Return a confidence level as a `float`."""
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise ValueError(
+            f"{name} must be a number strictly between 0 and 1, got {value!r}. "
+            f"For a 95% interval pass {name}=0.95."
+        )
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not (isinstance(value, str | None) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_cells(what: str, cells: int, cure: str) -> None:
+    if cells > MAX_CELLS:
+        raise ValueError(f"{what} would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. {cure}")

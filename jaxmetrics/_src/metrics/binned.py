@@ -1,0 +1,120 @@
+"""AUROC in constant memory, with hard bounds on the exact value."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.scores import Layout, count_edges_below, ranking_scores
+from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.limits import check_cells
+from jaxmetrics._src.metric import metric
+from jaxmetrics._src.metrics.ranking import Score, average_over_classes
+from jaxmetrics._src.numerics import ratio, safe_scale
+from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.summaries.columns import indicators
+from jaxmetrics._src.summaries.sums import Entries, Histogram
+from jaxmetrics._src.types import AnyArray, Average, Data, Label, PerRow
+
+
+class Bounds(NamedTuple):
+    """An estimate of the AUROC, and two values between which the exact one lies."""
+
+    estimate: Float[Array, "*classes"]
+    low: Float[Array, "*classes"]
+    high: Float[Array, "*classes"]
+
+
+@metric
+def binned_auroc(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    average: Average = "auto",
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """`(estimate, low, high)`: hard bounds on `auroc`, from a histogram of the scores.
+
+    An `Accumulator` holds it in constant memory. Only pairs that share a bin are in doubt: `low`
+    counts them as wrong, `high` as right and `estimate` as half. Bins are at most 1/128 wide in
+    log-odds, for probabilities down to 1e-37. Tied scores always share a bin, so scores with few
+    distinct values give wide bounds.
+
+    >>> bounds = jm.binned_auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7])
+    >>> print(f"{bounds.low:.3f} {bounds.high:.3f}")
+    0.833 0.833
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    average = task.average(average)
+    average = None if task.kind == "binary" else average
+    if average == "samples":
+        raise ValueError(
+            "average='samples' needs no bins. Use auroc, which accumulates it exactly."
+        )
+    bins = len(_edges(task.from_logits)) + 1
+    shape = (2, bins) if task.kind == "binary" else (task.size, 2, bins)
+    check_cells("The bins", int(np.prod(shape)), "Use auroc.")
+    histogram = Histogram(bind(_entries, bins=bins), shape)
+    reads = task.labels(), task.scores(_bins)
+    return Recipe(bind(_bounds, average=average), histogram.of(*reads))
+
+
+@functools.cache
+def _edges(from_logits: bool) -> np.ndarray:
+    """The bins' edges. Stored accumulators count by them, so they are part of that format."""
+
+    def doubling(first: int, last: int, steps: int) -> np.ndarray:
+        octaves = 2.0 ** np.arange(first, last)
+        return np.outer(octaves, 1 + np.arange(steps) / steps).ravel()
+
+    even = [np.arange(1, 16, 1 / 256), np.arange(16, 85, 1 / 128)]
+    log_odds = np.concatenate([doubling(-8, 0, 256), *even])
+    if from_logits:
+        positive = np.concatenate([log_odds, 84 + doubling(0, 24, 128)])
+        return np.concatenate([-positive[::-1], [0], positive])
+    tail, outside = 1 / (1 + np.exp(log_odds)), doubling(-10, 20, 128)
+    near_one = 1 - tail[log_odds < 32]  # Beyond that, float64 cannot tell the edges apart.
+    return np.concatenate([-outside[::-1], [0], tail[::-1], [0.5], near_one, 1 + outside])
+
+
+def _bins(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> AnyArray:
+    scores = ranking_scores(x, checks, layout=layout, from_logits=from_logits)
+    return count_edges_below(_edges(from_logits), checks.numbers(scores))
+
+
+def _entries(labels: Array, found: Array, *, bins: int) -> Entries:
+    if found.ndim == 1:
+        return Entries((labels * bins + found)[:, None])
+    classes = jnp.arange(found.shape[1], dtype=jnp.int32)[None]
+    return Entries((2 * classes + indicators(labels, found.shape[1])) * bins + found)
+
+
+def _bounds(histogram: Float[Array, "*classes 2 bins"], *, average: Average) -> Bounds:
+    histogram = histogram / safe_scale(histogram.ravel(), headroom=16)
+    if average == "micro":
+        histogram = histogram.sum(axis=0)
+    negatives, positives = histogram[..., 0, :], histogram[..., 1, :]
+
+    def pairs_above(upper: Array, lower: Array) -> Array:
+        return jnp.sum(upper[..., 1:] * jnp.cumsum(lower, axis=-1)[..., :-1], axis=-1)
+
+    right, doubtful = pairs_above(positives, negatives), jnp.sum(positives * negatives, axis=-1)
+    pairs = right + doubtful + pairs_above(negatives, positives)
+
+    def area(share_of_doubtful: float) -> Array:
+        score = Score(ratio(right + share_of_doubtful * doubtful, pairs), positives.sum(axis=-1))
+        return average_over_classes(score, average=average)
+
+    # Widened by the rounding of the sums, so that the bounds hold where they touch.
+    slack = 8 * jnp.finfo(histogram.dtype).eps
+    bounds = Bounds(area(0.5), area(0) - slack, area(1) + slack)
+    return jax.tree.map(lambda x: jnp.clip(x, 0, 1), bounds)

@@ -1,0 +1,71 @@
+"""Averages of any values, such as losses or the scores of several runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs.readers import Read
+from jaxmetrics._src.inputs.values import real_values, sort_keys
+from jaxmetrics._src.metric import metric
+from jaxmetrics._src.numerics import ratio
+from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.columns import EachColumn
+from jaxmetrics._src.summaries.moments import CentredMoments, Moments
+from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.types import Data, PerRow
+
+_VALUES = Read(0, bind(real_values))
+
+
+@metric
+def mean(x: Data, *, sample_weight: PerRow | None = None, mask: PerRow | None = None) -> Recipe:
+    """The mean over the rows: one value for `(rows,)`, and one for each column otherwise.
+
+    >>> print(jm.mean([1.0, 2.0, 6.0]))
+    3.0
+    """
+    return Recipe(bind(_mean, shape=x.shape[1:]), CentredMoments().of(_VALUES))
+
+
+def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
+    return (moments.mean.rounded * moments.scale).reshape(shape)
+
+
+@metric
+def interquartile_mean(
+    x: Data, *, sample_weight: PerRow | None = None, mask: PerRow | None = None
+) -> Recipe:
+    """The mean after trimming exactly a quarter of the weight from each end.
+
+    A row that straddles a quartile counts in part, so this equals `scipy.stats.trim_mean(x, 0.25)`
+    only when the rows are a multiple of four. Columns are treated as by `mean`.
+
+    >>> print(jm.interquartile_mean([1.0, 2.0, 3.0, 100.0]))
+    2.5
+    """
+    summary = _MiddleHalf() if x.ndim == 1 else EachColumn(_MiddleHalf())
+    return Recipe(bind(jnp.asarray), summary.of(_VALUES, Read(0, bind(sort_keys))))
+
+
+@dataclass(frozen=True)
+class _MiddleHalf(Summary):
+    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[Ranking, Array]:
+        values, keys = inputs
+        ranking = Ranking.of(keys)
+        return ranking, ranking.arrange(values.high.ravel())
+
+    def finish(self, prepared: tuple[Ranking, Array], weights: Array) -> Float[Array, ""]:
+        ranking, values = prepared
+        weights = ranking.arrange(weights)
+        through = jnp.cumsum(weights)
+        quarter = through[-1] / 4
+
+        def trimmed(excess: Array) -> Array:
+            return jnp.where(excess <= 0, 0, jnp.where(excess >= weights, weights, excess))
+
+        kept = weights - trimmed(quarter - (through - weights)) - trimmed(through - 3 * quarter)
+        return ratio(jnp.sum(kept * values), kept.sum())

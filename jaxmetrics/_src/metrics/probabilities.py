@@ -1,0 +1,158 @@
+"""Metrics of the predicted probabilities themselves."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.scores import (
+    Layout,
+    class_probabilities,
+    count_edges_below,
+    log_probabilities,
+)
+from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.limits import check_cells, check_count
+from jaxmetrics._src.metric import metric
+from jaxmetrics._src.numerics import ratio
+from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums, mean_of_rows, with_ones
+from jaxmetrics._src.types import AnyArray, Data, Label, PerRow
+
+_MAX_BINS = 100_000
+
+
+@metric
+def log_loss(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """The mean of `-log p`, where `p` is the probability given to the true class.
+
+    Probabilities are clipped at float64's epsilon whatever their dtype. Logits are never clipped,
+    so an infinite one on the wrong side gives infinity. Multilabel: the mean over the labels.
+
+    >>> print(f"{jm.log_loss([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.504
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    losses = Sums(bind(_row_losses)).of(task.labels(), task.scores(log_probabilities))
+    return Recipe(bind(_mean_loss), losses)
+
+
+def _row_losses(labels: Array, logs: Array) -> Float[Array, "rows 3"]:
+    """Infinite losses are counted apart, since one at weight 0 would make the sum NaN."""
+    losses = -jnp.take_along_axis(logs, labels[..., None], axis=-1)
+    losses = losses.reshape(len(labels), -1).mean(axis=1)
+    infinite = jnp.isinf(losses)
+    return with_ones(jnp.stack([jnp.where(infinite, 0, losses), infinite], axis=1))
+
+
+def _mean_loss(totals: Float[Array, " 3"]) -> Float[Array, ""]:
+    return jnp.where(totals[2] > 0, jnp.inf, mean_of_rows(totals))
+
+
+@metric
+def brier(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """The mean squared error of the probabilities.
+
+    Binary: of the positive class, in [0, 1]. Multiclass: summed over the classes, in [0, 2], as
+    in scikit-learn. Multilabel: the mean over the labels.
+
+    >>> print(f"{jm.brier([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.172
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    errors = Sums(bind(_row_squared_errors)).of(task.labels(), task.scores(class_probabilities))
+    return Recipe(bind(mean_of_rows), errors)
+
+
+def _row_squared_errors(labels: Array, probabilities: Array) -> Float[Array, "rows 2"]:
+    size = probabilities.shape[-1]
+    is_true = labels[..., None] == jnp.broadcast_to(jnp.arange(size), probabilities.shape)
+    # With two classes both errors equal the wrong class's probability, which keeps its digits.
+    errors = jnp.where(is_true, 0 if size == 2 else 1 - probabilities, probabilities)
+    return with_ones((errors**2).sum(axis=-1).reshape(len(labels), -1).mean(axis=1, keepdims=True))
+
+
+@metric
+def calibration_error(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    n_bins: int = 15,
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """The expected calibration error: the mean gap between probability and frequency.
+
+    Rows fall into `n_bins` equal-width bins, closed on the right, and each bin's gap is weighted
+    by its rows. Binary: of the positive class. Multiclass: of each row's top class. Multilabel:
+    the mean over the labels.
+
+    >>> print(f"{jm.calibration_error([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.360
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
+    shape = (task.size if task.kind == "multilabel" else 1, n_bins)
+    check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
+    gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
+    return Recipe(
+        bind(_mean_gap),
+        gaps.of(task.labels(), task.scores(_claims, n_bins=n_bins)),
+        Sums(bind(_ones)).of(task.labels()),
+    )
+
+
+class _Claims(NamedTuple):
+    """The class that each prediction speaks of, its probability, and that probability's bin."""
+
+    label: AnyArray
+    probability: AnyArray
+    bin: AnyArray
+
+
+def _claims(
+    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool, n_bins: int
+) -> _Claims:
+    probabilities = class_probabilities(x, checks, layout=layout, from_logits=from_logits)
+    probability = probabilities.max(axis=1) if layout == "classes" else probabilities[..., 1]
+    bins = count_edges_below(np.linspace(0, 1, n_bins + 1)[1:-1], probability)
+    label = x.argmax(axis=1).astype(np.int32) if layout == "classes" else bins * 0 + 1
+    return _Claims(label, probability, bins)
+
+
+def _gap_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
+    gaps = ((labels == claims.label) - claims.probability).reshape(len(labels), -1)
+    first_cells = n_bins * jnp.arange(gaps.shape[1], dtype=jnp.int32)[None]
+    return Entries(first_cells + claims.bin.reshape(gaps.shape), gaps)
+
+
+def _ones(labels: Array) -> Float[Array, " rows"]:
+    return jnp.ones(len(labels))
+
+
+def _mean_gap(gaps: Float[Array, "labels bins"], weight: Float[Array, ""]) -> Float[Array, ""]:
+    return ratio(jnp.abs(gaps).sum(axis=1).mean(), weight)

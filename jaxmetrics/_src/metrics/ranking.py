@@ -1,0 +1,157 @@
+"""Metrics of how well scores rank the positive rows above the negative ones."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs.scores import ranking_keys
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.metric import metric
+from jaxmetrics._src.numerics import ratio, safe_scale, weighted_average, working_float
+from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
+from jaxmetrics._src.summaries.pairs import Blocks, Pairs, count_pairs, count_pairs_in_blocks
+from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.sums import Sums, mean_of_rows
+from jaxmetrics._src.types import Average, Data, Label, PerRow
+
+
+class Score(NamedTuple):
+    """One class's value, and the weight of its positive rows."""
+
+    value: Float[Array, "*classes"]
+    support: Float[Array, "*classes"]
+
+
+class RankedLabels(NamedTuple):
+    ranking: Ranking
+    positive: Float[Array, " rows"]  # In the ranking's order.
+
+    @classmethod
+    def of(cls, labels: Array, keys: Any) -> "RankedLabels":
+        ranking = Ranking.of(keys)
+        return cls(ranking, ranking.arrange(labels).astype(working_float()))
+
+
+@metric
+def auroc(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    average: Average = "auto",
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """The exact area under the ROC curve.
+
+    It is the chance that a positive row scores above a negative one, a tie counting half, and
+    NaN if either class is absent. With several classes, each is ranked against the rest.
+
+    >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.833
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    return _ranking_recipe(_AreaUnderRoc(), task, average)
+
+
+def area(pairs: Pairs) -> Float[Array, "*classes"]:
+    return ratio(pairs.right, pairs.right + pairs.wrong)
+
+
+@dataclass(frozen=True)
+class _AreaUnderRoc(Summary):
+    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[RankedLabels, Blocks, Array]:
+        ranked = RankedLabels.of(*inputs)
+        # A pair's weight is a product of two, which very large or small weights would not survive.
+        return ranked, Blocks.of(*ranked), 1 / safe_scale(weights, headroom=16)
+
+    def finish(self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array) -> Score:
+        (ranking, positive), _, unit = prepared
+        weights = ranking.arrange(weights) * unit
+        return Score(area(count_pairs(ranking, positive, weights)), jnp.sum(weights * positive))
+
+    def finish_replicate(
+        self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array
+    ) -> Score:
+        (ranking, positive), blocks, unit = prepared
+        weights = ranking.arrange(weights) * unit
+        return Score(area(count_pairs_in_blocks(blocks, weights)), jnp.sum(weights * positive))
+
+
+@metric
+def average_precision(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    average: Average = "auto",
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+    multilabel: bool = False,
+) -> Recipe:
+    """The mean, over the positive rows, of the precision at that row's score.
+
+    Tied rows are admitted together, and nothing is interpolated. It is NaN if no row is
+    positive. With several classes, each is ranked against the rest.
+
+    >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.917
+    """
+    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    return _ranking_recipe(_AveragePrecision(), task, average)
+
+
+@dataclass(frozen=True)
+class _AveragePrecision(Summary):
+    def prepare(self, weights: Array, /, *inputs: Any) -> RankedLabels:
+        return RankedLabels.of(*inputs)
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        ranking, positive = prepared
+        weights = ranking.arrange(weights)
+        positives = weights * positive
+        hits, misses = ranking.at_or_above(positives), ranking.at_or_above(weights - positives)
+        # Summing the shortfall makes a perfect ranking exactly 1.
+        shortfall = jnp.sum(positives * ratio(misses, hits + misses, 0))
+        found = jnp.sum(positives * ratio(hits, hits + misses, 0))
+        return Score(ratio(found, found + shortfall), positives.sum())
+
+
+def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*classes"]:
+    """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
+    if average == "macro":
+        return score.value.mean()
+    return weighted_average(*score) if average == "weighted" else score.value
+
+
+def _ranking_recipe(column: Summary, task: Task, average: Average) -> Recipe:
+    average = task.average(average)
+    reads = task.labels(), task.scores(ranking_keys)
+    if task.kind == "binary":
+        average, summary = None, column
+    elif average == "samples":
+        return Recipe(bind(_mean_of_all_rows), Sums(bind(_row_scores, column=column)).of(*reads))
+    else:
+        summary = Pooled(column, task.size) if average == "micro" else OneVsRest(column)
+    return Recipe(bind(average_over_classes, average=average), summary.of(*reads))
+
+
+def _row_scores(labels: Array, keys: Any, *, column: Summary) -> Float[Array, "rows 3"]:
+    """1, each row's score over its own labels, and whether that is undefined."""
+    ones = jnp.ones(labels.shape[1], working_float())
+    scores = jax.vmap(lambda *row: column.finish(column.prepare(ones, *row), ones))(labels, keys)
+    value = scores.value
+    return jnp.stack([jnp.ones_like(value), jnp.nan_to_num(value), jnp.isnan(value)], axis=1)
+
+
+def _mean_of_all_rows(totals: Float[Array, " 3"]) -> Float[Array, ""]:
+    return jnp.where(totals[2] > 0, jnp.nan, mean_of_rows(totals))

@@ -1,0 +1,89 @@
+"""Floating-point building blocks that keep values accurate and gradients finite."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Shaped
+
+
+def working_float() -> np.dtype:
+    """The dtype of arithmetic and of results: float32, or float64 with x64."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike, undefined: ArrayLike = np.nan) -> Array:
+    """Divide, giving `undefined` for a zero denominator and no NaN in the gradient."""
+    zero = denominator == 0
+    return jnp.where(zero, undefined, numerator / jnp.where(zero, 1, denominator))
+
+
+def root(x: Array) -> Array:
+    """The square root, with slope 0 rather than infinity at 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def weighted_average(values: Float[Array, " k"], weights: Shaped[Array, " k"]) -> Float[Array, ""]:
+    """Average `values`. An undefined one makes the result NaN unless its weight is 0."""
+    undefined = jnp.isnan(values)
+    weights = weights.astype(values.dtype)
+    mean = ratio(jnp.sum(jnp.where(undefined, 0, values) * weights), jnp.sum(weights))
+    return jnp.where(jnp.any(undefined & (weights > 0)), jnp.nan, mean)
+
+
+def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Array, "*columns"]:
+    """A power of two for each column that brings its largest magnitude into [1, 2**headroom].
+
+    Dividing by it is exact, and afterwards sums of squares neither overflow nor underflow.
+    """
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=0)
+    info = jnp.finfo(x.dtype)
+    bits = jnp.dtype(f"int{info.bits}")
+    exponent = lax.bitcast_convert_type(largest, bits) >> info.nmant
+    of_one = 1 - info.minexp
+    shifted = exponent - jnp.clip(exponent - of_one, 0, headroom)
+    # The reciprocal must be a normal number too, since a compiler may multiply by it instead.
+    shifted = jnp.where(exponent == 0, of_one, jnp.minimum(shifted, 2 * of_one - 1))
+    return lax.bitcast_convert_type(shifted << info.nmant, x.dtype)
+
+
+def pad_rows(x: Array, multiple: int) -> Array:
+    """Append rows of zeros up to a multiple."""
+    return jnp.pad(x, [(0, -x.shape[0] % multiple)] + [(0, 0)] * (x.ndim - 1))
+
+
+class Pair(NamedTuple):
+    """A number held as the unevaluated sum of two floats, for twice the precision.
+
+    It carries float64 host data through a float32 program, and running totals that do not drift.
+    """
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, x: Array) -> "Pair":
+        return cls(x, jnp.zeros_like(x))
+
+    @property
+    def rounded(self) -> Array:
+        return self.high + self.low
+
+    def plus(self, other: "Pair") -> "Pair":
+        # Knuth's two-sum recovers exactly what rounding took from `high`.
+        high = self.high + other.high
+        taken = high - self.high
+        lost = (self.high - (high - taken)) + (other.high - taken)
+        low = lost + (self.low + other.low)
+        total = high + low
+        return Pair(total, low - (total - high))
+
+    def minus(self, other: "Pair") -> Array:
+        """The difference, rounded only after the leading digits have cancelled."""
+        return (self.high - other.high) + (self.low - other.low)
+
+    def scaled(self, power_of_two: ArrayLike) -> "Pair":
+        return Pair(self.high * power_of_two, self.low * power_of_two)

@@ -1,0 +1,71 @@
+"""True and false positives and negatives of every class."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.inputs.tasks import Task
+from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums
+
+
+class Counts(NamedTuple):
+    """Weights of the four outcomes, for each class against the rest or for each label."""
+
+    tp: Float[Array, "*classes"]
+    fp: Float[Array, "*classes"]
+    fn: Float[Array, "*classes"]
+    tn: Float[Array, "*classes"]
+
+    @classmethod
+    def of(cls, totals: Array, kind: str) -> "Counts":
+        """Read the statistics of `outcomes(task)`."""
+        if kind == "multiclass":
+            tp, fn, fp = totals[0], totals[1], totals[2]
+            return cls(tp, fp, fn, _sum_of_others(tp + fn) - fp)
+        if kind == "binary":  # The negative class is the positive one with the roles exchanged.
+            totals = jnp.stack([totals[::-1, ::-1], totals])
+        return cls(totals[..., 1, 1], totals[..., 0, 1], totals[..., 1, 0], totals[..., 0, 0])
+
+    @property
+    def support(self) -> Float[Array, "*classes"]:
+        return self.tp + self.fn
+
+
+def outcomes(task: Task) -> Summary:
+    """The summary of truth and decisions behind `Counts`. It never holds classes² numbers."""
+    if task.kind == "multiclass":
+        return Histogram(bind(_outcome_entries, size=task.size), (4, task.size))
+    return Sums(bind(two_by_two))
+
+
+def matrix(task: Task) -> Summary:
+    """The summary whose statistics are the confusion matrix."""
+    if task.kind == "multiclass":
+        return Histogram(bind(_matrix_entries, size=task.size), (task.size, task.size))
+    return outcomes(task)
+
+
+def two_by_two(truth: Int[Array, "*n"], decision: Int[Array, "*n"]) -> Int[Array, "*n 2 2"]:
+    rows, columns = (jnp.stack([1 - x, x], axis=-1) for x in (truth, decision))
+    return rows[..., :, None] * columns[..., None, :]
+
+
+def _outcome_entries(truth: Array, decision: Array, *, size: int) -> Entries:
+    # A right row is a hit of its class. A wrong one is a miss of it, and a false alarm of another.
+    right = truth == decision
+    of_truth = jnp.where(right, 0, size) + truth
+    of_decision = jnp.where(right, 3 * size, 2 * size) + decision
+    return Entries(jnp.stack([of_truth, of_decision], axis=1))
+
+
+def _matrix_entries(truth: Array, decision: Array, *, size: int) -> Entries:
+    return Entries((truth * size + decision)[:, None])
+
+
+def _sum_of_others(x: Float[Array, " classes"]) -> Float[Array, " classes"]:
+    """`x.sum() - x`, without the cancellation in the one class that can dominate the sum."""
+    largest = jnp.arange(len(x)) == jnp.argmax(x)
+    return jnp.where(largest, jnp.where(largest, 0, x).sum(), x.sum() - x)

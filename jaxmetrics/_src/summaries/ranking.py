@@ -1,0 +1,75 @@
+"""Rows sorted once, so that ranks under any weights are prefix sums."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+
+from jaxmetrics._src.inputs.values import Keys
+
+
+def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
+    """The stable ascending order of keys."""
+    order = jnp.arange(len(words), dtype=jnp.int32)
+    # A pass for each word, because only sorts of one key and one value are fast on any backend.
+    for word in reversed(range(words.shape[1])):
+        _, order = lax.sort_key_val(take(words[:, word], order), order)
+    return order
+
+
+def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array, "..."]:
+    """`x[indices]`, without the cost of wrapping or clamping them."""
+    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    positions = jnp.arange(len(order), dtype=order.dtype)
+    return jnp.zeros_like(order).at[order].set(positions, unique_indices=True)
+
+
+def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
+    """Whether each row differs from the one before."""
+    return jnp.concatenate([jnp.ones(1, bool), jnp.any(words[1:] != words[:-1], axis=1)])
+
+
+def run_bounds(starts: Bool[Array, " rows"]) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
+    """The first and last position of each row's run."""
+    positions = jnp.arange(len(starts), dtype=jnp.int32)
+    first = lax.cummax(jnp.where(starts, positions, 0))
+    last = lax.cummin(jnp.where(jnp.roll(starts, -1), positions, len(starts)), reverse=True)
+    return first, last
+
+
+class Ranking(NamedTuple):
+    """Rows in ascending order of a score. Methods take and give arrays in that order."""
+
+    order: Int[Array, " rows"] | None  # None if the rows came sorted.
+    first: Int[Array, " rows"]  # Where each row's run of ties begins,
+    last: Int[Array, " rows"]  # and where it ends.
+
+    @classmethod
+    def of(cls, keys: Keys) -> "Ranking":
+        order = None if keys.presorted else sort_order(keys.words)
+        words = keys.words if order is None else take(keys.words, order)
+        return cls(order, *run_bounds(run_starts(words)))
+
+    def arrange(self, x: Shaped[Array, " rows"]) -> Shaped[Array, " rows"]:
+        """Bring `x` from the rows' own order into this one."""
+        return x if self.order is None else take(x, self.order)
+
+    def answering_by_row(self) -> "Ranking":
+        """The ranking whose methods still take sorted weights, but answer in the rows' order."""
+        if self.order is None:
+            return self
+        places = invert(self.order)
+        return Ranking(self.order, take(self.first, places), take(self.last, places))
+
+    def midranks(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """The weight below each row, plus half the weight that ties with it, its own included."""
+        through = jnp.cumsum(weights)
+        before = jnp.concatenate([jnp.zeros_like(through[:1]), through])
+        return (take(before, self.first) + take(through, self.last)) / 2
+
+    def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        return take(lax.cumsum(weights, reverse=True), self.first)

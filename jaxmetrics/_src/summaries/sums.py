@@ -1,0 +1,140 @@
+"""Summaries that are weighted sums over the rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmetrics._src.compiling import Bound
+from jaxmetrics._src.numerics import Pair, pad_rows, ratio, safe_scale
+from jaxmetrics._src.summaries.base import Mergeable
+
+# A matmul or a scatter adds its terms one after another, and a long run of float32 additions
+# drifts and at last stops counting. So they work on blocks of rows, whose totals are then summed.
+_BLOCK = 2048
+
+
+def sum_rows(
+    weights: Float[Array, " rows"], features: Float[Array, "rows *k"]
+) -> Float[Array, "*k"]:
+    return jnp.sum(jnp.moveaxis(features, 0, -1) * weights, axis=-1)
+
+
+def matmul_rows(
+    weights: Float[Array, " rows"], features: Float[Array, "rows *k"]
+) -> Float[Array, "*k"]:
+    """`sum_rows` as a matmul, which serves a whole chunk of replicates in one pass."""
+    block = min(_BLOCK, len(weights))
+    flat = pad_rows(features.reshape(len(weights), -1), block)
+    totals = jnp.einsum(
+        "br,brk->bk",
+        pad_rows(weights, block).reshape(-1, block),
+        flat.reshape(-1, block, flat.shape[1]),
+        precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
+    )
+    return totals.sum(axis=0).reshape(features.shape[1:])
+
+
+def with_ones(features: Float[Array, "rows k"]) -> Float[Array, "rows k+1"]:
+    """Prepend the column whose weighted sum is the total weight."""
+    return jnp.concatenate([jnp.ones_like(features[:, :1]), features], axis=1)
+
+
+def mean_of_rows(totals: Float[Array, " k"]) -> Float[Array, ""]:
+    """The mean of the first feature, from sums that start with the total weight."""
+    return ratio(totals[1], totals[0])
+
+
+def rescalings(
+    first: Array, second: Array, first_used: Array, second_used: Array
+) -> tuple[Array, Array, Array]:
+    """The larger of two scales, and the factor that takes each to it. Zeros fit any scale."""
+    first, second = jnp.where(first_used, first, 0), jnp.where(second_used, second, 0)
+    common = jnp.maximum(first, second)
+    return jnp.where(common == 0, 1, common), ratio(first, common, 0), ratio(second, common, 0)
+
+
+@dataclass(frozen=True)
+class Sums(Mergeable):
+    """The weighted sums of the features that a function makes of each row."""
+
+    features: Bound
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+        return self.features(*inputs).astype(weights.dtype)
+
+    def finish(self, prepared: Array, weights: Array) -> Float[Array, "*k"]:
+        return sum_rows(weights, prepared)
+
+    def finish_replicate(self, prepared: Array, weights: Array) -> Float[Array, "*k"]:
+        return matmul_rows(weights, prepared)
+
+
+class Entries(NamedTuple):
+    """Where each row adds to a histogram, and how much for each unit of its weight."""
+
+    cells: Int[Array, "rows entries"]
+    amounts: Float[Array, "rows entries"] | None = None
+
+
+@dataclass(frozen=True)
+class Histogram(Mergeable):
+    """`Sums` for features that are nearly all zero. `entries` gives flat indices into `shape`."""
+
+    entries: Bound
+    shape: tuple[int, ...]
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Entries:
+        return self.entries(*inputs)
+
+    def finish(self, prepared: Entries, weights: Array) -> Float[Array, "*shape"]:
+        cells, amounts = prepared
+        size, length = math.prod(self.shape), len(weights)
+        block = max(_BLOCK, size // cells.shape[1])
+        added = jnp.broadcast_to(weights[:, None], cells.shape)
+        added = added if amounts is None else added * amounts
+        blocks = jnp.arange(length, dtype=cells.dtype)[:, None] // block
+        totals = jnp.zeros((-(-length // block), size), weights.dtype).at[blocks, cells].add(added)
+        return totals.sum(axis=0).reshape(self.shape)
+
+
+class ErrorTotals(NamedTuple):
+    weight: Any
+    total: Any  # Of |error / scale| ** power, for each column.
+    scale: Float[Array, " columns"]
+
+
+@dataclass(frozen=True)
+class ErrorPowers(Mergeable):
+    """The sum of absolute or squared errors, in units that keep it within the float's range."""
+
+    power: int
+
+    def prepare(self, weights: Array, /, *inputs: Pair) -> tuple[Array, Array]:
+        truth, prediction = inputs
+        errors = prediction.minus(truth)
+        scale = safe_scale(errors)
+        return with_ones(jnp.abs(errors / scale) ** self.power), scale
+
+    def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
+        sums = sum_rows(weights, prepared[0])
+        return ErrorTotals(sums[0], sums[1:], prepared[1])
+
+    def finish_replicate(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
+        sums = matmul_rows(weights, prepared[0])
+        return ErrorTotals(sums[0], sums[1:], prepared[1])
+
+    def to_state(self, statistics: ErrorTotals) -> ErrorTotals:
+        return ErrorTotals(Pair.of(statistics.weight), Pair.of(statistics.total), statistics.scale)
+
+    def merge(self, first: ErrorTotals, second: ErrorTotals) -> ErrorTotals:
+        used = first.total.high > 0, second.total.high > 0
+        scale, a, b = rescalings(first.scale, second.scale, *used)
+        total = first.total.scaled(a**self.power).plus(second.total.scaled(b**self.power))
+        return ErrorTotals(first.weight.plus(second.weight), total, scale)
+
+    def from_state(self, state: ErrorTotals) -> ErrorTotals:
+        return ErrorTotals(state.weight.rounded, state.total.rounded, state.scale)
