@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.compiling import Bound, bind
@@ -83,7 +84,9 @@ class Batch:
 
     def rows(self) -> Rows:
         given = None if self.mask is None else self.mask.resolve(None)
-        mask = jnp.ones(self.length, bool) if given is None else jnp.asarray(given.value)
+        # Behind a barrier, or the compiler would work through constant weights itself, slowly.
+        everything = lax.optimization_barrier(jnp.ones(self.length, bool))
+        mask = everything if given is None else jnp.asarray(given.value)
 
         def clean(source: Reading | Deferred) -> tuple[Any, Array, Negatives | None]:
             value, bad, negatives = source.resolve(None if given is None else mask)
@@ -100,7 +103,7 @@ class Batch:
         def is_valid(need: tuple[int, ...]) -> Array:
             negatives = [found for i in need if (found := cleaned[i][2]) is not None]
             sound = functools.reduce(operator.and_, (cleaned[i][1] for i in need), shared)
-            return sound & ~negatives_differ(negatives, mask)
+            return sound & jnp.logical_not(negatives_differ(negatives, mask))
 
         valid = jnp.array([is_valid(need) for need in self.needs], bool)
         return Rows(tuple(value for value, _, _ in cleaned), weights, mask, valid)
@@ -143,7 +146,9 @@ def read_batch(
         given_mask = _read(mask_column, bind(values.row_mask), (), counted)
         counted = given_mask.value if isinstance(given_mask, Reading) else None
     inputs = [_read(data[read.argument], read.reader, read.operands, counted) for read in reads]
-    weights = weight_column and _read(weight_column, bind(values.row_weights), (), counted)
+    weights = None
+    if weight_column is not None:
+        weights = _read(weight_column, bind(values.row_weights), (), counted)
     if counted is not None:
         for need in dict.fromkeys(needs):
             _check_two_classes([(data[reads[i].argument], inputs[i]) for i in need], counted)

@@ -54,7 +54,7 @@ def is_text(x: AnyArray) -> bool:
 
 def as_column(name: str, data: Data) -> Column:
     """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
-    if isinstance(data, Sized) and getattr(data, "ndim", 1) and len(data) > MAX_ROWS:
+    if isinstance(data, Sized) and getattr(data, "ndim", 1) > 0 and len(data) > MAX_ROWS:
         raise ValueError(
             f"{name} has {len(data):,} rows; the limit for one call is {MAX_ROWS:,}. "
             "Feed an Accumulator in batches."

@@ -19,10 +19,12 @@ def binary_labels(x: AnyArray, checks: Checks, *, pos_label: Label | None) -> An
             f"{pos_label!r}. Set pos_label to the label of the positive class; more than two "
             "classes must be numbered from 0."
         )
+    positive: AnyArray
+    codes: AnyArray
     if is_text(x):
         names, index = np.unique(x, return_inverse=True)
         hashes = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
-        positive, codes = x == pos_label, hashes.view(np.int32)[index]
+        positive, codes = np.asarray(x == pos_label), hashes.view(np.int32)[index]
     else:
         x = _whole_numbers(x, checks)
         positive, codes = _equals(x, 1 if pos_label is None else pos_label), x.astype(np.int32)
@@ -60,4 +62,4 @@ def _equals(x: AnyArray, label: Label) -> AnyArray:
     # JAX would wrap a label that the dtype cannot hold, such as -1 against unsigned integers.
     if not is_floating(x) and not np.iinfo(x.dtype).min <= int(label) <= np.iinfo(x.dtype).max:
         return namespace(x).zeros_like(x, dtype=bool)
-    return x == label
+    return namespace(x).equal(x, label)

@@ -1,6 +1,7 @@
 """Readers of real values, sort keys, weights and masks."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ def real_values(x: AnyArray, checks: Checks, *, scale_free: bool = False) -> Pai
     xp, dtype = namespace(x), working_float()
     wide = checks.numbers(x)
     checks.reject(xp.isinf(wide), "an infinite value", "Remove such rows, or mask them.")
-    high = wide.astype(dtype)
+    high: Any = wide.astype(dtype)
     if x.dtype.kind in "iu" and x.dtype.itemsize >= 4:
         # Both parts of the integer convert exactly, which the whole may not.
         small = x & 0xFFF
