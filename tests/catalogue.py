@@ -1,0 +1,286 @@
+"""Every metric on every task with its main options, each with seeded data and a float64 oracle.
+
+    task = TASKS["binary"]
+    data = task.data(rows=64, seed=0)                    # (y_true, y_pred), with ties
+    jm.bootstrap(0, task.functions(), *data)             # name -> function, all on that data
+    task.expected(*data, sample_weight=w, mask=mask)     # name -> float64 value
+
+`task.core()` keeps one case for each metric, and `task.where(...)` filters in other ways.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import sklearn
+from scipy import special
+
+import jaxmetrics as jm
+from tests import oracles
+
+CLASSES = 4
+COLUMNS = 3
+
+RANKED = (jm.auroc, jm.average_precision, jm.spearman, jm.interquartile_mean)
+SMOOTH = (jm.log_loss, jm.brier, jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.mean)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: functools.partial
+    oracle: Callable  # Of the data and positive weights. For `binned_auroc`, the exact AUROC.
+
+    @property
+    def metric(self):
+        return self.function.func
+
+    @property
+    def is_bounds(self):
+        """It returns `(estimate, low, high)` around the oracle's value, rather than that value."""
+        return self.metric is jm.binned_auroc
+
+    @property
+    def needs_buffer(self):
+        return self.metric in RANKED and self.function.keywords.get("average") != "samples"
+
+    def expected(self, *data, sample_weight=None, mask=None):
+        weights = np.ones(len(data[0])) if sample_weight is None else np.asarray(sample_weight)
+        kept = (weights > 0) & (True if mask is None else np.asarray(mask))
+        data = [np.asarray(x)[kept] for x in (*data, weights.astype(float))]
+        quickly = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+        with warnings.catch_warnings(action="ignore"), quickly:
+            value = self.oracle(*(x.astype(float) if x.dtype.kind == "f" else x for x in data))
+        return np.asarray(value, float)
+
+    def check(self, actual, expected, tolerance=2e-5):
+        """Assert that this case's result agrees with the oracle's, NaN for NaN."""
+        if self.is_bounds:
+            _, low, high = map(np.asarray, actual)
+            actual = np.where(np.isnan(expected), low, np.clip(expected, low, high))
+        assert np.shape(actual) == np.shape(expected), self.name
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance / 10, err_msg=self.name)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kind of data, and the cases that all take it."""
+
+    name: str
+    make: Callable
+    cases: tuple[Case, ...]
+
+    def data(self, rows=64, seed=0):
+        """NumPy arrays. The floats are float64 values that float32 holds exactly."""
+        data = self.make(np.random.default_rng(seed), rows)
+        return tuple(x.astype(np.float32).astype(float) if x.dtype.kind == "f" else x for x in data)
+
+    def functions(self):
+        return {case.name: case.function for case in self.cases}
+
+    def expected(self, *data, **rows):
+        return {case.name: case.expected(*data, **rows) for case in self.cases}
+
+    def check(self, actual, expected, tolerance=2e-5):
+        for case in self.cases:
+            case.check(actual[case.name], expected[case.name], tolerance)
+
+    def where(self, keep):
+        return replace(self, cases=tuple(filter(keep, self.cases)))
+
+    def core(self):
+        """Only the first case of each metric, which has its default options."""
+        first = {case.metric: case for case in reversed(self.cases)}
+        return self.where(lambda case: first[case.metric] is case)
+
+
+def _case(metric, oracle, shared=None, **options):
+    name = "-".join([metric.__name__, *(f"{key}={value}" for key, value in options.items())])
+    return Case(name, functools.partial(metric, **(shared or {}), **options), oracle)
+
+
+def _oracle(metric):
+    return getattr(oracles, metric.__name__.removeprefix("binned_"))
+
+
+def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarray, threshold=None):
+    """`decide`, `probabilities` and `truth` turn the data into what the oracles take."""
+    classes = {"binary": 2, "multiclass": CLASSES, "multilabel": COLUMNS}[kind]
+    default = "binary" if kind == "binary" else "macro"
+    averages = ["micro", "weighted", None, *(["samples"] if kind == "multilabel" else [])]
+
+    def case(metric, read, given=None, per_label=False, **options):
+        oracle = _oracle(metric)
+        oracle = oracles.over_labels(oracle) if per_label and kind == "multilabel" else oracle
+        passed = (given or {}) | {k: v for k, v in options.items() if k != "threshold"}
+        return _case(
+            metric, lambda y, x, w: oracle(truth(y), read(x), w, **passed), shared, **options
+        )
+
+    counted = {"classes": classes, "average": default}
+    yield case(jm.accuracy, decide)
+    for metric in (jm.balanced_accuracy, jm.mcc, jm.cohen_kappa):
+        yield case(metric, decide, per_label=True)
+    yield case(jm.confusion_matrix, decide, {"classes": classes})
+    for metric in (jm.precision, jm.recall, jm.specificity, jm.f1):
+        yield case(metric, decide, counted)
+        for average in averages + (["macro"] if kind == "binary" else []):
+            yield case(metric, decide, counted, average=average)
+    for zero_division in (1.0, np.nan):
+        yield case(jm.precision, decide, counted, zero_division=zero_division)
+    yield case(jm.mcc, decide, per_label=True, zero_division=1.0)
+    if threshold is not None:
+        yield case(jm.f1, threshold, counted, threshold=0.25)
+    if probabilities is None:
+        return
+    for metric in (jm.auroc, jm.average_precision, jm.binned_auroc):
+        yield case(metric, probabilities, {"average": "macro"})
+        for average in [] if kind == "binary" else averages:
+            if not (metric is jm.binned_auroc and average == "samples"):
+                yield case(metric, probabilities, average=average)
+    for metric in (jm.log_loss, jm.brier, jm.calibration_error):
+        yield case(metric, probabilities, per_label=True)
+    yield case(jm.calibration_error, probabilities, per_label=True, n_bins=4)
+
+
+def _regression(*multioutputs):
+    for metric in (jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.spearman):
+        yield _case(metric, _oracle(metric))
+        for multioutput in multioutputs:
+            if multioutput != "variance_weighted" or metric is jm.r2:
+                oracle = functools.partial(_oracle(metric), multioutput=multioutput)
+                yield _case(metric, oracle, multioutput=multioutput)
+
+
+def _logits(rng, rows, *columns):
+    y = (rng.random((rows, *columns)) < 0.4).astype(int)
+    return y, np.round(4 * (rng.normal(size=y.shape) + 1.5 * y - 0.75)) / 4
+
+
+def _probabilities(rng, rows, *columns):
+    y, logits = _logits(rng, rows, *columns)
+    return y, np.clip(np.round(32 * special.expit(logits)), 1, 31) / 32
+
+
+def _pair(rng, rows):
+    y, p = _probabilities(rng, rows)
+    return y, np.stack([1 - p, p], axis=1)
+
+
+def _pair_logits(rng, rows):
+    y, logits = _logits(rng, rows)
+    offset = rng.integers(-3, 4, rows)
+    return y, np.stack([offset, offset + logits], axis=1)
+
+
+def _coded(rng, rows):
+    y, logits = _logits(rng, rows)
+    return np.where(y, 2, 7), logits
+
+
+def _binary_labels(rng, rows):
+    y, logits = _logits(rng, rows)
+    return y, (logits > 0).astype(int)
+
+
+def _class_probabilities(rng, rows):
+    y = rng.integers(CLASSES, size=rows)
+    leaning = rng.dirichlet(np.ones(CLASSES), rows) * 0.8 + 0.2 * np.eye(CLASSES)[y]
+    return y, (1 + rng.multinomial(32 - CLASSES, leaning)) / 32
+
+
+def _class_logits(rng, rows):
+    """Whole rows repeat: other ties between softmaxes would be down to rounding."""
+    pool = rng.normal(size=(max(rows // 2, 1), CLASSES))
+    logits = pool[rng.integers(len(pool), size=rows)]
+    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1), logits
+
+
+def _class_labels(rng, rows):
+    """The last class never occurs."""
+    y = rng.integers(CLASSES - 1, size=rows)
+    return y, np.where(rng.random(rows) < 0.5, y, rng.integers(CLASSES - 1, size=rows))
+
+
+def _real(rng, rows, *columns):
+    y = np.round(8 * rng.normal(size=(rows, *columns))) / 4 + 3
+    return y, y + np.round(4 * rng.normal(size=y.shape)) / 4
+
+
+def _above(threshold, score=np.asarray):
+    return lambda x: (score(x) > threshold).astype(int)
+
+
+def _argmax(x):
+    return x.argmax(axis=1)
+
+
+def _second(x):
+    return x[:, 1]
+
+
+def _gap(x):
+    return x[:, 1] - x[:, 0]
+
+
+_OF_PROBABILITIES = {"decide": _above(0.5), "probabilities": np.asarray, "threshold": _above(0.25)}
+_OF_LOGITS = {"decide": _above(0), "probabilities": special.expit, "threshold": _above(0.25)}
+_LOCATION = [_case(metric, _oracle(metric)) for metric in (jm.mean, jm.interquartile_mean)]
+_LOGITS = {"from_logits": True}
+
+_TASKS = {
+    "binary": (_probabilities, _classification("binary", {}, **_OF_PROBABILITIES)),
+    "binary_logits": (
+        _coded,
+        _classification(
+            "binary", _LOGITS | {"pos_label": 2}, truth=lambda y: 1 * (y == 2), **_OF_LOGITS
+        ),
+    ),
+    "binary_labels": (_binary_labels, _classification("binary", {}, decide=np.asarray)),
+    "pair": (
+        _pair,
+        _classification(
+            "binary", {}, decide=_argmax, probabilities=_second, threshold=_above(0.25, _second)
+        ),
+    ),
+    "pair_logits": (
+        _pair_logits,
+        _classification(
+            "binary",
+            _LOGITS,
+            decide=_argmax,
+            probabilities=lambda x: special.expit(_gap(x)),
+            threshold=_above(0.25, _gap),
+        ),
+    ),
+    "multiclass": (
+        _class_probabilities,
+        _classification("multiclass", {}, decide=_argmax, probabilities=np.asarray),
+    ),
+    "multiclass_logits": (
+        _class_logits,
+        _classification(
+            "multiclass", _LOGITS, decide=_argmax, probabilities=lambda x: special.softmax(x, 1)
+        ),
+    ),
+    "multiclass_labels": (
+        _class_labels,
+        _classification("multiclass", {"num_classes": CLASSES}, decide=np.asarray),
+    ),
+    "multilabel": (
+        lambda rng, rows: _probabilities(rng, rows, COLUMNS),
+        _classification("multilabel", {"multilabel": True}, **_OF_PROBABILITIES),
+    ),
+    "regression": (_real, _regression("raw_values")),
+    "multioutput": (
+        lambda rng, rows: _real(rng, rows, COLUMNS),
+        _regression("raw_values", "variance_weighted", (1.0, 0.0, 3.0)),
+    ),
+    "values": (lambda rng, rows: _real(rng, rows)[:1], _LOCATION),
+    "value_columns": (lambda rng, rows: _real(rng, rows, COLUMNS)[:1], _LOCATION),
+}
+
+TASKS = {name: Task(name, make, tuple(cases)) for name, (make, cases) in _TASKS.items()}
+CASES = [(task, case) for task in TASKS.values() for case in task.cases]

@@ -1,0 +1,211 @@
+"""Float64 references: scikit-learn and SciPy where they have the metric, else its definition.
+
+Each takes clean arrays and positive weights `w`. Binary labels are 0/1 and scores probabilities.
+"""
+
+import numpy as np
+from scipy import stats
+from sklearn import metrics as sk
+
+
+def per_column(oracle):
+    """One value for each column of the data."""
+    return lambda *args, **options: np.array(
+        [
+            oracle(*columns, args[-1], **options)
+            for columns in zip(*(x.reshape(len(x), -1).T for x in args[:-1]), strict=True)
+        ]
+    )
+
+
+def over_labels(oracle):
+    return lambda *args, **options: per_column(oracle)(*args, **options).mean()
+
+
+def _constant(x):
+    return np.all(x == x[0])
+
+
+def accuracy(y, decided, w):
+    return sk.accuracy_score(y, decided, sample_weight=w)
+
+
+def balanced_accuracy(y, decided, w):
+    return sk.balanced_accuracy_score(y, decided, sample_weight=w)
+
+
+def _averaged(score):
+    def oracle(y, decided, w, *, classes, average, zero_division=0.0):
+        labels = range(classes) if average is None else None
+        options = {"average": average, "zero_division": zero_division, "labels": labels}
+        return score(y, decided, sample_weight=w, **options)
+
+    return oracle
+
+
+precision, recall, f1 = map(_averaged, (sk.precision_score, sk.recall_score, sk.f1_score))
+
+
+def specificity(y, decided, w, *, classes, average, zero_division=0.0):
+    """The recall of "not this class"."""
+    if average == "binary":
+        return recall(
+            1 - y, 1 - decided, w, classes=2, average=average, zero_division=zero_division
+        )
+    present = slice(None)
+    if y.ndim == 1:
+        present = present if average is None else np.union1d(y, decided)
+        y, decided = np.eye(classes, dtype=int)[y], np.eye(classes, dtype=int)[decided]
+    # Micro averages pool every class, whether or not it occurs.
+    pooled = average if average in ("micro", "samples") else None
+    values = recall(
+        1 - y, 1 - decided, w, classes=classes, average=pooled, zero_division=zero_division
+    )
+    if average not in ("macro", "weighted"):
+        return values
+    values, support = values[present], (w @ y)[present]
+    values, support = values[~np.isnan(values)], support[~np.isnan(values)]
+    if not len(values):
+        return np.nan
+    return np.average(values, weights=support if average == "weighted" and support.any() else None)
+
+
+def mcc(y, decided, w, *, zero_division=0.0):
+    if _constant(y) or _constant(decided):
+        return zero_division
+    return sk.matthews_corrcoef(y, decided, sample_weight=w)
+
+
+def cohen_kappa(y, decided, w, *, zero_division=0.0):
+    if _constant(np.concatenate([y, decided])):
+        return zero_division
+    return sk.cohen_kappa_score(y, decided, sample_weight=w)
+
+
+def confusion_matrix(y, decided, w, *, classes):
+    if y.ndim == 2:
+        return sk.multilabel_confusion_matrix(y, decided, sample_weight=w)
+    return sk.confusion_matrix(y, decided, sample_weight=w, labels=range(classes))
+
+
+def _ranked(binary):
+    def oracle(y, scores, w, *, average=None):
+        if scores.ndim == 1:
+            return binary(y, scores, w)
+        y = np.eye(scores.shape[1], dtype=int)[y] if y.ndim == 1 else y
+        if average == "micro":
+            return binary(y.ravel(), scores.ravel(), np.repeat(w, y.shape[1]))
+        if average == "samples":
+            return np.average(per_column(binary)(y.T, scores.T, None), weights=w)
+        values, support = per_column(binary)(y, scores, w), w @ y
+        if average == "weighted":
+            used = support > 0
+            return np.average(values[used], weights=support[used]) if used.any() else np.nan
+        return values if average is None else values.mean()
+
+    return oracle
+
+
+@_ranked
+def auroc(y, scores, w):
+    return np.nan if _constant(y) else sk.roc_auc_score(y, scores, sample_weight=w)
+
+
+@_ranked
+def average_precision(y, scores, w):
+    return sk.average_precision_score(y, scores, sample_weight=w) if y.any() else np.nan
+
+
+def log_loss(y, p, w):
+    return sk.log_loss(y, p, sample_weight=w, labels=range(2 if p.ndim == 1 else p.shape[1]))
+
+
+def brier(y, p, w):
+    if p.ndim == 1:
+        return sk.brier_score_loss(y, p, sample_weight=w, pos_label=1)
+    return sk.brier_score_loss(y, p, sample_weight=w, labels=range(p.shape[1]))
+
+
+def calibration_error(y, p, w, *, n_bins=15):
+    if p.ndim == 2:
+        y, p = y == p.argmax(axis=1), p.max(axis=1)
+    bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
+    return np.abs(np.bincount(bins, w * (y - p))).sum() / w.sum()
+
+
+def _over_outputs(of_column):
+    def oracle(y, predicted, w, *, multioutput="uniform_average"):
+        values = per_column(of_column)(y, predicted, w)
+        if multioutput == "raw_values":
+            return values
+        if multioutput == "uniform_average":
+            return values.mean()
+        if multioutput == "variance_weighted":
+            multioutput = per_column(_variance)(y, w)
+        weights = np.asarray(multioutput)
+        used = weights > 0
+        return np.average(values[used], weights=weights[used]) if used.any() else np.nan
+
+    return oracle
+
+
+def _variance(x, w):
+    return 0.0 if _constant(x) else np.cov(x, aweights=w, ddof=0)
+
+
+@_over_outputs
+def mse(y, predicted, w):
+    return sk.mean_squared_error(y, predicted, sample_weight=w)
+
+
+@_over_outputs
+def rmse(y, predicted, w):
+    return sk.root_mean_squared_error(y, predicted, sample_weight=w)
+
+
+@_over_outputs
+def mae(y, predicted, w):
+    return sk.mean_absolute_error(y, predicted, sample_weight=w)
+
+
+@_over_outputs
+def r2(y, predicted, w):
+    return np.nan if _constant(y) else sk.r2_score(y, predicted, sample_weight=w)
+
+
+def _correlation(x, y, w, unweighted, transform):
+    if _constant(x) or _constant(y):
+        return np.nan
+    if _constant(w):
+        return unweighted(x, y).statistic
+    (xx, xy), (_, yy) = np.cov(transform(x), transform(y), aweights=w, ddof=0)
+    return xy / np.sqrt(xx * yy)
+
+
+@_over_outputs
+def pearson(y, predicted, w):
+    return _correlation(y, predicted, w, stats.pearsonr, np.asarray)
+
+
+@_over_outputs
+def spearman(y, predicted, w):
+    def midranks(x):
+        run = np.unique(x, return_inverse=True)[1]
+        tied = np.bincount(run, w)
+        return (np.cumsum(tied) - tied / 2)[run]
+
+    return _correlation(y, predicted, w, stats.spearmanr, midranks)
+
+
+def mean(x, w):
+    return np.average(x, axis=0, weights=w)
+
+
+def interquartile_mean(x, w):
+    if x.ndim == 2:
+        return per_column(interquartile_mean)(x, w)
+    if np.all(w == np.round(w)) and w.sum() < 1e6:
+        return stats.trim_mean(np.repeat(x, 4 * w.astype(int)), 0.25)
+    order = np.argsort(x)
+    quantiles = np.concatenate([[0], np.cumsum(w[order])]) / w.sum()
+    return np.average(x[order], weights=np.diff(np.clip(quantiles, 0.25, 0.75)))
