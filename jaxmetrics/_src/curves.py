@@ -1,0 +1,340 @@
+"""Curves over the rounds of a design or active-learning experiment, and the areas under them."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from jaxmetrics._src.compiling import Bound, bind, run
+from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, read_batch
+from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, namespace
+from jaxmetrics._src.inputs.readers import Checks, Read
+from jaxmetrics._src.inputs.values import real_values
+from jaxmetrics._src.limits import MAX_ROWS, check_count
+from jaxmetrics._src.numerics import Pair, ratio, safe_scale
+from jaxmetrics._src.plan import nan_unless
+from jaxmetrics._src.types import AnyArray
+
+ByRound: TypeAlias = Shaped[Any, "rounds *batch"]
+Curve: TypeAlias = Shaped[Any, " rounds"]
+Number: TypeAlias = float | Shaped[Any, ""]
+
+# Up to here, inserting labels one by one beats a selection per round.
+_INSERTION_MAX_K = 32
+_INSERTION_MAX_BATCH = 32
+
+
+def top_k_mean_curve(
+    labels: ByRound, *, k: int = 10, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """The mean of the `k` best labels acquired in rounds 0 to i, for each round i.
+
+    While there are fewer than `k` labels it is the mean of them all, so it can fall at first.
+    It is NaN until the first label. An infinite label ranks like any other.
+
+    Args:
+        labels: `(rounds, batch)`, or `(rounds,)` for one label a round. NaN is a `ValueError` in
+            host data, and makes the whole curve NaN in a JAX array.
+        k: How many labels to average.
+        mask: Shaped like `labels`, and False where a short round is padded. Such an entry does
+            not exist, even if it is NaN.
+        maximize: Whether the best labels are the highest, rather than the lowest.
+
+    >>> print(jm.top_k_mean_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], k=2))
+    [2.  2.5 6. ]
+    """
+    k = check_count("k", k, most=MAX_ROWS)
+    formula = bind(_top_k_mean, k=k, sign=_sign(maximize))
+    return _curve(formula, Read(0, bind(_extended_reals)), labels, mask)
+
+
+def simple_regret_curve(
+    labels: ByRound, best_value: Number, *, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """How far the best label of rounds 0 to i falls short of `best_value`, for each round i.
+
+    That is `best_value - max(labels)`, or `min(labels) - best_value` if not `maximize`. It is NaN
+    until the first label, and negative if a label beats `best_value`. The other arguments are as
+    for `top_k_mean_curve`.
+
+    >>> print(jm.simple_regret_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], 8.0))
+    [5. 5. 1.]
+    """
+    reader = bind(_shortfalls, sign=_sign(maximize))
+    read = Read(0, reader, (_finite_number("best_value", best_value),))
+    return _curve(bind(_least_so_far), read, labels, mask)
+
+
+def hit_rate_curve(
+    labels: ByRound, threshold: Number, *, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """The share of the labels of rounds 0 to i that are hits, for each round i.
+
+    A hit is `label >= threshold`, or `label <= threshold` if not `maximize`. The share is NaN
+    until the first label. The other arguments are as for `top_k_mean_curve`.
+
+    >>> print(jm.hit_rate_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], 3.0))
+    [0.5  0.25 0.5 ]
+    """
+    read = Read(0, bind(_hits, sign=_sign(maximize)), (_finite_number("threshold", threshold),))
+    return _curve(bind(_share_so_far), read, labels, mask)
+
+
+def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
+    """The area under a curve: the sum of `|x[i+1] - x[i]| * (y[i] + y[i+1]) / 2`.
+
+    `x` defaults to even steps over [0, 1]. It may rise or fall, as for `sklearn.metrics.auc`, but
+    not both. The curve needs at least 2 points. A value that is not finite, or an `x` that turns
+    back, is a `ValueError` in host data and gives NaN in a JAX array.
+
+    >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0]))
+    0.75
+    >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0], x=[0, 10, 40]))
+    35.0
+    """
+    points, reads = [_points("y", y)], [Read(0, bind(_heights))]
+    if x is not None:
+        points.append(_points("x", x))
+        reads.append(Read(1, bind(_widths)))
+    return _area(bind(_trapezoids), reads, points)
+
+
+def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
+    """`trapezoid_auc(curve / best_value)`, clipped to [0, 1]: the array core of `auc_top_k`.
+
+    The area is clipped, not the curve. A `best_value` that is not finite and above 0 is a
+    `ValueError`, or gives NaN if it is a JAX array.
+
+    >>> print(jm.normalized_auc([0.0, 4.0, 4.0], 4.0))
+    0.75
+    """
+    best_value = _finite_number("best_value", best_value)
+    if not isinstance(best_value, jax.Array) and best_value <= 0:
+        raise ValueError(
+            f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
+            "the worst is 0, or use trapezoid_auc."
+        )
+    read = Read(0, bind(_fractions_of_best), (best_value,))
+    return _area(bind(_clipped_trapezoids), [read], [_points("curve", curve)])
+
+
+# Arguments
+
+
+def _sign(maximize: bool) -> int:
+    if not isinstance(maximize, bool | np.bool_):
+        raise ValueError(f"maximize must be True or False, got {maximize!r}.")
+    return 1 if maximize else -1
+
+
+def _finite_number(name: str, value: Any) -> float | Array:
+    if isinstance(value, jax.Array) and value.ndim == 0:
+        return value
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value)
+    raise ValueError(f"{name} must be one finite number, got {value!r}. For several, use jax.vmap.")
+
+
+def _points(name: str, data: Curve) -> Column:
+    column = as_column(name, data)
+    shape = column.values.shape
+    if shape[0] < 2 or shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"{name} has shape {shape}, but must be one curve of at least 2 points. "
+            "For several curves, use jax.vmap."
+        )
+    return column.squeezed()
+
+
+def _curve(formula: Bound, read: Read, labels: ByRound, mask: ByRound | None) -> Array:
+    """Pass the labels through the door as one row each, and apply `formula` to them by round."""
+    column = as_column("labels", labels)
+    shape = column.values.shape
+    if len(shape) > 2:
+        raise ValueError(
+            f"labels has shape {shape}, but must be (rounds, batch). "
+            "Use jax.vmap over seeds and methods."
+        )
+    if mask is not None:
+        mask = _mask_by_label(as_column("mask", mask), shape)
+    batch = read_batch([read], ((0,),), [_raveled(column)], None, mask)
+    return run(_by_round, (formula, shape[0], math.prod(shape[1:])), batch)
+
+
+def _mask_by_label(mask: Column, shape: tuple[int, ...]) -> AnyArray:
+    if mask.values.shape != shape:
+        raise ValueError(
+            f"mask has shape {mask.values.shape}, but labels has {shape}. "
+            "Give it one entry per label."
+        )
+    if mask.missing is not None:
+        raise ValueError("mask has a missing value. Make each entry True or False.")
+    return _raveled(mask).values
+
+
+def _raveled(column: Column) -> Column:
+    """Named so that the row in an error message finds the entry."""
+    values = column.values
+    if values.ndim == 1:
+        return column
+    # Through `run`, since a reshape of a sharded batch has no Explicit sharding rule.
+    values = values.ravel() if column.on_host else run(_ravel, None, values)
+    missing = None if column.missing is None else column.missing.ravel()
+    return Column(f"{column.name}.ravel()", values, missing)
+
+
+def _area(formula: Bound, reads: list[Read], points: list[Column]) -> Array:
+    needs = (tuple(range(len(reads))),)
+    return run(_under_points, formula, read_batch(reads, needs, points, None, None, coarse_bucket))
+
+
+# Readers. On the host they subtract, compare and divide in float64, before anything is narrowed.
+
+
+def _heights(x: AnyArray, checks: Checks) -> AnyArray:
+    return real_values(x, checks).high.ravel()
+
+
+def _extended_reals(x: AnyArray, checks: Checks) -> AnyArray:
+    xp, wide = namespace(x), checks.numbers(x)
+    infinite = xp.isinf(wide)
+    return xp.where(infinite, wide, _heights(xp.where(infinite, 0, wide), checks))
+
+
+def _widths(x: AnyArray, checks: Checks) -> AnyArray:
+    """The distance from each point to the one before."""
+    xp, position = namespace(x), real_values(x, checks)
+    steps = position.minus(Pair(*(xp.concatenate([part[:1], part[:-1]]) for part in position)))
+    steps = steps.ravel()
+    turned = (xp.cumsum(steps > 0) > 0) & (xp.cumsum(steps < 0) > 0)
+    checks.reject(turned, "a change of direction", "Sort the points by x.")
+    return abs(steps)
+
+
+def _beside(x: AnyArray, checks: Checks, reference: Any) -> tuple[AnyArray, AnyArray]:
+    """`x` widened, and `reference` rounded to its precision, so that float32(0.7) meets 0.7."""
+    xp, wide = namespace(x), checks.numbers(x)
+    narrow = is_floating(x) and x.dtype.itemsize <= 4
+    reference = xp.asarray(reference).astype(np.float32 if narrow else wide.dtype)
+    checks.reject(
+        xp.broadcast_to(~xp.isfinite(reference), x.shape),
+        f"been compared with a number too large for {reference.dtype}",
+        "Rescale them both.",
+    )
+    return wide, reference.astype(wide.dtype)
+
+
+def _shortfalls(x: AnyArray, checks: Checks, best_value: Any, *, sign: int) -> AnyArray:
+    x, best_value = _beside(x, checks, best_value)
+    return _extended_reals(sign * best_value - sign * x, checks)
+
+
+def _hits(x: AnyArray, checks: Checks, threshold: Any, *, sign: int) -> AnyArray:
+    x, threshold = _beside(x, checks, threshold)
+    return sign * x >= sign * threshold
+
+
+def _fractions_of_best(x: AnyArray, checks: Checks, best_value: Any) -> AnyArray:
+    xp, wide = namespace(x), checks.numbers(x)
+    best_value = xp.asarray(best_value).astype(wide.dtype)
+    usable = (best_value > 0) & xp.isfinite(best_value)
+    return _heights(wide / xp.where(usable, best_value, np.nan), checks)
+
+
+# Kernels
+
+
+def _ravel(_: None, x: Array) -> Array:
+    return x.ravel()
+
+
+def _by_round(static: tuple[Callable[..., Array], int, int], batch: Batch) -> Array:
+    formula, rounds, width = static
+    rows = batch.rows()
+    if rounds * width == 0:
+        return jnp.full(rounds, jnp.nan)
+    mask = rows.mask.reshape(rounds, width)
+    acquired = jnp.cumsum(mask.sum(axis=1))
+    curve = formula(rows.values[0].reshape(rounds, width), mask, acquired)
+    return nan_unless(rows.valid, [jnp.where(acquired > 0, curve, jnp.nan)])[0]
+
+
+def _top_k_mean(
+    labels: Float[Array, "rounds batch"],
+    mask: Bool[Array, "rounds batch"],
+    acquired: Shaped[Array, " rounds"],
+    *,
+    k: int,
+    sign: int,
+) -> Float[Array, " rounds"]:
+    k = min(k, labels.size)
+    small = k <= _INSERTION_MAX_K and labels.shape[1] <= _INSERTION_MAX_BATCH
+    merge = _merge_by_insertion if small else _merge_by_selection
+
+    def step(best: Array, this_round: tuple[Array, Array]) -> tuple[Array, Array]:
+        new, count = this_round
+        best = merge(best, new)
+        return best, _mean_of_first(best, count)
+
+    gains = jnp.where(mask, sign * labels, -jnp.inf)
+    # Made from the data, so that inside shard_map it varies over the same axes.
+    nothing = jnp.full_like(gains, -jnp.inf, shape=(k,))
+    return sign * lax.scan(step, nothing, (gains, jnp.clip(acquired, 1, k)))[1]
+
+
+def _merge_by_selection(best: Float[Array, " k"], new: Float[Array, " batch"]) -> Array:
+    """The k highest of both, in falling order as `best` is."""
+    return lax.top_k(jnp.concatenate([best, new]), len(best))[0]
+
+
+def _merge_by_insertion(best: Float[Array, " k"], new: Float[Array, " batch"]) -> Array:
+    """The same by elementwise steps, which vectorise across runs where `top_k` does not."""
+
+    def insert(best: Array, label: Array) -> tuple[Array, None]:
+        above = jnp.pad(best[:-1], (1, 0), constant_values=jnp.inf)
+        return jnp.where(label <= best, best, jnp.where(label <= above, label, above)), None
+
+    return lax.scan(insert, best, new)[0]
+
+
+def _mean_of_first(falling: Float[Array, " k"], count: Shaped[Array, ""]) -> Float[Array, ""]:
+    held = jnp.where(jnp.arange(len(falling)) < count, falling, 0)
+    scale = safe_scale(held)
+    mean = jnp.sum(held / scale) / count.astype(held.dtype) * scale
+    # Rounding must not lift the mean of equal labels above the best of them.
+    return mean - lax.stop_gradient(jnp.where(mean > falling[0], mean - falling[0], 0))
+
+
+def _least_so_far(shortfalls: Array, mask: Array, acquired: Array) -> Float[Array, " rounds"]:
+    return lax.cummin(jnp.where(mask, shortfalls, jnp.inf).min(axis=1))
+
+
+def _share_so_far(hits: Array, mask: Array, acquired: Array) -> Float[Array, " rounds"]:
+    return ratio(jnp.cumsum(hits.sum(axis=1)), acquired)
+
+
+def _under_points(formula: Callable[..., Array], batch: Batch) -> Float[Array, ""]:
+    rows = batch.rows()
+    return nan_unless(rows.valid, [formula(rows.mask, *rows.values)])[0]
+
+
+def _trapezoids(
+    present: Bool[Array, " points"], heights: Array, widths: Array | None = None
+) -> Float[Array, ""]:
+    """`present` is False for the padding after the last point."""
+    middles = jnp.where(present[1:], heights[:-1] / 2 + heights[1:] / 2, 0)
+    if widths is None:
+        return middles.sum() / present[1:].sum(dtype=middles.dtype)
+    return jnp.sum(middles * widths[1:])
+
+
+def _clipped_trapezoids(present: Bool[Array, " points"], heights: Array) -> Float[Array, ""]:
+    return jnp.clip(_trapezoids(present, heights), 0, 1)
