@@ -1,0 +1,243 @@
+"""Plots of results. Needs `jaxmetrics[plot]`.
+
+Each function draws on `ax`, or on a new figure, and returns the `Axes`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmetrics._src import digits
+from jaxmetrics._src.entries import Entry, Part, entries_of, host_fields
+from jaxmetrics._src.results import Comparison, Interval, Intervals, Result, Scores
+from jaxmetrics._src.tables import one_line
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("jaxmetrics.plot needs matplotlib. Install jaxmetrics[plot].") from error
+
+__all__ = ["curves", "forest", "replicates"]
+
+# Keeps matplotlib from reading a name such as $x$ as mathematics.
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_ROWS = 200
+_MOST_BINS = 60
+
+
+def forest(
+    result: Result | Mapping[str, Any], metric: str | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Draw each estimate as a dot on the line of its interval, from the top down.
+
+    Differences get a line at zero, and their adjusted p-values in the margin. An infinite end
+    runs to the edge. The margin also marks what a printed table marks, and what cannot be drawn.
+
+    Args:
+        result: What `bootstrap` or `delong` returns, the `scores` or `differences` of a
+            comparison, or a dict of names to intervals. A whole comparison shows its scores.
+        metric: The one metric to show. By default all share the axis.
+        ax: Where to draw.
+
+    >>> from jaxmetrics import plot
+    >>> ax = plot.forest({"model": jm.delong([0, 0, 1, 1], [1, 3, 2, 4])})
+    >>> ax.get_xlabel()
+    'estimate with 95% DeLong interval'
+    """
+    entries = entries_of(_parts(result, metric), _MOST_ROWS + 1)
+    if len(entries) > _MOST_ROWS:
+        raise ValueError(f"result has over {_MOST_ROWS} intervals. Choose a metric, or fewer.")
+    ax = _axes(ax, figsize=(6.4, 1 + 0.32 * len(entries)))
+    numbers = np.array([entry.numbers for entry in entries], float)
+    rows = np.arange(len(entries))
+    (dots,) = ax.plot(numbers[:, 0], rows, "o", zorder=3)
+    if any("p_adjusted" in entry.fields for entry in entries):
+        ax.axvline(0, color="0.5", linewidth=1, linestyle="--")
+    ax.update_datalim([(x, 0) for x in numbers[np.isfinite(numbers)]], updatey=False)
+    ax.autoscale_view()
+    left, right = sorted(ax.get_xlim())
+    ends = np.nan_to_num(numbers[:, 1:], nan=np.nan, neginf=left, posinf=right)
+    ax.hlines(rows, ends[:, 0], ends[:, 1], color=dots.get_color(), linewidth=2)
+    if np.isinf(numbers).any():
+        ax.set_xlim(left, right)
+
+    labels, subject = _labels(entries)
+    ax.set_yticks(rows, labels, **_LITERAL)
+    ax.set_ylim(len(entries) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.set_xlabel(f"{subject} with {_kinds(entries)} interval", **_LITERAL)
+    ax.grid(axis="x", color="0.9")
+    ax.set_axisbelow(True)
+    for row, entry in enumerate(entries):
+        if remark := _remark(entry):
+            margin = ax.get_yaxis_transform()
+            ax.text(1.02, row, remark, transform=margin, va="center", size="small", **_LITERAL)
+    return ax
+
+
+def replicates(
+    result: Result | Mapping[str, Any], metric: str | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Draw a histogram of the replicates, with lines at the estimate and the interval's ends.
+
+    Several intervals are overlaid. Replicates that are NaN or infinite are counted in the legend.
+
+    Args:
+        result: As for `forest`. Each interval must be of one number.
+        metric: The one metric to show.
+        ax: Where to draw.
+
+    >>> from jaxmetrics import plot
+    >>> plot.replicates(jm.bootstrap(0, jm.mean, [1.0, 2.0, 4.0, 8.0])).get_ylabel()
+    'replicates'
+    """
+    entries = entries_of(_parts(result, metric), 1)
+    if not all(isinstance(entry.part.interval, Interval) for entry in entries):
+        raise ValueError("result has no replicates. Pass what bootstrap or compare returns.")
+    if any(entry.index for entry in entries):
+        raise ValueError(
+            "result has an interval of several numbers. Take one, for example class 0 with "
+            "jax.tree.map(lambda x: x[..., 0], interval)."
+        )
+    ax = _axes(ax, figsize=(6.4, 3.6))
+    labels, subject = _labels(entries)
+    handles, legend = [], []
+    for entry, label in zip(entries, labels, strict=True):
+        values = np.asarray(entry.part.interval.replicates, float)
+        finite = values[np.isfinite(values)]
+        (outline,) = ax.plot([], [], linewidth=6, alpha=0.4)
+        color = outline.get_color()
+        ax.stairs(*np.histogram(finite, _bin_edges(finite)), fill=True, color=color, alpha=0.4)
+        for x, style in zip(entry.numbers, ("-", "--", "--"), strict=True):
+            if np.isfinite(x):
+                ax.axvline(x, color=color, linestyle=style, linewidth=1.2)
+        infinite = np.isinf(values).sum()
+        notes = ", ".join(filter(None, [entry.note, f"{infinite:,} infinite" if infinite else ""]))
+        handles.append(outline)
+        legend.append(f"{label} ({notes})" if label and notes else label or notes)
+    if any(legend):
+        _legend(ax, handles, legend)
+    ax.set_xlabel(f"{subject} (dashed: {_kinds(entries)} interval)", **_LITERAL)
+    ax.set_ylabel("replicates")
+    return ax
+
+
+def curves(
+    intervals: Mapping[str, Interval], *, x: ArrayLike | None = None, ax: Axes | None = None
+) -> Axes:
+    """Draw each curve inside the band of its intervals, which hold point by point.
+
+    Args:
+        intervals: For each name, an `Interval` of shape `(rounds,)`.
+        x: The position of each round. By default 0, 1, 2 and so on.
+        ax: Where to draw.
+
+    >>> from jaxmetrics import plot
+    >>> runs = [[0.1, 0.4, 0.6], [0.2, 0.3, 0.8], [0.1, 0.5, 0.7]]  # Seeds by rounds.
+    >>> ax = plot.curves({"greedy": jm.bootstrap(0, jm.mean, runs)}, x=[10, 20, 30])
+    >>> ax.lines[0].get_xdata().tolist()
+    [10, 20, 30]
+    """
+    named = isinstance(intervals, Mapping) and len(intervals) > 0
+    if not (named and all(isinstance(curve, Interval) for curve in intervals.values())):
+        raise ValueError("intervals must be a dict of at least one name, each with an Interval.")
+    bands = {name: host_fields(curve) for name, curve in intervals.items()}
+    for name, band in bands.items():
+        shape = band["estimate"].shape
+        if len(shape) != 1:
+            raise ValueError(f"The Interval of {name!r} has shape {shape}, but must be (rounds,).")
+        if x is not None and np.shape(x) != shape:
+            raise ValueError(
+                f"x has shape {np.shape(x)}, but {name!r} has {shape[0]} rounds. "
+                "Pass one position for each round."
+            )
+    ax = _axes(ax, figsize=(6.4, 4))
+    lines = []
+    for band in bands.values():
+        rounds = np.arange(len(band["estimate"])) if x is None else np.asarray(x)
+        (line,) = ax.plot(rounds, band["estimate"], marker="o" if len(rounds) == 1 else "")
+        color = line.get_color()
+        ax.fill_between(rounds, band["low"], band["high"], color=color, alpha=0.2, linewidth=0)
+        lines.append(line)
+    if x is None:
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        ax.set_xlabel("round")
+    _legend(ax, lines, map(one_line, bands))
+    return ax
+
+
+def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]:
+    if isinstance(result, Comparison):
+        result = result.scores
+    elif isinstance(result, Mapping) and not isinstance(result, Result):
+        by_model = all(isinstance(value, Mapping) for value in result.values())
+        result = Scores(result) if by_model else Intervals(result)
+    parts = result._parts() if isinstance(result, Result) else []
+    if not parts:
+        raise ValueError(
+            f"result holds no interval: it is {result!r}. "
+            "Pass what bootstrap, compare or delong returns, or a dict of such results."
+        )
+    chosen = [part for part in parts if metric in (None, part.metric)]
+    if not chosen:
+        names = list(dict.fromkeys(part.metric for part in parts if part.metric is not None))
+        raise ValueError(f"metric is {metric!r}, but result has {names}. Pass one, or none.")
+    return chosen
+
+
+def _labels(entries: Sequence[Entry]) -> tuple[list[str], str]:
+    """A label for each entry, and what the axis measures."""
+    paired = all("p_adjusted" in entry.fields for entry in entries)
+    if all(entry.who for entry in entries) and len({entry.what for entry in entries}) == 1:
+        metric = entries[0].what
+        return [entry.who for entry in entries], f"difference in {metric}" if paired else metric
+    labels = [": ".join(filter(None, [entry.who, entry.what])) for entry in entries]
+    return labels, "difference" if paired else "estimate"
+
+
+def _kinds(entries: Sequence[Entry]) -> str:
+    return " or ".join(dict.fromkeys(entry.kind for entry in entries))
+
+
+def _remark(entry: Entry) -> str:
+    remarks = [f"{name} {p}" for name, p in entry.p_values.items()][-1:]
+    if not np.isfinite(entry.numbers).all():
+        written = digits.rounded(entry.numbers, digits.last_place(entry.numbers))
+        remarks.append("{} [{}, {}]".format(*written))
+    return ", ".join(filter(None, [*remarks, entry.note]))
+
+
+def _bin_edges(values: np.ndarray) -> np.ndarray:
+    """Even bins. A metric that moves in steps gets whole steps, or its bars would form a comb."""
+    distinct = np.unique(values) if len(values) else np.zeros(1)
+    span = distinct[-1] - distinct[0]
+    if span == 0:
+        return distinct[0] + np.array([-0.005, 0.005]) * (abs(distinct[0]) or 1)
+    gaps = np.diff(distinct)
+    # Smaller gaps are rounding, or belong to a metric that takes any value.
+    steps = gaps[gaps >= min(span / 1000, gaps.max())]
+    step = np.quantile(steps, 0.25, method="lower")
+    if len(steps) < 0.25 * len(gaps):
+        return np.linspace(distinct[0], distinct[-1], _MOST_BINS + 1)
+    width = step * np.ceil(span / step / _MOST_BINS)
+    return distinct[0] - step / 2 + width * np.arange((span + step / 2) // width + 2)
+
+
+def _axes(ax: Axes | None, figsize: tuple[float, float]) -> Axes:
+    if ax is None:
+        ax = pyplot.figure(figsize=figsize, layout="constrained").add_subplot()
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _legend(ax: Axes, handles: Sequence[Artist], names: Iterable[str]) -> None:
+    # The names go in afterwards, because matplotlib drops one that begins with an underscore.
+    legend = ax.legend(handles, ["name"] * len(handles), frameon=False)
+    for handle, text, name in zip(handles, legend.get_texts(), names, strict=True):
+        handle.set_label(name)
+        text.set(text=name, **_LITERAL)
