@@ -1,0 +1,48 @@
+site_name: jaxmetrics
+site_dir: build/site
+use_directory_urls: false # So that the built pages also work from disk.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+
+nav:
+  - index.md
+  - metrics.md
+  - intervals.md
+  - comparing-models.md
+  - training-loops.md
+  - design-experiments.md
+  - migration.md
+  - performance.md
+  - limits.md
+  - api.md
+  - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pycon # Renders the docstrings' >>> examples as code.
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            inherited_members: true
+            line_length: 80
+            members_order: [__all__, source]
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,60 @@
+"""Run the project's tasks, in a virtual environment that this script sets up in the checkout."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "coverage")
+
+# Each task's extra, and its commands as arguments to Python.
+TASKS = {
+    "test": ("test", ["-m pytest -n auto --maxprocesses 4 --dist loadfile"]),
+    "quickstart": ("examples", ["notebooks/quickstart.py"]),
+    "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
+    "docs": ("dev", ["-m mkdocs build --strict"]),
+    "examples": ("dev", ["-m pytest -m examples tests/test_examples.py"]),
+    "benchmark": (
+        "benchmark",
+        [
+            "-m pip install --quiet --no-deps autopeptideml==2.1.0",
+            *(f"-m benchmarks.{name} {{quick}}" for name in BENCHMARKS),
+        ],
+    ),
+}
+
+
+def python(arguments: str) -> None:
+    print(f"$ python {arguments}", flush=True)
+    # Or the first process to touch a GPU would take most of its memory from the others.
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    if status := subprocess.call([PYTHON, *arguments.split()], cwd=ROOT, env=variables):
+        sys.exit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--quick", action="store_true", help="run the benchmarks at tiny sizes")
+    args = parser.parse_args()
+
+    extras = {TASKS[task][0] for task in args.tasks}
+    if "benchmark" in args.tasks and sys.platform == "linux" and shutil.which("nvidia-smi"):
+        extras.add("cuda")
+    # Looking for pip, not Python, lets an interrupted set-up start again.
+    if not shutil.which("pip", path=PYTHON.parent):
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    python(f"-m pip install --quiet --no-compile --editable .[{','.join(sorted(extras))}]")
+    for task in args.tasks:
+        for command in TASKS[task][1]:
+            python(command.format(quick="--quick" if args.quick else ""))
+
+
+if __name__ == "__main__":
+    main()
