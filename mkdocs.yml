@@ -1,11 +1,9 @@
 site_name: jaxmetrics
 site_dir: build/site
+exclude_docs: "*.py*"
 use_directory_urls: false # So that the built pages also work from disk.
 
-theme:
-  name: material
-  font: false
-  features: [content.code.copy]
+theme: readthedocs
 
 nav:
   - index.md
@@ -27,8 +25,7 @@ validation:
 
 markdown_extensions:
   - admonition
-  - pycon # Renders the docstrings' >>> examples as code.
-  - pymdownx.highlight
+  - pymdownx.highlight: { use_pygments: false } # The theme highlights code.
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
@@ -38,6 +35,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_doctests.py]
             filters: ["!^_"]
             inherited_members: true
             line_length: 80

@@ -23,7 +23,7 @@ TASKS = {
     "benchmark": (
         "benchmark",
         [
-            "-m pip install --quiet --no-deps autopeptideml==2.1.0",
+            "-m pip install -qq --no-deps autopeptideml==2.1.0",
             *(f"-m benchmarks.{name} {{quick}}" for name in BENCHMARKS),
         ],
     ),
@@ -50,7 +50,7 @@ def main() -> None:
     # Looking for pip, not Python, lets an interrupted set-up start again.
     if not shutil.which("pip", path=PYTHON.parent):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    python(f"-m pip install --quiet --no-compile --editable .[{','.join(sorted(extras))}]")
+    python(f"-m pip install -qq --no-compile --editable .[{','.join(sorted(extras))}]")
     for task in args.tasks:
         for command in TASKS[task][1]:
             python(command.format(quick="--quick" if args.quick else ""))
