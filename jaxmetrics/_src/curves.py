@@ -17,17 +17,14 @@ from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, names
 from jaxmetrics._src.inputs.readers import Checks, Read
 from jaxmetrics._src.inputs.values import real_values
 from jaxmetrics._src.limits import MAX_ROWS, check_count
-from jaxmetrics._src.numerics import Pair, ratio, safe_scale
+from jaxmetrics._src.numerics import Pair, ratio
 from jaxmetrics._src.plan import nan_unless
+from jaxmetrics._src.top_k import running_top_k_mean
 from jaxmetrics._src.types import AnyArray
 
 ByRound: TypeAlias = Shaped[Any, "rounds *batch"]
 Curve: TypeAlias = Shaped[Any, " rounds"]
 Number: TypeAlias = float | Shaped[Any, ""]
-
-# Up to here, inserting labels one by one beats a selection per round.
-_INSERTION_MAX_K = 32
-_INSERTION_MAX_BATCH = 32
 
 
 def top_k_mean_curve(
@@ -268,49 +265,9 @@ def _by_round(static: tuple[Callable[..., Array], int, int], batch: Batch) -> Ar
 
 
 def _top_k_mean(
-    labels: Float[Array, "rounds batch"],
-    mask: Bool[Array, "rounds batch"],
-    acquired: Shaped[Array, " rounds"],
-    *,
-    k: int,
-    sign: int,
+    labels: Array, mask: Array, acquired: Array, *, k: int, sign: int
 ) -> Float[Array, " rounds"]:
-    k = min(k, labels.size)
-    small = k <= _INSERTION_MAX_K and labels.shape[1] <= _INSERTION_MAX_BATCH
-    merge = _merge_by_insertion if small else _merge_by_selection
-
-    def step(best: Array, this_round: tuple[Array, Array]) -> tuple[Array, Array]:
-        new, count = this_round
-        best = merge(best, new)
-        return best, _mean_of_first(best, count)
-
-    gains = jnp.where(mask, sign * labels, -jnp.inf)
-    # Made from the data, so that inside shard_map it varies over the same axes.
-    nothing = jnp.full_like(gains, -jnp.inf, shape=(k,))
-    return sign * lax.scan(step, nothing, (gains, jnp.clip(acquired, 1, k)))[1]
-
-
-def _merge_by_selection(best: Float[Array, " k"], new: Float[Array, " batch"]) -> Array:
-    """The k highest of both, in falling order as `best` is."""
-    return lax.top_k(jnp.concatenate([best, new]), len(best))[0]
-
-
-def _merge_by_insertion(best: Float[Array, " k"], new: Float[Array, " batch"]) -> Array:
-    """The same by elementwise steps, which vectorise across runs where `top_k` does not."""
-
-    def insert(best: Array, label: Array) -> tuple[Array, None]:
-        above = jnp.pad(best[:-1], (1, 0), constant_values=jnp.inf)
-        return jnp.where(label <= best, best, jnp.where(label <= above, label, above)), None
-
-    return lax.scan(insert, best, new)[0]
-
-
-def _mean_of_first(falling: Float[Array, " k"], count: Shaped[Array, ""]) -> Float[Array, ""]:
-    held = jnp.where(jnp.arange(len(falling)) < count, falling, 0)
-    scale = safe_scale(held)
-    mean = jnp.sum(held / scale) / count.astype(held.dtype) * scale
-    # Rounding must not lift the mean of equal labels above the best of them.
-    return mean - lax.stop_gradient(jnp.where(mean > falling[0], mean - falling[0], 0))
+    return sign * running_top_k_mean(jnp.where(mask, sign * labels, -jnp.inf), acquired, k)
 
 
 def _least_so_far(shortfalls: Array, mask: Array, acquired: Array) -> Float[Array, " rounds"]:
