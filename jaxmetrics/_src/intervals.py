@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.numerics import ratio, safe_scale
 from jaxmetrics._src.results import Interval
 
-METHODS = ("bca", "percentile", "basic")
+Method: TypeAlias = Literal["auto", "bca", "percentile", "basic"]
 
 # A replicate adds its rows in another order than the estimate does. Values this many roundings
 # apart are the same number.
@@ -25,13 +26,18 @@ def interval(
     method: str,
     confidence_level: float,
     acceleration: Float[Array, "*shape"] | None = None,
+    magnitude: Float[Array, "*shape"] | None = None,
 ) -> Interval:
-    """The interval of each entry, leaving out NaN replicates. BCa alone takes `acceleration`."""
+    """The interval of each entry, leaving out NaN replicates.
+
+    BCa alone takes `acceleration`. `magnitude` is as for `agree`.
+    """
     of_entry = functools.partial(_scalar_interval, method=method, level=confidence_level)
     fields = jax.vmap(of_entry)(
         estimate.ravel(),
         replicates.reshape(len(replicates), -1).T,
         None if acceleration is None else acceleration.ravel(),
+        jnp.zeros(estimate.size, estimate.dtype) if magnitude is None else magnitude.ravel(),
     )
     low, high, std_error, n_undefined, degenerate = (x.reshape(estimate.shape) for x in fields)
     return Interval(
@@ -47,9 +53,9 @@ def interval(
     )
 
 
-def agree(a: Array, b: Array) -> Array:
-    """Whether two values differ by rounding at most."""
-    size = jnp.minimum(jnp.abs(a), jnp.abs(b))
+def agree(a: Array, b: Array, magnitude: Array | float = 0.0) -> Array:
+    """Whether two values differ by no more than their rounding, or that of a larger `magnitude`."""
+    size = jnp.maximum(jnp.minimum(jnp.abs(a), jnp.abs(b)), magnitude)
     tolerance = jnp.where(jnp.isinf(size), 0, _ROUNDINGS * jnp.finfo(a.dtype).eps * size)
     return (a == b) | (jnp.abs(a - b) <= tolerance)
 
@@ -58,6 +64,7 @@ def _scalar_interval(
     estimate: Float[Array, ""],
     replicates: Float[Array, " n_resamples"],
     acceleration: Float[Array, ""] | None,
+    magnitude: Float[Array, ""],
     *,
     method: str,
     level: float,
@@ -67,14 +74,16 @@ def _scalar_interval(
     if acceleration is None:
         shares = jnp.array([1 - level, 1 + level], replicates.dtype) / 2
     else:
-        shares = _bca_shares(estimate, replicates, defined, acceleration, level)
+        below = jnp.where(agree(replicates, estimate, magnitude), 0.5, replicates < estimate)
+        shares = _bca_shares(below.astype(estimate.dtype).sum(), defined, acceleration, level)
     ends = _quantiles(ordered, defined, shares)
     if method == "basic":
         ends = estimate + (estimate - ends[::-1])
 
     least = ordered[0]
-    degenerate = agree(least, ordered[defined - 1]) & ~jnp.isnan(estimate)
-    ends = jnp.where(degenerate, jnp.where(agree(least, estimate), estimate, least), ends)
+    degenerate = agree(least, ordered[defined - 1], magnitude) & ~jnp.isnan(estimate)
+    point = jnp.where(agree(least, estimate, magnitude), estimate, least)
+    ends = jnp.where(degenerate, point, ends)
     std_error = jnp.where(degenerate & (defined > 1), 0, _std_error(replicates, defined))
     ends, std_error = (jnp.where(jnp.isnan(estimate), jnp.nan, x) for x in (ends, std_error))
     return ends[0], ends[1], std_error, len(replicates) - defined, degenerate
@@ -100,14 +109,13 @@ def _quantiles(ordered: Array, defined: Array, shares: Float[Array, " 2"]) -> Fl
 
 
 def _bca_shares(
-    estimate: Array, replicates: Array, defined: Array, acceleration: Array, level: float
+    below: Array, defined: Array, acceleration: Array, level: float
 ) -> Float[Array, " 2"]:
     """The quantiles of Efron's (1987) bias-corrected and accelerated interval."""
-    below = jnp.sum(jnp.where(agree(replicates, estimate), 0.5, replicates < estimate))
     # If all replicates lie on one side, the share is put at half a replicate to stay finite.
-    bias = ndtri(ratio(jnp.clip(below, 0.5, defined - 0.5), defined, 0.5).astype(estimate.dtype))
+    bias = ndtri(ratio(jnp.clip(below, 0.5, defined - 0.5), defined, 0.5))
     z = -statistics.NormalDist().inv_cdf((1 - level) / 2)
-    shifted = bias + jnp.array([-z, z], estimate.dtype)
+    shifted = bias + jnp.array([-z, z], below.dtype)
     # Past its pole the formula would turn back, and swap the two ends.
     return ndtr(bias + shifted / jnp.maximum(1 - acceleration * shifted, 1e-6))
 
@@ -120,3 +128,16 @@ def _std_error(replicates: Array, defined: Array) -> Float[Array, ""]:
     deviations = jnp.where(counted, values - ratio(values.sum(), defined), 0)
     spread = jnp.sqrt(ratio(jnp.sum(deviations**2), jnp.maximum(defined - 1, 0))) * scale
     return jnp.where(jnp.isinf(replicates).any(), jnp.inf, spread)
+
+
+def mean_and_percentiles(
+    n_resamples: int, replicates: Float[Array, "at_least_n_resamples *shape"], level: float
+) -> Float[Array, "entries 3"]:
+    """For each entry, the mean of the defined replicates and their percentile interval."""
+
+    def of_entry(x: Array) -> Array:
+        defined = jnp.sum(~jnp.isnan(x), dtype=jnp.int32)
+        ends = _quantiles(_sorted(x), defined, jnp.stack([1 - level, 1 + level]) / 2)
+        return jnp.concatenate([jnp.nanmean(x, keepdims=True), ends])
+
+    return jax.vmap(of_entry, 1)(replicates[:n_resamples].reshape(n_resamples, -1))

@@ -1,0 +1,53 @@
+"""Random bits addressed by a counter, so that a draw does not depend on how many are made."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int, UInt32
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+# `jax.random.split` and `fold_in` count from 0 in this word, so their keys are never ours.
+_REPLICATES = np.uint32(0xB0075742)
+
+
+def threefry(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+    """Two random words for each pair of counters: Threefry-2x32-20 (Salmon et al., 2011).
+
+    It is the cipher behind `jax.random`, which on a CPU runs the rounds as a loop over memory.
+    Unrolled, they fuse with the code that uses the bits.
+    """
+    return _cipher(key, *jnp.broadcast_arrays(jnp.uint32(first), jnp.uint32(second)))
+
+
+@jax.jit  # Traced once for each shape, not once for each use.
+def _cipher(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    x, y = lax.add(x, schedule[0]), lax.add(y, schedule[1])
+    for step in range(1, 6):
+        for distance in _ROTATIONS[(step - 1) % 2]:
+            x = lax.add(x, y)
+            left = lax.shift_left(y, np.uint32(distance))
+            right = lax.shift_right_logical(y, np.uint32(32 - distance))
+            y = lax.bitwise_xor(lax.bitwise_or(left, right), x)
+        x = lax.add(x, schedule[step % 3])
+        y = lax.add(y, lax.add(schedule[(step + 1) % 3], np.uint32(step)))
+    return x, y
+
+
+def replicate_key(key: UInt32[Array, " 2"], number: Int[Array, ""]) -> UInt32[Array, " 2"]:
+    return jnp.stack(threefry(key, _REPLICATES, number))
+
+
+def below(words: tuple[Array, Array], span: Int[Array, "*n"]) -> Int[Array, "*n"]:
+    """A uniform integer in `range(span)`: the top word of 64 random bits times the span.
+
+    With 32 bits, some of ten million rows would be 0.2% likelier than others.
+    """
+    high, low = words
+    span = span.astype(jnp.uint32)
+    middle = high * span
+    carry = middle + lax.mulhi(low, span) < middle
+    return (lax.mulhi(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
