@@ -196,8 +196,8 @@ def test_latex_has_booktabs_rules_and_real_minus_signs():
         r"\toprule",
         r"models & metric & difference & 95\% BCa interval & p & p adjusted \\",
         r"\midrule",
-        r"new vs old & mcc & 0.21 & {}[$-$0.01, 0.42] & 0.060 & 0.120 \\",
-        r"new vs old & auroc & 0.100 & {}[0.060, 0.140] & \textless{}0.001 & \textless{}0.001 \\",
+        r"new vs old & mcc & 0.21 & [$-$0.01, 0.42] & 0.060 & 0.120 \\",
+        r"new vs old & auroc & 0.100 & [0.060, 0.140] & \textless{}0.001 & \textless{}0.001 \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]

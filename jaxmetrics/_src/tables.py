@@ -14,15 +14,17 @@ _MARKDOWN_ENTITIES = re.compile(r"[>$~]|<(?!\d)|&(?=#?\w+;)|(?<=\])[(\[]")
 
 # tabulate's own escapes leave out "|", ligatures, and a "[" or "*" that begins a row, which LaTeX
 # takes for an option of the line break before it.
-_LATEX_ESCAPES = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "|": r"\textbar{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+    }
+)
 _LATEX_SEPARATED = re.compile(r"^(?=[\[*])|(?<=-)(?=-)|(?<=[!?`])(?=`)|(?<=')(?=')")
 _MINUS = re.compile(r"(?<!e)-")
 
@@ -114,8 +116,8 @@ def _markdown_text(text: str) -> str:
 
 
 def _latex_text(text: str) -> str:
-    return _LATEX_SEPARATED.sub("{}", text.translate(str.maketrans(_LATEX_ESCAPES)))
+    return _LATEX_SEPARATED.sub("{}", text.translate(_LATEX_ESCAPES))
 
 
 def _latex_number(text: str) -> str:
-    return _MINUS.sub("$-$", _latex_text(text))
+    return _MINUS.sub("$-$", text.translate(_LATEX_ESCAPES))
