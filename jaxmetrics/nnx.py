@@ -1,0 +1,78 @@
+"""This package's metrics as a `flax.nnx` metric. It needs the extra `jaxmetrics[flax]`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from jaxmetrics._src.accumulating.accumulator import Accumulator
+from jaxmetrics._src.accumulating.outputs import Outputs, as_requested, checked_argnames
+from jaxmetrics._src.metric import Metrics
+from jaxmetrics._src.types import Data, Key
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    raise ImportError("jaxmetrics.nnx needs Flax. Install the extra jaxmetrics[flax].") from error
+
+__all__ = ["Metric"]
+
+
+class Metric(nnx.Metric):
+    """An `Accumulator` that changes in place, for `nnx.MultiMetric` and `nnx.jit`.
+
+    The arguments are those of `Accumulator.create`. `argnames` are the keywords of `update` that
+    hold the data, in the metrics' order: by default `("labels", "logits")`, or `"values"` for a
+    metric of one argument. `mask` and `sample_weight` are read too, and other keywords ignored.
+
+    >>> import jax.numpy as jnp
+    >>> from jaxmetrics.nnx import Metric
+    >>> labels, logits = jnp.array([0, 2, 1, 1]), jnp.eye(3)[jnp.array([0, 2, 1, 0])]
+    >>> metrics = nnx.MultiMetric(mcc=Metric(jm.mcc, labels, logits))
+    >>> metrics.update(labels=labels, logits=logits)
+    >>> print(f"{metrics.compute()['mcc']:.3f}")
+    0.700
+    """
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        *data_like: Data | jax.ShapeDtypeStruct,
+        argnames: str | Sequence[str] | None = None,
+        capacity: int | None = None,
+        axis_name: Hashable | None = None,
+        n_resamples: int | None = None,
+        key: Key | None = None,
+    ) -> None:
+        accumulator = Accumulator.create(
+            metrics,
+            *data_like,
+            capacity=capacity,
+            axis_name=axis_name,
+            n_resamples=n_resamples,
+            key=key,
+        )
+        self._argnames = checked_argnames(argnames, len(data_like))
+        self._single = callable(metrics)
+        self.state = nnx.metrics.MetricState(accumulator)
+
+    @property
+    def accumulator(self) -> Accumulator:
+        """The rows so far, for `intervals`, `overflowed` and `merge`."""
+        return self.state.get_value()
+
+    def update(self, **outputs: Any) -> None:
+        """Add a batch."""
+        self.state.set_value(Outputs.pick(self._argnames, outputs).added_to(self.accumulator))
+
+    def all_reduce(self) -> None:
+        """Take in the rows of the other devices along `axis_name`, inside `nnx.shard_map`."""
+        self.state.set_value(self.accumulator.all_reduce())
+
+    def compute(self) -> Any:
+        """The value of one function, or a dict of them for a list or dict of functions."""
+        return as_requested(self.accumulator.compute(), self._single)
+
+    def reset(self) -> None:
+        """Forget all rows."""
+        self.state.set_value(self.accumulator.reset())
