@@ -166,10 +166,11 @@ def races(on_cpu: bool) -> dict[str, Race]:
 
 
 def _shrunk(race: Race) -> Race:
+    """The race at a tiny size, where no target applies."""
     return race._replace(
         rows=3 if race.base.make is contestants.jaxmetrics_evaluate else 300,
         replicates=min(race.replicates, 30),
-        rivals=[rival._replace(timed_on=None) for rival in race.rivals],
+        rivals=[Rival(rival.contestant) for rival in race.rivals],
         repeats=min(race.repeats, 1),
     )
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"metric", "plan"},
     {"metrics", "resampling"},
     {"digits", "entries", "intervals", "results", "tables"},
-    {"accumulating", "bootstrapping", "curves", "delong"},
+    {"accumulating", "bootstrapping", "curves", "delong", "top_k"},
     {"reports"},
     {"public"},
 ]
