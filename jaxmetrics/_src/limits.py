@@ -1,8 +1,12 @@
 """The largest sizes supported, and the checks that refuse senseless options."""
 
+import math
 import numbers
 from collections.abc import Collection
 from typing import Any
+
+import jax
+import numpy as np
 
 # Row positions and counts are int32, with room left for padding.
 MAX_ROWS = 2**30
@@ -29,6 +33,22 @@ def check_level(name: str, value: Any) -> float:
             f"For a 95% interval pass {name}=0.95."
         )
     return float(value)
+
+
+def check_number(name: str, value: Any, *, finite: bool = False) -> float | jax.Array:
+    """Return one number as a `float`, or as it is if it is a JAX scalar, which may be traced."""
+    if isinstance(value, jax.Array) and value.ndim == 0:
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, numbers.Real) and not (
+        math.isnan(value) or (finite and math.isinf(value))
+    ):
+        return float(value)
+    raise ValueError(
+        f"{name} must be one {'finite ' if finite else ''}number, got {value!r}. "
+        "For several, use jax.vmap or a loop."
+    )
 
 
 def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:

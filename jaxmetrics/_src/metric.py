@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
@@ -12,6 +12,7 @@ from jaxmetrics._src.inputs.columns import Column, as_column
 from jaxmetrics._src.plan import Recipe, compute
 
 Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Function: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = Function | Sequence[Function] | Mapping[str, Function]
 
@@ -25,10 +26,23 @@ def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.A
     `describe` has the metric's signature and docstring. It may look at the shapes and dtypes of
     its data but not at the values, and `sample_weight` and `mask` are applied for it.
     """
+    return _public(describe, jax.Array)
+
+
+def metric_returning(
+    result: type[Result],
+) -> Callable[[Callable[Parameters, Recipe]], Callable[Parameters, Result]]:
+    """`metric`, for one whose formula gives something other than an array."""
+    return lambda describe: _public(describe, result)
+
+
+def _public(
+    describe: Callable[Parameters, Recipe], result: type[Result]
+) -> Callable[Parameters, Result]:
     signature = inspect.signature(describe)
 
     @functools.wraps(describe)
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> jax.Array:
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         given = signature.bind(*args, **kwargs)
         options = dict(given.kwargs)
         sample_weight, mask = (options.pop(name, None) for name in _ROW_OPTIONS)
@@ -39,8 +53,8 @@ def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.A
         recipe = _RECIPES[call](*(column.values for column in data), **options)
         return compute([recipe], data, sample_weight, mask)[0]
 
-    call.__signature__ = signature.replace(return_annotation=jax.Array)  # type: ignore[attr-defined]
-    call.__annotations__ = {**describe.__annotations__, "return": jax.Array}
+    call.__signature__ = signature.replace(return_annotation=result)  # type: ignore[attr-defined]
+    call.__annotations__ = {**describe.__annotations__, "return": result}
     _RECIPES[call] = describe
     return call
 

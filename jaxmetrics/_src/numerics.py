@@ -1,6 +1,6 @@
 """Floating-point building blocks that keep values accurate and gradients finite."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,25 @@ def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Ar
     return lax.bitcast_convert_type(shifted << info.nmant, x.dtype)
 
 
+def in_safe_units(
+    parts: Any, leading: Float[Array, "rows *columns"], weights: Float[Array, " rows"]
+) -> tuple[Any, Float[Array, "*columns"]]:
+    """Arrays divided by the `safe_scale` of `leading`, and that scale.
+
+    Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
+    """
+    counted = jnp.expand_dims(weights > 0, range(1, leading.ndim))
+    scale = safe_scale(jnp.where(counted, leading, 0))
+    kept = counted | (jnp.abs(leading / scale[None]) < 2.0**60)
+    return jax.tree.map(lambda x: jnp.where(kept, x, 0) / scale[None], parts), scale
+
+
+def smallest_safe() -> float:
+    """Below this size, what a device flushes to zero is no longer negligible beside a number."""
+    info = np.finfo(working_float())
+    return float(info.tiny / info.eps)
+
+
 def pad_rows(x: Array, multiple: int) -> Array:
     """Append rows of zeros up to a multiple."""
     return jnp.pad(x, [(0, -x.shape[0] % multiple)] + [(0, 0)] * (x.ndim - 1))
@@ -87,3 +106,13 @@ class Pair(NamedTuple):
 
     def scaled(self, power_of_two: ArrayLike) -> "Pair":
         return Pair(self.high * power_of_two, self.low * power_of_two)
+
+
+class Digits(NamedTuple):
+    """A `Pair` and the few last bits of a float64 or an int64 that it cannot hold."""
+
+    pair: Pair
+    rest: Array
+
+    def minus(self, other: "Digits") -> Array:
+        return self.pair.minus(other.pair) + (self.rest - other.rest)

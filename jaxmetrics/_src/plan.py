@@ -12,6 +12,8 @@ from jaxmetrics._src.compiling import Bound, run
 from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, fine_bucket, read_batch
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.readers import Read
+from jaxmetrics._src.inputs.values import Keys, ranks_for_keys
+from jaxmetrics._src.numerics import smallest_safe
 from jaxmetrics._src.summaries.base import Summary, Use
 from jaxmetrics._src.types import PerRow
 
@@ -72,6 +74,15 @@ class Plan:
             ]
         )
 
+    def unweighted(self, inputs: Sequence[Any], weights: Float[Array, " rows"]) -> list[Any]:
+        """`prepare` and `finish` at once, for weights that are only a mask."""
+        return self.apply_formulas(
+            [
+                summary.unweighted(weights, *(inputs[i] for i in taken))
+                for summary, taken in self.summaries
+            ]
+        )
+
     def apply_formulas(self, statistics: Sequence[Any]) -> list[Any]:
         return [formula(*(statistics[i] for i in used)) for formula, used in self.formulas]
 
@@ -95,12 +106,23 @@ def compute(
     plan, reads = Plan.of(recipes)
     wide = any(size > _WIDE for column in data for size in column.values.shape[1:])
     bucket = fine_bucket if wide else coarse_bucket
-    return run(
-        _metric_values, plan, read_batch(reads, plan.needs, data, sample_weight, mask, bucket)
+    batch = read_batch(reads, plan.needs, data, sample_weight, mask, bucket)
+    return run(_metric_values, plan, with_ranks_for_keys(batch))
+
+
+def with_ranks_for_keys(batch: Batch) -> Batch:
+    """Shorten the keys of a batch that holds all the rows there are."""
+    return jax.tree.map(
+        lambda node: ranks_for_keys(node) if isinstance(node, Keys) else node,
+        batch,
+        is_leaf=lambda node: isinstance(node, Keys),
     )
 
 
 def _metric_values(plan: Plan, batch: Batch) -> list[Any]:
     rows = batch.rows()
-    values = plan.finish(plan.prepare(rows.values, rows.weights), rows.weights)
-    return nan_unless(rows.valid & jnp.any(rows.weights > 0), values)
+    if batch.weights is None:
+        values = plan.unweighted(rows.values, rows.weights)
+    else:
+        values = plan.finish(plan.prepare(rows.values, rows.weights), rows.weights)
+    return nan_unless(rows.valid & (rows.weights.max() >= smallest_safe()), values)

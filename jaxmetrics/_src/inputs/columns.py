@@ -1,7 +1,7 @@
 """Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
 
 import numbers
-from collections.abc import Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -54,12 +54,13 @@ def is_text(x: AnyArray) -> bool:
 
 def as_column(name: str, data: Data) -> Column:
     """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
-    if isinstance(data, Sized) and getattr(data, "ndim", 1) > 0 and len(data) > MAX_ROWS:
+    shape = getattr(data, "shape", (len(data),) if isinstance(data, Sequence) else ())
+    if shape and shape[0] > MAX_ROWS:
         raise ValueError(
-            f"{name} has {len(data):,} rows; the limit for one call is {MAX_ROWS:,}. "
+            f"{name} has {shape[0]:,} rows; the limit for one call is {MAX_ROWS:,}. "
             "Feed an Accumulator in batches."
         )
-    if isinstance(data, list | tuple) and any(isinstance(item, jax.Array) for item in data):
+    if _lists(data, jax.Array):
         data = jnp.asarray(data)
     column = Column(name, data) if isinstance(data, jax.Array) else _from_host(name, data)
     values = column.values
@@ -73,14 +74,24 @@ def as_column(name: str, data: Data) -> Column:
     return column
 
 
+def _lists(data: Any, kind: type) -> bool:
+    """Whether `data` is a list or tuple with an item of this kind. One of each type is asked."""
+    if not isinstance(data, list | tuple):
+        return False
+    examples = dict(zip(map(type, data), data, strict=True))
+    return any(isinstance(item, kind) for item in examples.values())
+
+
 def _from_host(name: str, data: Any) -> Column:
     if hasattr(data, "detach"):  # A tensor, which NumPy refuses with a gradient or in bfloat16.
         data = data.detach()
         data = data.float() if data.is_floating_point() and data.element_size() < 4 else data
-    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
+    if _lists(data, np.ma.MaskedArray):
         data = np.ma.stack(data)
     if np.ma.is_masked(data):
-        return _from_objects(name, np.where(data.mask, np.array(None), data.data.astype(object)))
+        if data.dtype.kind in "OT":
+            return _from_objects(name, np.where(data.mask, np.array(None), data.data))
+        return replace(_from_host(name, data.data), missing=data.mask)
     try:
         values = np.asarray(data)
     except ValueError as error:
@@ -88,6 +99,11 @@ def _from_host(name: str, data: Any) -> Column:
     if values.dtype.kind in "OT" or (is_text(values) and not isinstance(data, np.ndarray)):
         # NumPy would turn the NaN in ["cat", nan] into the string "nan".
         return _from_objects(name, np.asarray(data, dtype=object))
+    if values.dtype.kind == "f" and hasattr(data, "to_list") and np.isnan(values).any():
+        # A series turns its integers into floats to make room for NaN, and floats are scores.
+        exact = _from_objects(name, np.array(data.to_list(), dtype=object))
+        if not is_floating(exact.values):
+            return exact
     if values.dtype.kind == "S":
         values = values.astype(str)
     return Column(name, values.astype(values.dtype.newbyteorder("="), copy=False))

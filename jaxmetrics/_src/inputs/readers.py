@@ -45,10 +45,13 @@ class Checks:
     def reject(self, entries: AnyArray, cause: str, cure: str) -> None:
         self.faults.append(Fault(entries, cause, cure))
 
-    def numbers(self, x: AnyArray) -> AnyArray:
-        """`x` widened for arithmetic."""
+    def refuse_text(self, x: AnyArray) -> None:
         if is_text(x):
             raise ValueError(f"{self.name} holds strings, where numbers are needed. Convert it.")
+
+    def numbers(self, x: AnyArray) -> AnyArray:
+        """`x` widened for arithmetic."""
+        self.refuse_text(x)
         if isinstance(x, np.ndarray):
             return x.astype(np.float64, copy=False)
         return x.astype(working_float())

@@ -21,7 +21,8 @@ _SUM_TOLERANCE = 0.02
 
 
 def top_class(x: AnyArray, checks: Checks) -> AnyArray:
-    return checks.numbers(x).argmax(axis=1).astype(np.int32)
+    checks.refuse_text(x)
+    return x.argmax(axis=1).astype(np.int32)
 
 
 def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyArray:

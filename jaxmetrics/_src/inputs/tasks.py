@@ -1,18 +1,16 @@
 """Decide the task from shapes, dtypes and options, never from values."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs import labels, scores
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.readers import Read
-from jaxmetrics._src.limits import MAX_CLASSES, check_choice, check_count
+from jaxmetrics._src.limits import MAX_CLASSES, check_choice, check_count, check_number
 from jaxmetrics._src.types import AnyArray, Average, Label
 
 
@@ -48,7 +46,7 @@ class Task:
             if self.kind == "multiclass":
                 raise ValueError("threshold does not apply to a multiclass task. Leave it out.")
             reader = self.scores(scores.above_threshold).reader
-            return Read(1, reader, (_checked_threshold(threshold),), self._levels)
+            return Read(1, reader, (check_number("threshold", threshold),), self._levels)
         if self.layout == "each":
             reader = bind(scores.likelier_than_not, from_logits=self.from_logits)
         else:
@@ -136,16 +134,4 @@ def _checked_pos_label(pos_label: Any) -> Label | None:
     raise ValueError(
         f"pos_label must be a whole number, a boolean or a string, and static under jit; "
         f"got {pos_label!r}."
-    )
-
-
-def _checked_threshold(threshold: Any) -> Any:
-    if isinstance(threshold, jax.Array) and threshold.ndim == 0:
-        return threshold
-    if isinstance(threshold, np.ndarray) and threshold.ndim == 0:
-        threshold = threshold.item()
-    if isinstance(threshold, numbers.Real) and not np.isnan(float(threshold)):
-        return float(threshold)
-    raise ValueError(
-        f"threshold must be one number, got {threshold!r}. For several, use jax.vmap or a loop."
     )

@@ -13,7 +13,7 @@ from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import Layout, count_edges_below, ranking_scores
 from jaxmetrics._src.inputs.tasks import classification_task
 from jaxmetrics._src.limits import check_cells
-from jaxmetrics._src.metric import metric
+from jaxmetrics._src.metric import metric_returning
 from jaxmetrics._src.metrics.ranking import Score, average_over_classes
 from jaxmetrics._src.numerics import ratio, safe_scale
 from jaxmetrics._src.plan import Recipe
@@ -30,7 +30,7 @@ class Bounds(NamedTuple):
     high: Float[Array, "*classes"]
 
 
-@metric
+@metric_returning(Bounds)
 def binned_auroc(
     y_true: Data,
     y_pred: Data,

@@ -4,21 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs.readers import Read
-from jaxmetrics._src.inputs.values import real_values, sort_keys
+from jaxmetrics._src.inputs.values import all_digits, real_values, sort_keys
 from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio
+from jaxmetrics._src.numerics import ratio, safe_scale
 from jaxmetrics._src.plan import Recipe
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.moments import CentredMoments, Moments
 from jaxmetrics._src.summaries.ranking import Ranking
 from jaxmetrics._src.types import Data, PerRow
-
-_VALUES = Read(0, bind(real_values))
 
 
 @metric
@@ -28,7 +27,7 @@ def mean(x: Data, *, sample_weight: PerRow | None = None, mask: PerRow | None = 
     >>> print(jm.mean([1.0, 2.0, 6.0]))
     3.0
     """
-    return Recipe(bind(_mean, shape=x.shape[1:]), CentredMoments().of(_VALUES))
+    return Recipe(bind(_mean, shape=x.shape[1:]), CentredMoments().of(Read(0, bind(all_digits))))
 
 
 def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
@@ -48,7 +47,8 @@ def interquartile_mean(
     2.5
     """
     summary = _MiddleHalf() if x.ndim == 1 else EachColumn(_MiddleHalf())
-    return Recipe(bind(jnp.asarray), summary.of(_VALUES, Read(0, bind(sort_keys))))
+    reads = Read(0, bind(real_values)), Read(0, bind(sort_keys))
+    return Recipe(bind(jnp.asarray), summary.of(*reads))
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,7 @@ class _MiddleHalf(Summary):
             return jnp.where(excess <= 0, 0, jnp.where(excess >= weights, weights, excess))
 
         kept = weights - trimmed(quarter - (through - weights)) - trimmed(through - 3 * quarter)
-        return ratio(jnp.sum(kept * values), kept.sum())
+        # About the heaviest row kept, so that a constant comes back exactly.
+        centre = lax.stop_gradient(values[jnp.argmax(kept)])
+        unit = safe_scale(kept, headroom=0)
+        return centre + ratio(jnp.sum(kept / unit * (values - centre)), kept.sum() / unit)

@@ -87,7 +87,8 @@ def brier(
 
 def _row_squared_errors(labels: Array, probabilities: Array) -> Float[Array, "rows 2"]:
     size = probabilities.shape[-1]
-    is_true = labels[..., None] == jnp.broadcast_to(jnp.arange(size), probabilities.shape)
+    classes = jnp.broadcast_to(jnp.arange(size, dtype=labels.dtype), probabilities.shape)
+    is_true = labels[..., None] == classes
     # With two classes both errors equal the wrong class's probability, which keeps its digits.
     errors = jnp.where(is_true, 0 if size == 2 else 1 - probabilities, probabilities)
     return with_ones((errors**2).sum(axis=-1).reshape(len(labels), -1).mean(axis=1, keepdims=True))

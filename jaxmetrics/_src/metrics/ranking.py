@@ -10,13 +10,20 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.limits import MAX_ROWS, check_count
 from jaxmetrics._src.metric import metric
 from jaxmetrics._src.numerics import ratio, safe_scale, weighted_average, working_float
 from jaxmetrics._src.plan import Recipe
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
-from jaxmetrics._src.summaries.pairs import Blocks, Pairs, count_pairs, count_pairs_in_blocks
-from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.pairs import (
+    Blocks,
+    Pairs,
+    count_pairs,
+    count_pairs_in_blocks,
+    count_sorted_pairs,
+)
+from jaxmetrics._src.summaries.ranking import Ranking, run_starts, sort_with_labels
 from jaxmetrics._src.summaries.sums import Sums, mean_of_rows
 from jaxmetrics._src.types import Average, Data, Label, PerRow
 
@@ -59,7 +66,7 @@ def auroc(
     0.833
     """
     task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    return _ranking_recipe(_AreaUnderRoc(), task, average)
+    return _ranking_recipe(_AreaUnderRoc(), task, average, y_pred.size)
 
 
 def area(pairs: Pairs) -> Float[Array, "*classes"]:
@@ -85,6 +92,15 @@ class _AreaUnderRoc(Summary):
         weights = ranking.arrange(weights) * unit
         return Score(area(count_pairs_in_blocks(blocks, weights)), jnp.sum(weights * positive))
 
+    def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
+        labels, keys = inputs
+        if keys.words.shape[1] > 1:
+            return super().unweighted(weights, *inputs)
+        keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
+        positive, negative = counted & (labels == 1), counted & (labels == 0)
+        pairs = count_sorted_pairs(run_starts(keys.words), positive, negative)
+        return Score(area(pairs), positive.sum(dtype=weights.dtype))
+
 
 @metric
 def average_precision(
@@ -107,7 +123,7 @@ def average_precision(
     0.917
     """
     task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    return _ranking_recipe(_AveragePrecision(), task, average)
+    return _ranking_recipe(_AveragePrecision(), task, average, y_pred.size)
 
 
 @dataclass(frozen=True)
@@ -125,6 +141,13 @@ class _AveragePrecision(Summary):
         found = jnp.sum(positives * ratio(hits, hits + misses, 0))
         return Score(ratio(found, found + shortfall), positives.sum())
 
+    def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
+        labels, keys = inputs
+        if keys.words.shape[1] == 1:
+            keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
+            weights = counted.astype(weights.dtype)
+        return super().unweighted(weights, labels, keys)
+
 
 def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*classes"]:
     """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
@@ -133,15 +156,20 @@ def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*cl
     return weighted_average(*score) if average == "weighted" else score.value
 
 
-def _ranking_recipe(column: Summary, task: Task, average: Average) -> Recipe:
+def _ranking_recipe(column: Summary, task: Task, average: Average, scores: int) -> Recipe:
     average = task.average(average)
     reads = task.labels(), task.scores(ranking_keys)
     if task.kind == "binary":
         average, summary = None, column
     elif average == "samples":
         return Recipe(bind(_mean_of_all_rows), Sums(bind(_row_scores, column=column)).of(*reads))
+    elif average == "micro":
+        check_count(
+            "The number of scores that average='micro' ranks", scores, least=0, most=MAX_ROWS
+        )
+        summary = Pooled(column, task.size)
     else:
-        summary = Pooled(column, task.size) if average == "micro" else OneVsRest(column)
+        summary = OneVsRest(column)
     return Recipe(bind(average_over_classes, average=average), summary.of(*reads))
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs.readers import Read
 from jaxmetrics._src.inputs.tasks import check_same_shape
-from jaxmetrics._src.inputs.values import real_values, sort_keys
+from jaxmetrics._src.inputs.values import all_digits, sort_keys
 from jaxmetrics._src.limits import check_choice
 from jaxmetrics._src.metric import metric
 from jaxmetrics._src.numerics import ratio, root, weighted_average
@@ -27,8 +27,8 @@ Multioutput: TypeAlias = (
     Literal["uniform_average", "raw_values", "variance_weighted"] | Sequence[float] | np.ndarray
 )
 
-_VALUES = tuple(Read(i, bind(real_values)) for i in (0, 1))
-_UNITLESS = tuple(Read(i, bind(real_values, scale_free=True)) for i in (0, 1))
+_VALUES = tuple(Read(i, bind(all_digits)) for i in (0, 1))
+_UNITLESS = tuple(Read(i, bind(all_digits, scale_free=True)) for i in (0, 1))
 _KEYS = tuple(Read(i, bind(sort_keys)) for i in (0, 1))
 
 
@@ -198,7 +198,8 @@ def _recipe(
 
 def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...] | str:
     if isinstance(multioutput, str | None):
-        check_choice("multioutput", multioutput, ("uniform_average", "raw_values"))
+        name = "multioutput, unless it is column weights or r2's 'variance_weighted',"
+        check_choice(name, multioutput, ("uniform_average", "raw_values"))
         return multioutput
     weights = np.asarray(multioutput, float)
     if weights.shape != (columns,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):

@@ -31,6 +31,10 @@ class Summary(abc.ABC):
         """The same as `finish`, for a subclass to make faster under `vmap`, without a gradient."""
         return self.finish(prepared, weights)
 
+    def unweighted(self, weights: Float[Array, " rows"], /, *inputs: Any) -> Any:
+        """Both steps, for a subclass to make faster when every weight is a constant 0 or 1."""
+        return self.finish(self.prepare(weights, *inputs), weights)
+
 
 class Use(NamedTuple):
     """A summary, and what it reads."""

@@ -24,7 +24,10 @@ class Counts(NamedTuple):
         """Read the statistics of `outcomes(task)`."""
         if kind == "multiclass":
             tp, fn, fp = totals[0], totals[1], totals[2]
-            return cls(tp, fp, fn, _sum_of_others(tp + fn) - fp)
+            # Subtracting from the smaller total keeps tn exactly 0 if either side is constant.
+            untrue, undecided = _sum_of_others(tp + fn), _sum_of_others(tp + fp)
+            tn = jnp.where(untrue < undecided, untrue - fp, undecided - fn)
+            return cls(tp, fp, fn, jnp.where(tn < 0, 0, tn))
         if kind == "binary":  # The negative class is the positive one with the roles exchanged.
             totals = jnp.stack([totals[::-1, ::-1], totals])
         return cls(totals[..., 1, 1], totals[..., 0, 1], totals[..., 1, 0], totals[..., 0, 0])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.numerics import Pair, ratio, safe_scale
+from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, ratio
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.sums import matmul_rows, rescalings, sum_rows, with_ones
 
@@ -26,9 +26,9 @@ class Moments(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    values: Pair  # (rows, variables, columns)
+    values: Digits  # (rows, variables, columns)
     scale: Float[Array, "variables columns"]
-    centre: Pair
+    centre: Digits
     features: Float[Array, "rows k"]  # 1, the deviations from `centre`, and their products.
 
 
@@ -36,30 +36,33 @@ def _outer(x: Float[Array, "*rows v k"]) -> Float[Array, "*rows v v k"]:
     return x[..., :, None, :] * x[..., None, :, :]
 
 
-def _less(values: Pair, centre: Pair) -> Array:
-    return values.minus(Pair(centre.high[None], centre.low[None]))
+def _less(values: Digits, centre: Digits) -> Array:
+    return values.minus(jax.tree.map(lambda part: part[None], centre))
 
 
-def _centre(values: Pair, weights: Array) -> Pair:
+def _centre(values: Digits, weights: Array) -> Digits:
     """Nearly the mean. It starts from a row that counts, so a constant is matched exactly."""
     values, weights = lax.stop_gradient((values, weights))
     heaviest = jnp.argmax(weights)
-    start = Pair(values.high[heaviest], values.low[heaviest])
-    return start.plus(Pair.of(ratio(sum_rows(weights, _less(values, start)), weights.sum(), 0)))
+    start = jax.tree.map(lambda part: part[heaviest], values)
+    offset = ratio(sum_rows(weights, _less(values, start)), weights.sum(), 0)
+    return Digits(start.pair.plus(Pair.of(offset)), start.rest)
 
 
-def _recentred(weight: Array, first: Array, second: Array, centre: Pair, scale: Array) -> Moments:
+def _recentred(weight: Array, first: Array, second: Array, centre: Digits, scale: Array) -> Moments:
     """Moments from the sums of deviations about `centre`, and of their products."""
     offset = ratio(first, weight, 0)
-    return Moments(weight, centre.plus(Pair.of(offset)), second - weight * _outer(offset), scale)
+    mean = centre.pair.plus(Pair.of(offset + centre.rest))
+    # A sum that overflowed must not pass for a vast spread, which makes a correlation 0.
+    products = jnp.where(jnp.isinf(second), jnp.nan, second - weight * _outer(offset))
+    return Moments(weight, mean, products, scale)
 
 
 @dataclass(frozen=True)
 class CentredMoments(Mergeable):
-    def prepare(self, weights: Array, /, *inputs: Pair) -> _Prepared:
+    def prepare(self, weights: Array, /, *inputs: Digits) -> _Prepared:
         values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
-        scale = safe_scale(values.high)
-        values = values.scaled(1 / scale[None])
+        values, scale = in_safe_units(values, values.pair.high, weights)
         centre = _centre(values, weights)
         deviations = _less(values, centre)
         flat = [x.reshape(len(weights), -1) for x in (deviations, _outer(deviations))]

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.numerics import pad_rows
+from jaxmetrics._src.numerics import pad_rows, working_float
 from jaxmetrics._src.summaries.ranking import Ranking, take
 
 _LANES = 8
@@ -26,6 +27,19 @@ def count_pairs(
         jnp.sum(positives * ranking.midranks(negatives)),
         jnp.sum(negatives * ranking.midranks(positives)),
     )
+
+
+def count_sorted_pairs(
+    starts: Bool[Array, " rows"], positive: Bool[Array, " rows"], negative: Bool[Array, " rows"]
+) -> Pairs:
+    """`count_pairs` with no gather, for unweighted rows whose runs of ties end in the positives."""
+    through = jnp.cumsum(negative, dtype=jnp.int32)
+    below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
+
+    def total(first: Array, second: Array) -> Array:
+        return jnp.where(positive, first + second, 0).sum(dtype=working_float()) / 2
+
+    return Pairs(total(below, through), total(through[-1] - below, through[-1] - through))
 
 
 class Blocks(NamedTuple):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from jaxmetrics._src.inputs.values import Keys
+from jaxmetrics._src.inputs.values import TOP_BIT, Keys
 
 
 def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
@@ -16,6 +16,31 @@ def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
     for word in reversed(range(words.shape[1])):
         _, order = lax.sort_key_val(take(words[:, word], order), order)
     return order
+
+
+def sort_with_labels(
+    keys: Keys, labels: Int[Array, " rows"], counted: Bool[Array, " rows"]
+) -> tuple[Keys, Int[Array, " rows"], Bool[Array, " rows"]]:
+    """Sort one-word keys with their 0/1 labels and their mask, by sorts that carry no values.
+
+    Those are several times faster. A label takes the place of its key's top bit, so the keys with
+    and without that bit are sorted apart, each among fillers that end up where the others belong.
+    Among equal keys, label 0 comes first.
+    """
+    words = keys.words[:, 0]
+    packed = (words << 1) | labels.astype(words.dtype)
+    lower, upper = counted & (words < TOP_BIT), counted & (words >= TOP_BIT)
+    positions = jnp.arange(len(words), dtype=jnp.int32)
+    is_lower = positions < lower.sum(dtype=jnp.int32)
+    is_upper = positions >= len(words) - upper.sum(dtype=jnp.int32)
+    packed = jnp.where(
+        is_upper,
+        lax.sort(jnp.where(upper, packed, 0), is_stable=False),
+        lax.sort(jnp.where(lower, packed, ~jnp.uint32(0)), is_stable=False),
+    )
+    words = jnp.where(is_upper, (packed >> 1) | TOP_BIT, packed >> 1)
+    labels = (packed & 1).astype(labels.dtype)
+    return Keys(words[:, None], presorted=True), labels, is_lower | is_upper
 
 
 def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array, "..."]:

@@ -9,12 +9,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.compiling import Bound
-from jaxmetrics._src.numerics import Pair, pad_rows, ratio, safe_scale
+from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, pad_rows, ratio, safe_scale
 from jaxmetrics._src.summaries.base import Mergeable
 
 # A matmul or a scatter adds its terms one after another, and a long run of float32 additions
 # drifts and at last stops counting. So they work on blocks of rows, whose totals are then summed.
 _BLOCK = 2048
+_LONGEST_BLOCK = 2**22
 
 
 def sum_rows(
@@ -93,12 +94,22 @@ class Histogram(Mergeable):
     def finish(self, prepared: Entries, weights: Array) -> Float[Array, "*shape"]:
         cells, amounts = prepared
         size, length = math.prod(self.shape), len(weights)
-        block = max(_BLOCK, size // cells.shape[1])
+        # A large table gets long blocks, or its copies would outgrow the rows.
+        block = min(max(_BLOCK, size // cells.shape[1]), _LONGEST_BLOCK, length)
+        blocks = jnp.arange(length, dtype=cells.dtype)[:, None] // block
+
+        def add_up(terms: Array) -> Array:
+            table = jnp.zeros((-(-length // block), size), weights.dtype)
+            return table.at[blocks, cells].add(terms).sum(axis=0).reshape(self.shape)
+
         added = jnp.broadcast_to(weights[:, None], cells.shape)
         added = added if amounts is None else added * amounts
-        blocks = jnp.arange(length, dtype=cells.dtype)[:, None] // block
-        totals = jnp.zeros((-(-length // block), size), weights.dtype).at[blocks, cells].add(added)
-        return totals.sum(axis=0).reshape(self.shape)
+        if block <= _BLOCK or weights.dtype == jnp.float64:
+            return add_up(added)
+        # Whole multiples of `step` add up exactly, so only the small remainders can drift.
+        step = safe_scale(added.ravel(), headroom=0) * 2.0 ** (block.bit_length() - 23)
+        whole = lax.stop_gradient(jnp.trunc(ratio(added, step, 0)) * step)
+        return add_up(whole) + add_up(added - whole)
 
 
 class ErrorTotals(NamedTuple):
@@ -113,11 +124,11 @@ class ErrorPowers(Mergeable):
 
     power: int
 
-    def prepare(self, weights: Array, /, *inputs: Pair) -> tuple[Array, Array]:
+    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Array, Array]:
         truth, prediction = inputs
         errors = prediction.minus(truth)
-        scale = safe_scale(errors)
-        return with_ones(jnp.abs(errors / scale) ** self.power), scale
+        errors, scale = in_safe_units(errors, errors, weights)
+        return with_ones(jnp.abs(errors) ** self.power), scale
 
     def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
         sums = sum_rows(weights, prepared[0])
