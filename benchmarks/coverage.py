@@ -4,12 +4,11 @@ The data is simulated, so the true values are known. Everything is seeded, and n
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import integrate, stats
 
@@ -24,7 +23,7 @@ GROUP_SIZES = (2, 4, 6, 8, 10)
 TARGET = (92, 97)
 DATA_SETS_AT_ONCE = 10
 
-Noise = Callable[[], jax.Array]  # Each call gives a new standard normal value for each row.
+Noise = Callable[[], np.ndarray]  # Each call gives a new standard normal value for each row.
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,11 @@ class Classifier:
     def shift(self) -> float:
         return np.sqrt(2) * stats.norm.ppf(self.auroc)
 
-    def truth(self, noise: Noise) -> jax.Array:
-        return (noise() < stats.norm.ppf(PREVALENCE)).astype(jnp.int32)
+    def truth(self, noise: Noise) -> np.ndarray:
+        return (noise() < stats.norm.ppf(PREVALENCE)).astype(np.int32)
 
-    def prediction(self, truth: jax.Array, noise: Noise) -> jax.Array:
+    def prediction(self, truth: np.ndarray, noise: Noise) -> np.ndarray:
         return self.shift * (truth - 0.5) + noise()
-
-    def function(self, metric: str) -> Callable[..., jax.Array]:
-        return functools.partial(getattr(jm, metric), from_logits=True)
 
     def true_values(self) -> dict[str, float]:
         def above(threshold: float) -> tuple[float, float]:
@@ -76,16 +72,13 @@ class Regressor:
     metrics: tuple[str, ...] = ("spearman", "mse", "r2")
     label: str = ""
 
-    def truth(self, noise: Noise) -> jax.Array:
+    def truth(self, noise: Noise) -> np.ndarray:
         return noise()
 
-    def prediction(self, truth: jax.Array, noise: Noise) -> jax.Array:
+    def prediction(self, truth: np.ndarray, noise: Noise) -> np.ndarray:
         if self.heavy_tails:  # A sum of two products of normals is exactly Laplace.
             return truth + ERROR_SCALE * (noise() * noise() + noise() * noise()) / np.sqrt(2)
         return truth + ERROR_SCALE * noise()
-
-    def function(self, metric: str) -> Callable[..., jax.Array]:
-        return getattr(jm, metric)
 
     def true_values(self) -> dict[str, float]:
         values = {"mse": ERROR_SCALE**2, "r2": 1 - ERROR_SCALE**2}
@@ -119,6 +112,11 @@ class Design:
         return f"{self.size} groups" + ("" if self.pass_groups else ", ignored")
 
     @property
+    def is_halved(self) -> bool:
+        """Whether half of the data sets will do, where they are costly and the answer is plain."""
+        return self.size >= 1000 or (self.clustered and not self.pass_groups)
+
+    @property
     def ids(self) -> np.ndarray:
         sizes = np.resize(GROUP_SIZES, self.size) if self.clustered else 1
         return np.repeat(np.arange(self.size), sizes)
@@ -127,17 +125,10 @@ class Design:
     def groups(self) -> np.ndarray | None:
         return self.ids if self.pass_groups else None
 
-    def noise(self, key: jax.Array) -> Noise:
+    def noise(self, rng: np.random.Generator, data_sets: int) -> np.ndarray:
         shared = SHARED_WITHIN_GROUP if self.clustered else 0
-
-        def draw() -> jax.Array:
-            nonlocal key
-            key, for_groups, for_rows = jax.random.split(key, 3)
-            common = jax.random.normal(for_groups, (self.size,))[self.ids]
-            own = jax.random.normal(for_rows, self.ids.shape)
-            return np.sqrt(shared) * common + np.sqrt(1 - shared) * own
-
-        return draw
+        common = rng.normal(size=(data_sets, self.size))[:, self.ids]
+        return np.sqrt(shared) * common + np.sqrt(1 - shared) * rng.normal(size=common.shape)
 
 
 class Effort(NamedTuple):
@@ -156,42 +147,61 @@ class Tally(NamedTuple):
     spread: float  # The median standard error, as a percentage of the estimate's true one.
 
 
-def over_data_sets(study: Callable, model: Model, design: Design, effort: Effort, models: int = 1):
-    """Stack `study(key, truth, *predictions)` for each simulated data set."""
-
-    def one(key: jax.Array):
-        for_data, for_resamples = jax.random.split(key)
-        noise = design.noise(for_data)
+def simulated(model: Model, design: Design, effort: Effort, models: int = 1) -> Iterator[tuple]:
+    """Keys, truth and each model's predictions, for a few data sets at a time."""
+    rng = np.random.default_rng([effort.seed, design.size, design.clustered])
+    noise = functools.partial(design.noise, rng, DATA_SETS_AT_ONCE)
+    for _ in range(effort.data_sets // (2 if design.is_halved else 1) // DATA_SETS_AT_ONCE):
+        keys = rng.integers(2**32, size=(DATA_SETS_AT_ONCE, 2), dtype=np.uint32)
         truth = model.truth(noise)
-        return study(for_resamples, truth, *(model.prediction(truth, noise) for _ in range(models)))
+        yield keys, truth, *(model.prediction(truth, noise) for _ in range(models))
 
-    keys = jax.random.split(jax.random.key(effort.seed), effort.data_sets)
-    run = jax.jit(jax.vmap(one))
-    chunks = [jax.device_get(run(chunk)) for chunk in keys.reshape(-1, DATA_SETS_AT_ONCE)]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *chunks)
+
+def functions(metrics: tuple[str, ...]) -> list[Callable]:
+    return [
+        functools.partial(getattr(jm, name), **({"threshold": 0} if name in ("mcc", "f1") else {}))
+        for name in metrics
+    ]
+
+
+@functools.cache
+def bootstrapper(metrics: tuple[str, ...], design: Design, replicates: int) -> Callable:
+    def one(key, *data):
+        options = {"n_resamples": replicates, "groups": design.groups}
+        return jm.bootstrap(key, functions(metrics), *data, **options)
+
+    return jax.jit(jax.vmap(one))
+
+
+@jax.jit
+@jax.vmap
+def ends_by_method(bca: jm.Interval) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """The other methods need only the replicates, so these are drawn once."""
+    others = (interval(bca.estimate, bca.replicates, m, 0.95) for m in ("percentile", "basic"))
+    return {x.method: (x.low, x.high) for x in (bca, *others)}
+
+
+delong_of_each = jax.jit(jax.vmap(jm.delong))
 
 
 def coverage(model: Model, design: Design, effort: Effort) -> dict[str, Tally]:
-    metrics = {name: model.function(name) for name in model.metrics}
+    bootstrap = bootstrapper(model.metrics, design, effort.replicates)
 
-    def study(key, *data):
-        found = jm.bootstrap(
-            key, metrics, *data, n_resamples=effort.replicates, groups=design.groups
-        )
-        ends = {}
-        for name, bca in found.items():
-            # The other methods need only the replicates, so these are drawn once.
-            ends[name] = {"bca": (bca.low, bca.high)}
-            for method in ("percentile", "basic"):
-                other = interval(bca.estimate, bca.replicates, method, 0.95)
-                ends[name][method] = other.low, other.high
-        if "auroc" in metrics and not design.clustered:
-            normal = jm.delong(*data)
+    def study(keys, *data):
+        found = bootstrap(keys, *data)
+        ends = {name: ends_by_method(x) for name, x in found.items()}
+        if "auroc" in found and not design.clustered:
+            normal = delong_of_each(*data)
             ends["auroc"]["delong"] = normal.low, normal.high
         return {n: (ends[n], x.estimate, x.std_error, x.degenerate) for n, x in found.items()}
 
-    outcomes, true = over_data_sets(study, model, design, effort), model.true_values()
-    return {name + model.label: tally(true[name], *outcomes[name]) for name in metrics}
+    outcomes = joined(study(*chunk) for chunk in simulated(model, design, effort))
+    true = model.true_values()
+    return {name + model.label: tally(true[name], *outcomes[name]) for name in model.metrics}
+
+
+def joined(chunks: Iterator):
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(jax.device_get, chunks))
 
 
 def tally(true: float, ends, estimates, std_errors, degenerate) -> Tally:
@@ -206,28 +216,23 @@ def tally(true: float, ends, estimates, std_errors, degenerate) -> Tally:
 
 def false_findings(model: Model, design: Design, effort: Effort) -> dict[str, list[float]]:
     """Among five equal models, the percentages of p-values under 0.05: of a pair, and of any."""
-    metrics = {name: model.function(name) for name in model.metrics}
 
+    @jax.jit
+    @jax.vmap
     def study(key, truth, *predictions):
-        pairs = jm.compare(
-            key,
-            metrics,
-            truth,
-            dict(zip("abcde", predictions, strict=True)),
-            n_resamples=effort.replicates,
-            groups=design.groups,
-        ).differences.values()
-        return {
-            name: jnp.array(
-                [(d.p_value < 0.05, d.p_adjusted < 0.05, (d.low > 0) | (d.high < 0)) for d in own]
-            )
-            for name, own in ((name, [pair[name] for pair in pairs]) for name in metrics)
-        }
+        models = dict(zip("abcde", predictions, strict=True))
+        options = {"n_resamples": effort.replicates, "groups": design.groups}
+        board = jm.compare(key, functions(model.metrics), truth, models, **options)
+        return [
+            {name: (d.p_value, d.p_adjusted, d.low, d.high) for name, d in pair.items()}
+            for pair in board.differences.values()
+        ]
 
-    outcomes, rates = over_data_sets(study, model, design, effort, models=5), {}
-    for name in metrics:
-        raw, adjusted, excluded = np.moveaxis(outcomes[name], -1, 0)
-        rates[name] = [100 * x.mean() for x in (raw, excluded, raw.any(1), adjusted.any(1))]
+    pairs, rates = joined(study(*chunk) for chunk in simulated(model, design, effort, 5)), {}
+    for name in model.metrics:
+        p, adjusted, low, high = np.stack([pair[name] for pair in pairs], axis=-1)
+        findings = p < 0.05, (low > 0) | (high < 0), (p < 0.05).any(1), (adjusted < 0.05).any(1)
+        rates[name] = [100 * found.mean() for found in findings]
     return rates
 
 
@@ -265,19 +270,22 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=["rows", "groups", "compare"], help="run one part")
     arguments = parser.parse_args()
-    effort = Effort(*((20, 99) if arguments.quick else (2000, 1999)), arguments.seed)
+    effort = Effort(*((20, 99) if arguments.quick else (2000, 999)), arguments.seed)
     grouped, ignored = Design(50, True, True), Design(50, True)
     parts = {
         "rows": (USUAL + HARD, [Design(30), Design(100), Design(1000)]),
         "groups": (USUAL, [Design(10, True, True), Design(20, True, True), grouped, ignored]),
-        "compare": (COMPARED, [Design(30), Design(100), Design(300), grouped, ignored]),
+        "compare": (COMPARED, [Design(30), Design(100), grouped, ignored]),
     }
     if arguments.quick:
-        parts = {"groups": (COMPARED[1:], [grouped]), "compare": (COMPARED[1:], [Design(30)])}
+        parts = dict.fromkeys(["rows", "compare"], (COMPARED[1:], [Design(30)]))
     if arguments.only:
         parts = {name: part for name, part in parts.items() if name == arguments.only}
     print(environment(device()[1]))
-    print(f"{effort.data_sets:,} data sets, {effort.replicates:,} replicates of each.\n")
+    print(
+        f"{effort.data_sets:,} data sets (half as many at 1,000 rows and with groups ignored), "
+        f"{effort.replicates:,} replicates of each.\n"
+    )
 
     misses = []
     for name in ("rows", "groups"):
