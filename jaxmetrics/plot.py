@@ -52,7 +52,10 @@ def forest(
     entries = entries_of(_parts(result, metric), _MOST_ROWS + 1)
     if len(entries) > _MOST_ROWS:
         raise ValueError(f"result has over {_MOST_ROWS} intervals. Choose a metric, or fewer.")
-    ax = _axes(ax, figsize=(6.4, 1 + 0.32 * len(entries)))
+    labels, subject = _labels(entries)
+    remarks = [_remark(entry) for entry in entries]
+    letters = max(map(len, labels)) + max(map(len, remarks))
+    ax = _axes(ax, figsize=(4.8 + 0.07 * letters, 1 + 0.32 * len(entries)))
     numbers = np.array([entry.numbers for entry in entries], float)
     rows = np.arange(len(entries))
     (dots,) = ax.plot(numbers[:, 0], rows, "o", zorder=3)
@@ -66,16 +69,15 @@ def forest(
     if np.isinf(numbers).any():
         ax.set_xlim(left, right)
 
-    labels, subject = _labels(entries)
     ax.set_yticks(rows, labels, **_LITERAL)
     ax.set_ylim(len(entries) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.set_xlabel(f"{subject} with {_kinds(entries)} interval", **_LITERAL)
     ax.grid(axis="x", color="0.9")
     ax.set_axisbelow(True)
-    for row, entry in enumerate(entries):
-        if remark := _remark(entry):
-            margin = ax.get_yaxis_transform()
+    margin = ax.get_yaxis_transform()
+    for row, remark in enumerate(remarks):
+        if remark:
             ax.text(1.02, row, remark, transform=margin, va="center", size="small", **_LITERAL)
     return ax
 
@@ -217,7 +219,7 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
     distinct = np.unique(values) if len(values) else np.zeros(1)
     span = distinct[-1] - distinct[0]
     if span == 0:
-        return distinct[0] + np.array([-0.005, 0.005]) * (abs(distinct[0]) or 1)
+        return distinct[0] + np.linspace(-0.1, 0.1, _MOST_BINS) * (abs(distinct[0]) or 1)
     gaps = np.diff(distinct)
     # Smaller gaps are rounding, or belong to a metric that takes any value.
     steps = gaps[gaps >= min(span / 1000, gaps.max())]

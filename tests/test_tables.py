@@ -256,3 +256,9 @@ for use in (board.to_pandas, board.to_markdown, board.to_latex,
     root = Path(__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
     assert printed.split() == ["jaxmetrics[tables]."] * 3 + ["jaxmetrics[plot]."]
+
+
+def test_differences_are_listed_metric_by_metric():
+    gains = comparison().differences["new", "old"]
+    frame = Differences({("c", "a"): gains, ("b", "a"): gains}).to_pandas()
+    assert list(frame["model"] + " " + frame["metric"]) == ["c mcc", "b mcc", "c auroc", "b auroc"]

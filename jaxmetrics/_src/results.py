@@ -235,7 +235,9 @@ class Differences(_Ordered[tuple[str, str], Intervals]):
         return jax.tree.map(Difference._reversed, other_way, is_leaf=_is_estimate)
 
     def _parts(self) -> list[Part]:
-        return [part for pair, own in self.items() for part in _metric_parts(own, *pair)]
+        # Metric by metric, as the p-values are adjusted.
+        by_pair = [_metric_parts(own, *pair) for pair, own in self.items()]
+        return [part for of_metric in zip(*by_pair, strict=True) for part in of_metric]
 
     def to_dict(self) -> dict[str, Any]:
         """`{b: {a: {metric: {field: value}}}}` for b less a, in plain Python values."""
