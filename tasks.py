@@ -13,13 +13,13 @@ ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "coverage")
 
-# Each task's extra, and its commands as arguments to Python.
+# Each task's extras, and its commands as arguments to Python.
 TASKS = {
     "test": ("test", ["-m pytest -n auto --maxprocesses 4 --dist loadfile"]),
-    "quickstart": ("examples", ["notebooks/quickstart.py"]),
+    "quickstart": ("quickstart", ["notebooks/quickstart.py"]),
     "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
     "docs": ("dev", ["-m mkdocs build --strict"]),
-    "examples": ("dev", ["-m pytest -m examples tests/test_examples.py"]),
+    "examples": ("dev,examples", ["-m pytest -m examples tests/test_examples.py"]),
     "benchmark": (
         "benchmark",
         [
