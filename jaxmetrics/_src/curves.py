@@ -1,7 +1,6 @@
 """Curves over the rounds of a design or active-learning experiment, and the areas under them."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,7 +15,7 @@ from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, namespace
 from jaxmetrics._src.inputs.readers import Checks, Read
 from jaxmetrics._src.inputs.values import real_values
-from jaxmetrics._src.limits import MAX_ROWS, check_count
+from jaxmetrics._src.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.numerics import Pair, ratio
 from jaxmetrics._src.plan import nan_unless
 from jaxmetrics._src.top_k import running_top_k_mean
@@ -64,7 +63,7 @@ def simple_regret_curve(
     [5. 5. 1.]
     """
     reader = bind(_shortfalls, sign=_sign(maximize))
-    read = Read(0, reader, (_finite_number("best_value", best_value),))
+    read = Read(0, reader, (check_number("best_value", best_value, finite=True),))
     return _curve(bind(_least_so_far), read, labels, mask)
 
 
@@ -79,7 +78,9 @@ def hit_rate_curve(
     >>> print(jm.hit_rate_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], 3.0))
     [0.5  0.25 0.5 ]
     """
-    read = Read(0, bind(_hits, sign=_sign(maximize)), (_finite_number("threshold", threshold),))
+    read = Read(
+        0, bind(_hits, sign=_sign(maximize)), (check_number("threshold", threshold, finite=True),)
+    )
     return _curve(bind(_share_so_far), read, labels, mask)
 
 
@@ -111,7 +112,7 @@ def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
     >>> print(jm.normalized_auc([0.0, 4.0, 4.0], 4.0))
     0.75
     """
-    best_value = _finite_number("best_value", best_value)
+    best_value = check_number("best_value", best_value, finite=True)
     if not isinstance(best_value, jax.Array) and best_value <= 0:
         raise ValueError(
             f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
@@ -128,16 +129,6 @@ def _sign(maximize: bool) -> int:
     if not isinstance(maximize, bool | np.bool_):
         raise ValueError(f"maximize must be True or False, got {maximize!r}.")
     return 1 if maximize else -1
-
-
-def _finite_number(name: str, value: Any) -> float | Array:
-    if isinstance(value, jax.Array) and value.ndim == 0:
-        return value
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, numbers.Real) and math.isfinite(value):
-        return float(value)
-    raise ValueError(f"{name} must be one finite number, got {value!r}. For several, use jax.vmap.")
 
 
 def _points(name: str, data: Curve) -> Column:
