@@ -1,0 +1,34 @@
+"""Ways to see what a bootstrap drew, and what it compiled."""
+
+import contextlib
+
+import jax
+import numpy as np
+
+import jaxmetrics as jm
+
+
+def counts(*data, sample_weight):
+    """A metric whose replicates are the rows' weights."""
+    return sample_weight
+
+
+def drawn_counts(key, rows, n_resamples, **options):
+    result = jm.bootstrap(key, counts, np.zeros(rows), n_resamples=n_resamples, **options)
+    return np.asarray(result.replicates)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program compiled."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
