@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmetrics._src.accumulating.buffer import ranks_among
-from jaxmetrics._src.resampling.bits import replicate_key, threefry
+from jaxmetrics._src.resampling.bits import threefry
 
 # The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
 _CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])
@@ -35,7 +35,7 @@ def tickets(
 def poisson_counts(
     drawn: UInt32[Array, "rows 2"], replicate: Int[Array, ""]
 ) -> Int[Array, " rows"]:
-    key = replicate_key(jnp.zeros(2, jnp.uint32), replicate)
+    key = jnp.full(2, replicate, jnp.uint32)  # The cipher mixes neighbouring keys as well as any.
     word, _ = threefry(key, drawn[:, 0], drawn[:, 1])
     return jnp.asarray(sum((word > limit).astype(jnp.int32) for limit in _LIMITS))
 

@@ -13,13 +13,11 @@ from jax import lax
 from jaxtyping import Array, UInt32
 
 from jaxmetrics._src.compiling import Bound, bind
-from jaxmetrics._src.inputs.columns import is_floating
+from jaxmetrics._src.inputs.columns import is_floating, namespace
 from jaxmetrics._src.inputs.readers import Checks, Read
 from jaxmetrics._src.inputs.scores import ranking_keys, ranking_scores
-from jaxmetrics._src.inputs.values import Keys, sort_keys
+from jaxmetrics._src.inputs.values import TOP_BIT, Keys, sort_keys
 from jaxmetrics._src.types import AnyArray
-
-_SIGN = np.uint32(1 << 31)
 
 
 def with_wide_keys(read: Read) -> Read:
@@ -41,7 +39,7 @@ def float64_keys(x: AnyArray, checks: Checks) -> Keys:
     wide = checks.numbers(x)
     if not is_floating(x):
         checks.reject(
-            abs(wide) >= 2.0**53,
+            namespace(x).abs(wide) >= 2.0**53,
             "an integer of 2**53 or more, which an accumulator cannot rank exactly",
             "Subtract the same offset from every batch.",
         )
@@ -53,7 +51,7 @@ def _widened_by_bits(x: Array) -> UInt32[Array, "rows *columns 2"]:
     # Each value is ±digits * 2**power.
     if is_floating(x):
         bits = x.astype(jnp.float32).view(jnp.uint32)
-        negative, field = bits > _SIGN, (bits >> 23) & 0xFF
+        negative, field = bits > TOP_BIT, (bits >> 23) & 0xFF
         digits = (bits & 0x7FFFFF) | (jnp.minimum(field, 1) << 23)
         # The power of an infinity is such that its exponent below has all bits set.
         power = jnp.where(field == 0xFF, 1001, jnp.maximum(field, 1).astype(jnp.int32) - 150)
@@ -64,5 +62,5 @@ def _widened_by_bits(x: Array) -> UInt32[Array, "rows *columns 2"]:
     fraction = digits << zeros << 1
     exponent = power.astype(jnp.uint32) + (1023 + 31) - zeros
     high = jnp.where(digits == 0, 0, (exponent << 20) | (fraction >> 12))
-    words = jnp.stack([high | _SIGN, fraction << 20], axis=-1)
+    words = jnp.stack([high | TOP_BIT, fraction << 20], axis=-1)
     return jnp.where(negative[..., None], ~words, words)

@@ -353,7 +353,7 @@ def _row_values(truth: Array, decision: Array, *, formula: Formula, empty: float
     """Each multilabel row's own value, after a column that says whether it has one."""
     totals = confusion.two_by_two(truth, decision).sum(axis=1).astype(working_float())
     values = ratio(*formula(Counts.of(totals, "multilabel")), empty)
-    return jnp.stack([~jnp.isnan(values), jnp.nan_to_num(values)], axis=1)
+    return jnp.stack([(~jnp.isnan(values)).astype(values.dtype), jnp.nan_to_num(values)], axis=1)
 
 
 def _mean_of_defined(values: Array, weights: Array) -> Array:

@@ -54,7 +54,8 @@ def _row_losses(labels: Array, logs: Array) -> Float[Array, "rows 3"]:
     losses = -jnp.take_along_axis(logs, labels[..., None], axis=-1)
     losses = losses.reshape(len(labels), -1).mean(axis=1)
     infinite = jnp.isinf(losses)
-    return with_ones(jnp.stack([jnp.where(infinite, 0, losses), infinite], axis=1))
+    finite = jnp.where(infinite, 0, losses)
+    return with_ones(jnp.stack([finite, infinite.astype(losses.dtype)], axis=1))
 
 
 def _mean_loss(totals: Float[Array, " 3"]) -> Float[Array, ""]:
@@ -146,7 +147,8 @@ def _claims(
 
 
 def _gap_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
-    gaps = ((labels == claims.label) - claims.probability).reshape(len(labels), -1)
+    happened = jnp.equal(labels, claims.label).astype(claims.probability.dtype)
+    gaps = (happened - claims.probability).reshape(len(labels), -1)
     first_cells = n_bins * jnp.arange(gaps.shape[1], dtype=jnp.int32)[None]
     return Entries(first_cells + claims.bin.reshape(gaps.shape), gaps)
 

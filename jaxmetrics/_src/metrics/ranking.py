@@ -24,7 +24,7 @@ from jaxmetrics._src.summaries.pairs import (
     count_sorted_pairs,
 )
 from jaxmetrics._src.summaries.ranking import Ranking, run_starts, sort_with_labels
-from jaxmetrics._src.summaries.sums import Sums, mean_of_rows
+from jaxmetrics._src.summaries.sums import Sums, mean_of_rows, with_ones
 from jaxmetrics._src.types import Average, Data, Label, PerRow
 
 
@@ -178,7 +178,8 @@ def _row_scores(labels: Array, keys: Any, *, column: Summary) -> Float[Array, "r
     ones = jnp.ones(labels.shape[1], working_float())
     scores = jax.vmap(lambda *row: column.finish(column.prepare(ones, *row), ones))(labels, keys)
     value = scores.value
-    return jnp.stack([jnp.ones_like(value), jnp.nan_to_num(value), jnp.isnan(value)], axis=1)
+    undefined = jnp.isnan(value).astype(value.dtype)
+    return with_ones(jnp.stack([jnp.nan_to_num(value), undefined], axis=1))
 
 
 def _mean_of_all_rows(totals: Float[Array, " 3"]) -> Float[Array, ""]:

@@ -21,7 +21,8 @@ _LONGEST_BLOCK = 2**22
 def sum_rows(
     weights: Float[Array, " rows"], features: Float[Array, "rows *k"]
 ) -> Float[Array, "*k"]:
-    return jnp.sum(jnp.moveaxis(features, 0, -1) * weights, axis=-1)
+    by_feature = jnp.moveaxis(features, 0, -1)
+    return jnp.sum(by_feature * jnp.broadcast_to(weights, by_feature.shape), axis=-1)
 
 
 def matmul_rows(
