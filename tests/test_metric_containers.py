@@ -1,0 +1,122 @@
+"""Input as users hold it gives the result of clean NumPy arrays."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxmetrics as jm
+from tests.catalogue import TASKS
+from tests.together import together
+
+TRUTH, SCORES = TASKS["binary"].data()  # The scores are exact in bfloat16.
+WEIGHTS, MASK = np.arange(64) % 5 / 2, np.arange(64) % 7 > 0
+METRICS = {"f1": jm.f1, "auroc": jm.auroc, "log_loss": jm.log_loss, "mse": jm.mse}
+
+
+def values(truth=TRUTH, scores=SCORES, weights=WEIGHTS, mask=MASK):
+    results = together(METRICS, truth, scores, sample_weight=weights, mask=mask)
+    return [float(x) for x in results.values()]
+
+
+def read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+CONTAINERS = {
+    "list": np.ndarray.tolist,
+    "tuple": tuple,
+    "objects": lambda x: x.astype(object),
+    "read-only": read_only,
+    "strided": lambda x: np.repeat(x[::-1], 2)[::-2],
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "column": lambda x: x[:, None],
+    "masked array": np.ma.array,
+    "float16": lambda x: x.astype(np.float16),
+    "bfloat16": lambda x: x.astype(jnp.bfloat16),
+    "long double": lambda x: x.astype(np.longdouble),
+    "pandas": pd.Series,
+    "shuffled index": lambda x: pd.Series(x, np.random.default_rng(x.itemsize).permutation(64)),
+    "nullable": lambda x: pd.Series(x).convert_dtypes(),
+    "categorical": lambda x: pd.Series(x, dtype="category"),
+    "pandas frame": pd.DataFrame,
+    "polars": pl.Series,
+    "polars frame": lambda x: pl.DataFrame({"x": x}),
+}
+
+
+@pytest.mark.parametrize("hold", CONTAINERS.values(), ids=CONTAINERS)
+def test_containers(hold):
+    assert values(*map(hold, (TRUTH, SCORES, WEIGHTS, MASK))) == pytest.approx(values())
+
+
+def test_boolean_labels():
+    assert values(TRUTH == 1) == pytest.approx(values())
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_torch_tensors(dtype):
+    torch = pytest.importorskip("torch")
+    scores = torch.tensor(SCORES, dtype=getattr(torch, dtype), requires_grad=True)
+    truth, weights, mask = map(torch.tensor, (TRUTH, WEIGHTS, MASK))
+    assert values(truth, scores, weights, mask) == pytest.approx(values())
+    assert values(list(truth), list(scores), weights, mask) == pytest.approx(values())
+    with pytest.raises(ValueError, match="y_pred has a missing value"):
+        values(truth, scores * np.nan)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        list,
+        np.asarray,
+        lambda x: x.astype("S"),
+        lambda x: x.astype(np.dtypes.StringDType()),
+        pd.Series,
+        pd.Categorical,
+        pl.Series,
+        lambda x: pl.Series(x, dtype=pl.Categorical),
+    ],
+)
+def test_string_labels(hold):
+    truth, decided = (hold(np.where(x, "ill", "well")) for x in (TRUTH, SCORES > 0.5))
+    assert jm.f1(truth, decided, pos_label="ill") == jm.f1(TRUTH, SCORES)
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive"),
+    [
+        ([0, None, 1], 0),
+        (["a", np.nan, "b"], "a"),
+        ([0, np.ma.masked, 1], 0),
+        (np.ma.array([0, 0, 1], mask=[0, 1, 0]), 0),
+        (np.ma.array(["a", "a", "b"], mask=[0, 1, 0], dtype=object), "a"),
+        (pd.Series([0, None, 1], dtype="Int64"), 0),
+        (pd.array([0, None, 1], dtype="Int64"), 0),
+        (pd.Series([False, None, True], dtype="boolean"), False),
+        (pd.Series(["a", None, "b"], dtype="string"), "a"),
+        (pd.Series(pd.Categorical([0, None, 1])), 0),
+        (pl.Series([0, None, 1]), 0),
+        (pl.Series(["a", None, "b"]), "a"),
+    ],
+)
+def test_a_missing_label_is_an_error_unless_masked(labels, positive):
+    with pytest.raises(ValueError, match=r"y_true has a missing value.*row 1"):
+        jm.accuracy(labels, labels, pos_label=positive)
+    # Were the predictions turned into floats, they would be read as scores of class 0.
+    assert jm.accuracy(labels, labels, pos_label=positive, mask=[True, False, True]) == 1
+
+
+def test_a_masked_array_is_never_read_without_its_mask():
+    holed = np.ma.array(WEIGHTS, mask=~MASK)
+    for name, call in {
+        "x": lambda: jm.mean(holed),
+        "y_pred": lambda: jm.mse(np.ones((2, 64)), [holed, holed]),
+        "sample_weight": lambda: jm.mean(SCORES, sample_weight=holed),
+        "mask": lambda: jm.mean(SCORES, mask=np.ma.array(MASK, mask=~MASK)),
+    }.items():
+        with pytest.raises(ValueError, match=f"^{name} has a missing value"):
+            call()
