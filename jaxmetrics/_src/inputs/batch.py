@@ -22,6 +22,7 @@ from jaxmetrics._src.inputs.columns import Column, as_column, namespace
 from jaxmetrics._src.inputs.readers import (
     DROP_MISSING,
     MISSING,
+    BadValueError,
     Checks,
     Fault,
     Negatives,
@@ -214,7 +215,7 @@ def _raise_first_fault(column: Column, checks: Checks, counted: np.ndarray) -> N
             row = int(rows.argmax())
             shown = np.array2string(np.asarray(column.values[row]), threshold=6)
             place = f"row {row}" if cause == MISSING else f"row {row} is {shown}"
-            raise ValueError(f"{column.name} has {cause}: {place}. {cure}")
+            raise BadValueError(f"{column.name} has {cause}: {place}", cure)
 
 
 def _check_two_classes(
@@ -228,9 +229,10 @@ def _check_two_classes(
     if negatives_differ([negatives for _, negatives in binary], counted):
         found = {column.name: np.unique(column.values[counted]) for column, _ in binary}
         listing = " and ".join(f"{name} has labels {x[:6].tolist()}" for name, x in found.items())
-        raise ValueError(
-            f"{listing}, but a binary task has pos_label (1 by default) and one other. Check "
-            "pos_label, or number the classes from 0 and pass num_classes."
+        raise BadValueError(
+            listing,
+            "A binary task has pos_label (1 by default) and one other. Check pos_label, or number "
+            "the classes from 0 and pass num_classes.",
         )
 
 

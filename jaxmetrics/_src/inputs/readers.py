@@ -21,6 +21,13 @@ MISSING = "a missing value (NaN, None, NA or a masked entry)"
 DROP_MISSING = "Remove such rows, or leave them out with mask=."
 
 
+class BadValueError(ValueError):
+    """Its `args` are the finding and the cure, so that a caller with other options can swap that."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
 class Fault(NamedTuple):
     entries: AnyArray
     cause: str

@@ -1,6 +1,8 @@
 """A standard set of metrics for a classifier or a regressor, as plain Python numbers."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -10,7 +12,8 @@ from jaxmetrics._src.bootstrapping.preparing import prepare_job
 from jaxmetrics._src.bootstrapping.reading import RowOptions, read_job
 from jaxmetrics._src.bootstrapping.replicating import Schedule, replicates
 from jaxmetrics._src.compiling import run
-from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
+from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
+from jaxmetrics._src.inputs.readers import BadValueError
 from jaxmetrics._src.intervals import mean_and_percentiles
 from jaxmetrics._src.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.metric import requested_metrics
@@ -44,6 +47,10 @@ _PLACES = {
     | {"tp": 11, "tn": 8, "fp": 9, "fn": 10},
     "reg": dict(zip(_METRICS["reg"], range(5), strict=True)),
 }
+_CURES = {
+    "class": "Give each row a probability of the positive class in preds, and 0 or 1 in truth.",
+    "reg": "Give each row a finite number in preds and in truth.",
+}
 
 
 def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> dict[str, float]:
@@ -61,7 +68,7 @@ def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> di
     0.833 2.0
     """
     data = _columns(preds, truth, pred_task)
-    with jax.enable_x64(True):
+    with _reporting(pred_task):
         values = compute([metric.recipe(data) for metric in _METRICS[pred_task].values()], data)
     flat = np.concatenate([np.ravel(np.asarray(value)) for value in values])
     flat = np.where(np.isnan(flat), 0.0, flat).tolist()
@@ -95,7 +102,7 @@ def bootstrap_evaluate(
     total = check_count("n_bootstrap_samples", n_bootstrap_samples, most=MAX_RESAMPLES)
     ci, words = check_level("ci", ci), key_words(key)
     data = _columns(preds, truth, pred_task)
-    with jax.enable_x64(True):
+    with _reporting(pred_task):
         job = read_job(_METRICS[pred_task], {None: data}, RowOptions())
         setting, _ = run(prepare_job, job.design, job.frame, job.families)
         values = replicates(job.design, setting, words, Schedule(total))
@@ -105,6 +112,16 @@ def bootstrap_evaluate(
             found = np.asarray(run(mean_and_percentiles, total, values, ci)).tolist()
             columns = [dict(zip(("mean", "ci_lower", "ci_upper"), x, strict=True)) for x in found]
     return {name: columns[place] for name, place in _PLACES[pred_task].items()}
+
+
+@contextlib.contextmanager
+def _reporting(pred_task: str) -> Iterator[None]:
+    """Work in float64, and recommend no option that only the metrics have."""
+    try:
+        with jax.enable_x64(True):
+            yield
+    except BadValueError as error:
+        raise BadValueError(error.args[0], _CURES[pred_task]) from None
 
 
 def _columns(preds: Data, truth: Data, pred_task: str) -> list[Column]:
@@ -128,7 +145,9 @@ def _columns(preds: Data, truth: Data, pred_task: str) -> list[Column]:
 
 
 def _for_classification(truth: Column, preds: Column) -> list[Column]:
-    if is_floating(truth.values) and (truth.values % 1 > 0).any():
+    if is_text(truth.values):
+        raise BadValueError("truth has a label other than 0/1", _CURES["class"])
+    if is_floating(truth.values) and (np.floor(truth.values) < truth.values).any():
         raise ValueError(
             "truth has values that are not class labels. Predictions come first here: pass "
             "(preds, truth, pred_task)."

@@ -1,12 +1,14 @@
 """One kind of PRNG key for whatever the caller passes."""
 
+import functools
 import numbers
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Array, UInt32
 
+from jaxmetrics._src.resampling.bits import threefry
 from jaxmetrics._src.types import AnyArray, Key
 
 
@@ -19,8 +21,7 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
         return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            words = jax.random.key_data(key)
-            return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+            return _two_words(jax.random.key_data(key))
         if key.dtype == np.uint32 and key.shape == (2,):
             return key
         if jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
@@ -31,3 +32,9 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
         f"key must be one PRNG key or an integer seed, got a {type(key).__name__}{shape}. "
         "For several keys use jax.vmap."
     )
+
+
+def _two_words(words: UInt32[Array, " words"]) -> UInt32[Array, " 2"]:
+    """Other generators' keys are hashed, since under `vmap` some draw from the first key only."""
+    first, *rest = jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2)
+    return functools.reduce(lambda key, pair: jnp.stack(threefry(key, *pair)), rest, first)
