@@ -21,7 +21,9 @@ SPLIT = P("data")
 
 def create(axis_name="data", capacity=96, **options):
     functions = TASK.functions()
-    return jm.Accumulator.create(functions, *DATA, capacity=capacity, axis_name=axis_name, **options)
+    return jm.Accumulator.create(
+        functions, *DATA, capacity=capacity, axis_name=axis_name, **options
+    )
 
 
 def on_devices(function, in_specs=(P(), SPLIT, SPLIT), out_specs=P(), mesh=None, **options):

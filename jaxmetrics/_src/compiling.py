@@ -30,9 +30,25 @@ def bind(function: Callable[..., Any], **options: Hashable) -> Bound:
 
 def run(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
     """Call `kernel(static, *arrays)`, compiled."""
+    return _jitted(kernel, static, arrays)(*arrays)
+
+
+def compiled(
+    kernel: Callable[..., Result], static: Hashable, *arrays: Any
+) -> Callable[..., Result]:
+    """`run` for arrays like these, to be called from threads that lack this one's JAX settings."""
+    executable, x64 = _jitted(kernel, static, arrays).lower(*arrays).compile(), jax.enable_x64.value
+
+    def call(*arrays: Any) -> Result:
+        with jax.enable_x64(x64):
+            return executable(*arrays)
+
+    return call
+
+
+def _jitted(kernel: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(arrays)
-    shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-    return _program(kernel, static, structure, shapes)(*arrays)
+    return _program(kernel, static, structure, tuple(getattr(x, "shape", ()) for x in leaves))
 
 
 @functools.lru_cache(maxsize=_PROGRAMS_KEPT)

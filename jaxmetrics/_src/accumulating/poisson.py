@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmetrics._src.accumulating.buffer import ranks_among
+from jaxmetrics._src.backends import written_out
 from jaxmetrics._src.resampling.bits import threefry
 
 # The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
@@ -50,8 +51,7 @@ def over_replicates(
     """Stack `function` of each replicate's weights, working through them in equal chunks."""
 
     def replicate(number: Array) -> Any:
-        # Without the barrier, the cipher would run again for each reader of the counts.
-        counts = lax.optimization_barrier(poisson_counts(drawn, number))
+        counts = written_out(poisson_counts(drawn, number))
         return function(weights * counts.astype(weights.dtype))
 
     chunks = -(-n_resamples // max(_CELLS_AT_ONCE // cells_each, 1))

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxmetrics._src.indexing import take
 from jaxmetrics._src.inputs.columns import is_text
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.metric import Requested
 from jaxmetrics._src.numerics import working_float
-from jaxmetrics._src.summaries.ranking import take
 from jaxmetrics._src.types import AnyArray
 
 

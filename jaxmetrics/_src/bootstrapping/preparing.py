@@ -11,12 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmetrics._src.bootstrapping.reading import Design
 from jaxmetrics._src.bootstrapping.scoring import Model, Prepared, Scorer, each_model
+from jaxmetrics._src.indexing import take
 from jaxmetrics._src.inputs.batch import Batch, Rows
 from jaxmetrics._src.inputs.values import Keys
 from jaxmetrics._src.plan import nan_unless
 from jaxmetrics._src.resampling.ids import numbered
 from jaxmetrics._src.resampling.samplers import Cells, Sampler, Units
-from jaxmetrics._src.summaries.ranking import sort_order, take
+from jaxmetrics._src.summaries.ranking import sort_order
 
 
 class Setting(NamedTuple):

@@ -2,8 +2,8 @@
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,19 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, UInt32
 from tqdm.auto import tqdm
 
+from jaxmetrics._src import backends
 from jaxmetrics._src.bootstrapping.preparing import Setting
 from jaxmetrics._src.bootstrapping.reading import Design
 from jaxmetrics._src.bootstrapping.scoring import Prepared, Scorer, each_model, flat
-from jaxmetrics._src.compiling import run
+from jaxmetrics._src.compiling import compiled, run
 from jaxmetrics._src.plan import nan_unless
 from jaxmetrics._src.resampling.bits import replicate_key
+from jaxmetrics._src.summaries.lanes import written_in_lanes
 from jaxmetrics._src.summaries.sums import Histogram
 from jaxmetrics._src.types import AnyArray
 
-
-class Budget(NamedTuple):
-    """Sizes in numbers handled, which is rows times replicates for most metrics."""
-
-    chunk: int  # At once: what fits a CPU's cache, or fills an accelerator.
-    memory: int  # At once, if each replicate made its own copy of all the prepared data.
-    step: int  # Between two updates of the progress bar, which is also when Ctrl-C is seen.
-
-
-# The one place where backends differ.
-_CPU = Budget(chunk=2**19, memory=2**26, step=2**26)
-_ACCELERATOR = Budget(chunk=2**26, memory=2**30, step=2**32)
+# A thread is started for no less work than this many full chunks.
+_LEAST_CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -47,30 +39,49 @@ class Schedule:
 def replicates(
     design: Design, setting: Setting, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Float[Array, "at_least_n_resamples models outputs"]:
-    total, mesh = schedule.n_resamples, schedule.mesh
-    budget = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-    devices = 1 if mesh is None else mesh.size
-    work = len(setting.weights) + _histogram_cells(design)
-    held = max(
-        sum(x.size // len(x) for x in jax.tree.leaves(family)) for family in setting.prepared
-    )
-    batch = schedule.batch or max(1, min(budget.chunk // work, budget.memory // held))
-    chunks = math.ceil(total / (batch * devices))
-    batch = math.ceil(total / (chunks * devices))
-    if not schedule.progress:
-        return run(_chunks, (design, mesh, chunks * devices, batch), setting, key, np.int32(0))
-
-    if isinstance(setting.weights, jax.core.Tracer) or isinstance(key, jax.core.Tracer):
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((setting, key)))
+    if traced and schedule.progress:
         raise ValueError("progress=True cannot show a bar inside jit or vmap. Leave it out there.")
-    steps = math.ceil(total * max(work, held) * sum(map(len, setting.valid)) / budget.step)
-    chunks = math.ceil(chunks / steps) * devices
+    threads, steps, chunks, batch = _divided(design, setting, schedule, traced)
+    static, total = (design, schedule.mesh, chunks, batch), schedule.n_resamples
+    if steps == 1 and not schedule.progress:
+        return run(_chunks, static, setting, key, np.int32(0))
+
+    program = compiled(_chunks, static, setting, key, np.int32(0))
+
+    def step(first: int) -> Array:
+        return program(setting, key, np.int32(first)).block_until_ready()
+
     parts = []
-    with tqdm(total=total, unit="replicate") as bar:
-        for first in range(0, total, chunks * batch):
-            part = run(_chunks, (design, mesh, chunks, batch), setting, key, np.int32(first))
-            parts.append(part.block_until_ready())
-            bar.update(min(len(part), total - first))
+    bar = tqdm(total=total, unit="replicate", disable=not schedule.progress)
+    with bar, ThreadPoolExecutor(threads) as pool:
+        for part in pool.map(step, range(0, total, chunks * batch)):
+            parts.append(part)
+            bar.update(min(len(part), total - bar.n))
     return jnp.concatenate(parts)
+
+
+def _divided(
+    design: Design, setting: Setting, schedule: Schedule, traced: bool
+) -> tuple[int, int, int, int]:
+    """The threads, the steps that they share, a step's chunks and a chunk's replicates."""
+    total, budget = schedule.n_resamples, backends.budget()
+    devices = 1 if schedule.mesh is None else schedule.mesh.size
+    work = len(setting.weights) + _histogram_cells(design)
+    held = max(work, *(sum(x.size // len(x) for x in jax.tree.leaves(p)) for p in setting.prepared))
+    models = sum(map(len, setting.valid))
+    batch = schedule.batch or max(1, min(budget.chunk // work, budget.memory // held))
+
+    threads = 1
+    # Programs that span devices must start in the same order on all of them.
+    if not (traced or schedule.batch or schedule.mesh) and len(setting.weights.devices()) == 1:
+        worthwhile = min(total * work * models // (_LEAST_CHUNKS * budget.chunk), total // batch)
+        threads = max(1, min(budget.threads, budget.memory // (batch * held), worthwhile))
+    steps = threads
+    if schedule.progress:
+        steps *= math.ceil(total * held * models / (budget.step * threads))
+    chunks = math.ceil(total / (steps * batch * devices)) * devices
+    return threads, steps, chunks, math.ceil(total / (steps * chunks))
 
 
 def _histogram_cells(design: Design) -> int:
@@ -88,7 +99,7 @@ def _chunks(
         first += 0 if mesh is None else lax.axis_index(mesh.axis_names) * mine * batch
         numbers = first + jnp.arange(mine * batch, dtype=jnp.int32).reshape(mine, batch)
         # Outside the loop, or every use of a key would work it out again.
-        keys = lax.optimization_barrier(
+        keys = backends.written_out(
             jax.vmap(jax.vmap(replicate_key, (None, 0)), (None, 0))(key, numbers)
         )
         values = lax.map(jax.vmap(functools.partial(_replicate, design, setting)), keys)
@@ -98,15 +109,23 @@ def _chunks(
     if mesh is None:
         return compute(setting, key, first)
     everywhere = PartitionSpec()
+    # Data on Explicit axes has put the same mesh in context, with its axes made Auto.
+    context = jax.sharding.get_abstract_mesh()
     spread = jax.shard_map(
-        compute, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+        compute,
+        mesh=context if context.shape == mesh.shape else mesh,
+        in_specs=everywhere,
+        out_specs=everywhere,
+        check_vma=False,
     )
     return spread(setting, key, first)
 
 
 def _replicate(design: Design, setting: Setting, key: Array) -> Float[Array, "models outputs"]:
     counts, drawn = setting.sampler.draw(key)
-    weights = setting.weigh(counts)
+    weights = counts.astype(setting.weights.dtype)
+    if design.weighted or setting.sampler.counts_masked_rows:
+        weights = written_in_lanes(setting.weigh(counts))
     # Only with weights can a replicate draw nothing that counts.
     anything = jnp.any(weights > 0) if design.weighted else True
 

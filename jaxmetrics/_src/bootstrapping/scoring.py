@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxmetrics._src.backends import written_out
 from jaxmetrics._src.bootstrapping.functions import OwnFunction, as_given
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs.batch import Batch, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column
 from jaxmetrics._src.inputs.readers import Read
 from jaxmetrics._src.metric import Requested
-from jaxmetrics._src.plan import Plan
+from jaxmetrics._src.plan import Plan, with_ranks_for_keys
 from jaxmetrics._src.types import Data, PerRow
 
 
@@ -89,7 +90,7 @@ def read_model(
     as_they_are = [Read(len(squeezed) + i, bind(as_given)) for i in range(len(data)) if own]
     needs = plan.needs + (tuple(range(len(reads), len(reads) + len(as_they_are))),) * len(own)
     batch = read_batch(reads + as_they_are, needs, [*squeezed, *data], None, mask, padded_length)
-    return scorer, Model(batch, [arrays for _, arrays in own])
+    return scorer, Model(with_ranks_for_keys(batch), [arrays for _, arrays in own])
 
 
 def flat(values: Sequence[Array]) -> Float[Array, " outputs"]:
@@ -99,5 +100,5 @@ def flat(values: Sequence[Array]) -> Float[Array, " outputs"]:
 def each_model(function: Callable[..., Any], *stacked: Any) -> Any:
     """Map over the leading axis in turn, so that many models compile once and fit in memory."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
-        return jax.lax.map(lambda one: function(*one), stacked)
+        return jax.lax.map(lambda one: function(*written_out(one)), stacked)
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacked)))

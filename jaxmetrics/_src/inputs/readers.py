@@ -22,7 +22,7 @@ DROP_MISSING = "Remove such rows, or leave them out with mask=."
 
 
 class BadValueError(ValueError):
-    """Its `args` are the finding and the cure, so that a caller with other options can swap that."""
+    """Its `args` are the finding and the cure, which a caller with other options replaces."""
 
     def __str__(self) -> str:
         return ". ".join(self.args)

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.indexing import prefix_sums
 from jaxmetrics._src.inputs.readers import Read
 from jaxmetrics._src.inputs.values import all_digits, real_values, sort_keys
 from jaxmetrics._src.metric import metric
@@ -60,8 +61,8 @@ class _MiddleHalf(Summary):
 
     def finish(self, prepared: tuple[Ranking, Array], weights: Array) -> Float[Array, ""]:
         ranking, values = prepared
-        weights = ranking.arrange(weights)
-        through = jnp.cumsum(weights)
+        weights = ranking.arrange_weights(weights)
+        through = prefix_sums(weights)
         quarter = through[-1] / 4
 
         def trimmed(excess: Array) -> Array:

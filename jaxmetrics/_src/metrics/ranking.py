@@ -16,6 +16,7 @@ from jaxmetrics._src.numerics import ratio, safe_scale, weighted_average, workin
 from jaxmetrics._src.plan import Recipe
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
+from jaxmetrics._src.summaries.lanes import written_in_lanes
 from jaxmetrics._src.summaries.pairs import (
     Blocks,
     Pairs,
@@ -78,19 +79,22 @@ class _AreaUnderRoc(Summary):
     def prepare(self, weights: Array, /, *inputs: Any) -> tuple[RankedLabels, Blocks, Array]:
         ranked = RankedLabels.of(*inputs)
         # A pair's weight is a product of two, which very large or small weights would not survive.
-        return ranked, Blocks.of(*ranked), 1 / safe_scale(weights, headroom=16)
+        unit = 1 / safe_scale(weights, headroom=16)
+        return ranked, Blocks.of(*ranked, ranked.ranking.arrange_weights(weights)), unit
 
     def finish(self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array) -> Score:
         (ranking, positive), _, unit = prepared
-        weights = ranking.arrange(weights) * unit
+        weights = ranking.arrange_weights(weights) * unit
         return Score(area(count_pairs(ranking, positive, weights)), jnp.sum(weights * positive))
 
     def finish_replicate(
         self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array
     ) -> Score:
-        (ranking, positive), blocks, unit = prepared
-        weights = ranking.arrange(weights) * unit
-        return Score(area(count_pairs_in_blocks(blocks, weights)), jnp.sum(weights * positive))
+        (ranking, _), blocks, unit = prepared
+        if ranking.order is not None:
+            weights = written_in_lanes(ranking.arrange_weights(weights))
+        pairs, support = count_pairs_in_blocks(blocks, weights * unit)
+        return Score(area(pairs), support)
 
     def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
         labels, keys = inputs
@@ -133,7 +137,7 @@ class _AveragePrecision(Summary):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         ranking, positive = prepared
-        weights = ranking.arrange(weights)
+        weights = ranking.arrange_weights(weights)
         positives = weights * positive
         hits, misses = ranking.at_or_above(positives), ranking.at_or_above(weights - positives)
         # Summing the shortfall makes a perfect ranking exactly 1.

@@ -181,7 +181,9 @@ class _RankCorrelation(Summary):
     def finish(self, prepared: list[Ranking], weights: Array) -> Float[Array, ""]:
         total = weights.sum()
         unit = ratio(1.0, total, 0)
-        x, y = (ranking.midranks(ranking.arrange(weights)) * unit - 0.5 for ranking in prepared)
+        x, y = (
+            ranking.midranks(ranking.arrange_weights(weights)) * unit - 0.5 for ranking in prepared
+        )
         xy, xx, yy = (jnp.sum(weights * product) * unit for product in (x * y, x * x, y * y))
         # The ranks of a constant are 0 up to rounding. One row that differs lifts them far above.
         constant = jnp.minimum(xx, yy) < (16 * jnp.finfo(weights.dtype).eps) ** 2

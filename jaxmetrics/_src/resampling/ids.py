@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxmetrics._src.indexing import take
 from jaxmetrics._src.inputs.batch import per_row_column
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.values import Keys
-from jaxmetrics._src.summaries.ranking import Ranking, take
+from jaxmetrics._src.summaries.ranking import Ranking
 from jaxmetrics._src.types import PerRow
 
 

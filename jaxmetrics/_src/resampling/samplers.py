@@ -8,11 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxmetrics._src.backends import written_out
+from jaxmetrics._src.indexing import add_at, invert, take, take_weights
 from jaxmetrics._src.numerics import ratio
 from jaxmetrics._src.resampling.bits import below, threefry
 from jaxmetrics._src.resampling.multinomial import cell_counts
 from jaxmetrics._src.resampling.uniform import uniform_counts
-from jaxmetrics._src.summaries.ranking import invert, run_bounds, run_starts, take
+from jaxmetrics._src.summaries.ranking import run_bounds, run_starts
+
+# So few are drawn one by one, since the faster way would not repay the time it takes to compile.
+_FEW_UNITS = 2048
 
 
 class Resample(NamedTuple):
@@ -56,18 +61,21 @@ class Units:
         return self if self.of_row is None else replace(self, of_row=take(self.of_row, order))
 
     def draw(self, key: UInt32[Array, " 2"]) -> Resample:
-        if self.strata is None and not self.lists_rows:
+        if self.strata is None and not self.lists_rows and self.room > _FEW_UNITS:
             return Resample(self._by_row(uniform_counts(key, self.count, self.room)))
         units = jnp.arange(self.room, dtype=jnp.int32)
         start, size = self.strata or (0, jnp.maximum(self.count, 1))
-        picks = start + below(threefry(key, units, 0), size)
-        # Places beyond the units pick among themselves, or add nothing.
-        added = (units < self.count).astype(jnp.int32)
-        places = jnp.zeros_like(units).at[picks]
-        counts = places.add(added, mode="promise_in_bounds", wrap_negative_indices=False)
+        picks = written_out(start + below(threefry(key, units, 0), size))
+        # Bytes keep a chunk in the cache, and a count of 256 has a chance below 1e-500.
+        added = (units < self.count).astype(jnp.uint8)
+        counts = add_at(jnp.zeros_like(added), picks, added)
         if self.lists_rows and self.of_row is not None:
             picks = take(invert(self.of_row), self._by_row(picks))
         return Resample(self._by_row(counts), picks if self.lists_rows else None)
+
+    @property
+    def counts_masked_rows(self) -> bool:
+        return self.of_row is not None
 
     def observed(self) -> int:
         """The counts that stand for the data itself."""
@@ -85,7 +93,7 @@ class Units:
         return jnp.where(jnp.arange(self.room) < self.count, influence - mean, 0)
 
     def _by_row(self, x: Int[Array, " units"]) -> Int[Array, " rows"]:
-        return x if self.of_row is None else take(x, self.of_row)
+        return x if self.of_row is None else take_weights(x, self.of_row)
 
 
 class Cells(NamedTuple):
@@ -95,6 +103,10 @@ class Cells(NamedTuple):
 
     def draw(self, key: UInt32[Array, " 2"]) -> Resample:
         return Resample(cell_counts(key, self.sizes).ravel())
+
+    @property
+    def counts_masked_rows(self) -> bool:
+        return False
 
     def observed(self) -> Int[Array, " rows"]:
         return self.sizes.ravel()

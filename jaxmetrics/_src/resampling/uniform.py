@@ -3,6 +3,8 @@
 Independent Poisson counts are a multinomial draw of their own total. So they are drawn with a
 mean a little under 1, and the few draws that are missing are added one by one. An attempt whose
 total is out of reach is repeated, which depends on the total alone and so biases nothing.
+
+The counts of the 8 units of a block share a word, 4 bits each.
 """
 
 import functools
@@ -13,11 +15,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
+from jaxmetrics._src.backends import written_out
+from jaxmetrics._src.indexing import add_at
 from jaxmetrics._src.limits import MAX_ROWS
 from jaxmetrics._src.resampling.bits import below, threefry
+from jaxmetrics._src.summaries.lanes import LANES
 
-# The counts of 8 units share a word, 4 bits each.
-_LANES = 8
 # How many standard deviations the Poisson total aims below n. One attempt in 5,000 then fails.
 _SLACK = 3.75
 
@@ -35,7 +38,7 @@ def _rates() -> _Rates:
     bounds = np.ceil(2 ** (np.arange(2 * MAX_ROWS.bit_length() + 1) / 2))
     least, most = bounds[:-2], bounds[1:-1]
     rate = np.maximum(1 - _SLACK / np.sqrt(least), 0)
-    mean = _LANES * rate[:, None]
+    mean = LANES * rate[:, None]
     terms = np.concatenate([np.exp(-mean), mean / np.arange(1, 32)], axis=1)
     cdf = np.round(terms.cumprod(axis=1).cumsum(axis=1) * 2**32) - 1
     top_ups = np.minimum(np.ceil(most * (1 - rate) + _SLACK * np.sqrt(most)), most)
@@ -49,26 +52,26 @@ def uniform_counts(
     rates = _rates()
     step = jnp.sum(rates.least[1:] <= n)
     cdf, top_ups = jnp.asarray(rates.cdf)[step], jnp.asarray(rates.top_ups)[step]
-    blocks = jnp.arange(-(-length // _LANES), dtype=jnp.int32)
-    in_range = _low_bits(4 * jnp.clip(n - _LANES * blocks, 0, _LANES))
+    blocks = jnp.arange(-(-length // LANES), dtype=jnp.int32)
+    in_range = _low_bits(4 * jnp.clip(n - LANES * blocks, 0, LANES))
     draws = jnp.arange(rates.top_ups[rates.least <= length].max(), dtype=jnp.int32)
 
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stream = carry[0]
         words = (*threefry(key, blocks, stream), *threefry(key, blocks, stream + 1))
-        # Without the barrier, the cipher would run again for each reader of its bits.
-        packed = lax.optimization_barrier(_poisson_block(cdf, *words) & in_range)
-        needed = draws < jnp.minimum(n - _total(packed), top_ups)
         units = below(threefry(key, draws, stream + 2), n)
+        packed, units = written_out((_poisson_block(cdf, *words) & in_range, units))
+        needed = draws < jnp.minimum(n - _total(packed), top_ups)
         added = needed.astype(jnp.uint32) << (4 * (units & 7)).astype(jnp.uint32)
-        places = packed.at[units >> 3]
-        return stream + 3, places.add(added, mode="promise_in_bounds", wrap_negative_indices=False)
+        packed = add_at(packed, units >> 3, added)
+        # Counted afresh, which also catches a count too large for its 4 bits.
+        return stream + 3, packed, _total(packed) != n
 
     # Zeros like the key's, so that the loop's types hold inside `shard_map`.
     nothing = key[0] * n.astype(jnp.uint32) * 0
-    start = nothing, jnp.broadcast_to(nothing, blocks.shape)
-    _, packed = lax.while_loop(lambda carry: _total(carry[1]) != n, attempt, start)
-    shifts = 4 * jnp.arange(_LANES, dtype=jnp.uint32)
+    start = nothing, jnp.broadcast_to(nothing, blocks.shape), nothing == 0
+    _, packed, _ = lax.while_loop(lambda carry: carry[2], attempt, start)
+    shifts = 4 * jnp.arange(LANES, dtype=jnp.uint32)
     return ((packed[:, None] >> shifts[None]) & 15).astype(jnp.int32).ravel()[:length]
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxmetrics._src.backends import written_out
 from jaxmetrics._src.inputs.values import Keys
 from jaxmetrics._src.summaries.base import Summary
 
@@ -25,7 +26,7 @@ class EachColumn(Summary):
         return lax.map(lambda ready: self.column.finish(ready, weights), prepared)
 
     def finish_replicate(self, prepared: Any, weights: Array) -> Any:
-        return lax.map(lambda ready: self.column.finish_replicate(ready, weights), prepared)
+        return lax.map(lambda x: self.column.finish_replicate(written_out(x), weights), prepared)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, ratio
 from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.sums import matmul_rows, rescalings, sum_rows, with_ones
+from jaxmetrics._src.summaries.sums import Features, rescalings, sum_rows, with_ones
 
 # One-pass sums lose this many times the rounding error before a replicate is centred afresh.
 _CANCELLATION_ALLOWED = 8
@@ -29,7 +29,7 @@ class _Prepared(NamedTuple):
     values: Digits  # (rows, variables, columns)
     scale: Float[Array, "variables columns"]
     centre: Digits
-    features: Float[Array, "rows k"]  # 1, the deviations from `centre`, and their products.
+    features: Features  # 1, the deviations from `centre`, and their products.
 
 
 def _outer(x: Float[Array, "*rows v k"]) -> Float[Array, "*rows v v k"]:
@@ -66,7 +66,8 @@ class CentredMoments(Mergeable):
         centre = _centre(values, weights)
         deviations = _less(values, centre)
         flat = [x.reshape(len(weights), -1) for x in (deviations, _outer(deviations))]
-        return _Prepared(values, scale, centre, with_ones(jnp.concatenate(flat, axis=1)))
+        features = Features.of(with_ones(jnp.concatenate(flat, axis=1)))
+        return _Prepared(values, scale, centre, features)
 
     def finish(self, prepared: _Prepared, weights: Array) -> Moments:
         centre = _centre(prepared.values, weights)
@@ -75,11 +76,11 @@ class CentredMoments(Mergeable):
         return _recentred(weights.sum(), first, second, centre, prepared.scale)
 
     def finish_replicate(self, prepared: _Prepared, weights: Array) -> Moments:
-        # One matmul about the full data's centre serves, unless the replicate lies far from it:
+        # One pass about the full data's centre serves, unless the replicate lies far from it:
         # one that missed an outlier, say, or drew a single value.
         scale = prepared.scale
         weight, first, second = jnp.split(
-            matmul_rows(weights, prepared.features), [1, 1 + scale.size]
+            prepared.features.sum_replicate(weights), [1, 1 + scale.size]
         )
         second = second.reshape(len(scale), *scale.shape)
         quick = _recentred(weight[0], first.reshape(scale.shape), second, prepared.centre, scale)

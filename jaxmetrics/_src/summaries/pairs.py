@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.numerics import pad_rows, working_float
-from jaxmetrics._src.summaries.ranking import Ranking, take
-
-_LANES = 8
+from jaxmetrics._src.backends import written_out
+from jaxmetrics._src.indexing import take, take_weights
+from jaxmetrics._src.numerics import working_float
+from jaxmetrics._src.summaries.lanes import LANES, dot, lanes, staggered
+from jaxmetrics._src.summaries.ranking import Ranking
 
 
 class Pairs(NamedTuple):
@@ -43,53 +45,55 @@ def count_sorted_pairs(
 
 
 class Blocks(NamedTuple):
-    """A ranking cut into blocks of consecutive rows, laid out with one lane for each position."""
+    """A ranking in `staggered` lanes, for counting the pairs with one class above the other.
 
-    positive: Float[Array, "lanes blocks"]
-    starts: Bool[Array, "lanes blocks"]  # The row begins a run of ties.
-    run_block: Int[Array, " blocks"]  # Where the run that the previous block ends in began.
+    That upper class is the lowest row's, so that a ranking with no error either way counts 0. A
+    block's head is the rows whose run of ties began in an earlier block, and its tail those whose
+    run ends in a later one.
+    """
+
+    upper_is_positive: Bool[Array, ""]
+    members: Int[Array, "lanes 6 more_blocks"]  # Of each class: all rows, the head and the tail.
+    halves: Int[Array, "pairs more_blocks"]  # Twice what each pair within a block counts.
+    edges: Int[Array, "2 blocks"]  # Where the head's run began, and where the tail's ends.
 
     @classmethod
-    def of(cls, ranking: Ranking, positive: Float[Array, " rows"]) -> "Blocks":
-        starts = ranking.first == jnp.arange(len(positive), dtype=jnp.int32)
-        run_block = jnp.roll(_lanes(ranking.first)[-1] // _LANES, 1)
-        return cls(_lanes(positive), _lanes(starts), run_block)
+    def of(
+        cls, ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
+    ) -> "Blocks":
+        lowest = take(positive, jnp.argmax(weights > 0))
+        upper, first, last = map(lanes, (positive == lowest, ranking.first, ranking.last))
+        begins, ends = first // LANES, last // LANES
+        block = lax.broadcasted_iota(first.dtype, first.shape, 1)
+        parts = True, begins < block, ends > block
+        members = jnp.stack([side & part for side in (upper, ~upper) for part in parts], axis=1)
+        later, earlier = np.tril_indices(LANES, -1)
+        halves = jnp.where(first[later] == first[earlier], 1, jnp.where(upper[later], 2, 0))
+        halves = jnp.where(upper[later] != upper[earlier], halves, 0)
+        members, halves = (staggered(x.astype(jnp.int8)) for x in (members, halves))
+        return cls(lowest > 0, members, halves, jnp.stack([begins[0], ends[-1]]))
 
 
-def count_pairs_in_blocks(blocks: Blocks, weights: Float[Array, " rows"]) -> Pairs:
-    """`count_pairs` with its prefix sums and gathers over blocks instead of rows.
+def count_pairs_in_blocks(
+    blocks: Blocks, weights: Float[Array, " rows"]
+) -> tuple[Pairs, Float[Array, ""]]:
+    """`count_pairs` with its prefix sum and gathers over blocks, and the positives' weight."""
+    by_lane, halves = jnp.unstack(lanes(weights)), iter(blocks.halves)
+    inside = dot(by_lane[1:], (dot(by_lane[:later], halves) for later in range(1, LANES)))
+    inside, totals = written_out((inside, dot(by_lane, blocks.members)))
+    upper, upper_head, upper_tail, lower, lower_head, lower_tail = totals
 
-    The walk inside each block is unrolled, so it compiles to one vectorised pass.
-    """
-    lanes = _lanes(weights)
-    positives = [lanes[i] * blocks.positive[i] for i in range(_LANES)]
-    negatives = [lanes[i] - positives[i] for i in range(_LANES)]
-    right = wrong = jnp.zeros_like(lanes[0])
-    for positive, negative, (negatives_before, negatives_below), (before, below) in zip(
-        positives, negatives, _walk(blocks, negatives), _walk(blocks, positives), strict=True
-    ):
-        tied = positive * (negatives_before - negatives_below) + negative * (before - below)
-        right += positive * negatives_below + tied / 2
-        wrong += negative * below + tied / 2
-    return Pairs(right.sum(), wrong.sum())
+    through = jnp.cumsum(lower)
+    before = through - lower
+    below_head = take_weights(through - lower_tail, blocks.edges[0])
+    through_tail = take_weights(before + lower_head, blocks.edges[1])
+    # A tie with an earlier block counts half and not whole, and one with a later block half too.
+    tied = upper_head * (below_head - before) + upper_tail * (through_tail - through)
+    above = written_out(upper * before + (inside + tied) / 2).sum()
 
-
-def _walk(blocks: Blocks, weights: list[Array]) -> list[tuple[Array, Array]]:
-    """For each lane, the weight before the row, and the weight before its run of ties."""
-
-    def from_totals(before: Array, below: Array) -> tuple[list[tuple[Array, Array]], Array]:
-        steps = []
-        for lane, weight in enumerate(weights):
-            below = jnp.where(blocks.starts[lane], before, below)
-            steps.append((before, below))
-            before = before + weight
-        return steps, before
-
-    zeros = jnp.zeros_like(weights[0])
-    inside, totals = from_totals(zeros, zeros)
-    before = jnp.concatenate([zeros[:1], jnp.cumsum(totals)[:-1]])
-    return from_totals(before, take(before + inside[-1][1], blocks.run_block))[0]
-
-
-def _lanes(x: Array) -> Array:
-    return pad_rows(x, _LANES).reshape(-1, _LANES).T
+    rest = jnp.maximum(upper.sum() * through[-1] - above, 0)
+    right, wrong, positives = (
+        jnp.where(blocks.upper_is_positive, *choice)
+        for choice in ((above, rest), (rest, above), (upper.sum(), through[-1]))
+    )
+    return Pairs(right, wrong), positives

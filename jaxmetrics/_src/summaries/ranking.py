@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
+from jaxmetrics._src.indexing import invert, prefix_sums, take, take_weights
 from jaxmetrics._src.inputs.values import TOP_BIT, Keys
 
 
@@ -43,16 +44,6 @@ def sort_with_labels(
     return Keys(words[:, None], presorted=True), labels, is_lower | is_upper
 
 
-def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array, "..."]:
-    """`x[indices]`, without the cost of wrapping or clamping them."""
-    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    positions = jnp.arange(len(order), dtype=order.dtype)
-    return jnp.zeros_like(order).at[order].set(positions, unique_indices=True)
-
-
 def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
     """Whether each row differs from the one before."""
     return jnp.concatenate([jnp.ones(1, bool), jnp.any(words[1:] != words[:-1], axis=1)])
@@ -83,6 +74,9 @@ class Ranking(NamedTuple):
         """Bring `x` from the rows' own order into this one."""
         return x if self.order is None else take(x, self.order)
 
+    def arrange_weights(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        return weights if self.order is None else take_weights(weights, self.order)
+
     def answering_by_row(self) -> "Ranking":
         """The ranking whose methods still take sorted weights, but answer in the rows' order."""
         if self.order is None:
@@ -92,9 +86,9 @@ class Ranking(NamedTuple):
 
     def midranks(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
         """The weight below each row, plus half the weight that ties with it, its own included."""
-        through = jnp.cumsum(weights)
+        through = prefix_sums(weights)
         before = jnp.concatenate([jnp.zeros_like(through[:1]), through])
-        return (take(before, self.first) + take(through, self.last)) / 2
+        return (take_weights(before, self.first) + take_weights(through, self.last)) / 2
 
     def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        return take(lax.cumsum(weights, reverse=True), self.first)
+        return take_weights(prefix_sums(weights[::-1]), len(weights) - 1 - self.first)

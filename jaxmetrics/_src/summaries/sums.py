@@ -8,14 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxmetrics._src.backends import written_out
 from jaxmetrics._src.compiling import Bound
 from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, pad_rows, ratio, safe_scale
 from jaxmetrics._src.summaries.base import Mergeable
+from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
 
 # A matmul or a scatter adds its terms one after another, and a long run of float32 additions
 # drifts and at last stops counting. So they work on blocks of rows, whose totals are then summed.
 _BLOCK = 2048
 _LONGEST_BLOCK = 2**22
+# Beyond these, a matmul repays the cost of writing out the weights.
+_FEW_FEATURES = 16
 
 
 def sum_rows(
@@ -25,19 +29,29 @@ def sum_rows(
     return jnp.sum(by_feature * jnp.broadcast_to(weights, by_feature.shape), axis=-1)
 
 
-def matmul_rows(
-    weights: Float[Array, " rows"], features: Float[Array, "rows *k"]
-) -> Float[Array, "*k"]:
-    """`sum_rows` as a matmul, which serves a whole chunk of replicates in one pass."""
-    block = min(_BLOCK, len(weights))
-    flat = pad_rows(features.reshape(len(weights), -1), block)
-    totals = jnp.einsum(
-        "br,brk->bk",
-        pad_rows(weights, block).reshape(-1, block),
-        flat.reshape(-1, block, flat.shape[1]),
-        precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
-    )
-    return totals.sum(axis=0).reshape(features.shape[1:])
+class Features(NamedTuple):
+    """Numbers for each row, ready to be summed under many replicates' weights."""
+
+    by_row: Float[Array, "rows *k"]
+    by_lane: Float[Array, "lanes *k more_blocks"] | None
+
+    @classmethod
+    def of(cls, x: Float[Array, "rows *k"]) -> "Features":
+        return cls(x, staggered(lanes(x)) if x.size <= _FEW_FEATURES * len(x) else None)
+
+    def sum_replicate(self, weights: Float[Array, " rows"]) -> Float[Array, "*k"]:
+        """`sum_rows`, made fast under `vmap`."""
+        if self.by_lane is not None:
+            return written_out(dot(lanes(weights), self.by_lane)).sum(axis=-1)
+        block = min(_BLOCK, len(weights))
+        flat = pad_rows(self.by_row.reshape(len(weights), -1), block)
+        totals = jnp.einsum(
+            "br,brk->bk",
+            pad_rows(weights, block).reshape(-1, block),
+            flat.reshape(-1, block, flat.shape[1]),
+            precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
+        )
+        return totals.sum(axis=0).reshape(self.by_row.shape[1:])
 
 
 def with_ones(features: Float[Array, "rows k"]) -> Float[Array, "rows k+1"]:
@@ -65,14 +79,14 @@ class Sums(Mergeable):
 
     features: Bound
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
-        return self.features(*inputs).astype(weights.dtype)
+    def prepare(self, weights: Array, /, *inputs: Any) -> Features:
+        return Features.of(self.features(*inputs).astype(weights.dtype))
 
-    def finish(self, prepared: Array, weights: Array) -> Float[Array, "*k"]:
-        return sum_rows(weights, prepared)
+    def finish(self, prepared: Features, weights: Array) -> Float[Array, "*k"]:
+        return sum_rows(weights, prepared.by_row)
 
-    def finish_replicate(self, prepared: Array, weights: Array) -> Float[Array, "*k"]:
-        return matmul_rows(weights, prepared)
+    def finish_replicate(self, prepared: Features, weights: Array) -> Float[Array, "*k"]:
+        return prepared.sum_replicate(weights)
 
 
 class Entries(NamedTuple):
@@ -125,18 +139,18 @@ class ErrorPowers(Mergeable):
 
     power: int
 
-    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Array, Array]:
+    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Features, Array]:
         truth, prediction = inputs
         errors = prediction.minus(truth)
         errors, scale = in_safe_units(errors, errors, weights)
-        return with_ones(jnp.abs(errors) ** self.power), scale
+        return Features.of(with_ones(jnp.abs(errors) ** self.power)), scale
 
-    def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
-        sums = sum_rows(weights, prepared[0])
+    def finish(self, prepared: tuple[Features, Array], weights: Array) -> ErrorTotals:
+        sums = sum_rows(weights, prepared[0].by_row)
         return ErrorTotals(sums[0], sums[1:], prepared[1])
 
-    def finish_replicate(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
-        sums = matmul_rows(weights, prepared[0])
+    def finish_replicate(self, prepared: tuple[Features, Array], weights: Array) -> ErrorTotals:
+        sums = prepared[0].sum_replicate(weights)
         return ErrorTotals(sums[0], sums[1:], prepared[1])
 
     def to_state(self, statistics: ErrorTotals) -> ErrorTotals:
