@@ -7,6 +7,11 @@ import jaxmetrics
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+try:
+    import flax.nnx  # noqa: F401
+except ImportError:  # Flax can lag behind the newest JAX.
+    collect_ignore = ["jaxmetrics/nnx.py"]
+
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):

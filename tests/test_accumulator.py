@@ -111,7 +111,7 @@ class TestRanks:
         for pair in zip(batches, other, strict=True):
             acc = acc.update(*pair)
         expected = jm.spearman(np.array(batches, float).ravel(), other.ravel())
-        assert acc.compute()["spearman"] == pytest.approx(expected, abs=1e-6)
+        assert acc.compute()["spearman"] == pytest.approx(float(expected), abs=1e-6)
 
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int32", "uint32", "int8"])
     def test_keys_widened_on_the_device_equal_those_of_float64(self, dtype):

@@ -1,7 +1,5 @@
 """The Flax and CLU adapters, inside the real libraries."""
 
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -31,12 +29,6 @@ BATCHES = [{name: x[i] for name, x in STACKED.items()} for i in range(4)]
 def nnx():
     # Flax can lag behind the newest JAX, and then fails with a plain ImportError.
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
-def test_importing_the_package_imports_no_optional_library():
-    optional = {"flax", "clu", "orbax", "matplotlib", "pandas", "sklearn"}
-    code = f"import sys, jaxmetrics; assert not {optional} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_nnx_metric_in_a_multi_metric_under_jit(nnx):

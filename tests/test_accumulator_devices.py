@@ -16,7 +16,7 @@ TASK = TASKS["regression"].where(lambda case: case.name in ("r2", "spearman"))
 DATA = TASK.data(96)
 EXPECTED = TASK.expected(*DATA)
 BATCHES = [tuple(x[start : start + 32] for x in DATA) for start in (0, 32, 64)]
-SPLIT = P("data")
+WHOLE, SPLIT = P(), P("data")
 
 
 def create(axis_name="data", capacity=96, **options):
@@ -26,7 +26,7 @@ def create(axis_name="data", capacity=96, **options):
     )
 
 
-def on_devices(function, in_specs=(P(), SPLIT, SPLIT), out_specs=P(), mesh=None, **options):
+def on_devices(function, in_specs=(WHOLE, SPLIT, SPLIT), out_specs=WHOLE, mesh=None, **options):
     mesh = mesh or device_mesh()
     return jax.jit(
         jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
@@ -68,7 +68,7 @@ def test_reducing_at_every_step_counts_each_row_once(check_vma):
     assert_close({name: result.estimate for name, result in results.items()}, EXPECTED)
     alone = create(n_resamples=400, key=1).update(*DATA).intervals()
     for name, result in results.items():
-        assert result.std_error == pytest.approx(alone[name].std_error, rel=0.2)
+        assert result.std_error == pytest.approx(float(alone[name].std_error), rel=0.2)
 
 
 def test_devices_draw_apart_and_a_shared_key_is_noticed_after_reducing():

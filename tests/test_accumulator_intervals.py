@@ -41,7 +41,8 @@ def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys
     shares = np.append(stats.poisson.pmf(range(7), 1), stats.poisson.sf(6, 1))
     observed = np.bincount(np.minimum(counts, 7).ravel())
     assert stats.chisquare(observed, shares * counts.size).pvalue > 1e-3
-    np.testing.assert_allclose(np.cov(counts.T), np.eye(32), atol=0.04)
+    # The standard error is 0.007, and 0.012 on the diagonal.
+    assert (np.abs(np.cov(counts.T) - np.eye(32)) < 0.03 + 0.02 * np.eye(32)).all()
     assert abs(np.corrcoef(counts[1:].ravel(), counts[:-1].ravel())[0, 1]) < 0.005
 
 

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxmetrics as jm
+from jaxmetrics._src import backends
 from tests.catalogue import TASKS
 from tests.resamples import compilations, counts
 
@@ -33,11 +34,8 @@ def test_the_schedule_changes_no_resample(plain, options):
     assert_same(bootstrap(1, jm.auroc, Y, SCORE, **options), plain)
 
 
-def test_progress_shows_a_bar_in_steps(plain, capsys, monkeypatch):
-    from jaxmetrics._src.bootstrapping import replicating
-
-    for budget in ("_CPU", "_ACCELERATOR"):
-        monkeypatch.setattr(replicating, budget, replicating.Budget(1000, 10**6, 10_000))
+def test_threads_share_the_steps_of_a_progress_bar(plain, capsys, monkeypatch):
+    monkeypatch.setattr(backends, "budget", lambda: backends.Budget(500, 10**6, 50_000, threads=3))
     assert_same(bootstrap(1, jm.auroc, Y, SCORE, progress=True), plain)
     assert "101/101" in capsys.readouterr().err
 

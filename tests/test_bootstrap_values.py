@@ -39,7 +39,7 @@ def test_replicates_are_the_oracle_on_the_same_resample(name):
 @pytest.mark.parametrize(("name", "by"), [("binary", 1), ("regression", 0), ("values", 0)])
 def test_counts_drawn_in_sorted_order_give_the_oracle_s_values(name, by):
     task = TASKS[name].core()
-    data, mask = task.data(300), np.random.default_rng(1).random(300) < 0.8
+    data, mask = task.data(3000), np.random.default_rng(1).random(3000) < 0.8
     result = jm.bootstrap(3, task.functions(), *data, n_resamples=4, method="basic", mask=mask)
     order = np.argsort(data[by][mask], kind="stable")
     check_replicates(task, result, [x[mask][order] for x in data], drawn_counts(3, mask.sum(), 4))
@@ -62,7 +62,9 @@ def test_counts_drawn_by_cells_give_the_oracle_s_values(stratified):
     rows = {"mask": mask, "strata": y if stratified else None, "sample_weight": np.ones(5000)}
     by_rows = jm.bootstrap(0, jm.mcc, y, decided, **rows)
     for field in ("estimate", "low", "high", "std_error"):
-        assert getattr(result["mcc"], field) == pytest.approx(getattr(by_rows, field), abs=1.5e-3)
+        assert getattr(result["mcc"], field) == pytest.approx(
+            float(getattr(by_rows, field)), abs=1.5e-3
+        )
 
 
 def test_a_replicate_far_from_the_data_s_centre_keeps_its_digits():

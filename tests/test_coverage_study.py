@@ -1,4 +1,4 @@
-"""The coverage study's figures mean something only if its true values and its counting are right."""
+"""The coverage study means something only if its true values and its counting are right."""
 
 import functools
 

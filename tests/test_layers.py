@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up: the modules and packages under jaxmetrics/_src, and then the public modules.
 LAYERS = [
-    {"compiling", "limits", "numerics", "types"},
+    {"backends", "compiling", "indexing", "limits", "numerics", "types"},
     {"inputs"},
     {"summaries"},
     {"metric", "plan"},
@@ -78,4 +78,4 @@ def test_importing_the_package_loads_no_optional_library():
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     libraries = {name.split(".")[0] for name in loaded}
     assert "jaxmetrics" in libraries
-    assert not libraries & {"clu", "flax", "matplotlib", "pandas", "polars", "scipy", "sklearn"}
+    assert not libraries & {"clu", "flax", "matplotlib", "orbax", "pandas", "scipy", "sklearn"}

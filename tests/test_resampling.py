@@ -26,11 +26,12 @@ def uniform_draws(n, length, replicates):
 
 
 def assert_follows(sample, distribution):
+    """There are some 50 of these tests, so a sound sampler fails one with one key in 200."""
     edges = np.unique(distribution.ppf(np.linspace(0, 1, 40)[1:-1]))
     observed = np.bincount(np.searchsorted(edges, np.ravel(sample)), minlength=len(edges) + 1)
     expected = np.diff([0, *distribution.cdf(edges), 1]) * observed.sum()
     assert observed[expected == 0].sum() == 0
-    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-4
 
 
 def test_the_cipher_is_jax_s_bit_for_bit():
@@ -58,7 +59,7 @@ def test_counts_are_multinomial(n):
     # Each entry of the covariance has a standard error of 0.01, and 0.017 on the diagonal.
     error = np.cov(counts[:, :n].T) - (np.eye(n) - 1 / n)
     assert np.abs(error).max() < 0.08
-    assert np.abs(counts[:, :n].mean(axis=0) - 1).max() < 0.045
+    assert stats.chisquare(counts[:, :n].sum(axis=0)).pvalue > 1e-4
 
 
 def test_counts_of_many_rows_have_the_right_tail():
@@ -74,7 +75,7 @@ def test_repeated_attempts_bias_nothing(monkeypatch):
     """With little slack, most replicates need several attempts."""
     monkeypatch.setattr(uniform, "_SLACK", 0.3)
     monkeypatch.setattr(uniform, "_rates", uniform._rates.__wrapped__)
-    counts = np.asarray(uniform_draws(64, 64, 20_000))
+    counts = np.asarray(uniform_draws(64, 64, 20_000))  # No other test compiles these sizes.
     assert (counts.sum(axis=1) == 64).all()
     assert_follows(counts[:, :20].sum(axis=1), stats.binom(64, 20 / 64))
 

@@ -128,16 +128,3 @@ def _std_error(replicates: Array, defined: Array) -> Float[Array, ""]:
     deviations = jnp.where(counted, values - ratio(values.sum(), defined), 0)
     spread = jnp.sqrt(ratio(jnp.sum(deviations**2), jnp.maximum(defined - 1, 0))) * scale
     return jnp.where(jnp.isinf(replicates).any(), jnp.inf, spread)
-
-
-def mean_and_percentiles(
-    n_resamples: int, replicates: Float[Array, "at_least_n_resamples *shape"], level: float
-) -> Float[Array, "entries 3"]:
-    """For each entry, the mean of the defined replicates and their percentile interval."""
-
-    def of_entry(x: Array) -> Array:
-        defined = jnp.sum(~jnp.isnan(x), dtype=jnp.int32)
-        ends = _quantiles(_sorted(x), defined, jnp.stack([1 - level, 1 + level]) / 2)
-        return jnp.concatenate([jnp.nanmean(x, keepdims=True), ends])
-
-    return jax.vmap(of_entry, 1)(replicates[:n_resamples].reshape(n_resamples, -1))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.resampling.bits import threefry
@@ -52,6 +51,6 @@ class Streams(NamedTuple):
             jnp.maximum(last, self.last_update),
         )
         new = jnp.where(same.any(axis=0), _NONE, other.fingerprint), *other[1:3]
-        ordered = lax.sort([jnp.concatenate(pair) for pair in zip(known, new, strict=True)])
-        fingerprint, first, last = (x[:_KEPT] for x in ordered)
+        joined = jnp.concatenate([jnp.stack(known), jnp.stack(new)], axis=1)
+        fingerprint, first, last = joined[:, jnp.argsort(joined[0])[:_KEPT]]
         return Streams(fingerprint, first, last, self.repeated | other.repeated | overlap.any())

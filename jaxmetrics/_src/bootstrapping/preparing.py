@@ -75,6 +75,11 @@ def prepare_job(
     return setting._replace(prepared=list(prepared)), joined
 
 
+def prepare_setting(design: Design, frame: Batch, families: list[list[Model]]) -> Setting:
+    """`prepare_job` without the estimates, which are half of what it takes to compile."""
+    return prepare_job(design, frame, families)[0]
+
+
 def _estimate(
     weights: Array, scorer: Scorer, inputs: Any, bound: list[Any], valid: Array
 ) -> tuple[Prepared, list[Array]]:
@@ -94,12 +99,12 @@ def _row_order(
     rankings = [x for x in inputs[0] if isinstance(x, Keys) and x.words.ndim == 3]
     order = None
     if rankings and len(inputs) == len(rankings[0].words) == 1:
-        order = sort_order(rankings[0].words[0])
+        # Padding stands last, and with the largest key a stable sort leaves it there.
+        order = sort_order(jnp.where(mask[:, None], rankings[0].words[0], ~jnp.uint32(0)))
         inputs = [[replace(x, presorted=True) if x is rankings[0] else x for x in inputs[0]]]
-    elif design.masked:
-        order = jnp.arange(len(mask), dtype=jnp.int32)
-    if order is None:
-        return None, inputs
+    if not design.masked:
+        return order, inputs
+    order = jnp.arange(len(mask), dtype=jnp.int32) if order is None else order
     counted = take(mask, order)
     so_far = jnp.cumsum(counted, dtype=jnp.int32)
     behind = so_far[-1] + jnp.arange(len(mask), dtype=jnp.int32) - so_far

@@ -1,7 +1,8 @@
 """From a call's arguments to a job: checked data, and the choice of how to resample it."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,10 +63,8 @@ def read_job(
         bucket = fine_bucket if padded else None
         read_models = []
         for name, data in models.items():
-            try:
+            with blaming(name):
                 read_models.append(read_model(metrics, data, rows.mask, bucket))
-            except ValueError as error:
-                raise error if name is None else ValueError(f"Model {name!r}: {error}") from None
         reads = [Read(1 + i, bind(sort_keys)) for i in range(len(ids))]
         needs = (tuple(range(len(ids))),)
         frame = read_batch(reads, needs, [first, *ids], rows.sample_weight, rows.mask, bucket)
@@ -105,6 +104,17 @@ def read_job(
     )
     members = [[read_models[i][1] for i in family] for family in families.values()]
     return Job(design, frame, members, [in_order.index(i) for i in range(len(models))])
+
+
+@contextlib.contextmanager
+def blaming(model: Any) -> Iterator[None]:
+    """Name the model, if it has a name, in errors about its data."""
+    try:
+        yield
+    except ValueError as error:
+        if model is None:
+            raise
+        raise ValueError(f"Model {model!r}: {error}") from None
 
 
 def _room(ids: Column | None, rows: int) -> int | None:

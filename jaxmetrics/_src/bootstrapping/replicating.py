@@ -18,7 +18,6 @@ from jaxmetrics._src.bootstrapping.preparing import Setting
 from jaxmetrics._src.bootstrapping.reading import Design
 from jaxmetrics._src.bootstrapping.scoring import Prepared, Scorer, each_model, flat
 from jaxmetrics._src.compiling import compiled, run
-from jaxmetrics._src.plan import nan_unless
 from jaxmetrics._src.resampling.bits import replicate_key
 from jaxmetrics._src.summaries.lanes import written_in_lanes
 from jaxmetrics._src.summaries.sums import Histogram
@@ -131,7 +130,8 @@ def _replicate(design: Design, setting: Setting, key: Array) -> Float[Array, "mo
 
     def score(scorer: Scorer, prepared: Prepared, valid: Array) -> Array:
         values = scorer.values(prepared, weights, drawn, replicate=True)
-        return flat(nan_unless(valid & anything, values))
+        of_output = np.repeat(np.arange(len(values)), [value.size for value in values])
+        return jnp.where((valid & anything)[of_output], flat(values), jnp.nan)
 
     families = zip(design.scorers, setting.prepared, setting.valid, strict=True)
     return jnp.concatenate(

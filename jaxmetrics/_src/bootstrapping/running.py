@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxmetrics._src.bootstrapping.functions import takes_weights
 from jaxmetrics._src.bootstrapping.preparing import prepare_job
-from jaxmetrics._src.bootstrapping.reading import RowOptions, read_job
+from jaxmetrics._src.bootstrapping.reading import RowOptions, blaming, read_job
 from jaxmetrics._src.bootstrapping.replicating import Schedule, replicates
 from jaxmetrics._src.bootstrapping.scoring import data_columns, ours_first
 from jaxmetrics._src.bootstrapping.summarising import Layout, by_metric, summarise
@@ -70,7 +70,11 @@ def resample_models(
         check_cells("The replicates", cells, "Ask for fewer resamples, values or pairs of models.")
 
     check_size(len(ordered))
-    job = read_job(ordered, {name: data_columns(ordered, x) for name, x in models.items()}, rows)
+    columns = {}
+    for name, data in models.items():
+        with blaming(name):
+            columns[name] = data_columns(ordered, data)
+    job = read_job(ordered, columns, rows)
     setting, estimates = run(prepare_job, job.design, job.frame, job.families)
     check_size(sum(x.size // len(x) for x in estimates))
     values = replicates(job.design, setting, words, schedule)

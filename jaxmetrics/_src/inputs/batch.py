@@ -166,7 +166,7 @@ def read_batch(
 
 def coarse_bucket(length: int) -> int:
     """For a single evaluation, where a compilation costs more than many padded rows."""
-    return next((size for size in (256, 2048, 16384) if length <= size), fine_bucket(length))
+    return next((size for size in (512, 4096, 16384) if length <= size), fine_bucket(length))
 
 
 def fine_bucket(length: int) -> int:

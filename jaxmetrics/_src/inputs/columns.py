@@ -86,9 +86,11 @@ def _from_host(name: str, data: Any) -> Column:
     if hasattr(data, "detach"):  # A tensor, which NumPy refuses with a gradient or in bfloat16.
         data = data.detach()
         data = data.float() if data.is_floating_point() and data.element_size() < 4 else data
+    if _lists(data, type(np.ma.masked)):  # It is a float, and would turn labels into scores.
+        data = [None if item is np.ma.masked else item for item in data]
     if _lists(data, np.ma.MaskedArray):
         data = np.ma.stack(data)
-    if np.ma.is_masked(data):
+    if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         if data.dtype.kind in "OT":
             return _from_objects(name, np.where(data.mask, np.array(None), data.data))
         return replace(_from_host(name, data.data), missing=data.mask)
@@ -99,9 +101,10 @@ def _from_host(name: str, data: Any) -> Column:
     if values.dtype.kind in "OT" or (is_text(values) and not isinstance(data, np.ndarray)):
         # NumPy would turn the NaN in ["cat", nan] into the string "nan".
         return _from_objects(name, np.asarray(data, dtype=object))
-    if values.dtype.kind == "f" and hasattr(data, "to_list") and np.isnan(values).any():
+    is_series = values.ndim == 1 and not isinstance(data, np.ndarray)
+    if is_series and values.dtype.kind == "f" and np.isnan(values).any():
         # A series turns its integers into floats to make room for NaN, and floats are scores.
-        exact = _from_objects(name, np.array(data.to_list(), dtype=object))
+        exact = _from_objects(name, np.fromiter(data, object))
         if not is_floating(exact.values):
             return exact
     if values.dtype.kind == "S":

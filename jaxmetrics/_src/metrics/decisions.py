@@ -358,7 +358,7 @@ def _row_values(truth: Array, decision: Array, *, formula: Formula, empty: float
 
 def _mean_of_defined(values: Array, weights: Array) -> Array:
     """With `zero_division=nan`, a class without a value is left out, as in scikit-learn."""
-    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights))
+    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights.astype(values.dtype)))
 
 
 def _checked(zero_division: float) -> float:

@@ -8,13 +8,12 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxmetrics._src.bootstrapping.preparing import prepare_job
+from jaxmetrics._src.bootstrapping.preparing import prepare_setting
 from jaxmetrics._src.bootstrapping.reading import RowOptions, read_job
 from jaxmetrics._src.bootstrapping.replicating import Schedule, replicates
 from jaxmetrics._src.compiling import run
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
 from jaxmetrics._src.inputs.readers import BadValueError
-from jaxmetrics._src.intervals import mean_and_percentiles
 from jaxmetrics._src.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.metric import requested_metrics
 from jaxmetrics._src.metrics.decisions import accuracy, confusion_matrix, f1, mcc, precision, recall
@@ -104,14 +103,17 @@ def bootstrap_evaluate(
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
         job = read_job(_METRICS[pred_task], {None: data}, RowOptions())
-        setting, _ = run(prepare_job, job.design, job.frame, job.families)
+        setting = run(prepare_setting, job.design, job.frame, job.families)
         values = replicates(job.design, setting, words, Schedule(total))
-        if all_results:
-            columns = np.asarray(values)[:total, 0].T.tolist()
-        else:
-            found = np.asarray(run(mean_and_percentiles, total, values, ci)).tolist()
-            columns = [dict(zip(("mean", "ci_lower", "ci_upper"), x, strict=True)) for x in found]
-    return {name: columns[place] for name, place in _PLACES[pred_task].items()}
+    table = np.asarray(values)[:total, 0]
+    columns = {name: table[:, place] for name, place in _PLACES[pred_task].items()}
+    return {name: x.tolist() if all_results else _summary(x, ci) for name, x in columns.items()}
+
+
+def _summary(values: np.ndarray, ci: float) -> dict[str, float]:
+    defined = values if np.isnan(values).all() else values[~np.isnan(values)]
+    low, high = np.quantile(defined, [(1 - ci) / 2, (1 + ci) / 2]).tolist()
+    return {"mean": float(defined.mean()), "ci_lower": low, "ci_upper": high}
 
 
 @contextlib.contextmanager

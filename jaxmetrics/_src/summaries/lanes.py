@@ -36,7 +36,7 @@ def dot(weights: Iterable[Array], shares: Iterable[Array]) -> Float[Array, "*k b
     """The sum over the lanes of weights times `staggered` shares."""
 
     def product(weight: Array, share: Array) -> Array:
-        share = share[..., : len(weight)].astype(weight.dtype)
+        share = share[..., : len(weight)]
         return jnp.broadcast_to(weight, share.shape) * share
 
     return functools.reduce(operator.add, map(product, weights, shares))

@@ -78,9 +78,9 @@ def count_pairs_in_blocks(
     blocks: Blocks, weights: Float[Array, " rows"]
 ) -> tuple[Pairs, Float[Array, ""]]:
     """`count_pairs` with its prefix sum and gathers over blocks, and the positives' weight."""
-    by_lane, halves = jnp.unstack(lanes(weights)), iter(blocks.halves)
+    by_lane, halves = jnp.unstack(lanes(weights)), iter(blocks.halves.astype(weights.dtype))
     inside = dot(by_lane[1:], (dot(by_lane[:later], halves) for later in range(1, LANES)))
-    inside, totals = written_out((inside, dot(by_lane, blocks.members)))
+    inside, totals = written_out((inside, dot(by_lane, blocks.members.astype(weights.dtype))))
     upper, upper_head, upper_tail, lower, lower_head, lower_tail = totals
 
     through = jnp.cumsum(lower)
