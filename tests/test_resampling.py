@@ -10,7 +10,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxmetrics._src.resampling import uniform
-from jaxmetrics._src.resampling.bits import below, replicate_key, threefry
+from jaxmetrics._src.resampling.bits import below, replicate_keys, threefry
 from jaxmetrics._src.resampling.keys import key_words
 from jaxmetrics._src.resampling.multinomial import binomial, cell_counts
 
@@ -20,7 +20,7 @@ KEY = jnp.array([7, 11], jnp.uint32)
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def uniform_draws(n, length, replicates):
     def draw(number):
-        return uniform.uniform_counts(replicate_key(KEY, number), n, length)
+        return uniform.uniform_counts(replicate_keys(KEY, number), n, length)
 
     return jax.vmap(draw)(jnp.arange(replicates))
 
@@ -108,7 +108,7 @@ def test_binomial(trials, hits, misses):
 
 def test_cell_counts_are_multinomial_in_each_stratum():
     sizes = np.array([[500, 0, 3, 1497], [0, 0, 0, 0], [0, 40, 0, 0], [9, 20, 1, 0]], np.int32)
-    draw = jax.vmap(lambda number: cell_counts(replicate_key(KEY, number), jnp.array(sizes)))
+    draw = jax.vmap(lambda number: cell_counts(replicate_keys(KEY, number), jnp.array(sizes)))
     counts = np.asarray(jax.jit(draw)(jnp.arange(20_000)))
     assert (counts.sum(axis=2) == sizes.sum(axis=1)).all()
     assert not counts[:, sizes == 0].any()

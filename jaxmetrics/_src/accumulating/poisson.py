@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmetrics._src.accumulating.buffer import ranks_among
 from jaxmetrics._src.backends import written_out
-from jaxmetrics._src.resampling.bits import threefry
+from jaxmetrics._src.resampling.bits import derived_key, threefry
 
 # The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
 _CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])
@@ -30,7 +30,7 @@ def tickets(
     stream: UInt32[Array, " 2"], update: UInt32[Array, ""], mask: Bool[Array, " rows"]
 ) -> UInt32[Array, "rows 2"]:
     """They go by a row's place among the unmasked ones, so that padding changes no draw."""
-    return jnp.stack(threefry(stream, update, ranks_among(mask)), axis=1)
+    return derived_key(stream, update, ranks_among(mask))
 
 
 def poisson_counts(

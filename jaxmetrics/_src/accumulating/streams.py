@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
-from jaxmetrics._src.resampling.bits import threefry
+from jaxmetrics._src.resampling.bits import derived_key
 
 _KEPT = 64
 _NONE = np.uint32(2**32 - 1)
@@ -19,7 +19,7 @@ _NONE = np.uint32(2**32 - 1)
 
 def stream_of(key: UInt32[Array, " 2"], device: Int[Array, ""] | int) -> UInt32[Array, " 2"]:
     # The constant keeps it apart from the keys that `jax.random.split` makes of the same key.
-    return jnp.stack(threefry(key, np.uint32(0xACC00001), device))
+    return derived_key(key, np.uint32(0xACC00001), device)
 
 
 class Streams(NamedTuple):

@@ -18,7 +18,7 @@ from jaxmetrics._src.bootstrapping.preparing import Setting
 from jaxmetrics._src.bootstrapping.reading import Design
 from jaxmetrics._src.bootstrapping.scoring import Prepared, Scorer, each_model, flat
 from jaxmetrics._src.compiling import compiled, run
-from jaxmetrics._src.resampling.bits import replicate_key
+from jaxmetrics._src.resampling.bits import replicate_keys
 from jaxmetrics._src.summaries.lanes import written_in_lanes
 from jaxmetrics._src.summaries.sums import Histogram
 from jaxmetrics._src.types import AnyArray
@@ -97,10 +97,7 @@ def _chunks(
         mine = chunks if mesh is None else chunks // mesh.size
         first += 0 if mesh is None else lax.axis_index(mesh.axis_names) * mine * batch
         numbers = first + jnp.arange(mine * batch, dtype=jnp.int32).reshape(mine, batch)
-        # Outside the loop, or every use of a key would work it out again.
-        keys = backends.written_out(
-            jax.vmap(jax.vmap(replicate_key, (None, 0)), (None, 0))(key, numbers)
-        )
+        keys = replicate_keys(key, numbers)
         values = lax.map(jax.vmap(functools.partial(_replicate, design, setting)), keys)
         values = values.reshape(mine * batch, *values.shape[2:])
         return values if mesh is None else lax.all_gather(values, mesh.axis_names, tiled=True)

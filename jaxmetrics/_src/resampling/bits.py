@@ -7,6 +7,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, UInt32
 
+from jaxmetrics._src.backends import written_out
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 # `jax.random.split` and `fold_in` count from 0 in this word, so their keys are never ours.
@@ -37,8 +39,17 @@ def _cipher(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
     return x, y
 
 
-def replicate_key(key: UInt32[Array, " 2"], number: Int[Array, ""]) -> UInt32[Array, " 2"]:
-    return jnp.stack(threefry(key, _REPLICATES, number))
+def derived_key(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> Array:
+    """A key for each pair of counters, along the last axis.
+
+    It is written out, since LLVM in JAX 0.10 never finishes compiling a loop that is fused with a
+    cipher of constant inputs.
+    """
+    return written_out(jnp.stack(threefry(key, first, second), axis=-1))
+
+
+def replicate_keys(key: UInt32[Array, " 2"], numbers: Int[Array, "*n"]) -> UInt32[Array, "*n 2"]:
+    return derived_key(key, _REPLICATES, numbers)
 
 
 def below(words: tuple[Array, Array], span: Int[Array, "*n"]) -> Int[Array, "*n"]:

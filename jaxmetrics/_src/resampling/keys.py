@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from jaxmetrics._src.resampling.bits import threefry
+from jaxmetrics._src.resampling.bits import derived_key
 from jaxmetrics._src.types import AnyArray, Key
 
 
@@ -37,4 +37,4 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
 def _two_words(words: UInt32[Array, " words"]) -> UInt32[Array, " 2"]:
     """Other generators' keys are hashed, since under `vmap` some draw from the first key only."""
     first, *rest = jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2)
-    return functools.reduce(lambda key, pair: jnp.stack(threefry(key, *pair)), rest, first)
+    return functools.reduce(lambda key, pair: derived_key(key, *pair), rest, first)
