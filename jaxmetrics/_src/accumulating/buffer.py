@@ -43,12 +43,12 @@ class Buffer(NamedTuple):
         rows = self.append(other.rows, other._taken).rows
         return Buffer(self._add(self.filled, other.filled), rows)
 
-    def all_reduce(self, axes: tuple[Hashable, ...]) -> "Buffer":
+    def all_reduce(self, axes: tuple[Hashable, ...], filled: Int[Array, " devices"]) -> "Buffer":
         """Each device puts its rows after those of the devices before it, and zeros elsewhere.
 
         Their sum takes the memory of one buffer, where gathering would take one for each device.
         """
-        ends = lax.associative_scan(self._add, lax.all_gather(self.filled, axes, to="invarying"))
+        ends = lax.associative_scan(self._add, filled)
         start = jnp.pad(ends, (1, 0))[lax.axis_index(axes)]
         placed = Buffer(start, jax.tree.map(jnp.zeros_like, self.rows)).merge(self)
         return Buffer(ends[-1], lax.psum(placed.rows, axes))

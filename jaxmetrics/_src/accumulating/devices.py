@@ -70,25 +70,30 @@ def merge_on_devices(spec: Spec, first: State, second: State) -> State:
 
 def all_reduce(spec: Spec, state: State) -> State:
     state = without_copies(spec.axes, state)
+    everyone, filled = lax.all_gather(
+        (state._replace(buffer=None), state.buffer and state.buffer.filled),
+        spec.axes,
+        # JAX 0.10 refuses "invarying" under vmap, where no type tells the two apart.
+        to="invarying" if _varies_over(lax.axis_index(spec.axes)) else "varying",
+    )
     # Every device merges the same states in the same order, and so gets the same bits.
-    everyone = lax.all_gather(state._replace(buffer=None), spec.axes, to="invarying")
     first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
     total, _ = lax.scan(lambda total, other: (merge(spec, total, other), None), first, rest)
     return total._replace(
         has_reduced_rows=total.has_local_rows,
         has_local_rows=jnp.zeros((), bool),
-        buffer=state.buffer and state.buffer.all_reduce(spec.axes),
+        buffer=state.buffer and state.buffer.all_reduce(spec.axes, filled),
     )
 
 
 def _replicated_over(axes: Axes, tree: Any) -> Axes:
     """The axes over which the types prove `tree` equal. Only `shard_map` keeps such types."""
+    varies = frozenset().union(*map(_varies_over, jax.tree.leaves(tree)))
+    return tuple(axis for axis in axes if axis in _varies_over(lax.axis_index(axes)) - varies)
 
-    def varies_over(x: Array) -> frozenset[Hashable]:
-        return jax.typeof(x).mat.varying
 
-    varies = frozenset().union(*map(varies_over, jax.tree.leaves(tree)))
-    return tuple(axis for axis in axes if axis in varies_over(lax.axis_index(axes)) - varies)
+def _varies_over(x: Array) -> frozenset[Hashable]:
+    return jax.typeof(x).mat.varying
 
 
 def _emptied(spare: Bool[Array, ""], state: State) -> State:

@@ -58,7 +58,7 @@ class OwnFunction:
         else:
             rows = data if drawn is None else [take(x, drawn) for x in data]
             value = function(*args, *rows, **options)
-        if not isinstance(value, jax.typing.ArrayLike) or jnp.iscomplexobj(value):
+        if not (_is_array(value) or np.isscalar(value)) or jnp.iscomplexobj(value):
             raise ValueError(
                 f"{getattr(function, '__name__', function)} returned a {type(value).__name__}, "
                 "but a metric must return one real array. Stack the values, or list the metrics."

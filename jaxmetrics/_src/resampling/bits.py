@@ -60,5 +60,13 @@ def below(words: tuple[Array, Array], span: Int[Array, "*n"]) -> Int[Array, "*n"
     high, low = words
     span = span.astype(jnp.uint32)
     middle = high * span
-    carry = middle + lax.mulhi(low, span) < middle
-    return (lax.mulhi(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
+    carry = middle + _high_word(low, span) < middle
+    return (_high_word(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """Of the 64-bit product. `lax.mulhi` does not compile on a mesh in JAX 0.10."""
+    (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
