@@ -13,9 +13,15 @@ def over_tasks(tasks):
     return pytest.mark.parametrize("task", tasks, ids=[task.name for task in tasks])
 
 
-def sampled(*names):
-    """The default options of the named tasks, or everything in the long profile."""
-    return over_tasks(TASKS.values() if LONG else (TASKS[name].core() for name in names))
+def sampled(*tasks):
+    """These tasks, of which a name stands for the default options. The long profile takes all."""
+    chosen = (TASKS[task].core() if isinstance(task, str) else task for task in tasks)
+    return over_tasks(TASKS.values() if LONG else chosen)
+
+
+def only(name, *metrics):
+    """A task with every option of a few metrics."""
+    return TASKS[name].where(lambda case: case.metric in metrics)
 
 
 every_task = over_tasks(

@@ -1,7 +1,8 @@
 """An epoch that is saved halfway, for the tests of the stored format.
 
-`python -m tests.checkpointing save DIRECTORY` writes a checkpoint, and `finish DIRECTORY` prints
-what it comes to. A new format version adds one to `tests/checkpoints`; the old ones stay.
+`python -m tests.checkpointing save DIRECTORY` writes a checkpoint. A new format version adds one to
+`tests/checkpoints`, without its `commit_success.txt`, which holds a path. The old ones stay.
+`finish DIRECTORY` prints what a checkpoint of the regression epoch alone comes to.
 """
 
 import json
@@ -41,10 +42,11 @@ EPOCHS = {
 }
 
 
-def created():
+def created(names=EPOCHS):
     return {
         name: jm.Accumulator.create(metrics, *data, **options)
         for name, (metrics, data, options) in EPOCHS.items()
+        if name in names
     }
 
 
@@ -86,4 +88,4 @@ if __name__ == "__main__":
     if action == "save":
         save(directory, halfway())
     else:
-        print(json.dumps(finished(restored(directory, created()))))
+        print(json.dumps(finished(restored(directory, created(["regression"])))))

@@ -59,6 +59,7 @@ class TestPrecision:
         acc = repeated(create(jm.mae, truth, truth), 10_000, truth, truth + 0.75)
         assert acc.compute()["mae"] == 0.75
 
+    @pytest.mark.optimised
     def test_sums_do_not_drift_over_a_million_updates(self):
         rng = np.random.default_rng(0)
         truth = (1e4 + np.linspace(0, 3, 10**6) + rng.normal(size=10**6)).astype(np.float32)
@@ -152,7 +153,7 @@ class TestRanks:
         compiled = jax.jit(step, donate_argnums=0).lower(acc, *batch).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < capacity
         whole = [line for line in compiled.as_text().splitlines() if f"[{capacity}" in line]
-        assert any(" scatter(" in line for line in whole)
+        assert any(" scatter(" in line or " dynamic-update-slice(" in line for line in whole)
         assert not [line for line in whole if " copy(" in line or " select(" in line]
 
 

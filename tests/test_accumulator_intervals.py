@@ -10,7 +10,7 @@ import jaxmetrics as jm
 from jaxmetrics._src.accumulating import poisson
 from jaxmetrics._src.accumulating.streams import stream_of
 from tests.accumulating import stored
-from tests.catalogue import TASKS
+from tests.breadth import only, sampled
 
 create = jm.Accumulator.create
 X = np.random.default_rng(0).normal(size=60)
@@ -46,10 +46,10 @@ def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys
     assert abs(np.corrcoef(counts[1:].ravel(), counts[:-1].ravel())[0, 1]) < 0.005
 
 
-@pytest.mark.parametrize("name", ["binary", "multiclass", "multioutput", "values"])
-def test_each_replicate_is_the_metric_under_the_same_counts(name, monkeypatch):
+@sampled("binary", only("multiclass", jm.mcc), only("regression", jm.mae, jm.r2, jm.spearman))
+def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
     monkeypatch.setattr(poisson, "_CELLS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
-    task = TASKS[name].core()
+    task = task.core()
     data = task.data(100)
     weights = np.random.default_rng(0).integers(1, 5, 100) / 2
     first, second = (

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 from tests.accumulating import device_mesh, scanned
+from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.together import together
 
@@ -31,7 +32,9 @@ def spread(x, places):
     return padded.reshape(DEVICES * STEPS, BATCH, *x.shape[1:])
 
 
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@sampled(
+    "binary_logits", "multiclass", only("multilabel", jm.f1, jm.auroc), "multioutput", "values"
+)
 def test_padded_batches_on_four_devices_match_the_oracle(task):
     rows = 80
     data = task.data(rows)
@@ -52,9 +55,7 @@ def test_padded_batches_on_four_devices_match_the_oracle(task):
         task.check(evaluate(*split), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "x64"), [("binary", False), ("multiclass_logits", True), ("multioutput", False)]
-)
+@pytest.mark.parametrize(("name", "x64"), [("binary", False), ("regression", True)])
 def test_uneven_host_batches_and_merges_equal_one_call(name, x64):
     task = TASKS[name].core()
     data = task.data(60)

@@ -11,6 +11,7 @@ from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics._src.intervals import interval
+from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
 
@@ -22,11 +23,9 @@ def check_replicates(task, result, data, weights):
         task.check(replicate, task.expected(*data, sample_weight=row_weights))
 
 
-@pytest.mark.parametrize(
-    "name", ["binary", "multiclass", "multilabel", "regression", "multioutput", "value_columns"]
-)
-def test_replicates_are_the_oracle_on_the_same_resample(name):
-    task, rng = TASKS[name], np.random.default_rng(1)
+@sampled("binary", "multiclass", only("multilabel", jm.f1, jm.auroc), "multioutput", "values")
+def test_replicates_are_the_oracle_on_the_same_resample(task):
+    rng = np.random.default_rng(1)
     data = task.data(60)
     rows = {"sample_weight": rng.integers(0, 4, 60), "mask": rng.random(60) < 0.8}
     metrics = task.functions() | {"weights": counts}
@@ -46,6 +45,7 @@ def test_counts_drawn_in_sorted_order_give_the_oracle_s_values(name, by):
 
 
 @pytest.mark.parametrize("stratified", [False, True])
+@pytest.mark.optimised
 def test_counts_drawn_by_cells_give_the_oracle_s_values(stratified):
     task = TASKS["binary_labels"].core()
     y, decided = task.data(5000)

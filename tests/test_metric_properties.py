@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import jaxmetrics as jm
-from tests.breadth import every_task
+from tests.breadth import LONG, every_task
 from tests.catalogue import TASKS
 from tests.together import together
 
@@ -49,6 +49,7 @@ def test_matches_the_oracle(task, drawing):
 def test_a_mask_is_deletion(task, drawing):
     data, weights = drawing.draw(rows_of(task))
     mask = drawing.draw(arrays(bool, len(weights)))
+    mask[0] |= not LONG  # Data with no rows at all needs a program of its own.
     spoiled = [x.copy() for x in (*data, weights)]
     for x in spoiled:
         x[~mask] = np.nan if x.dtype.kind == "f" else -100
