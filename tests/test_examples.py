@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,11 +12,14 @@ pytestmark = pytest.mark.examples
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.py"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGE_BREAK = "\f"
 
 
-def blocks(page, language):
-    found = re.findall(rf"^( *)```{language}\n(.*?)^\1```", page.read_text("utf-8"), re.M | re.S)
-    return [textwrap.dedent(code) for _, code in found]
+def examples(page):
+    """Each `python` block, with the `text` block that follows it, if one does."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
 
 
 def run(script, directory):
@@ -32,24 +34,13 @@ def run(script, directory):
     return process.stdout
 
 
-def run_page(page, directory):
-    script = directory / "page.py"
-    script.write_text("\n".join(blocks(page, "python")), "utf-8")
-    return run(script, directory)
-
-
-def test_readme_prints_the_output_that_it_shows(tmp_path):
-    readme = ROOT / "README.md"
-    assert run_page(readme, tmp_path) == "".join(blocks(readme, "text"))
-
-
-@pytest.mark.parametrize(
-    "page",
-    [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page, "python")],
-    ids=lambda page: page.name,
-)
-def test_page_runs(page, tmp_path):
-    run_page(page, tmp_path)
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+def test_page_prints_the_output_that_it_shows(page, tmp_path):
+    code, shown = zip(*examples(page), strict=True)
+    script = tmp_path / "page.py"
+    script.write_text(f"print(end={PAGE_BREAK!r})\n".join(code), "utf-8")
+    for printed, expected in zip(run(script, tmp_path).split(PAGE_BREAK), shown, strict=True):
+        assert printed == expected or not expected
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
