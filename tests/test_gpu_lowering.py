@@ -79,3 +79,11 @@ def test_memory_does_not_grow_with_replicates_or_classes_squared():
     labels = jax.ShapeDtypeStruct((50_000,), jnp.int32)
     metrics = [functools.partial(f, num_classes=1000) for f in (jm.accuracy, jm.f1, jm.mcc)]
     assert temporary_bytes(metrics, [labels, labels], 10_000) < 32 * 2**20
+
+
+def test_a_vast_batch_is_cut_to_what_fits_in_memory():
+    scores = jax.ShapeDtypeStruct((100_000,), jnp.float32)
+    call = jax.jit(lambda x: jm.bootstrap(0, jm.mean, x, n_resamples=10**6, batch=10**6))
+    a_count_for_each_row_and_replicate = 4 * 100_000 * 10**6
+    held = call.lower(scores).compile().memory_analysis().temp_size_in_bytes
+    assert held < a_count_for_each_row_and_replicate / 10

@@ -36,6 +36,7 @@ def vast(*shape):
         (partial(jm.binned_auroc, [0], vast(1, 10**5)), "bins would hold.*Use auroc"),
         (partial(jm.calibration_error, [0], [0.5], n_bins=10**9), "n_bins must be"),
         (partial(jm.auroc, vast(2**20), vast(2**20, 2**11), average="micro"), "micro"),
+        (partial(jm.top_k_mean_curve, vast(2**20, 2**20)), "size of labels"),
     ],
 )
 def test_sizes_past_the_limits_are_refused(call, message):

@@ -173,6 +173,7 @@ def _raveled(column: Column) -> Column:
     values = column.values
     if values.ndim == 1:
         return column
+    check_count(f"The size of {column.name}", values.size, least=0, most=MAX_ROWS)
     # Through `run`, since a reshape of a sharded batch has no Explicit sharding rule.
     values = values.ravel() if column.on_host else run(_ravel, None, values)
     missing = None if column.missing is None else column.missing.ravel()

@@ -69,7 +69,7 @@ def _divided(
     work = len(setting.weights) + _histogram_cells(design)
     held = max(work, *(sum(x.size // len(x) for x in jax.tree.leaves(p)) for p in setting.prepared))
     models = sum(map(len, setting.valid))
-    batch = schedule.batch or max(1, min(budget.chunk // work, budget.memory // held))
+    batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
 
     threads = 1
     # Programs that span devices must start in the same order on all of them.
