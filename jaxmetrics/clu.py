@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
 
 from jaxmetrics._src.accumulating.accumulator import Accumulator
 from jaxmetrics._src.accumulating.outputs import Outputs, as_requested, checked_argnames
@@ -77,9 +78,11 @@ class Metric(clu_metrics.Metric):
         return cls(cls._empty.reset())  # New arrays, since the caller may donate them.
 
     @classmethod
-    def from_model_output(cls, **outputs: Any) -> Self:
-        """The metric of one batch."""
-        return cls(Outputs.pick(cls._argnames, outputs))
+    def from_model_output(cls, *data: Any, **outputs: Any) -> Self:
+        """The metric of one batch. CLU's `from_output` and `from_fun` pass its data by position."""
+        batch = Outputs.pick(cls._argnames, outputs | dict(zip(cls._argnames, data, strict=False)))
+        # The rows are read later, and by then the caller may have refilled a NumPy buffer.
+        return cls(jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch))
 
     @property
     def accumulator(self) -> Accumulator:

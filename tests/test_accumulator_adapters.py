@@ -101,3 +101,16 @@ def test_clu_gathers_from_four_devices(collection):
     gather = partial(collection.gather_from_model_output, axis_name="devices")
     gathered = jax.pmap(lambda batch: gather(**batch), "devices")(STACKED)
     assert_close(jax.device_get(gathered).unreplicate().compute()["scores"], EXPECTED)
+
+
+def test_clu_from_output():
+    metric = jaxmetrics.clu.Metric.of(jm.mean, LOSS).from_output("loss")
+    batch = clu_metrics.Collection.create(it=metric).single_from_model_output(loss=LOSS, mask=MASK)
+    assert float(batch.compute()["it"]) == pytest.approx(LOSS[MASK].mean())
+
+
+def test_clu_batch_outlives_a_refilled_buffer():
+    metric, buffer = jaxmetrics.clu.Metric.of(jm.mean, LOSS), np.ones(4)
+    first = metric.from_model_output(values=buffer)
+    buffer[:] = 3
+    assert first.merge(metric.from_model_output(values=buffer)).compute() == 2

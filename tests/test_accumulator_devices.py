@@ -109,9 +109,16 @@ def test_pmap_keeps_an_accumulator_on_each_device_between_steps():
     empty = jax.pmap(lambda _: create(), "data")(np.arange(4))
     early = reduce(update(update(empty, *shards[0]), *shards[1]))
     assert_close(compute(reduce(update(early, *shards[2]))), EXPECTED)
-    # Shared and own rows in one sum cannot be counted once, so that is loud.
-    mixed = reduce(merge(early, update(empty, *shards[2])))
-    assert np.isnan(compute(mixed)["r2"]).all()
+    late = update(empty, *shards[2])
+    assert_close(compute(reduce(merge(early, late))), EXPECTED)
+    assert_close(compute(merge(early, reduce(late))), EXPECTED)
+
+
+def test_rows_added_outside_are_not_counted_on_every_device():
+    acc = jm.Accumulator.create(jm.mean, 0.0, axis_name="data").update(np.zeros(8))
+    step = jax.pmap(lambda *x: update_and_reduce(*x).compute()["mean"], "data", in_axes=(None, 0))
+    # Unlike shard_map, pmap does not tell that the devices hold copies.
+    assert np.isnan(step(acc, np.ones((4, 2)))).all()
 
 
 def test_vmap_serves_as_an_axis():

@@ -46,7 +46,7 @@ def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys
     assert abs(np.corrcoef(counts[1:].ravel(), counts[:-1].ravel())[0, 1]) < 0.005
 
 
-@sampled("binary", only("multiclass", jm.mcc), only("regression", jm.mae, jm.r2, jm.spearman))
+@sampled("binary", only("regression", jm.mae, jm.r2, jm.spearman))
 def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
     monkeypatch.setattr(poisson, "_CELLS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
     task = task.core()

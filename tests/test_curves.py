@@ -217,3 +217,8 @@ GRID = np.ones((2, 2))
 def test_bad_host_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_positions_keep_every_digit():
+    nanoseconds = 1_700_000_000_123_456_789 + np.array([0, 4000])
+    assert jm.trapezoid_auc([1, 1], x=nanoseconds) == 4000

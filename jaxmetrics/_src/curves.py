@@ -14,9 +14,9 @@ from jaxmetrics._src.compiling import Bound, bind, run
 from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, namespace
 from jaxmetrics._src.inputs.readers import Checks, Read
-from jaxmetrics._src.inputs.values import real_values
+from jaxmetrics._src.inputs.values import all_digits, real_values
 from jaxmetrics._src.limits import MAX_ROWS, check_count, check_number
-from jaxmetrics._src.numerics import Pair, ratio
+from jaxmetrics._src.numerics import ratio
 from jaxmetrics._src.plan import nan_unless
 from jaxmetrics._src.top_k import running_top_k_mean
 from jaxmetrics._src.types import AnyArray
@@ -200,16 +200,16 @@ def _extended_reals(x: AnyArray, checks: Checks) -> AnyArray:
 
 def _widths(x: AnyArray, checks: Checks) -> AnyArray:
     """The distance from each point to the one before."""
-    xp, position = namespace(x), real_values(x, checks)
-    steps = position.minus(Pair(*(xp.concatenate([part[:1], part[:-1]]) for part in position)))
-    steps = steps.ravel()
+    xp, position = namespace(x), all_digits(x, checks)
+    before = jax.tree.map(lambda part: xp.concatenate([part[:1], part[:-1]]), position)
+    steps = position.minus(before).ravel()
     turned = (xp.cumsum(steps > 0) > 0) & (xp.cumsum(steps < 0) > 0)
     checks.reject(turned, "a change of direction", "Sort the points by x.")
     return abs(steps)
 
 
 def _beside(x: AnyArray, checks: Checks, reference: Any) -> tuple[AnyArray, AnyArray]:
-    """`x` widened, and `reference` rounded to its precision, so that float32(0.7) meets 0.7."""
+    """`x` widened, and `reference` rounded to float32 if `x` fits it, so that 0.7 meets 0.7."""
     xp, wide = namespace(x), checks.numbers(x)
     narrow = is_floating(x) and x.dtype.itemsize <= 4
     reference = xp.asarray(reference).astype(np.float32 if narrow else wide.dtype)

@@ -181,10 +181,10 @@ class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
         self._items = dict(items)
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
-    def _flatten(self) -> tuple[tuple[Any, ...], Any]:
-        return tuple(self.values()), tuple(self)
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+        return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
 
     @classmethod
     def _unflatten(cls, names: Any, values: Any) -> Self:

@@ -63,9 +63,16 @@ def without_copies(axes: Axes, state: State) -> State:
 
 def merge_on_devices(spec: Spec, first: State, second: State) -> State:
     axes = spec.axes
-    if is_mapped(axes) and _replicated_over(axes, first) != _replicated_over(axes, second):
-        first, second = without_copies(axes, first), without_copies(axes, second)
-    return merge(spec, first, second)
+    states = first, second
+    if not is_mapped(axes):
+        return merge(spec, *states)
+    apart = without_copies(axes, first), without_copies(axes, second)
+    if _replicated_over(axes, first) != _replicated_over(axes, second):
+        states = apart
+    elif not _replicated_over(axes, states):
+        local = first.has_local_rows | second.has_local_rows
+        states = jax.tree.map(lambda *either: jnp.where(local, *either), apart, states)
+    return merge(spec, *states)
 
 
 def all_reduce(spec: Spec, state: State) -> State:

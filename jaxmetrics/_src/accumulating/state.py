@@ -33,8 +33,10 @@ class State(NamedTuple):
     signature: UInt32[Array, " 2"]
     invalid: Bool[Array, " metrics"]  # The metric met a bad value.
     negative_label: Int[Array, " metrics"]  # The one that a binary task has used so far.
+    # Rows that this device alone has, and rows from `all_reduce`, which every device has. Both
+    # are set where it is not known which rows are which.
     has_local_rows: Bool[Array, ""]
-    has_reduced_rows: Bool[Array, ""]  # They came from `all_reduce`, so every device has them.
+    has_reduced_rows: Bool[Array, ""]
     sums: dict[str, Any]
     buffer: Buffer | None = None
     bootstrap: Bootstrap | None = None

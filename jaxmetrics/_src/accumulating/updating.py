@@ -85,8 +85,11 @@ def update(spec: Spec, state: State, batch: Batch) -> State:
         if bootstrap and spec.n_resamples:
             added = _summarise_replicates(layout, part, drawn, spec.n_resamples, cells(sums))
             bootstrap = bootstrap._replace(sums=merge_replicate_sums(layout, bootstrap.sums, added))
+    # Rows added outside the axis may later be copied to every device, or be given to just one.
+    outside = bool(spec.axes) and not devices.is_mapped(spec.axes)
     return state._replace(
         has_local_rows=state.has_local_rows | any_rows,
+        has_reduced_rows=state.has_reduced_rows | (any_rows & outside),
         sums=sums,
         buffer=buffer and buffer.append(_kept(layout, rows, tickets), rows.mask),
         bootstrap=bootstrap,
