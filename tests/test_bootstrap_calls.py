@@ -124,6 +124,35 @@ def test_a_second_call_compiles_nothing():
     assert not second
 
 
+def test_a_function_sees_the_values_that_it_reads_now():
+    def shifted_mean(x):
+        return x.mean() + number + (jnp.zeros(2) + host).sum() + device.sum()
+
+    def shift():
+        return round(float(bootstrap(0, shifted_mean, SCORE).estimate - SCORE.mean()), 3)
+
+    number, host, device = 0.0, np.zeros(2), jnp.zeros(2)
+    assert shift() == 0
+    number = 1.0
+    assert shift() == 1
+    host = np.ones(2)
+    assert shift() == 3
+    device = jnp.ones(2)
+    assert shift() == 5
+    with compilations() as again:
+        shift()
+    assert not again
+
+
+def test_a_function_is_not_given_zeros_for_masked_rows():
+    def relative(y, guess, sample_weight):
+        return jnp.average(guess / y, weights=sample_weight)
+
+    y, guess = np.array([[5, 1, 2, 4, 8], [5, 2, 2, 3, 7]], float)
+    masked = bootstrap(0, relative, y, guess, mask=y != 5)
+    assert_same(masked, bootstrap(0, relative, y[1:], guess[1:]))
+
+
 def test_an_unhashable_function_is_never_stale():
     @dataclasses.dataclass
     class Scaled:
@@ -187,6 +216,8 @@ def test_threads_agree_and_leave_x64_alone(plain):
         (jnp.vdot, {"sample_weight": Y}, "drawn rows.*sample_weight="),
         (jnp.vdot, {"method": "bca"}, "drawn rows.*bca"),
         (lambda y, score: (y.mean(), score.mean()), {}, "one real array"),
+        (lambda y, score: np.median(score), {}, "cannot run under jax.jit"),
+        (lambda y, score: score[y > 0].mean(), {}, "cannot run under jax.jit"),
         (counts, {"n_resamples": 10**7}, "replicates would hold"),
     ],
 )

@@ -135,6 +135,22 @@ def test_zero_weight_on_a_huge_fill_value():
     assert list(values.values()) == approx([1e-12, 1 - 4 / 8.75, 0.902244], rel=2e-6, abs=0)
 
 
+def test_a_trimmed_outlier_stays_out_under_rounded_weights():
+    assert jm.interquartile_mean([1, 2, 3, 1e12], sample_weight=[0.1] * 4) == approx(2.5)
+
+
+def test_trimmed_rows_have_influence_when_a_quartile_falls_between_rows():
+    slopes = jm.influence(jm.interquartile_mean, [1.0, 2, 3, 4, 5, 6, 7, 100])
+    np.testing.assert_allclose(slopes, (np.array([3, 3, 3, 4, 5, 6, 6, 6]) - 4.5) / 4, atol=1e-6)
+
+
+@pytest.mark.parametrize("metric", [jm.r2, jm.pearson])
+def test_vanishing_weights_give_no_plausible_number(metric):
+    data = 1 + 1e-5 * np.array([[1, 2, 3, 5], [1.5, 2, 3, 4.5]])
+    assert metric(*data, sample_weight=[1e-15] * 4) == approx(float(metric(*data)))
+    assert np.isnan(metric(*data, sample_weight=[1e-28] * 4))
+
+
 def test_classes_that_never_occur():
     assert jm.f1([0, 0, 1, 3, 3], [0, 1, 1, 3, 3], num_classes=5) == close(7 / 9)
 

@@ -110,6 +110,12 @@ def test_a_missing_label_is_an_error_unless_masked(labels, positive):
     assert jm.accuracy(labels, labels, pos_label=positive, mask=[True, False, True]) == 1
 
 
+@pytest.mark.parametrize("frame", [pl.DataFrame, lambda x: pd.DataFrame(x, dtype="Int64")])
+def test_a_frame_of_labels_with_a_gap_is_not_read_as_scores(frame):
+    predicted = frame({"a": [0, 1, None, 1]})
+    assert jm.accuracy([0, 1, 0, 1], predicted, pos_label=0, mask=[1, 1, 0, 1]) == 1
+
+
 def test_a_masked_array_is_never_read_without_its_mask():
     holed = np.ma.array(WEIGHTS, mask=~MASK)
     for name, call in {

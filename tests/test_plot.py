@@ -46,6 +46,10 @@ def test_a_forest_of_scores_runs_from_the_top_in_the_callers_order():
     assert {"auroc with 95% BCa interval", "12 of 1,000 undefined"} <= drawn_text(ax)
 
 
+def test_results_in_a_dict_keep_their_names():
+    assert "val: old.auroc" in ticks(plot.forest({"val": comparison().scores}))
+
+
 def test_a_forest_of_differences_shows_zero_and_the_adjusted_p_values():
     ax = plot.forest(comparison().differences, "auroc")
     assert ax.get_xlim()[0] < 0

@@ -71,6 +71,8 @@ def test_drawn_rows_stay_in_their_stratum():
         lambda ids: pd.Series(ids.astype(str), dtype="category"),
         lambda ids: ids / 7,
         lambda ids: ids * 2**40,
+        lambda ids: [2**63 + i if i % 2 else -i for i in ids.tolist()],
+        lambda ids: [(i, "a") if i % 2 else i for i in ids.tolist()],
         lambda ids: np.datetime64("2020-01-01") + ids,
         lambda ids: [datetime.date(2000 + i, 1, 1) for i in ids],
         lambda ids: pd.Series([(i % 20, i // 20) for i in ids]),

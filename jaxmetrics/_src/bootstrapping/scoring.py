@@ -13,7 +13,7 @@ from jaxmetrics._src.bootstrapping.functions import OwnFunction, as_given
 from jaxmetrics._src.compiling import bind
 from jaxmetrics._src.inputs.batch import Batch, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column
-from jaxmetrics._src.inputs.readers import Read
+from jaxmetrics._src.inputs.readers import Read, along_rows
 from jaxmetrics._src.metric import Requested
 from jaxmetrics._src.plan import Plan, with_ranks_for_keys
 from jaxmetrics._src.types import Data, PerRow
@@ -43,9 +43,13 @@ class Scorer:
     def prepare(
         self, inputs: Sequence[Any], bound: list[Any], weights: Float[Array, " rows"]
     ) -> Prepared:
-        return Prepared(
-            self.plan.prepare(inputs, weights), tuple(inputs[len(self.levels) :]), bound
+        # Rows that do not count copy one that does: a function may divide by a masked row's zero.
+        counts = weights > 0
+        data = tuple(
+            jnp.where(along_rows(counts, x), x, x[jnp.argmax(counts)][None])
+            for x in inputs[len(self.levels) :]
         )
+        return Prepared(self.plan.prepare(inputs, weights), data, bound)
 
     def values(
         self,
@@ -83,14 +87,15 @@ def read_model(
     padded_length: Callable[[int], int] | None,
 ) -> tuple[Scorer, Model]:
     ours = [m for m in metrics.values() if m.is_ours]
-    own = [OwnFunction.of(m) for m in metrics.values() if not m.is_ours]
+    own = [m for m in metrics.values() if not m.is_ours]
     squeezed = [column.squeezed() for column in data] if ours else []
     plan, reads = Plan.of([m.recipe(squeezed) for m in ours])
-    scorer = Scorer(plan, tuple(f for f, _ in own), tuple(read.levels for read in reads))
     as_they_are = [Read(len(squeezed) + i, bind(as_given)) for i in range(len(data)) if own]
     needs = plan.needs + (tuple(range(len(reads), len(reads) + len(as_they_are))),) * len(own)
     batch = read_batch(reads + as_they_are, needs, [*squeezed, *data], None, mask, padded_length)
-    return scorer, Model(with_ranks_for_keys(batch), [arrays for _, arrays in own])
+    functions = [OwnFunction.of(m, [x.values for x in data], batch.length) for m in own]
+    scorer = Scorer(plan, tuple(f for f, _ in functions), tuple(read.levels for read in reads))
+    return scorer, Model(with_ranks_for_keys(batch), [arrays for _, arrays in functions])
 
 
 def flat(values: Sequence[Array]) -> Float[Array, " outputs"]:

@@ -93,7 +93,7 @@ def _from_host(name: str, data: Any) -> Column:
     if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         if data.dtype.kind in "OT":
             return _from_objects(name, np.where(data.mask, np.array(None), data.data))
-        return replace(_from_host(name, data.data), missing=data.mask)
+        return replace(_from_host(name, data.data), missing=np.asarray(data.mask))
     try:
         values = np.asarray(data)
     except ValueError as error:
@@ -101,15 +101,22 @@ def _from_host(name: str, data: Any) -> Column:
     if values.dtype.kind in "OT" or (is_text(values) and not isinstance(data, np.ndarray)):
         # NumPy would turn the NaN in ["cat", nan] into the string "nan".
         return _from_objects(name, np.asarray(data, dtype=object))
-    is_series = values.ndim == 1 and not isinstance(data, np.ndarray)
-    if is_series and values.dtype.kind == "f" and np.isnan(values).any():
+    if not isinstance(data, np.ndarray) and values.dtype.kind == "f" and np.isnan(values).any():
         # A series turns its integers into floats to make room for NaN, and floats are scores.
-        exact = _from_objects(name, np.fromiter(data, object))
+        exact = _from_objects(name, _own_items(data, values.ndim))
         if not is_floating(exact.values):
             return exact
     if values.dtype.kind == "S":
         values = values.astype(str)
     return Column(name, values.astype(values.dtype.newbyteorder("="), copy=False))
+
+
+def _own_items(data: Any, ndim: int) -> np.ndarray:
+    if ndim == 1:
+        return np.fromiter(data, object)
+    if hasattr(data, "iter_rows"):  # polars
+        return np.array(data.rows(), object)
+    return data.to_numpy(object) if hasattr(data, "iloc") else np.asarray(data, object)
 
 
 def _from_objects(name: str, objects: np.ndarray) -> Column:

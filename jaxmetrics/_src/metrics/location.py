@@ -63,12 +63,16 @@ class _MiddleHalf(Summary):
         ranking, values = prepared
         weights = ranking.arrange_weights(weights)
         through = prefix_sums(weights)
-        quarter = through[-1] / 4
-
-        def trimmed(excess: Array) -> Array:
-            return jnp.where(excess <= 0, 0, jnp.where(excess >= weights, weights, excess))
-
-        kept = weights - trimmed(quarter - (through - weights)) - trimmed(through - 3 * quarter)
+        before, quarter = jnp.pad(through[:-1], (1, 0)), through[-1] / 4
+        # A row that is in the middle only by rounding stays out, since it may be an outlier.
+        rounding = 16 * jnp.finfo(weights.dtype).eps * quarter
+        low, high = quarter + rounding, 3 * quarter - rounding
+        # The first and last rows kept end at the quartiles, and so carry their derivatives.
+        kept = jnp.select(
+            [(through <= low) | (before >= high), weights == 0, before <= low, through >= high],
+            [0, weights, through - quarter, 3 * quarter - before],
+            weights,
+        )
         # About the heaviest row kept, so that a constant comes back exactly.
         centre = lax.stop_gradient(values[jnp.argmax(kept)])
         unit = safe_scale(kept, headroom=0)

@@ -120,7 +120,7 @@ def r2(
 
 def _r2(squares: ErrorTotals, truth: Moments) -> Float[Array, " columns"]:
     units = squares.scale / truth.scale[0]
-    return 1 - ratio(squares.total * units * units, truth.products[0, 0])
+    return 1 - ratio(squares.total * units * units, truth.sure_products[0, 0])
 
 
 def _variance_weighted_r2(squares: ErrorTotals, truth: Moments) -> Float[Array, ""]:
@@ -146,7 +146,8 @@ def pearson(
 
 
 def _pearson(moments: Moments) -> Float[Array, " columns"]:
-    return _correlation(moments.products[0, 1], moments.products[0, 0], moments.products[1, 1])
+    products = moments.sure_products
+    return _correlation(products[0, 1], products[0, 0], products[1, 1])
 
 
 def _correlation(xy: Array, xx: Array, yy: Array) -> Array:

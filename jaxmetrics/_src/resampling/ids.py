@@ -17,9 +17,8 @@ from jaxmetrics._src.types import PerRow
 
 def id_column(name: str, ids: PerRow | None) -> Column | None:
     """On the host, ids of any kind become codes from 0. Missing ones stay missing."""
-    if not (ids is None or isinstance(ids, jax.Array)) and _are_objects(ids):
+    if (objects := _as_objects(ids)) is not None:
         codes: dict[object, int] = {}
-        objects = np.ma.asarray(ids).astype(object)
         coded = [None if _is_missing(x) else codes.setdefault(x, len(codes)) for x in objects.flat]
         ids = np.array(coded, object).reshape(objects.shape)
     column = per_row_column(name, ids)
@@ -32,14 +31,14 @@ def id_column(name: str, ids: PerRow | None) -> Column | None:
     )
 
 
-def _are_objects(ids: PerRow) -> bool:
-    """Dates, UUIDs and the like, which no metric would take."""
+def _as_objects(ids: PerRow | None) -> np.ndarray | None:
+    """Dates, UUIDs and the like, which no metric would take, and lists, which NumPy may round."""
     if isinstance(ids, list | tuple):
-        return (
-            not any(isinstance(x, jax.Array) for x in ids[:1])
-            and np.asarray(ids).dtype.kind in "OMm"
-        )
-    return not hasattr(ids, "detach") and np.asarray(ids).dtype.kind in "OMm"
+        nested = any(isinstance(x, list) or hasattr(x, "__dlpack__") for x in ids[:1])
+        return None if nested else np.fromiter(ids, object)
+    if ids is None or isinstance(ids, jax.Array) or hasattr(ids, "detach"):
+        return None
+    return np.ma.asarray(ids).astype(object) if np.asarray(ids).dtype.kind in "OMm" else None
 
 
 def _is_missing(x: object) -> bool:

@@ -24,6 +24,12 @@ class Moments(NamedTuple):
     products: Any  # (variables, variables, columns): the sums of products of deviations.
     scale: Float[Array, "variables columns"]
 
+    @property
+    def sure_products(self) -> Array:
+        """NaN under weights so small that the products may have been flushed to zero."""
+        vanishing = self.weight < jnp.finfo(self.products.dtype).tiny ** 0.5
+        return jnp.where(vanishing, jnp.nan, self.products)
+
 
 class _Prepared(NamedTuple):
     values: Digits  # (rows, variables, columns)
