@@ -60,6 +60,7 @@ class TestPrecision:
         assert acc.compute()["mae"] == 0.75
 
     @pytest.mark.optimised
+    @pytest.mark.slow
     def test_sums_do_not_drift_over_a_million_updates(self):
         rng = np.random.default_rng(0)
         truth = (1e4 + np.linspace(0, 3, 10**6) + rng.normal(size=10**6)).astype(np.float32)

@@ -12,6 +12,8 @@ from jaxmetrics._src.accumulating.streams import stream_of
 from tests.accumulating import stored
 from tests.breadth import only, sampled
 
+pytestmark = pytest.mark.slow
+
 create = jm.Accumulator.create
 X = np.random.default_rng(0).normal(size=60)
 

@@ -15,6 +15,8 @@ from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
 
+pytestmark = pytest.mark.slow
+
 
 def check_replicates(task, result, data, weights):
     task = task.where(lambda case: not case.is_bounds)

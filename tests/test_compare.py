@@ -9,6 +9,8 @@ import jaxmetrics as jm
 from tests.catalogue import TASKS
 from tests.resamples import counts
 
+pytestmark = pytest.mark.slow
+
 Y, SCORE = TASKS["binary"].data(120)
 NOISE = np.random.default_rng(1).random((3, 120))
 # Of three families: float64 on the host, on the device, and integer labels.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, ratio
+from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, ratio, smallest_safe
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.sums import Features, rescalings, sum_rows, with_ones
 
@@ -28,7 +28,8 @@ class Moments(NamedTuple):
     def sure_products(self) -> Array:
         """NaN under weights so small that the products may have been flushed to zero."""
         vanishing = self.weight < jnp.finfo(self.products.dtype).tiny ** 0.5
-        return jnp.where(vanishing, jnp.nan, self.products)
+        faint = jnp.diagonal(self.products).min(axis=-1) < smallest_safe()
+        return jnp.where(vanishing & faint, jnp.nan, self.products)
 
 
 class _Prepared(NamedTuple):
