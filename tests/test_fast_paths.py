@@ -69,13 +69,15 @@ def test_sums_of_features(shape):
     np.testing.assert_allclose(fast, np.tensordot(weights.astype(float), x, 1), 2e-6)
 
 
-def test_an_accelerator_s_choices_give_the_same_replicates(monkeypatch):
+@pytest.mark.parametrize("stratified", [False, True])
+def test_an_accelerator_s_choices_give_the_same_replicates(stratified, monkeypatch):
     rng = np.random.default_rng(0)
     truth = rng.random(ROWS) < 0.3
     scores = rng.normal(truth).round(2)
 
     def replicates():
-        return jm.bootstrap(0, jm.auroc, truth, scores, n_resamples=999, method="basic").replicates
+        options = {"n_resamples": 999, "method": "basic", "strata": truth if stratified else None}
+        return jm.bootstrap(0, jm.auroc, truth, scores, **options).replicates
 
     on_threads = replicates()
     monkeypatch.setattr(backends, "_on_cpu", lambda: False)

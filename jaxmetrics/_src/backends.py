@@ -1,6 +1,7 @@
 """The one place where backends differ. Nothing here changes a result."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -36,6 +37,11 @@ def written_out(arrays: Arrays) -> Arrays:
     if _on_cpu():  # There, JAX 0.10 drops a barrier before it fuses, but keeps a call.
         return set_xla_metadata(_barrier(arrays), inlineable="false")
     return _barrier(arrays)
+
+
+def one_at_a_time(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """On a CPU, a loop under `vmap`: a batched scatter's table of indices outgrows the cache."""
+    return jax.custom_batching.sequential_vmap(function) if _on_cpu() else function
 
 
 def _on_cpu() -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxmetrics._src.backends import written_out
+from jaxmetrics._src.backends import one_at_a_time, written_out
 from jaxmetrics._src.indexing import add_at, invert, take, take_weights
 from jaxmetrics._src.numerics import ratio
 from jaxmetrics._src.resampling.bits import below, threefry
@@ -63,6 +63,9 @@ class Units:
     def draw(self, key: UInt32[Array, " 2"]) -> Resample:
         if self.strata is None and not self.lists_rows and self.room > _FEW_UNITS:
             return Resample(self._by_row(uniform_counts(key, self.count, self.room)))
+        return one_at_a_time(Units._draw_each)(self, key)
+
+    def _draw_each(self, key: UInt32[Array, " 2"]) -> Resample:
         units = jnp.arange(self.room, dtype=jnp.int32)
         start, size = self.strata or (0, jnp.maximum(self.count, 1))
         picks = written_out(start + below(threefry(key, units, 0), size))
