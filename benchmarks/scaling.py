@@ -31,7 +31,7 @@ Lines = dict[str, dict[int, Point]]
 
 def _entrants(on_cpu: bool) -> dict[Contestant, tuple[int, ...]]:
     """The replicates for each size, ours first. Slow peers get few, to keep the run short."""
-    many, few = (9_999, 2_000, 500, 200), (200, 20, 4, 2)
+    many, few = (9_999, 2_000, 1_000, 1_000), (200, 20, 4, 2)
     return {
         ours("auroc"): many,
         rapidstats("auroc"): (1_000, 100, 20, 6),
