@@ -139,6 +139,14 @@ def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones():
     assert found.degenerate.tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize(("estimate", "held"), [(1.0, True), (2.0, False), (-9.0, False)])
+def test_bca_does_not_shrink_to_the_last_replicate_of_a_biased_metric(estimate, held):
+    replicates = jnp.asarray(stats.norm.ppf(np.linspace(0, 1, 1001)[1:-1]))
+    found = jax.jit(interval, static_argnums=(2, 3))(estimate, replicates, "bca", 0.95, 0.0)
+    assert np.isfinite([found.low, found.high]).tolist() == [held, held]
+    assert ("BCa undefined" in str(found)) != held
+
+
 def test_resamples_with_one_class_are_counted_unless_stratified():
     y = np.isin(np.arange(30), [17, 28])
     plain = jm.bootstrap(0, jm.auroc, y, np.arange(30.0))

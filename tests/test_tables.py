@@ -262,3 +262,8 @@ def test_differences_are_listed_metric_by_metric():
     gains = comparison().differences["new", "old"]
     frame = Differences({("c", "a"): gains, ("b", "a"): gains}).to_pandas()
     assert list(frame["model"] + " " + frame["metric"]) == ["c mcc", "b mcc", "c auroc", "b auroc"]
+
+
+def test_an_interval_that_misses_its_estimate_says_so():
+    assert "estimate outside" in str(interval(0.7, 0.6, 0.65, method="percentile"))
+    assert "estimate outside" not in str(interval(0.65, 0.6, 0.65, method="percentile"))

@@ -61,6 +61,12 @@ class Entry:
         notes = ["degenerate"] if self.fields["degenerate"] else []
         if undefined := self.fields.get("n_undefined"):
             notes.append(f"{undefined:,} of {self.fields['n_resamples']:,} undefined")
+        estimate, low, high = self.numbers
+        spread = self.fields["std_error"]
+        if self.fields["method"] == "bca" and np.isnan(low) and np.isfinite(estimate + spread):
+            notes.append("BCa undefined")
+        elif max(low - estimate, estimate - high) > spread / 100 > 0:
+            notes.append("estimate outside")
         return ", ".join(notes)
 
     @property

@@ -18,6 +18,9 @@ Method: TypeAlias = Literal["auto", "bca", "percentile", "basic"]
 # A replicate adds its rows in another order than the estimate does. Values this many roundings
 # apart are the same number.
 _ROUNDINGS = 4
+# With a smaller share of the replicates on one side of the estimate, BCa asks for quantiles far
+# beyond the most extreme of them, and its interval would shrink to that one.
+_LEAST_SHARE = 0.1
 
 
 def interval(
@@ -117,7 +120,9 @@ def _bca_shares(
     z = -statistics.NormalDist().inv_cdf((1 - level) / 2)
     shifted = bias + jnp.array([-z, z], below.dtype)
     # Past its pole the formula would turn back, and swap the two ends.
-    return ndtr(bias + shifted / jnp.maximum(1 - acceleration * shifted, 1e-6))
+    shares = ndtr(bias + shifted / jnp.maximum(1 - acceleration * shifted, 1e-6))
+    rarer = (jnp.minimum(below, defined - below) + 1) / (defined + 2)
+    return jnp.where(rarer < _LEAST_SHARE, jnp.nan, shares)
 
 
 def _std_error(replicates: Array, defined: Array) -> Float[Array, ""]:
