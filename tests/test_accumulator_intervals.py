@@ -54,19 +54,22 @@ def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
     task = task.core()
     data = task.data(100)
     weights = np.random.default_rng(0).integers(1, 5, 100) / 2
-    first, second = (
-        create(task.functions(), *data, capacity=100, n_resamples=5, key=key) for key in (0, 1)
-    )
-    first = first.update(*(x[:30] for x in data), sample_weight=weights[:30])
-    first = first.update(*(x[30:70] for x in data), sample_weight=weights[30:70])
-    acc = first.merge(second.update(*(x[70:] for x in data), sample_weight=weights[70:]))
-    results = acc.intervals()
-    for i, counts in enumerate(counts_of(stored(acc)["buffer/rows/ticket"], 5)):
+
+    def filled(metrics, *data):
+        first, second = (create(metrics, *data, capacity=100, n_resamples=5, key=k) for k in (0, 1))
+        first = first.update(*(x[:30] for x in data), sample_weight=weights[:30])
+        first = first.update(*(x[30:70] for x in data), sample_weight=weights[30:70])
+        return first.merge(second.update(*(x[70:] for x in data), sample_weight=weights[70:]))
+
+    results = filled(task.functions(), *data).intervals()
+    # Only a rank metric keeps the rows' tickets, which do not depend on the metrics.
+    tickets = stored(filled(jm.interquartile_mean, weights))["buffer/rows/ticket"]
+    for i, counts in enumerate(counts_of(tickets, 5)):
         for case in task.cases:
             expected = case.expected(*data, sample_weight=weights * counts)
-            # The estimate of `binned_auroc` is exact here, since only ties share a bin.
+            binning = 1e-3 if case.is_bounds else 0  # A few pairs of scores may share a bin.
             np.testing.assert_allclose(
-                results[case.name].replicates[i], expected, 5e-5, 5e-6, err_msg=case.name
+                results[case.name].replicates[i], expected, 5e-5, 5e-6 + binning, err_msg=case.name
             )
 
 

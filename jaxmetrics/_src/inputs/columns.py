@@ -83,9 +83,7 @@ def _lists(data: Any, kind: type) -> bool:
 
 
 def _from_host(name: str, data: Any) -> Column:
-    if hasattr(data, "detach"):  # A tensor, which NumPy refuses with a gradient or in bfloat16.
-        data = data.detach()
-        data = data.float() if data.is_floating_point() and data.element_size() < 4 else data
+    data = _detached(data)
     if _lists(data, type(np.ma.masked)):  # It is a float, and would turn labels into scores.
         data = [None if item is np.ma.masked else item for item in data]
     if _lists(data, np.ma.MaskedArray):
@@ -109,6 +107,16 @@ def _from_host(name: str, data: Any) -> Column:
     if values.dtype.kind == "S":
         values = values.astype(str)
     return Column(name, values.astype(values.dtype.newbyteorder("="), copy=False))
+
+
+def _detached(data: Any) -> Any:
+    """NumPy refuses a tensor that has a gradient or is in bfloat16, alone or in a list."""
+    if isinstance(data, list | tuple) and data and hasattr(data[0], "detach"):
+        return [_detached(item) for item in data]
+    if not hasattr(data, "detach"):
+        return data
+    narrow = data.is_floating_point() and data.element_size() < 4
+    return (data.float() if narrow else data).detach().numpy()
 
 
 def _own_items(data: Any, ndim: int) -> np.ndarray:
