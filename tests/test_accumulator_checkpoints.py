@@ -17,6 +17,8 @@ from tests.accumulating import assert_close
 from tests.checkpointing import SCORES, TRUTH
 from tests.together import together
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -30,7 +32,6 @@ def uninterrupted():
     return results
 
 
-@pytest.mark.slow
 def test_a_new_process_finishes_the_epoch_with_the_same_result(tmp_path, uninterrupted):
     checkpointing.save(tmp_path / "halfway", {"regression": checkpointing.halfway()["regression"]})
     command = [sys.executable, "-m", "tests.checkpointing", "finish", tmp_path / "halfway"]

@@ -71,6 +71,7 @@ def test_lowering_for_cuda(entry, name):
             assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2, "TF32"
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_replicates_or_classes_squared():
     def temporary_bytes(metrics, data, n_resamples):
         call = jax.jit(lambda *x: jm.bootstrap(0, metrics, *x, n_resamples=n_resamples, batch=8))

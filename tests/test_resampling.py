@@ -14,6 +14,8 @@ from jaxmetrics._src.resampling.bits import below, replicate_keys, threefry
 from jaxmetrics._src.resampling.keys import key_words
 from jaxmetrics._src.resampling.multinomial import binomial, cell_counts
 
+pytestmark = pytest.mark.slow
+
 KEY = jnp.array([7, 11], jnp.uint32)
 
 

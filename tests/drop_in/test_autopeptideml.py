@@ -209,7 +209,7 @@ def test_difference_the_bootstrap_centres_on_the_metric(task, name, their_centre
     preds, truth = np.tile(PREDS, 5000), np.tile(TRUTH if task == "class" else VALUES, 5000)
     np.random.seed(0)
     theirs = their_bootstrap(preds, truth, task, 10)[name]["mean"]
-    ours = jm.bootstrap_evaluate(preds, truth, task)[name]["mean"]
+    ours = jm.bootstrap_evaluate(preds, truth, task, 200)[name]["mean"]
     assert (theirs, ours) == pytest.approx((their_centre, our_centre), rel=0.015)
     assert ours == pytest.approx(jm.evaluate(preds, truth, task)[name], rel=0.002)
 
