@@ -67,7 +67,8 @@ def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
     for i, counts in enumerate(counts_of(tickets, 5)):
         for case in task.cases:
             expected = case.expected(*data, sample_weight=weights * counts)
-            binning = 1e-3 if case.is_bounds else 0  # A few pairs of scores may share a bin.
+            # Only in this task do unequal scores share a bin. Elsewhere the estimate is exact.
+            binning = 1e-3 if case.is_bounds and task.name == "multiclass_logits" else 0
             np.testing.assert_allclose(
                 results[case.name].replicates[i], expected, 5e-5, 5e-6 + binning, err_msg=case.name
             )

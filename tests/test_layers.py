@@ -78,4 +78,5 @@ def test_importing_the_package_loads_no_optional_library():
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     libraries = {name.split(".")[0] for name in loaded}
     assert "jaxmetrics" in libraries
-    assert not libraries & {"clu", "flax", "matplotlib", "orbax", "pandas", "scipy", "sklearn"}
+    optional = {"clu", "flax", "matplotlib", "orbax", "pandas", "polars", "scipy", "sklearn"}
+    assert not libraries & optional

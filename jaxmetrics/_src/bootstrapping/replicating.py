@@ -127,6 +127,7 @@ def _replicate(design: Design, setting: Setting, key: Array) -> Float[Array, "mo
 
     def score(scorer: Scorer, prepared: Prepared, valid: Array) -> Array:
         values = scorer.values(prepared, weights, drawn, replicate=True)
+        # One select for all the outputs compiles sooner than `nan_unless`'s one for each metric.
         of_output = np.repeat(np.arange(len(values)), [value.size for value in values])
         return jnp.where((valid & anything)[of_output], flat(values), jnp.nan)
 

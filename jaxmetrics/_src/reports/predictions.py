@@ -111,6 +111,7 @@ def bootstrap_evaluate(
 
 
 def _summary(values: np.ndarray, ci: float) -> dict[str, float]:
+    """On the host, since `intervals.interval` would add a compilation to the first call."""
     defined = values if np.isnan(values).all() else values[~np.isnan(values)]
     low, high = np.quantile(defined, [(1 - ci) / 2, (1 + ci) / 2]).tolist()
     return {"mean": float(defined.mean()), "ci_lower": low, "ci_upper": high}
