@@ -1,0 +1,68 @@
+"""What a release computed and stored, this version computes and opens.
+
+Resamples of `bootstrap` may differ between versions, so they are compared as distributions. Those
+of an accumulator may not: a restored one must go on with the draws that it has stored.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from tests.released import record
+
+RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/values.json"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def recorded(release):
+    return json.loads((release / "values.json").read_text())
+
+
+def unpickled(release):
+    return pickle.loads((release / "results.pickle").read_bytes())
+
+
+@every_release
+@pytest.mark.parametrize("name", record.WORK)
+def test_a_stored_accumulator_finishes_its_epoch(release, name):
+    stored = np.load(release / f"{name.replace(' ', '_')}.npz")
+    fresh = record.halfway(name)
+    ours = record.stored(fresh)
+    assert {k: (x.shape, x.dtype) for k, x in ours.items()} == {
+        k: (x.shape, x.dtype) for k, x in stored.items()
+    }
+    restored = jax.tree.unflatten(jax.tree.structure(fresh), [stored[key] for key in ours])
+    for acc in (restored, fresh):
+        found = record.finished(acc, name)
+        for metric, expected in recorded(release)[name].items():
+            for actual, value in zip(found[metric], expected, strict=True):
+                np.testing.assert_allclose(actual, value, 1e-5, 1e-6, err_msg=metric)
+
+
+@every_release
+def test_pickled_results_open_whole(release):
+    results = unpickled(release)
+    for name, printed in recorded(release)["printed"].items():
+        assert str(results[name]) == printed
+        assert str(jax.jit(lambda x: x)(results[name])) == printed
+    board = results["comparison"]
+    assert board.differences["first", "second"]["auroc"].replicates.shape == (999,)
+    assert len(board.to_pandas()) == 15
+    assert results["bounds"].low <= board.scores["first"]["auroc"].estimate
+
+
+@every_release
+def test_the_same_program_gives_the_same_results(release):
+    then, now = unpickled(release), record.results()
+    for name in ("delong", "bounds"):
+        np.testing.assert_allclose(*(jax.tree.leaves(x[name]) for x in (now, then)), 1e-5)
+    before, after = (x["comparison"].to_pandas() for x in (then, now))
+    assert after[["model", "metric"]].equals(before[["model", "metric"]])
+    np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
+    # Of 999 replicates, an end is good to about a tenth of a standard error.
+    for field in ("low", "high", "std_error"):
+        assert (abs(after[field] - before[field]) < 0.5 * before["std_error"]).all()
