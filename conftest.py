@@ -1,9 +1,13 @@
 """Set-up shared by the tests and the docstring examples."""
 
 import jax
+import jaxtyping
 import pytest
 
-import jaxmetrics
+import tests.shapes  # noqa: F401 (the hook finds it by name)
+
+with jaxtyping.install_import_hook("jaxmetrics", "tests.shapes.check"):
+    import jaxmetrics
 
 jax.config.update("jax_num_cpu_devices", 4)
 

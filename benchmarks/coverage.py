@@ -14,7 +14,7 @@ from scipy import integrate, stats
 
 import jaxmetrics as jm
 from benchmarks.timing import device, environment, markdown_table, options
-from jaxmetrics._src.intervals import interval
+from jaxmetrics._src.inference.intervals import IntervalRule, interval
 
 PREVALENCE = 0.3
 ERROR_SCALE = 0.5
@@ -177,7 +177,10 @@ def bootstrapper(metrics: tuple[str, ...], design: Design, replicates: int) -> C
 @jax.vmap
 def ends_by_method(bca: jm.Interval) -> dict[str, tuple[jax.Array, jax.Array]]:
     """The other methods need only the replicates, so these are drawn once."""
-    others = (interval(bca.estimate, bca.replicates, m, 0.95) for m in ("percentile", "basic"))
+    others = (
+        interval(IntervalRule(m, 0.95), bca.estimate, bca.replicates)
+        for m in ("percentile", "basic")
+    )
     return {x.method: (x.low, x.high) for x in (bca, *others)}
 
 

@@ -1,17 +1,22 @@
 """Exact evaluation metrics and bootstrap intervals as pure, jitted JAX functions."""
 
-from jaxmetrics._src.accumulating.accumulator import Accumulator
-from jaxmetrics._src.bootstrapping.bootstrap import bootstrap
-from jaxmetrics._src.bootstrapping.compare import compare
-from jaxmetrics._src.bootstrapping.influence import influence
-from jaxmetrics._src.curves import (
+from jaxmetrics._src.compat.experiments import (
+    auc_top_k,
+    compute_aggregate_metrics,
+    compute_experiment_summary,
+)
+from jaxmetrics._src.compat.predictions import bootstrap_evaluate, evaluate
+from jaxmetrics._src.experiments.curves import (
     hit_rate_curve,
     normalized_auc,
     simple_regret_curve,
     top_k_mean_curve,
     trapezoid_auc,
 )
-from jaxmetrics._src.delong import delong
+from jaxmetrics._src.inference.bootstrap import bootstrap
+from jaxmetrics._src.inference.compare import compare
+from jaxmetrics._src.inference.delong import delong
+from jaxmetrics._src.inference.influence import influence
 from jaxmetrics._src.metrics.binned import binned_auroc
 from jaxmetrics._src.metrics.decisions import (
     accuracy,
@@ -28,13 +33,10 @@ from jaxmetrics._src.metrics.location import interquartile_mean, mean
 from jaxmetrics._src.metrics.probabilities import brier, calibration_error, log_loss
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
 from jaxmetrics._src.metrics.regression import mae, mse, pearson, r2, rmse, spearman
-from jaxmetrics._src.reports.experiments import (
-    auc_top_k,
-    compute_aggregate_metrics,
-    compute_experiment_summary,
-)
-from jaxmetrics._src.reports.predictions import bootstrap_evaluate, evaluate
-from jaxmetrics._src.results import Interval
+from jaxmetrics._src.results.types import Interval
+from jaxmetrics._src.streaming.accumulator import Accumulator
+
+__version__ = "0.2.0"
 
 __all__ = [  # noqa: RUF022 (in the manual's order)
     # Decisions

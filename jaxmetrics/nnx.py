@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxmetrics._src.accumulating.accumulator import Accumulator
-from jaxmetrics._src.accumulating.outputs import Outputs, as_requested, checked_argnames
-from jaxmetrics._src.metric import Metrics
-from jaxmetrics._src.types import Data, Key
+from jaxmetrics._src.core.types import Data, Key
+from jaxmetrics._src.engine.metric import Metrics
+from jaxmetrics._src.streaming.accumulator import Accumulator
+from jaxmetrics._src.streaming.outputs import Outputs, as_requested, checked_argnames
 
 try:
     from flax import nnx

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmetrics._src import digits
-from jaxmetrics._src.entries import Entry, Part, entries_of, host_fields
-from jaxmetrics._src.results import Comparison, Interval, Intervals, Result, Scores
-from jaxmetrics._src.tables import one_line
+from jaxmetrics._src.results import digits
+from jaxmetrics._src.results.entries import Entry, Part, entries_of, host_fields
+from jaxmetrics._src.results.tables import one_line
+from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Result, Scores
 
 try:
     from matplotlib import pyplot

@@ -16,8 +16,7 @@ def over_tasks(tasks):
 def sampled(*tasks):
     """These tasks, of which a name stands for the default options. The long profile takes all."""
     chosen = (TASKS[task].core() if isinstance(task, str) else task for task in tasks)
-    parametrised = over_tasks(TASKS.values() if LONG else chosen)
-    return lambda test: pytest.mark.slow(parametrised(test))
+    return over_tasks(TASKS.values() if LONG else chosen)
 
 
 def only(name, *metrics):

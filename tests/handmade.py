@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxmetrics._src.results import (
+from jaxmetrics._src.results.types import (
     Comparison,
     Difference,
     Differences,

@@ -10,9 +10,9 @@ import pytest
 from jax import lax
 
 import jaxmetrics as jm
-from jaxmetrics._src.accumulating import updating
-from jaxmetrics._src.accumulating.wide_keys import float64_keys
+from jaxmetrics._src.inputs.keys import float64_keys
 from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.streaming import updating
 from tests.accumulating import assert_close, assert_same_bits, scanned, stored
 
 create = jm.Accumulator.create
@@ -59,8 +59,6 @@ class TestPrecision:
         acc = repeated(create(jm.mae, truth, truth), 10_000, truth, truth + 0.75)
         assert acc.compute()["mae"] == 0.75
 
-    @pytest.mark.optimised
-    @pytest.mark.slow
     def test_sums_do_not_drift_over_a_million_updates(self):
         rng = np.random.default_rng(0)
         truth = (1e4 + np.linspace(0, 3, 10**6) + rng.normal(size=10**6)).astype(np.float32)

@@ -11,13 +11,11 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src.accumulating.state import FORMAT_VERSION
+from jaxmetrics._src.streaming.state import FORMAT_VERSION
 from tests import checkpointing
 from tests.accumulating import assert_close
 from tests.checkpointing import SCORES, TRUTH
 from tests.together import together
-
-pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 

@@ -58,7 +58,6 @@ def test_two_of_four_devices_are_empty():
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.slow
 def test_reducing_at_every_step_counts_each_row_once(check_vma):
     step = on_devices(update_and_reduce, check_vma=check_vma)
     acc = create(n_resamples=400, key=0)
@@ -144,7 +143,6 @@ def test_capacity_counts_the_rows_of_all_devices():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.slow
 def test_sharded_batches_under_plain_jit_need_no_axis(kind):
     with jax.set_mesh(device_mesh(kind)):
         batches = jax.device_put([x.reshape(3, -1) for x in DATA], P(None, "data"))

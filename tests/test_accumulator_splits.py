@@ -13,8 +13,6 @@ from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.together import together
 
-pytestmark = pytest.mark.slow
-
 DEVICES, STEPS, BATCH = 4, 3, 24
 ROWS = DEVICES * STEPS * BATCH
 

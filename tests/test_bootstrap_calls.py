@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxmetrics as jm
-from jaxmetrics._src import backends
+from jaxmetrics._src.core import backends
 from tests.catalogue import TASKS
 from tests.resamples import compilations, counts
 

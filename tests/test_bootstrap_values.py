@@ -10,12 +10,15 @@ from scipy import stats
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from jaxmetrics._src.intervals import interval
+from jaxmetrics._src.core import compiling
+from jaxmetrics._src.inference.intervals import IntervalRule, interval
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
 
-pytestmark = pytest.mark.slow
+both_libraries = pytest.mark.parametrize(
+    "run", [compiling.run, compiling.run_light], ids=["JAX", "NumPy"]
+)
 
 
 def check_replicates(task, result, data, weights):
@@ -47,7 +50,6 @@ def test_counts_drawn_in_sorted_order_give_the_oracle_s_values(name, by):
 
 
 @pytest.mark.parametrize("stratified", [False, True])
-@pytest.mark.optimised
 def test_counts_drawn_by_cells_give_the_oracle_s_values(stratified):
     task = TASKS["binary_labels"].core()
     y, decided = task.data(5000)
@@ -126,12 +128,11 @@ def test_each_value_of_a_metric_gets_its_own_acceleration():
     assert both.high[0] > np.quantile(both.replicates[:, 0], 0.985)
 
 
-def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones():
+@both_libraries
+def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones(run):
     nan, inf = np.nan, np.inf
     replicates = jnp.array([[1, nan, 2, 3, nan], [nan] * 5, [1, 2, 3, inf, inf], [2, 2, nan, 2, 2]])
-    found = jax.jit(interval, static_argnums=(2, 3))(
-        jnp.full(4, 2.0), replicates.T, "percentile", 0.5
-    )
+    found = run(interval, IntervalRule("percentile", 0.5), jnp.full(4, 2.0), replicates.T)
     np.testing.assert_array_equal(found.low, [1.5, nan, 2, 2])
     np.testing.assert_array_equal(found.high, [2.5, nan, inf, 2])
     np.testing.assert_array_equal(found.std_error, [1, nan, inf, 0])
@@ -140,9 +141,10 @@ def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones():
 
 
 @pytest.mark.parametrize(("estimate", "held"), [(1.0, True), (2.0, False), (-9.0, False)])
-def test_bca_does_not_shrink_to_the_last_replicate_of_a_biased_metric(estimate, held):
+@both_libraries
+def test_bca_does_not_shrink_to_the_last_replicate_of_a_biased_metric(estimate, held, run):
     replicates = jnp.asarray(stats.norm.ppf(np.linspace(0, 1, 1001)[1:-1]))
-    found = jax.jit(interval, static_argnums=(2, 3))(estimate, replicates, "bca", 0.95, 0.0)
+    found = run(interval, IntervalRule("bca", 0.95), jnp.array(estimate), replicates, jnp.zeros(()))
     assert np.isfinite([found.low, found.high]).tolist() == [held, held]
     assert ("BCa undefined" in str(found)) != held
 

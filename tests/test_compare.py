@@ -9,8 +9,6 @@ import jaxmetrics as jm
 from tests.catalogue import TASKS
 from tests.resamples import counts
 
-pytestmark = pytest.mark.slow
-
 Y, SCORE = TASKS["binary"].data(120)
 NOISE = np.random.default_rng(1).random((3, 120))
 # Of three families: float64 on the host, on the device, and integer labels.
@@ -79,7 +77,6 @@ def test_a_model_does_not_differ_from_itself(rows):
         assert (found.estimate, found.low, found.high, found.p_value) == (0, 0, 0, 1)
 
 
-@pytest.mark.optimised
 def test_two_models_by_cells_agree_with_the_rows():
     y, score = TASKS["binary"].data(5000)
     models = {"a": score, "b": np.where(np.arange(5000) % 50, score, 1 - score)}

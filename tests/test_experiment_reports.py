@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src import compiling
+from jaxmetrics._src.core import compiling
 
 
 def regression_state(rounds, best):

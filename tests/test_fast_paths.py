@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src import backends
-from jaxmetrics._src.indexing import prefix_sums
-from jaxmetrics._src.inputs.values import Keys
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.indexing import prefix_sums
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.metrics.ranking import area
+from jaxmetrics._src.summaries.lanes import lanes
 from jaxmetrics._src.summaries.pairs import Blocks, count_pairs, count_pairs_in_blocks
 from jaxmetrics._src.summaries.ranking import Ranking
 from jaxmetrics._src.summaries.sums import Features
@@ -19,11 +21,11 @@ ROWS = 5003  # The last block is not full.
 
 @jax.jit
 def areas(scores, positive, weights):
-    ranking = Ranking.of(Keys(scores.astype(jnp.uint32)[:, None], presorted=True))
+    ranking = Ranking.of(SortKeys(scores.astype(jnp.uint32)[:, None], presorted=True))
     blocks = Blocks.of(ranking, positive, weights.sum(axis=0))
 
     def both(w):
-        pairs, support = count_pairs_in_blocks(blocks, w)
+        pairs, support = count_pairs_in_blocks(blocks, lanes(w))
         return area(pairs), support, area(count_pairs(ranking, positive, w))
 
     return jax.vmap(both)(weights)
@@ -65,8 +67,9 @@ def test_prefix_sums(rows):
 def test_sums_of_features(shape):
     rng = np.random.default_rng(0)
     x, weights = rng.random((ROWS, *shape)).astype(np.float32), weights_of(rng)
-    fast = jax.jit(lambda x, w: jax.vmap(Features.of(x).sum_replicate)(w))(x, weights)
-    np.testing.assert_allclose(fast, np.tensordot(weights.astype(float), x, 1), 2e-6)
+    counts = rng.poisson(1, (4, ROWS))
+    fast = jax.jit(lambda x, w: Features.of(x, Units(weights[0], None, ROWS)).sums(w))(x, counts)
+    np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)
 
 
 @pytest.mark.parametrize("stratified", [False, True])

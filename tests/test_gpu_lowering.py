@@ -60,18 +60,17 @@ def test_lowering_for_cuda(entry, name):
     assert "callback" not in text
 
     found = list(equations(program.trace(*data).jaxpr.jaxpr))
-    assert any("_chunks" in inside for _, inside in found) == (
+    assert any("_replicates" in inside for _, inside in found) == (
         entry not in (single_calls, accumulated)
     )
     for equation, inside in found:
         if equation.primitive.name == "sort":
-            assert "_chunks" not in inside, "a sort in the replicate loop"
+            assert "_replicates" not in inside, "a sort in the replicate loop"
             assert len(equation.invars) <= 2, "a sort that a GPU cannot hand to its radix sort"
         if equation.primitive.name == "dot_general":
             assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2, "TF32"
 
 
-@pytest.mark.slow
 def test_memory_does_not_grow_with_replicates_or_classes_squared():
     def temporary_bytes(metrics, data, n_resamples):
         call = jax.jit(lambda *x: jm.bootstrap(0, metrics, *x, n_resamples=n_resamples, batch=8))

@@ -10,14 +10,15 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up: the modules and packages under jaxmetrics/_src, and then the public modules.
 LAYERS = [
-    {"backends", "compiling", "indexing", "limits", "numerics", "types"},
+    {"core"},
     {"inputs"},
     {"summaries"},
-    {"metric", "plan"},
-    {"metrics", "resampling"},
-    {"digits", "entries", "intervals", "results", "tables"},
-    {"accumulating", "bootstrapping", "curves", "delong", "top_k"},
-    {"reports"},
+    {"engine", "sampling"},
+    {"metrics"},
+    {"results"},
+    {"inference", "delong"},
+    {"streaming", "experiments"},
+    {"compat"},
     {"public"},
 ]
 FILES = {
@@ -61,7 +62,7 @@ def test_no_module_imports_from_a_higher_layer():
 
 def test_imports_form_no_circle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
-    assert order.index("jaxmetrics._src.plan") < order.index("jaxmetrics")
+    assert order.index("jaxmetrics._src.engine.plan") < order.index("jaxmetrics")
 
 
 def test_the_oracles_are_never_imported():

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src import compiling
-from jaxmetrics._src.limits import MAX_CLASSES, MAX_ROWS
+from jaxmetrics._src.core import compiling
+from jaxmetrics._src.core.limits import MAX_CLASSES, MAX_ROWS
 from tests import oracles
 from tests.catalogue import CASES, TASKS
 from tests.together import together

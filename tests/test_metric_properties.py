@@ -16,8 +16,6 @@ from tests.breadth import LONG, every_task
 from tests.catalogue import TASKS
 from tests.together import together
 
-pytestmark = pytest.mark.slow
-
 _WEIGHTS = st.sampled_from([0.0, 0.1, 0.3, 1.0, 1.0, 2.5, 70.0])
 _COUNTS = st.integers(0, 4)
 

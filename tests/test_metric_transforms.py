@@ -10,11 +10,12 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
-from jaxmetrics._src.inputs.batch import read_batch
-from jaxmetrics._src.plan import Plan
+from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.engine.metric import named_metrics, recipes
+from jaxmetrics._src.engine.plan import read
 from tests.breadth import LONG, over_tasks, sampled
 from tests.catalogue import SMOOTH, TASKS
-from tests.together import recipes_and_columns, together
+from tests.together import together
 
 ROWS = 44
 WEIGHTS = np.random.default_rng(0).integers(0, 12, ROWS) / 4
@@ -135,18 +136,19 @@ def test_each_shard_inside_shard_map(task):
 @sampled("binary", "regression")
 def test_replicates_match_the_oracle(task):
     data = task.data(ROWS)
-    plan, reads = Plan.of((found := recipes_and_columns(task.functions(), data))[0])
-    counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.float32)
+    plan, batch = read(recipes(named_metrics(task.functions()).values(), data))
+    counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.int32)
     counts[2] = 3 * (np.arange(ROWS) == 5)  # Far from the centre, and constant.
 
     @jax.jit
     def replicates(batch, counts):
         rows = batch.rows()
-        prepared = plan.prepare(rows.values, rows.weights)
-        return jax.vmap(partial(plan.finish, prepared, replicate=True))(counts)
+        ready = plan.for_replicates(plan.prepare(rows), Units(rows.weights, None, ROWS))
+        statistics = plan.replicates(ready, Resamples(counts))
+        return jax.vmap(lambda x: plan.values(x, rows.valid))(statistics)
 
     with strict():
-        values = replicates(read_batch(reads, plan.needs, found[1], None, None), counts)
+        values = replicates(batch, counts)
     results = dict(zip(task.functions(), jax.device_get(values), strict=True))
     for i, weights in enumerate(counts):
         expected = task.expected(*data, sample_weight=weights)

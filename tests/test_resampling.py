@@ -9,12 +9,10 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxmetrics._src.resampling import uniform
-from jaxmetrics._src.resampling.bits import below, replicate_keys, threefry
-from jaxmetrics._src.resampling.keys import key_words
-from jaxmetrics._src.resampling.multinomial import binomial, cell_counts
-
-pytestmark = pytest.mark.slow
+from jaxmetrics._src.sampling import uniform
+from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
+from jaxmetrics._src.sampling.categories import binomial, cell_counts
+from jaxmetrics._src.sampling.keys import key_words
 
 KEY = jnp.array([7, 11], jnp.uint32)
 

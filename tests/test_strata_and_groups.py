@@ -11,8 +11,6 @@ import jaxmetrics as jm
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
 
-pytestmark = pytest.mark.slow
-
 ROWS = 60
 GROUPS = np.random.default_rng(0).integers(14, size=ROWS) * 10 - 30
 STRATA = np.digitize(GROUPS, [-25, 20])  # The first stratum holds one group.

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from jaxmetrics._src.results import Differences, Intervals, Scores
+from jaxmetrics._src.results.types import Differences, Intervals, Scores
 from tests.handmade import AWKWARD_NAMES, comparison, interval, named
 
 INF, NAN = np.inf, np.nan

@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,30 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmetrics._src.compiling import Bound, bind
+from jaxmetrics._src.core.compiling import HashablePartial, bind
+from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.numerics import pad_rows, working_float
+from jaxmetrics._src.core.types import AnyArray, PerRow
 from jaxmetrics._src.inputs import values
-from jaxmetrics._src.inputs.columns import Column, as_column, namespace
+from jaxmetrics._src.inputs.columns import Column, per_row_column
+from jaxmetrics._src.inputs.keys import with_sort_keys
 from jaxmetrics._src.inputs.readers import (
     DROP_MISSING,
     MISSING,
     BadValueError,
     Checks,
     Fault,
+    InputSpec,
     Negatives,
-    Read,
     along_rows,
     apply_reader,
     by_row,
-    negatives_differ,
+    negative_range,
 )
-from jaxmetrics._src.numerics import working_float
-from jaxmetrics._src.types import AnyArray, PerRow
+
+Batches = TypeVar("Batches")
+
+_WIDE = 48  # Numbers for each row, past which much padding costs more than it saves.
 
 
 class Reading(NamedTuple):
@@ -55,22 +61,26 @@ class Deferred:
     x: AnyArray
     operands: tuple[Any, ...]
     name: str = field(metadata={"static": True})
-    reader: Bound = field(metadata={"static": True})
+    reader: HashablePartial = field(metadata={"static": True})
+    streaming: bool = field(metadata={"static": True})
 
     def resolve(self, mask: Array | None) -> Reading:
         # Zeroed before the reader sees it, or a masked NaN would reach the gradient.
         x = jnp.asarray(self.x) if mask is None else keep_rows(mask, self.x)
         value, checks = apply_reader(self.name, self.reader, x, self.operands)
+        value = with_sort_keys(value, checks, streaming=self.streaming)
         return Reading(value, _bad_rows(checks.faults), checks.negatives)
 
 
 class Rows(NamedTuple):
     """What a kernel sees. Masked rows and bad values are zeros."""
 
-    values: tuple[Any, ...]  # One for each read.
+    values: tuple[Any, ...]  # One for each input.
     weights: Float[Array, " rows"]  # Zero where masked.
     mask: Bool[Array, " rows"]
-    valid: Bool[Array, " metrics"]  # False for a metric that met a bad value.
+    valid: Any = None  # For each metric, False if it met a bad value.
+    negative_label: Any = None  # For each metric, that of its binary task, or else `NO_LABEL`.
+    operands: Any = ()
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +92,7 @@ class Batch:
     length: int = field(metadata={"static": True})
     # For each metric, the inputs that it reads.
     needs: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    operands: Any = ()  # Arrays that do not run along the rows.
 
     def rows(self) -> Rows:
         given = None if self.mask is None else self.mask.resolve(None)
@@ -101,13 +112,13 @@ class Batch:
             shared &= ~jnp.any(given.bad)
         cleaned = [clean(source) for source in self.inputs]
 
-        def is_valid(need: tuple[int, ...]) -> Array:
-            negatives = [found for i in need if (found := cleaned[i][2]) is not None]
+        def verdict(need: tuple[int, ...]) -> tuple[Array, Array]:
+            least, most = negative_range([x for i in need if (x := cleaned[i][2])], mask)
             sound = functools.reduce(operator.and_, (cleaned[i][1] for i in need), shared)
-            return sound & jnp.logical_not(negatives_differ(negatives, mask))
+            return sound & (least >= most), jnp.int32(most)
 
-        valid = jnp.array([is_valid(need) for need in self.needs], bool)
-        return Rows(tuple(value for value, _, _ in cleaned), weights, mask, valid)
+        valid, negative = map(jnp.array, zip(*map(verdict, self.needs), strict=True))
+        return Rows(tuple(x for x, _, _ in cleaned), weights, mask, valid, negative, self.operands)
 
 
 def keep_rows(mask: Bool[Array, " rows"], tree: Any) -> Any:
@@ -115,53 +126,58 @@ def keep_rows(mask: Bool[Array, " rows"], tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(along_rows(mask, x), x, jnp.zeros_like(x)), tree)
 
 
-def per_row_column(name: str, data: PerRow | None) -> Column | None:
-    if data is None:
-        return None
-    column = as_column(name, data).squeezed()
-    if column.values.ndim != 1:
-        raise ValueError(f"{name} has shape {column.values.shape}. Pass one value per row.")
-    return column
-
-
 def read_batch(
-    reads: Sequence[Read],
+    specs: Sequence[InputSpec],
     needs: tuple[tuple[int, ...], ...],
-    data: Sequence[Column],
-    sample_weight: PerRow | None,
-    mask: PerRow | None,
-    padded_length: Callable[[int], int] | None = None,
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    *,
+    streaming: bool = False,
 ) -> Batch:
-    """Read a call's arguments. Host data is padded, so that nearby lengths share a program."""
+    """Read a call's arguments. With `streaming`, they stay comparable with other batches."""
     weight_column = per_row_column("sample_weight", sample_weight)
     mask_column = per_row_column("mask", mask)
-    columns = [column for column in (*data, weight_column, mask_column) if column is not None]
-    length = _common_length(columns)
+    columns = [spec.column for spec in specs] + [x for x in (weight_column, mask_column) if x]
+    length = common_length(columns)
     if length == 0:  # One masked row stands for none, since reductions need something to reduce.
-        stand_ins = [replace(column, values=_pad(column.values, 1)) for column in data]
-        return read_batch(reads, needs, stand_ins, None, np.zeros(1, bool), padded_length)
+        specs = [
+            replace(s, column=Column(s.column.name, pad_rows(s.column.values, 1))) for s in specs
+        ]
+        return read_batch(specs, needs, None, np.zeros(1, bool), streaming=streaming)
 
     counted: np.ndarray | None = np.ones(length, bool)
-    given_mask = None
+    given_mask = weights = None
     if mask_column is not None:
-        given_mask = _read(mask_column, bind(values.row_mask), (), counted)
+        given_mask = _read(InputSpec(mask_column, bind(values.row_mask)), counted)
         counted = given_mask.value if isinstance(given_mask, Reading) else None
-    inputs = [_read(data[read.argument], read.reader, read.operands, counted) for read in reads]
-    weights = None
+    inputs = [_read(spec, counted, streaming) for spec in specs]
     if weight_column is not None:
-        weights = _read(weight_column, bind(values.row_weights), (), counted)
+        weights = _read(InputSpec(weight_column, bind(values.row_weights)), counted)
     if counted is not None:
         for need in dict.fromkeys(needs):
-            _check_two_classes([(data[reads[i].argument], inputs[i]) for i in need], counted)
+            _check_two_classes([(specs[i].column, inputs[i]) for i in need], counted)
 
-    sources = (tuple(inputs), weights)
-    on_host = all(isinstance(source, Reading | None) for source in (*inputs, weights, given_mask))
-    if on_host and padded_length is not None:
-        length = padded_length(length)
-        settled = tuple(Reading(source.value) for source in inputs if isinstance(source, Reading))
-        padded = jax.tree.map(lambda x: _pad(x, length), (settled, weights, Reading(counted)))
-        sources, given_mask = padded[:2], padded[2]
-    return Batch(*sources, given_mask, length, needs)
+    if not streaming and all(isinstance(x, Reading) for x in inputs) and counted is not None:
+        inputs = [Reading(x.resolve(None).value) for x in inputs]  # Their labels are compared.
+    return Batch(tuple(inputs), weights, given_mask, length, needs)
+
+
+def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
+    """Batches of one length with masked rows added, so that nearby lengths share a program.
+
+    Only host data is padded, since padding a JAX array would itself compile for each length.
+    """
+    found, structure = jax.tree.flatten(batches, lambda node: isinstance(node, Batch))
+    if any(isinstance(x, Deferred) for b in found for x in (*b.inputs, b.weights, b.mask)):
+        return batches
+    wide = any(cells(b) > _WIDE * b.length for b in found)
+    length = (fine_bucket if wide else bucket)(found[0].length)
+
+    def pad(batch: Batch) -> Batch:
+        mask = batch.mask or Reading(np.ones(batch.length, bool))
+        return jax.tree.map(lambda x: pad_rows(x, length), replace(batch, mask=mask, length=length))
+
+    return jax.tree.unflatten(structure, map(pad, found))
 
 
 def coarse_bucket(length: int) -> int:
@@ -176,7 +192,7 @@ def fine_bucket(length: int) -> int:
     return -(-length // step) * step
 
 
-def _common_length(columns: Sequence[Column]) -> int:
+def common_length(columns: Sequence[Column]) -> int:
     first = columns[0]
     for column in columns:
         if len(column.values) != len(first.values):
@@ -188,17 +204,19 @@ def _common_length(columns: Sequence[Column]) -> int:
 
 
 def _read(
-    column: Column, reader: Bound, operands: tuple[Any, ...], counted: np.ndarray | None
+    spec: InputSpec, counted: np.ndarray | None, streaming: bool = False
 ) -> Reading | Deferred:
     """Read one argument. `counted` is the mask, or None if only the device knows it."""
+    column, reader, operands = spec.column, spec.reader, spec.operands
     if not column.on_host:
-        return Deferred(column.values, operands, column.name, reader)
+        return Deferred(column.values, operands, column.name, reader, streaming)
     if any(isinstance(operand, jax.Array) for operand in operands):
         # The host can check the values, but only the device can meet them with the operand.
-        _read(column, reader, tuple(0.0 for _ in operands), counted)
-        absent = False if column.missing is None else column.missing
-        return Deferred(np.where(absent, np.nan, column.values), operands, column.name, reader)
+        _read(replace(spec, operands=tuple(0.0 for _ in operands)), counted)
+        x = np.where(False if column.missing is None else column.missing, np.nan, column.values)
+        return Deferred(x, operands, column.name, reader, streaming)
     value, checks = apply_reader(column.name, reader, column.values, operands)
+    value = with_sort_keys(value, checks, streaming=streaming)
     if column.missing is not None:
         checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING))
     with np.errstate(over="ignore"):
@@ -226,7 +244,8 @@ def _check_two_classes(
         for column, source in sources
         if isinstance(source, Reading) and source.negatives is not None
     ]
-    if negatives_differ([negatives for _, negatives in binary], counted):
+    least, most = negative_range([negatives for _, negatives in binary], counted)
+    if least < most:
         found = {column.name: np.unique(column.values[counted]) for column, _ in binary}
         listing = " and ".join(f"{name} has labels {x[:6].tolist()}" for name, x in found.items())
         raise BadValueError(
@@ -243,8 +262,3 @@ def _bad_rows(faults: Sequence[Fault]) -> AnyArray | None:
 
 def _narrow(x: np.ndarray) -> np.ndarray:
     return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
-
-
-def _pad(x: AnyArray, length: int) -> AnyArray:
-    xp = namespace(x)
-    return xp.concatenate([x, xp.zeros((length - len(x), *x.shape[1:]), x.dtype)])

@@ -3,15 +3,14 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmetrics._src.limits import MAX_ROWS
-from jaxmetrics._src.types import AnyArray, Data
+from jaxmetrics._src.core.limits import MAX_ROWS
+from jaxmetrics._src.core.types import AnyArray, Data, PerRow
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,14 @@ class Column:
     def on_host(self) -> bool:
         return isinstance(self.values, np.ndarray)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
     def squeezed(self) -> "Column":
         """As the metrics take it: one or two axes, with `(n, 1)` read as `(n,)`."""
         shape = self.values.shape
@@ -38,10 +45,6 @@ class Column:
             return self
         missing = None if self.missing is None else self.missing[:, 0]
         return replace(self, values=self.values[:, 0], missing=missing)
-
-
-def namespace(x: AnyArray) -> ModuleType:
-    return np if isinstance(x, np.ndarray | np.generic) else jnp
 
 
 def is_floating(x: AnyArray) -> bool:
@@ -128,7 +131,7 @@ def _own_items(data: Any, ndim: int) -> np.ndarray:
 
 
 def _from_objects(name: str, objects: np.ndarray) -> Column:
-    missing = np.array([_is_missing(item) for item in objects.flat], bool).reshape(objects.shape)
+    missing = np.array([is_missing(item) for item in objects.flat], bool).reshape(objects.shape)
     present = objects[~missing].tolist()
     if all(isinstance(item, numbers.Real | np.bool_) for item in present):
         known = np.array(present)
@@ -144,7 +147,17 @@ def _from_objects(name: str, objects: np.ndarray) -> Column:
     return Column(name, values, missing if missing.any() else None)
 
 
-def _is_missing(item: Any) -> bool:
-    if isinstance(item, float | np.floating):
-        return bool(np.isnan(item))
-    return item is None or type(item).__name__ in ("NAType", "NaTType")
+def is_missing(item: Any) -> bool:
+    if (same := item == item) is True:
+        return item is None
+    # NaN and NaT differ from themselves. So do NA and a masked entry, without saying so as a bool.
+    return np.ndim(same) == 0 and same is not np.True_
+
+
+def per_row_column(name: str, data: PerRow | None) -> Column | None:
+    if data is None:
+        return None
+    column = as_column(name, data).squeezed()
+    if column.ndim != 1:
+        raise ValueError(f"{name} has shape {column.shape}. Pass one value per row.")
+    return column

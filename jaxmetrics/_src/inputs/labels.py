@@ -4,9 +4,10 @@ import zlib
 
 import numpy as np
 
-from jaxmetrics._src.inputs.columns import is_floating, is_text, namespace
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray, Label
+from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.readers import Checks, Negatives
-from jaxmetrics._src.types import AnyArray, Label
 
 _TRUTH_FIRST = "Labels come first and scores second: metric(y_true, y_pred)."
 

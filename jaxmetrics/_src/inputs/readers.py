@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmetrics._src.compiling import Bound
-from jaxmetrics._src.inputs.columns import is_floating, is_text, namespace
-from jaxmetrics._src.numerics import working_float
-from jaxmetrics._src.types import AnyArray
+from jaxmetrics._src.core.compiling import HashablePartial
+from jaxmetrics._src.core.numerics import namespace, working_float
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
 
 MISSING = "a missing value (NaN, None, NA or a masked entry)"
+NO_LABEL = np.iinfo(np.int32).min
 DROP_MISSING = "Remove such rows, or leave them out with mask=."
 
 
@@ -65,21 +66,23 @@ class Checks:
 
 
 @dataclass(frozen=True, eq=False)
-class Read:
-    """A request to read the data argument at a position."""
+class InputSpec:
+    """A request to read an argument."""
 
-    argument: int
-    reader: Bound
+    column: Column
+    reader: HashablePartial
     operands: tuple[Any, ...] = ()  # Options that may be traced, and never cause a compilation.
     levels: int | None = None  # Set if the result is one integer in range(levels) for each row.
 
     @property
     def identity(self) -> Hashable:
         operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
-        return self.argument, self.reader, operands
+        return self.column.name, self.reader, operands
 
 
-def apply_reader(name: str, reader: Bound, x: AnyArray, operands: Any) -> tuple[Any, Checks]:
+def apply_reader(
+    name: str, reader: HashablePartial, x: AnyArray, operands: Any
+) -> tuple[Any, Checks]:
     checks = Checks(name)
     # Bad values are reported through `checks`, so NumPy need not warn of them as well.
     with np.errstate(all="ignore"):
@@ -88,7 +91,7 @@ def apply_reader(name: str, reader: Bound, x: AnyArray, operands: Any) -> tuple[
         return reader(x, checks, *operands), checks
 
 
-def by_row(flags: AnyArray) -> AnyArray:
+def by_row(flags: AnyArray) -> Any:
     """Whether any entry of each row is set."""
     return flags.any(axis=tuple(range(1, flags.ndim)))
 
@@ -98,12 +101,12 @@ def along_rows(per_row: AnyArray, like: AnyArray) -> AnyArray:
     return per_row.reshape(per_row.shape + (1,) * (like.ndim - 1))
 
 
-def negatives_differ(negatives: list[Negatives], mask: AnyArray) -> Any:
-    """Whether binary arguments hold, between them, more than one label besides the positive."""
+def negative_range(negatives: list[Negatives], mask: AnyArray) -> tuple[Any, Any]:
+    """The least and the greatest negative label of binary arguments. They should not differ."""
     xp, bounds = namespace(mask), np.iinfo(np.int32)
-    least, most = bounds.max, bounds.min
+    least, most = bounds.max, NO_LABEL
     for where, codes in negatives:
         counted = where & along_rows(mask, where)
         least = xp.minimum(least, xp.where(counted, codes, bounds.max).min())
-        most = xp.maximum(most, xp.where(counted, codes, bounds.min).max())
-    return least < most
+        most = xp.maximum(most, xp.where(counted, codes, NO_LABEL).max())
+    return least, most

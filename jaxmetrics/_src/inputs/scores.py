@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from jaxmetrics._src.inputs.columns import namespace
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.inputs.keys import Ranked
 from jaxmetrics._src.inputs.readers import Checks
-from jaxmetrics._src.inputs.values import Keys, sort_keys
-from jaxmetrics._src.types import AnyArray
 
-Layout: TypeAlias = Literal["each", "pair", "classes"]
+ScoreLayout: TypeAlias = Literal["each", "pair", "classes"]
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Loose enough for a softmax that was rounded to bfloat16.
@@ -32,7 +32,7 @@ def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyA
 
 
 def above_threshold(
-    x: AnyArray, checks: Checks, threshold: Any, *, layout: Layout, from_logits: bool
+    x: AnyArray, checks: Checks, threshold: Any, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
     xp, score = namespace(x), ranking_scores(x, checks, layout=layout, from_logits=from_logits)
     # As in `x > 0.3`, the threshold is rounded to the scores' precision, so float32(0.3) ties.
@@ -43,7 +43,9 @@ def above_threshold(
     return (score.astype(dtype) > threshold).astype(np.int32)
 
 
-def ranking_scores(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> AnyArray:
+def ranking_scores(
+    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
+) -> AnyArray:
     """Scores that rise with each class's probability. Logits become log-odds, which never tie."""
     if layout == "each":
         return x
@@ -55,12 +57,12 @@ def ranking_scores(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: 
     return x[:, 1] - x[:, 0] if layout == "pair" else _log_odds(x)
 
 
-def ranking_keys(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> Keys:
-    return sort_keys(ranking_scores(x, checks, layout=layout, from_logits=from_logits), checks)
+def ranking_keys(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool) -> Ranked:
+    return Ranked(ranking_scores(x, checks, layout=layout, from_logits=from_logits))
 
 
 def class_probabilities(
-    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool
+    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
     """Every class's probability along a last axis, the negative class first."""
     xp = namespace(x)
@@ -71,7 +73,7 @@ def class_probabilities(
 
 
 def log_probabilities(
-    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool
+    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
     xp = namespace(x)
     if not from_logits:
@@ -98,7 +100,7 @@ def count_edges_below(edges: np.ndarray, x: AnyArray) -> AnyArray:
     return xp.searchsorted(xp.asarray(rounded_down), x).astype(np.int32)
 
 
-def _probabilities(x: AnyArray, checks: Checks, layout: Layout) -> AnyArray:
+def _probabilities(x: AnyArray, checks: Checks, layout: ScoreLayout) -> AnyArray:
     x = checks.numbers(x)
     cure = "If these are logits, pass from_logits=True."
     checks.reject((x < 0) | (x > 1), "a probability outside [0, 1]", cure)

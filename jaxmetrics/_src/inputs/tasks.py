@@ -2,56 +2,88 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
+from jaxmetrics._src.core.types import Average, Label, PerRow
 from jaxmetrics._src.inputs import labels, scores
-from jaxmetrics._src.inputs.columns import is_floating, is_text
-from jaxmetrics._src.inputs.readers import Read
-from jaxmetrics._src.limits import MAX_CLASSES, check_choice, check_count, check_number
-from jaxmetrics._src.types import AnyArray, Average, Label
+from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
+from jaxmetrics._src.inputs.readers import InputSpec
+
+
+class RowOptions(TypedDict, total=False):
+    """The keywords of every metric."""
+
+    sample_weight: PerRow | None
+    mask: PerRow | None
+
+
+class ScoreOptions(RowOptions, total=False):
+    """The keywords of every metric of a classifier."""
+
+    from_logits: bool
+    pos_label: Label | None
+    multilabel: bool
+
+
+class DecisionOptions(ScoreOptions, total=False):
+    """The keywords of every metric of a classifier's decisions."""
+
+    threshold: ArrayLike | None
+    num_classes: int | None
 
 
 @dataclass(frozen=True)
 class Task:
     """A classification task, and how to read its two arguments."""
 
+    y_true: Column
+    y_pred: Column
     kind: Literal["binary", "multiclass", "multilabel"]
     size: int  # Classes, or labels if multilabel.
-    layout: scores.Layout
+    layout: scores.ScoreLayout
     from_logits: bool
     pos_label: Label | None
+    threshold: Any
 
-    def labels(self, argument: int = 0) -> Read:
-        if self.kind == "multiclass":
-            reader = bind(labels.class_labels, num_classes=self.size)
-        else:
-            reader = bind(labels.binary_labels, pos_label=self.pos_label)
-        return Read(argument, reader, levels=self._levels)
+    def truth(self) -> InputSpec:
+        return self._labels(self.y_true)
 
-    def scores(self, reader: Callable[..., Any], **options: Any) -> Read:
-        return Read(1, bind(reader, layout=self.layout, from_logits=self.from_logits, **options))
+    def scores(self, reader: Callable[..., Any], **options: Any) -> InputSpec:
+        bound = bind(reader, layout=self.layout, from_logits=self.from_logits, **options)
+        return InputSpec(self.y_pred, bound)
 
-    def decisions(self, y_pred: AnyArray, threshold: Any) -> Read:
-        if self.layout == "each" and not is_floating(y_pred):
+    def decisions(self) -> InputSpec:
+        y_pred, threshold = self.y_pred, self.threshold
+        if self.layout == "each" and not is_floating(y_pred.values):
             if threshold is not None or self.from_logits:
                 raise ValueError(
-                    f"y_pred has dtype {y_pred.dtype}, so it is read as labels, to which threshold "
-                    "and from_logits do not apply. If it holds scores, cast it to a float dtype."
+                    f"{y_pred.name} has dtype {y_pred.values.dtype}, so it is read as labels, to "
+                    "which threshold and from_logits do not apply. If it holds scores, cast it to "
+                    "a float dtype."
                 )
-            return self.labels(1)
+            return self._labels(y_pred)
         if threshold is not None:
             if self.kind == "multiclass":
                 raise ValueError("threshold does not apply to a multiclass task. Leave it out.")
             reader = self.scores(scores.above_threshold).reader
-            return Read(1, reader, (check_number("threshold", threshold),), self._levels)
+            return InputSpec(y_pred, reader, (check_number("threshold", threshold),), self._levels)
         if self.layout == "each":
             reader = bind(scores.likelier_than_not, from_logits=self.from_logits)
         else:
             reader = bind(scores.top_class)
-        return Read(1, reader, levels=self._levels)
+        return InputSpec(y_pred, reader, levels=self._levels)
+
+    def _labels(self, column: Column) -> InputSpec:
+        if self.kind == "multiclass":
+            reader = bind(labels.class_labels, num_classes=self.size)
+        else:
+            reader = bind(labels.binary_labels, pos_label=self.pos_label)
+        return InputSpec(column, reader, levels=self._levels)
 
     def average(self, average: Average) -> Average:
         """Check `average` against the task, and resolve `"auto"`."""
@@ -68,13 +100,10 @@ class Task:
 
 
 def classification_task(
-    y_true: AnyArray,
-    y_pred: AnyArray,
-    from_logits: bool,
-    pos_label: Label | None,
-    multilabel: bool,
-    num_classes: int | None = None,
+    y_true: Column, y_pred: Column, options: DecisionOptions | ScoreOptions
 ) -> Task:
+    from_logits, multilabel = options.get("from_logits", False), options.get("multilabel", False)
+    pos_label, num_classes = options.get("pos_label"), options.get("num_classes")
     for name, flag in (("from_logits", from_logits), ("multilabel", multilabel)):
         if not isinstance(flag, bool | np.bool_):
             raise ValueError(f"{name} must be True or False, and static under jit; got {flag!r}.")
@@ -86,23 +115,28 @@ def classification_task(
     check_count("The number of columns of y_pred", size, most=MAX_CLASSES)
     if num_classes not in (None, size):
         raise ValueError(f"num_classes is {num_classes}, but y_pred has {size} columns. Drop it.")
+
+    def task(kind: Any, layout: scores.ScoreLayout) -> Task:
+        threshold = options.get("threshold")
+        return Task(y_true, y_pred, kind, size, layout, bool(from_logits), pos_label, threshold)
+
     if multilabel:
-        return Task("multilabel", size, "each", bool(from_logits), pos_label)
+        return task("multilabel", "each")
     if size == 2:
-        return Task("binary", 2, "each" if y_pred.ndim == 1 else "pair", from_logits, pos_label)
+        return task("binary", "each" if y_pred.ndim == 1 else "pair")
     if pos_label is not None:
         raise ValueError(
             f"pos_label does not apply to {size} classes. Pass average=None for one value each."
         )
-    if y_pred.ndim == 1 and is_floating(y_pred) and y_pred.size:
+    if y_pred.ndim == 1 and is_floating(y_pred.values) and y_pred.values.size:
         raise ValueError(
             f"y_pred is one floating column, which is read as binary scores, but num_classes is "
             f"{size}. Pass integer labels, or (rows, {size}) scores."
         )
-    return Task("multiclass", size, "each" if y_pred.ndim == 1 else "classes", from_logits, None)
+    return task("multiclass", "each" if y_pred.ndim == 1 else "classes")
 
 
-def check_same_shape(y_true: AnyArray, y_pred: AnyArray) -> None:
+def check_same_shape(y_true: Column, y_pred: Column) -> None:
     if y_true.shape != y_pred.shape:
         raise ValueError(
             f"y_true has shape {y_true.shape} and y_pred has shape {y_pred.shape}. "
@@ -110,7 +144,7 @@ def check_same_shape(y_true: AnyArray, y_pred: AnyArray) -> None:
         )
 
 
-def _check_classification_shapes(y_true: AnyArray, y_pred: AnyArray, multilabel: bool) -> None:
+def _check_classification_shapes(y_true: Column, y_pred: Column, multilabel: bool) -> None:
     if multilabel:
         check_same_shape(y_true, y_pred)
         if y_true.ndim == 1:
@@ -120,7 +154,7 @@ def _check_classification_shapes(y_true: AnyArray, y_pred: AnyArray, multilabel:
             f"y_true has shape {y_true.shape}, but must hold one label per row. For one-hot truth "
             "pass y_true.argmax(-1); for several labels per row pass multilabel=True."
         )
-    elif y_pred.ndim == 2 and is_text(y_pred):
+    elif y_pred.ndim == 2 and is_text(y_pred.values):
         raise ValueError("y_pred holds strings in several columns. Pass one label per row.")
 
 

@@ -1,25 +1,25 @@
 """AUROC in constant memory, with hard bounds on the exact value."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.numerics import ratio, safe_scale
+from jaxmetrics._src.core.types import AnyArray, Average, Data
+from jaxmetrics._src.engine.metric import metric_returning
+from jaxmetrics._src.engine.plan import Recipe
 from jaxmetrics._src.inputs.readers import Checks
-from jaxmetrics._src.inputs.scores import Layout, count_edges_below, ranking_scores
-from jaxmetrics._src.inputs.tasks import classification_task
-from jaxmetrics._src.limits import check_cells
-from jaxmetrics._src.metric import metric_returning
+from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, ranking_scores
+from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
 from jaxmetrics._src.metrics.ranking import Score, average_over_classes
-from jaxmetrics._src.numerics import ratio, safe_scale
-from jaxmetrics._src.plan import Recipe
 from jaxmetrics._src.summaries.columns import indicators
 from jaxmetrics._src.summaries.sums import Entries, Histogram
-from jaxmetrics._src.types import AnyArray, Average, Data, Label, PerRow
 
 
 class Bounds(NamedTuple):
@@ -32,15 +32,7 @@ class Bounds(NamedTuple):
 
 @metric_returning(Bounds)
 def binned_auroc(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    average: Average = "auto",
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """`(estimate, low, high)`: hard bounds on `auroc`, from a histogram of the scores.
 
@@ -53,7 +45,7 @@ def binned_auroc(
     >>> print(f"{bounds.low:.3f} {bounds.high:.3f}")
     0.833 0.833
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    task = classification_task(y_true, y_pred, options)
     average = task.average(average)
     average = None if task.kind == "binary" else average
     if average == "samples":
@@ -64,8 +56,12 @@ def binned_auroc(
     shape = (2, bins) if task.kind == "binary" else (task.size, 2, bins)
     check_cells("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
-    reads = task.labels(), task.scores(_bins)
-    return Recipe(bind(_bounds, average=average), histogram.of(*reads))
+    reads = task.truth(), task.scores(_bins)
+    return Recipe(bind(_bounds, average=average), histogram.of(*reads), resampled=_estimate)
+
+
+def _estimate(bounds: Bounds) -> Array:
+    return bounds.estimate
 
 
 @functools.cache
@@ -86,7 +82,7 @@ def _edges(from_logits: bool) -> np.ndarray:
     return np.concatenate([-outside[::-1], [0], tail[::-1], [0.5], near_one, 1 + outside])
 
 
-def _bins(x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool) -> AnyArray:
+def _bins(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool) -> AnyArray:
     scores = ranking_scores(x, checks, layout=layout, from_logits=from_logits)
     return count_edges_below(_edges(from_logits), checks.numbers(scores))
 

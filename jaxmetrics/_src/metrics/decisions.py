@@ -3,41 +3,29 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
-from jaxmetrics._src.inputs.tasks import Task, classification_task
-from jaxmetrics._src.limits import check_cells
-from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio, root, safe_scale, weighted_average, working_float
-from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.numerics import ratio, root, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.inputs.tasks import DecisionOptions, Task, classification_task
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.confusion import Counts
 from jaxmetrics._src.summaries.sums import Sums, mean_of_rows, with_ones
-from jaxmetrics._src.types import Average, Data, Label, PerRow
 
 # A formula gives a numerator and a denominator, so that `zero_division` is applied in one place.
 Formula: TypeAlias = Callable[[Counts], tuple[Array, Array]]
 
 
 @metric
-def accuracy(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
-) -> Recipe:
+def accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
     """The share of rows that are decided rightly.
 
     A multilabel row is right only if all its labels are.
@@ -45,11 +33,11 @@ def accuracy(
     >>> print(f"{jm.accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.600
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
+    task = classification_task(y_true, y_pred, options)
     if task.kind == "multilabel":
-        reads = task.labels(), task.decisions(y_pred, threshold)
+        reads = task.truth(), task.decisions()
         return Recipe(bind(mean_of_rows), Sums(bind(_all_labels_right)).of(*reads))
-    return _overall(_accuracy, task, y_pred, threshold, math.nan)
+    return _overall(_accuracy, task, math.nan)
 
 
 def _accuracy(c: Counts) -> tuple[Array, Array]:
@@ -61,18 +49,7 @@ def _all_labels_right(truth: Array, decision: Array) -> Array:
 
 
 @metric
-def balanced_accuracy(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
-) -> Recipe:
+def balanced_accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
     """The mean recall of the classes that occur in the truth.
 
     Multilabel: the mean over the labels of each one's binary value.
@@ -80,8 +57,7 @@ def balanced_accuracy(
     >>> print(f"{jm.balanced_accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.583
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _overall(_balanced_accuracy, task, y_pred, threshold, math.nan)
+    return _overall(_balanced_accuracy, classification_task(y_true, y_pred, options), math.nan)
 
 
 def _balanced_accuracy(c: Counts) -> tuple[Array, Array]:
@@ -93,23 +69,18 @@ def precision(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
     average: Average = "auto",
     zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tp / (tp + fp)`, or `zero_division` if nothing is called positive.
 
     >>> print(f"{jm.precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _averaged(_precision, task, y_pred, threshold, average, zero_division)
+    return _averaged(
+        _precision, classification_task(y_true, y_pred, options), average, zero_division
+    )
 
 
 def _precision(c: Counts) -> tuple[Array, Array]:
@@ -121,23 +92,16 @@ def recall(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
     average: Average = "auto",
     zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tp / (tp + fn)`, or `zero_division` if nothing is truly positive.
 
     >>> print(f"{jm.recall([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _averaged(_recall, task, y_pred, threshold, average, zero_division)
+    return _averaged(_recall, classification_task(y_true, y_pred, options), average, zero_division)
 
 
 def _recall(c: Counts) -> tuple[Array, Array]:
@@ -149,23 +113,18 @@ def specificity(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
     average: Average = "auto",
     zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tn / (tn + fp)`, or `zero_division` if nothing is truly negative.
 
     >>> print(f"{jm.specificity([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.500
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _averaged(_specificity, task, y_pred, threshold, average, zero_division)
+    return _averaged(
+        _specificity, classification_task(y_true, y_pred, options), average, zero_division
+    )
 
 
 def _specificity(c: Counts) -> tuple[Array, Array]:
@@ -177,23 +136,16 @@ def f1(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
     average: Average = "auto",
     zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`2 tp / (2 tp + fp + fn)`, or `zero_division` if neither side has a positive.
 
     >>> print(f"{jm.f1([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _averaged(_f1, task, y_pred, threshold, average, zero_division)
+    return _averaged(_f1, classification_task(y_true, y_pred, options), average, zero_division)
 
 
 def _f1(c: Counts) -> tuple[Array, Array]:
@@ -202,17 +154,7 @@ def _f1(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def mcc(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
-    zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, zero_division: float = 0.0, **options: Unpack[DecisionOptions]
 ) -> Recipe:
     """Matthews' coefficient: the correlation of one-hot truth with one-hot decisions.
 
@@ -222,8 +164,7 @@ def mcc(
     >>> print(f"{jm.mcc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.167
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _overall(_mcc, task, y_pred, threshold, zero_division)
+    return _overall(_mcc, classification_task(y_true, y_pred, options), zero_division)
 
 
 def _mcc(c: Counts) -> tuple[Array, Array]:
@@ -234,17 +175,7 @@ def _mcc(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def cohen_kappa(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
-    zero_division: float = 0.0,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, zero_division: float = 0.0, **options: Unpack[DecisionOptions]
 ) -> Recipe:
     """Cohen's kappa: `(agreement - chance) / (1 - chance)`.
 
@@ -254,8 +185,7 @@ def cohen_kappa(
     >>> print(f"{jm.cohen_kappa([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.167
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
-    return _overall(_cohen_kappa, task, y_pred, threshold, zero_division)
+    return _overall(_cohen_kappa, classification_task(y_true, y_pred, options), zero_division)
 
 
 def _cohen_kappa(c: Counts) -> tuple[Array, Array]:
@@ -267,18 +197,7 @@ def _covariance(c: Counts) -> Array:
 
 
 @metric
-def confusion_matrix(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    threshold: ArrayLike | None = None,
-    num_classes: int | None = None,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
-) -> Recipe:
+def confusion_matrix(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
     """The weight of each pair of true class (row) and decided class (column), as floats.
 
     Binary: `[[tn, fp], [fn, tp]]`. Multilabel: one such matrix for each label.
@@ -286,19 +205,17 @@ def confusion_matrix(
     >>> jm.confusion_matrix([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]).tolist()
     [[1.0, 1.0], [1.0, 2.0]]
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel, num_classes)
+    task = classification_task(y_true, y_pred, options)
     if task.kind == "multiclass":
         check_cells("The confusion matrix", task.size**2, "Use average=None on recall instead.")
-    reads = task.labels(), task.decisions(y_pred, threshold)
+    reads = task.truth(), task.decisions()
     return Recipe(bind(jnp.asarray), confusion.matrix(task).of(*reads))
 
 
-def _overall(
-    formula: Formula, task: Task, y_pred: Data, threshold: ArrayLike | None, zero_division: float
-) -> Recipe:
+def _overall(formula: Formula, task: Task, zero_division: float) -> Recipe:
     """The recipe of a formula that takes the counts of all classes together."""
     value = bind(_overall_value, formula=formula, kind=task.kind, empty=_checked(zero_division))
-    reads = task.labels(), task.decisions(y_pred, threshold)
+    reads = task.truth(), task.decisions()
     return Recipe(value, confusion.outcomes(task).of(*reads))
 
 
@@ -311,17 +228,10 @@ def _overall_value(totals: Array, *, formula: Formula, kind: str, empty: float) 
     return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
 
 
-def _averaged(
-    formula: Formula,
-    task: Task,
-    y_pred: Data,
-    threshold: ArrayLike | None,
-    average: Average,
-    zero_division: float,
-) -> Recipe:
+def _averaged(formula: Formula, task: Task, average: Average, zero_division: float) -> Recipe:
     """The recipe of a formula that gives a value for each class."""
     average, empty = task.average(average), _checked(zero_division)
-    reads = task.labels(), task.decisions(y_pred, threshold)
+    reads = task.truth(), task.decisions()
     if average == "samples":
         of_rows = Sums(bind(_row_values, formula=formula, empty=empty))
         return Recipe(bind(mean_of_rows), of_rows.of(*reads))

@@ -1,34 +1,38 @@
 """Averages of any values, such as losses or the scores of several runs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
-from jaxmetrics._src.indexing import prefix_sums
-from jaxmetrics._src.inputs.readers import Read
-from jaxmetrics._src.inputs.values import all_digits, real_values, sort_keys
-from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio, safe_scale
-from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.indexing import prefix_sums
+from jaxmetrics._src.core.numerics import ratio, safe_scale
+from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.inputs.keys import ranked
+from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.tasks import RowOptions
+from jaxmetrics._src.inputs.values import all_digits, real_values
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.moments import CentredMoments, Moments
 from jaxmetrics._src.summaries.ranking import Ranking
-from jaxmetrics._src.types import Data, PerRow
 
 
 @metric
-def mean(x: Data, *, sample_weight: PerRow | None = None, mask: PerRow | None = None) -> Recipe:
+def mean(x: Data, **options: Unpack[RowOptions]) -> Recipe:
     """The mean over the rows: one value for `(rows,)`, and one for each column otherwise.
 
     >>> print(jm.mean([1.0, 2.0, 6.0]))
     3.0
     """
-    return Recipe(bind(_mean, shape=x.shape[1:]), CentredMoments().of(Read(0, bind(all_digits))))
+    return Recipe(
+        bind(_mean, shape=x.shape[1:]), CentredMoments().of(InputSpec(x, bind(all_digits)))
+    )
 
 
 def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
@@ -36,9 +40,7 @@ def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns
 
 
 @metric
-def interquartile_mean(
-    x: Data, *, sample_weight: PerRow | None = None, mask: PerRow | None = None
-) -> Recipe:
+def interquartile_mean(x: Data, **options: Unpack[RowOptions]) -> Recipe:
     """The mean after trimming exactly a quarter of the weight from each end.
 
     A row that straddles a quartile counts in part, so this equals `scipy.stats.trim_mean(x, 0.25)`
@@ -48,7 +50,7 @@ def interquartile_mean(
     2.5
     """
     summary = _MiddleHalf() if x.ndim == 1 else EachColumn(_MiddleHalf())
-    reads = Read(0, bind(real_values)), Read(0, bind(sort_keys))
+    reads = InputSpec(x, bind(real_values)), InputSpec(x, bind(ranked))
     return Recipe(bind(jnp.asarray), summary.of(*reads))
 
 

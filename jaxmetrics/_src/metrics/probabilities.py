@@ -1,41 +1,32 @@
 """Metrics of the predicted probabilities themselves."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.limits import check_cells, check_count
+from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.plan import Recipe
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import (
-    Layout,
+    ScoreLayout,
     class_probabilities,
     count_edges_below,
     log_probabilities,
 )
-from jaxmetrics._src.inputs.tasks import classification_task
-from jaxmetrics._src.limits import check_cells, check_count
-from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio
-from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
 from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums, mean_of_rows, with_ones
-from jaxmetrics._src.types import AnyArray, Data, Label, PerRow
 
 _MAX_BINS = 100_000
 
 
 @metric
-def log_loss(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
-) -> Recipe:
+def log_loss(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
     """The mean of `-log p`, where `p` is the probability given to the true class.
 
     Probabilities are clipped at float64's epsilon whatever their dtype. Logits are never clipped,
@@ -44,8 +35,8 @@ def log_loss(
     >>> print(f"{jm.log_loss([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.504
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    losses = Sums(bind(_row_losses)).of(task.labels(), task.scores(log_probabilities))
+    task = classification_task(y_true, y_pred, options)
+    losses = Sums(bind(_row_losses)).of(task.truth(), task.scores(log_probabilities))
     return Recipe(bind(_mean_loss), losses)
 
 
@@ -63,16 +54,7 @@ def _mean_loss(totals: Float[Array, " 3"]) -> Float[Array, ""]:
 
 
 @metric
-def brier(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
-) -> Recipe:
+def brier(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
     """The mean squared error of the probabilities.
 
     Binary: of the positive class, in [0, 1]. Multiclass: summed over the classes, in [0, 2], as
@@ -81,8 +63,8 @@ def brier(
     >>> print(f"{jm.brier([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.172
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    errors = Sums(bind(_row_squared_errors)).of(task.labels(), task.scores(class_probabilities))
+    task = classification_task(y_true, y_pred, options)
+    errors = Sums(bind(_row_squared_errors)).of(task.truth(), task.scores(class_probabilities))
     return Recipe(bind(mean_of_rows), errors)
 
 
@@ -97,15 +79,7 @@ def _row_squared_errors(labels: Array, probabilities: Array) -> Float[Array, "ro
 
 @metric
 def calibration_error(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    n_bins: int = 15,
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, n_bins: int = 15, **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The expected calibration error: the mean gap between probability and frequency.
 
@@ -116,15 +90,15 @@ def calibration_error(
     >>> print(f"{jm.calibration_error([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.360
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
+    task = classification_task(y_true, y_pred, options)
     n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
     shape = (task.size if task.kind == "multilabel" else 1, n_bins)
     check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
     return Recipe(
         bind(_mean_gap),
-        gaps.of(task.labels(), task.scores(_claims, n_bins=n_bins)),
-        Sums(bind(_ones)).of(task.labels()),
+        gaps.of(task.truth(), task.scores(_claims, n_bins=n_bins)),
+        Sums(bind(_ones)).of(task.truth()),
     )
 
 
@@ -137,7 +111,7 @@ class _Claims(NamedTuple):
 
 
 def _claims(
-    x: AnyArray, checks: Checks, *, layout: Layout, from_logits: bool, n_bins: int
+    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool, n_bins: int
 ) -> _Claims:
     probabilities = class_probabilities(x, checks, layout=layout, from_logits=from_logits)
     probability = probabilities.max(axis=1) if layout == "classes" else probabilities[..., 1]

@@ -1,22 +1,24 @@
 """Metrics of how well scores rank the positive rows above the negative ones."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.limits import MAX_ROWS, check_count
+from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.plan import Recipe
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import Task, classification_task
-from jaxmetrics._src.limits import MAX_ROWS, check_count
-from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio, safe_scale, weighted_average, working_float
-from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.inputs.tasks import ScoreOptions, Task, classification_task
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
-from jaxmetrics._src.summaries.lanes import written_in_lanes
+from jaxmetrics._src.summaries.lanes import weights_in_lanes
 from jaxmetrics._src.summaries.pairs import (
     Blocks,
     Pairs,
@@ -26,7 +28,6 @@ from jaxmetrics._src.summaries.pairs import (
 )
 from jaxmetrics._src.summaries.ranking import Ranking, run_starts, sort_with_labels
 from jaxmetrics._src.summaries.sums import Sums, mean_of_rows, with_ones
-from jaxmetrics._src.types import Average, Data, Label, PerRow
 
 
 class Score(NamedTuple):
@@ -48,15 +49,7 @@ class RankedLabels(NamedTuple):
 
 @metric
 def auroc(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    average: Average = "auto",
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The exact area under the ROC curve.
 
@@ -66,8 +59,7 @@ def auroc(
     >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.833
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    return _ranking_recipe(_AreaUnderRoc(), task, average, y_pred.size)
+    return _ranking_recipe(_AreaUnderRoc(), classification_task(y_true, y_pred, options), average)
 
 
 def area(pairs: Pairs) -> Float[Array, "*classes"]:
@@ -76,25 +68,26 @@ def area(pairs: Pairs) -> Float[Array, "*classes"]:
 
 @dataclass(frozen=True)
 class _AreaUnderRoc(Summary):
-    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[RankedLabels, Blocks, Array]:
-        ranked = RankedLabels.of(*inputs)
+    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[RankedLabels, Array]:
         # A pair's weight is a product of two, which very large or small weights would not survive.
-        unit = 1 / safe_scale(weights, headroom=16)
-        return ranked, Blocks.of(*ranked, ranked.ranking.arrange_weights(weights)), unit
+        return RankedLabels.of(*inputs), 1 / safe_scale(weights, headroom=16)
 
-    def finish(self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array) -> Score:
-        (ranking, positive), _, unit = prepared
+    def finish(self, prepared: tuple[RankedLabels, Array], weights: Array) -> Score:
+        (ranking, positive), unit = prepared
         weights = ranking.arrange_weights(weights) * unit
         return Score(area(count_pairs(ranking, positive, weights)), jnp.sum(weights * positive))
 
-    def finish_replicate(
-        self, prepared: tuple[RankedLabels, Blocks, Array], weights: Array
-    ) -> Score:
-        (ranking, _), blocks, unit = prepared
-        if ranking.order is not None:
-            weights = written_in_lanes(ranking.arrange_weights(weights))
-        pairs, support = count_pairs_in_blocks(blocks, weights * unit)
-        return Score(area(pairs), support)
+    def for_replicates(self, prepared: tuple[RankedLabels, Array], units: Units) -> Any:
+        ranked, unit = prepared
+        units = replace(units, weights=units.weights * unit).arranged(ranked.ranking.order)
+        return Blocks.of(*ranked, units.weights), units
+
+    def replicates(self, ready: tuple[Blocks, Units], drawn: Resamples) -> Score:
+        def replicate(counts: Array) -> Score:
+            pairs, support = count_pairs_in_blocks(ready[0], weights_in_lanes(ready[1], counts))
+            return Score(area(pairs), support)
+
+        return jax.vmap(replicate)(drawn.counts)
 
     def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
         labels, keys = inputs
@@ -108,15 +101,7 @@ class _AreaUnderRoc(Summary):
 
 @metric
 def average_precision(
-    y_true: Data,
-    y_pred: Data,
-    *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
-    average: Average = "auto",
-    from_logits: bool = False,
-    pos_label: Label | None = None,
-    multilabel: bool = False,
+    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The mean, over the positive rows, of the precision at that row's score.
 
@@ -126,8 +111,9 @@ def average_precision(
     >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.917
     """
-    task = classification_task(y_true, y_pred, from_logits, pos_label, multilabel)
-    return _ranking_recipe(_AveragePrecision(), task, average, y_pred.size)
+    return _ranking_recipe(
+        _AveragePrecision(), classification_task(y_true, y_pred, options), average
+    )
 
 
 @dataclass(frozen=True)
@@ -160,16 +146,19 @@ def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*cl
     return weighted_average(*score) if average == "weighted" else score.value
 
 
-def _ranking_recipe(column: Summary, task: Task, average: Average, scores: int) -> Recipe:
+def _ranking_recipe(column: Summary, task: Task, average: Average) -> Recipe:
     average = task.average(average)
-    reads = task.labels(), task.scores(ranking_keys)
+    reads = task.truth(), task.scores(ranking_keys)
     if task.kind == "binary":
         average, summary = None, column
     elif average == "samples":
         return Recipe(bind(_mean_of_all_rows), Sums(bind(_row_scores, column=column)).of(*reads))
     elif average == "micro":
         check_count(
-            "The number of scores that average='micro' ranks", scores, least=0, most=MAX_ROWS
+            "The number of scores that average='micro' ranks",
+            task.y_pred.values.size,
+            least=0,
+            most=MAX_ROWS,
         )
         summary = Pooled(column, task.size)
     else:

@@ -1,35 +1,36 @@
 """Metrics of real-valued predictions."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.compiling import bind
-from jaxmetrics._src.inputs.readers import Read
-from jaxmetrics._src.inputs.tasks import check_same_shape
-from jaxmetrics._src.inputs.values import all_digits, sort_keys
-from jaxmetrics._src.limits import check_choice
-from jaxmetrics._src.metric import metric
-from jaxmetrics._src.numerics import ratio, root, weighted_average
-from jaxmetrics._src.plan import Recipe
+from jaxmetrics._src.core.compiling import HashablePartial, bind
+from jaxmetrics._src.core.limits import check_choice
+from jaxmetrics._src.core.numerics import ratio, root, weighted_average
+from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.inputs.columns import Column
+from jaxmetrics._src.inputs.keys import ranked
+from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.tasks import RowOptions, check_same_shape
+from jaxmetrics._src.inputs.values import all_digits
 from jaxmetrics._src.summaries.base import Summary, Use
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.moments import CentredMoments, Moments
 from jaxmetrics._src.summaries.ranking import Ranking
 from jaxmetrics._src.summaries.sums import ErrorPowers, ErrorTotals
-from jaxmetrics._src.types import Data, PerRow
 
 Multioutput: TypeAlias = (
     Literal["uniform_average", "raw_values", "variance_weighted"] | Sequence[float] | np.ndarray
 )
 
-_VALUES = tuple(Read(i, bind(all_digits)) for i in (0, 1))
-_UNITLESS = tuple(Read(i, bind(all_digits, scale_free=True)) for i in (0, 1))
-_KEYS = tuple(Read(i, bind(sort_keys)) for i in (0, 1))
+_VALUES, _UNITLESS = bind(all_digits), bind(all_digits, scale_free=True)
 
 
 @metric
@@ -37,16 +38,15 @@ def mse(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """The mean squared error.
 
     >>> print(f"{jm.mse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     2.250
     """
-    return _recipe(_mse, y_true, y_pred, multioutput, ErrorPowers(2).of(*_VALUES))
+    return _recipe(_mse, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES)))
 
 
 def _mse(squares: ErrorTotals) -> Float[Array, " columns"]:
@@ -58,16 +58,15 @@ def rmse(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """The root of the mean squared error. Several outputs are averaged after the root.
 
     >>> print(f"{jm.rmse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.500
     """
-    return _recipe(_rmse, y_true, y_pred, multioutput, ErrorPowers(2).of(*_VALUES))
+    return _recipe(_rmse, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES)))
 
 
 def _rmse(squares: ErrorTotals) -> Float[Array, " columns"]:
@@ -79,16 +78,15 @@ def mae(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """The mean absolute error.
 
     >>> print(f"{jm.mae([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.250
     """
-    return _recipe(_mae, y_true, y_pred, multioutput, ErrorPowers(1).of(*_VALUES))
+    return _recipe(_mae, multioutput, ErrorPowers(1).of(*_both(y_true, y_pred, _VALUES)))
 
 
 def _mae(errors: ErrorTotals) -> Float[Array, " columns"]:
@@ -100,9 +98,8 @@ def r2(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """The coefficient of determination: 1 less the squared error over the truth's variance.
 
@@ -111,11 +108,11 @@ def r2(
     >>> print(f"{jm.r2([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     0.571
     """
-    uses = ErrorPowers(2).of(*_UNITLESS), CentredMoments().of(_UNITLESS[0])
+    inputs = _both(y_true, y_pred, _UNITLESS)
+    uses = ErrorPowers(2).of(*inputs), CentredMoments().of(inputs[0])
     if isinstance(multioutput, str) and multioutput == "variance_weighted":
-        check_same_shape(y_true, y_pred)
         return Recipe(bind(_variance_weighted_r2), *uses)
-    return _recipe(_r2, y_true, y_pred, multioutput, *uses)
+    return _recipe(_r2, multioutput, *uses)
 
 
 def _r2(squares: ErrorTotals, truth: Moments) -> Float[Array, " columns"]:
@@ -133,16 +130,15 @@ def pearson(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """Pearson's correlation. It is NaN if either argument is constant.
 
     >>> print(f"{jm.pearson([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     0.894
     """
-    return _recipe(_pearson, y_true, y_pred, multioutput, CentredMoments().of(*_UNITLESS))
+    return _recipe(_pearson, multioutput, CentredMoments().of(*_both(y_true, y_pred, _UNITLESS)))
 
 
 def _pearson(moments: Moments) -> Float[Array, " columns"]:
@@ -159,9 +155,8 @@ def spearman(
     y_true: Data,
     y_pred: Data,
     *,
-    sample_weight: PerRow | None = None,
-    mask: PerRow | None = None,
     multioutput: Multioutput = "uniform_average",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """Spearman's correlation: Pearson's of the ranks, with tied rows at their mean rank.
 
@@ -171,7 +166,7 @@ def spearman(
     0.800
     """
     summary = _RankCorrelation() if y_true.ndim == 1 else EachColumn(_RankCorrelation())
-    return _recipe(jnp.atleast_1d, y_true, y_pred, multioutput, summary.of(*_KEYS))
+    return _recipe(jnp.atleast_1d, multioutput, summary.of(*_both(y_true, y_pred, bind(ranked))))
 
 
 @dataclass(frozen=True)
@@ -191,11 +186,13 @@ class _RankCorrelation(Summary):
         return jnp.where(constant, jnp.nan, _correlation(xy, xx, yy))
 
 
-def _recipe(
-    formula: Callable[..., Array], y_true: Data, y_pred: Data, multioutput: Multioutput, *uses: Use
-) -> Recipe:
+def _both(y_true: Column, y_pred: Column, reader: HashablePartial) -> list[InputSpec]:
     check_same_shape(y_true, y_pred)
-    weights = _output_weights(multioutput, y_true.shape[1] if y_true.ndim == 2 else 1)
+    return [InputSpec(y_true, reader), InputSpec(y_pred, reader)]
+
+
+def _recipe(formula: Callable[..., Array], multioutput: Multioutput, *uses: Use) -> Recipe:
+    weights = _output_weights(multioutput, math.prod(uses[0].inputs[0].column.shape[1:]))
     return Recipe(bind(_over_outputs, formula=formula, weights=weights), *uses)
 
 

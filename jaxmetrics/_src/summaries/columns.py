@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxmetrics._src.backends import written_out
-from jaxmetrics._src.inputs.values import Keys
+from jaxmetrics._src.core.loops import in_turn
+from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 
 
@@ -25,8 +26,12 @@ class EachColumn(Summary):
     def finish(self, prepared: Any, weights: Array) -> Any:
         return lax.map(lambda ready: self.column.finish(ready, weights), prepared)
 
-    def finish_replicate(self, prepared: Any, weights: Array) -> Any:
-        return lax.map(lambda x: self.column.finish_replicate(written_out(x), weights), prepared)
+    def for_replicates(self, prepared: Any, units: Units) -> Any:
+        return jax.vmap(lambda column: self.column.for_replicates(column, units))(prepared)
+
+    def replicates(self, ready: Any, drawn: Resamples) -> Any:
+        by_column = in_turn(lambda x: self.column.replicates(x, drawn), ready)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1), by_column)
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,19 @@ class Pooled(Summary):
 
     def prepare(self, weights: Array, /, *inputs: Any) -> Any:
         labels, keys = inputs
-        pooled = Keys(keys.words.reshape(-1, keys.words.shape[-1]))
+        pooled = SortKeys(keys.words.reshape(-1, keys.words.shape[-1]))
         spread = jnp.repeat(weights, self.size)
         return self.column.prepare(spread, indicators(labels, self.size).ravel(), pooled)
 
     def finish(self, prepared: Any, weights: Array) -> Any:
         return self.column.finish(prepared, jnp.repeat(weights, self.size))
 
-    def finish_replicate(self, prepared: Any, weights: Array) -> Any:
-        return self.column.finish_replicate(prepared, jnp.repeat(weights, self.size))
+    def for_replicates(self, prepared: Any, units: Units) -> Any:
+        rows = jnp.arange(len(units.weights), dtype=jnp.int32)
+        return self.column.for_replicates(prepared, units.arranged(jnp.repeat(rows, self.size)))
+
+    def replicates(self, ready: Any, drawn: Resamples) -> Any:
+        return self.column.replicates(ready, drawn)
 
 
 def indicators(labels: Int[Array, "rows *classes"], size: int) -> Int[Array, "rows classes"]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmetrics._src.compiling import bind
+from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.inputs.tasks import Task
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums

@@ -9,10 +9,11 @@ import operator
 from collections.abc import Iterable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Integer, Shaped
 
-from jaxmetrics._src.backends import written_out
-from jaxmetrics._src.numerics import pad_rows
+from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.numerics import pad_rows
+from jaxmetrics._src.core.units import Units
 
 LANES = 8
 
@@ -27,9 +28,12 @@ def staggered(x: Shaped[Array, "*k blocks"]) -> Shaped[Array, "*k more_blocks"]:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, (line - x.shape[-1]) % (2 * line))])
 
 
-def written_in_lanes(x: Float[Array, " rows"]) -> Float[Array, " rows"]:
-    """`written_out` in the layout of `lanes`, for weights that were gathered."""
-    return written_out(lanes(x)).T.ravel()[: len(x)]
+def weights_in_lanes(
+    units: Units, counts: Integer[Array, " units"]
+) -> Float[Array, "lanes blocks"]:
+    """Weights that had to be gathered are written out first, since a gather is not vectorised."""
+    by_lane = lanes(units.weigh(counts))
+    return by_lane if units.of_row is None else written_out(by_lane)
 
 
 def dot(weights: Iterable[Array], shares: Iterable[Array]) -> Float[Array, "*k blocks"]:

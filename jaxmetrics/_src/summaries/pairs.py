@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.backends import written_out
-from jaxmetrics._src.indexing import take, take_weights
-from jaxmetrics._src.numerics import working_float
+from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.indexing import take, take_weights
+from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.summaries.lanes import LANES, dot, lanes, staggered
 from jaxmetrics._src.summaries.ranking import Ranking
 
@@ -75,10 +75,10 @@ class Blocks(NamedTuple):
 
 
 def count_pairs_in_blocks(
-    blocks: Blocks, weights: Float[Array, " rows"]
+    blocks: Blocks, weights: Float[Array, "lanes blocks"]
 ) -> tuple[Pairs, Float[Array, ""]]:
     """`count_pairs` with its prefix sum and gathers over blocks, and the positives' weight."""
-    by_lane, halves = jnp.unstack(lanes(weights)), iter(blocks.halves.astype(weights.dtype))
+    by_lane, halves = jnp.unstack(weights), iter(blocks.halves.astype(weights.dtype))
     inside = dot(by_lane[1:], (dot(by_lane[:later], halves) for later in range(1, LANES)))
     inside, totals = written_out((inside, dot(by_lane, blocks.members.astype(weights.dtype))))
     upper, upper_head, upper_tail, lower, lower_head, lower_tail = totals
@@ -93,7 +93,7 @@ def count_pairs_in_blocks(
 
     rest = jnp.maximum(upper.sum() * through[-1] - above, 0)
     right, wrong, positives = (
-        jnp.where(blocks.upper_is_positive, *choice)
-        for choice in ((above, rest), (rest, above), (upper.sum(), through[-1]))
+        jnp.where(blocks.upper_is_positive, first, second)
+        for first, second in ((above, rest), (rest, above), (upper.sum(), through[-1]))
     )
     return Pairs(right, wrong), positives

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
-from jaxmetrics._src.indexing import invert, prefix_sums, take, take_weights
-from jaxmetrics._src.inputs.values import TOP_BIT, Keys
+from jaxmetrics._src.core.indexing import invert, prefix_sums, take, take_weights
+from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
 
 
 def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
@@ -20,8 +20,8 @@ def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
 
 
 def sort_with_labels(
-    keys: Keys, labels: Int[Array, " rows"], counted: Bool[Array, " rows"]
-) -> tuple[Keys, Int[Array, " rows"], Bool[Array, " rows"]]:
+    keys: SortKeys, labels: Int[Array, " rows"], counted: Bool[Array, " rows"]
+) -> tuple[SortKeys, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Sort one-word keys with their 0/1 labels and their mask, by sorts that carry no values.
 
     Those are several times faster. A label takes the place of its key's top bit, so the keys with
@@ -41,7 +41,7 @@ def sort_with_labels(
     )
     words = jnp.where(is_upper, (packed >> 1) | TOP_BIT, packed >> 1)
     labels = (packed & 1).astype(labels.dtype)
-    return Keys(words[:, None], presorted=True), labels, is_lower | is_upper
+    return SortKeys(words[:, None], presorted=True), labels, is_lower | is_upper
 
 
 def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
@@ -65,7 +65,7 @@ class Ranking(NamedTuple):
     last: Int[Array, " rows"]  # and where it ends.
 
     @classmethod
-    def of(cls, keys: Keys) -> "Ranking":
+    def of(cls, keys: SortKeys) -> "Ranking":
         order = None if keys.presorted else sort_order(keys.words)
         words = keys.words if order is None else take(keys.words, order)
         return cls(order, *run_bounds(run_starts(words)))
@@ -84,7 +84,7 @@ class Ranking(NamedTuple):
         places = invert(self.order)
         return Ranking(self.order, take(self.first, places), take(self.last, places))
 
-    def midranks(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+    def midranks(self, weights: Real[Array, " rows"]) -> Float[Array, " rows"]:
         """The weight below each row, plus half the weight that ties with it, its own included."""
         through = prefix_sums(weights)
         before = jnp.concatenate([jnp.zeros_like(through[:1]), through])

@@ -4,13 +4,23 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Integer, Shaped
 
-from jaxmetrics._src.backends import written_out
-from jaxmetrics._src.compiling import Bound
-from jaxmetrics._src.numerics import Digits, Pair, in_safe_units, pad_rows, ratio, safe_scale
+from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.compiling import HashablePartial
+from jaxmetrics._src.core.numerics import (
+    Digits,
+    DoubleFloat,
+    in_safe_units,
+    pad_rows,
+    ratio,
+    safe_scale,
+    working_float,
+)
+from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
 
@@ -30,31 +40,35 @@ def sum_rows(
 
 
 class Features(NamedTuple):
-    """Numbers for each row, ready to be summed under many replicates' weights."""
+    """The totals of each unit, laid out to be summed under many resamples' counts."""
 
-    by_row: Float[Array, "rows *k"]
-    by_lane: Float[Array, "lanes *k more_blocks"] | None
+    by_lane: Any
+    by_unit: Float[Array, "units *k"] | None
 
     @classmethod
-    def of(cls, x: Float[Array, "rows *k"]) -> "Features":
-        return cls(x, staggered(lanes(x)) if x.size <= _FEW_FEATURES * len(x) else None)
+    def of(cls, x: Float[Array, "rows *k"], units: Units) -> "Features":
+        x = units.totals(x)
+        return cls(staggered(lanes(x)), None) if x.size <= _FEW_FEATURES * len(x) else cls(None, x)
 
-    def sum_replicate(self, weights: Float[Array, " rows"]) -> Float[Array, "*k"]:
-        """`sum_rows`, made fast under `vmap`."""
-        if self.by_lane is not None:
+    def sums(self, counts: Integer[Array, "replicates units"]) -> Float[Array, "replicates *k"]:
+        """`sum_rows` for each resample."""
+        return jax.vmap(self._sums)(counts.astype(working_float()))
+
+    def _sums(self, weights: Float[Array, " units"]) -> Float[Array, "*k"]:
+        if self.by_unit is None:
             return written_out(dot(lanes(weights), self.by_lane)).sum(axis=-1)
         block = min(_BLOCK, len(weights))
-        flat = pad_rows(self.by_row.reshape(len(weights), -1), block)
+        flat = pad_rows(self.by_unit.reshape(len(weights), -1), block)
         totals = jnp.einsum(
             "br,brk->bk",
             pad_rows(weights, block).reshape(-1, block),
             flat.reshape(-1, block, flat.shape[1]),
             precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
         )
-        return totals.sum(axis=0).reshape(self.by_row.shape[1:])
+        return totals.sum(axis=0).reshape(self.by_unit.shape[1:])
 
 
-def with_ones(features: Float[Array, "rows k"]) -> Float[Array, "rows k+1"]:
+def with_ones(features: Shaped[Array, "rows k"]) -> Shaped[Array, "rows k+1"]:
     """Prepend the column whose weighted sum is the total weight."""
     return jnp.concatenate([jnp.ones_like(features[:, :1]), features], axis=1)
 
@@ -77,16 +91,37 @@ def rescalings(
 class Sums(Mergeable):
     """The weighted sums of the features that a function makes of each row."""
 
-    features: Bound
+    features: HashablePartial
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Features:
-        return Features.of(self.features(*inputs).astype(weights.dtype))
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+        return self.features(*inputs).astype(weights.dtype)
 
-    def finish(self, prepared: Features, weights: Array) -> Float[Array, "*k"]:
-        return sum_rows(weights, prepared.by_row)
+    def finish(self, prepared: Array, weights: Array) -> Float[Array, "*k"]:
+        return sum_rows(weights, prepared)
 
-    def finish_replicate(self, prepared: Features, weights: Array) -> Float[Array, "*k"]:
-        return prepared.sum_replicate(weights)
+    def for_replicates(self, prepared: Array, units: Units) -> Features:
+        return Features.of(prepared, units)
+
+    def replicates(self, ready: Features, drawn: Resamples) -> Float[Array, "replicates *k"]:
+        return ready.sums(drawn.counts)
+
+
+@dataclass(frozen=True)
+class TotalWeight(Mergeable):
+    """Where it is 0, every metric is undefined."""
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> None:
+        return None
+
+    def finish(self, prepared: None, weights: Array) -> Float[Array, ""]:
+        return weights.sum()
+
+    def for_replicates(self, prepared: None, units: Units) -> Features | None:
+        return Features.of(jnp.ones_like(units.weights), units) if units.weighted else None
+
+    def replicates(self, ready: Features | None, drawn: Resamples) -> Float[Array, " replicates"]:
+        """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
+        return jnp.ones(len(drawn.counts)) if ready is None else ready.sums(drawn.counts)
 
 
 class Entries(NamedTuple):
@@ -100,8 +135,12 @@ class Entries(NamedTuple):
 class Histogram(Mergeable):
     """`Sums` for features that are nearly all zero. `entries` gives flat indices into `shape`."""
 
-    entries: Bound
+    entries: HashablePartial
     shape: tuple[int, ...]
+
+    @property
+    def table_size(self) -> int:
+        return math.prod(self.shape)
 
     def prepare(self, weights: Array, /, *inputs: Any) -> Entries:
         return self.entries(*inputs)
@@ -139,22 +178,27 @@ class ErrorPowers(Mergeable):
 
     power: int
 
-    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Features, Array]:
+    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Array, Array]:
         truth, prediction = inputs
         errors = prediction.minus(truth)
         errors, scale = in_safe_units(errors, errors, weights)
-        return Features.of(with_ones(jnp.abs(errors) ** self.power)), scale
+        return with_ones(jnp.abs(errors) ** self.power), scale
 
-    def finish(self, prepared: tuple[Features, Array], weights: Array) -> ErrorTotals:
-        sums = sum_rows(weights, prepared[0].by_row)
+    def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
+        sums = sum_rows(weights, prepared[0])
         return ErrorTotals(sums[0], sums[1:], prepared[1])
 
-    def finish_replicate(self, prepared: tuple[Features, Array], weights: Array) -> ErrorTotals:
-        sums = prepared[0].sum_replicate(weights)
-        return ErrorTotals(sums[0], sums[1:], prepared[1])
+    def for_replicates(self, prepared: tuple[Array, Array], units: Units) -> tuple[Features, Array]:
+        return Features.of(prepared[0], units), prepared[1]
+
+    def replicates(self, ready: tuple[Features, Array], drawn: Resamples) -> ErrorTotals:
+        sums = ready[0].sums(drawn.counts)
+        return jax.vmap(lambda x: ErrorTotals(x[0], x[1:], ready[1]))(sums)
 
     def to_state(self, statistics: ErrorTotals) -> ErrorTotals:
-        return ErrorTotals(Pair.of(statistics.weight), Pair.of(statistics.total), statistics.scale)
+        return ErrorTotals(
+            DoubleFloat.of(statistics.weight), DoubleFloat.of(statistics.total), statistics.scale
+        )
 
     def merge(self, first: ErrorTotals, second: ErrorTotals) -> ErrorTotals:
         used = first.total.high > 0, second.total.high > 0

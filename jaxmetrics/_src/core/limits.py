@@ -1,0 +1,66 @@
+"""The largest sizes supported, and the checks that refuse senseless options."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+# Row positions and counts are int32, with room left for padding.
+MAX_ROWS = 2**30
+MAX_CLASSES = 2**20
+MAX_RESAMPLES = 10**7
+# Numbers in any one table that the package allocates beyond the size of its input: a confusion
+# matrix, the replicates of a call, the state of an accumulator.
+MAX_CELLS = 2**28
+
+
+def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
+    """Return `value` as an `int`, if it is a whole number in range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= value <= most):
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}.")
+    return int(value)
+
+
+def check_level(name: str, value: Any) -> float:
+    """Return a confidence level as a `float`."""
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise ValueError(
+            f"{name} must be a number strictly between 0 and 1, got {value!r}. "
+            f"For a 95% interval pass {name}=0.95."
+        )
+    return float(value)
+
+
+def check_number(name: str, value: Any, *, finite: bool = False) -> float | jax.Array:
+    """Return one number as a `float`, or as it is if it is a JAX scalar, which may be traced."""
+    if isinstance(value, jax.Array) and value.ndim == 0:
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, numbers.Real) and not (
+        math.isnan(value) or (finite and math.isinf(value))
+    ):
+        return float(value)
+    raise ValueError(
+        f"{name} must be one {'finite ' if finite else ''}number, got {value!r}. "
+        "For several, use jax.vmap or a loop."
+    )
+
+
+def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not (isinstance(value, str | None) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_cells(what: str, cells: int, cure: str) -> None:
+    if cells > MAX_CELLS:
+        raise ValueError(f"{what} would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. {cure}")
+
+
+def cells(tree: Any, axis: int = 0) -> int:
+    """How many numbers its arrays hold, counting from that axis on."""
+    return sum(math.prod(x.shape[axis:]) for x in jax.tree.leaves(tree))

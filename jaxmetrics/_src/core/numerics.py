@@ -1,0 +1,140 @@
+"""Floating-point building blocks that keep values accurate and gradients finite."""
+
+import math
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Shaped
+
+from jaxmetrics._src.core.types import AnyArray
+
+
+def working_float() -> np.dtype:
+    """The dtype of arithmetic and of results: float32, or float64 with x64."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def namespace(x: Any) -> ModuleType:
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike, undefined: ArrayLike = np.nan) -> Array:
+    """Divide, giving `undefined` for a zero denominator and no NaN in the gradient."""
+    zero = denominator == 0
+    return jnp.where(zero, undefined, numerator / jnp.where(zero, 1, denominator))
+
+
+def nan_unless(defined: Bool[Array, ""], tree: Any) -> Any:
+    """Multiplies rather than selects, so that the gradient of a void result is NaN too."""
+    return jax.tree.map(lambda x: x * jnp.where(defined, 1, jnp.nan).astype(x.dtype), tree)
+
+
+def root(x: Array) -> Array:
+    """The square root, with slope 0 rather than infinity at 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def weighted_average(values: Float[Array, " k"], weights: Shaped[Array, " k"]) -> Float[Array, ""]:
+    """Average `values`. An undefined one makes the result NaN unless its weight is 0."""
+    undefined = jnp.isnan(values)
+    weights = weights.astype(values.dtype)
+    mean = ratio(jnp.sum(jnp.where(undefined, 0, values) * weights), jnp.sum(weights))
+    return jnp.where(jnp.any(undefined & (weights > 0)), jnp.nan, mean)
+
+
+def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Array, "*columns"]:
+    """A power of two for each column that brings its largest magnitude into [1, 2**headroom].
+
+    Dividing by it is exact, and afterwards sums of squares neither overflow nor underflow.
+    """
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=0)
+    info = jnp.finfo(x.dtype)
+    bits = jnp.dtype(f"int{info.bits}")
+    exponent = lax.bitcast_convert_type(largest, bits) >> info.nmant
+    of_one = 1 - info.minexp
+    shifted = exponent - jnp.clip(exponent - of_one, 0, headroom)
+    # The reciprocal must be a normal number too, since a compiler may multiply by it instead.
+    shifted = jnp.where(exponent == 0, of_one, jnp.minimum(shifted, 2 * of_one - 1))
+    return lax.bitcast_convert_type(shifted << info.nmant, x.dtype)
+
+
+def in_safe_units(
+    parts: Any, leading: Float[Array, "rows *columns"], weights: Float[Array, " rows"]
+) -> tuple[Any, Float[Array, "*columns"]]:
+    """Arrays divided by the `safe_scale` of `leading`, and that scale.
+
+    Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
+    """
+    counted = jnp.expand_dims(weights > 0, range(1, leading.ndim))
+    scale = safe_scale(jnp.where(counted, leading, 0))
+    kept = counted | (jnp.abs(leading / scale[None]) < 2.0**60)
+    return jax.tree.map(lambda x: jnp.where(kept, x, 0) / scale[None], parts), scale
+
+
+def smallest_safe() -> float:
+    """Below this size, what a device flushes to zero is no longer negligible beside a number."""
+    info = np.finfo(working_float())
+    return float(info.tiny / info.eps)
+
+
+def pad_rows(x: AnyArray, multiple: int) -> Any:
+    """Append rows of zeros up to a multiple."""
+    xp, more = namespace(x), -len(x) % multiple if len(x) else multiple
+    return xp.concatenate([x, xp.zeros_like(x, shape=(more, *x.shape[1:]))]) if more else x
+
+
+class DoubleFloat(NamedTuple):
+    """A number held as the unevaluated sum of two floats, for twice the precision.
+
+    It carries float64 host data through a float32 program, and running totals that do not drift.
+    """
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, x: Array) -> "DoubleFloat":
+        return cls(x, jnp.zeros_like(x))
+
+    @property
+    def rounded(self) -> Array:
+        return self.high + self.low
+
+    def plus(self, other: "DoubleFloat") -> "DoubleFloat":
+        # Knuth's two-sum recovers exactly what rounding took from `high`.
+        high = self.high + other.high
+        taken = high - self.high
+        lost = (self.high - (high - taken)) + (other.high - taken)
+        low = lost + (self.low + other.low)
+        total = high + low
+        return DoubleFloat(total, low - (total - high))
+
+    def minus(self, other: "DoubleFloat") -> Array:
+        """The difference, rounded only after the leading digits have cancelled."""
+        return (self.high - other.high) + (self.low - other.low)
+
+    def scaled(self, power_of_two: ArrayLike) -> "DoubleFloat":
+        return DoubleFloat(self.high * power_of_two, self.low * power_of_two)
+
+
+class Digits(NamedTuple):
+    """A `DoubleFloat` and the few last bits of a float64 or an int64 that it cannot hold."""
+
+    pair: DoubleFloat
+    rest: Array
+
+    def minus(self, other: "Digits") -> Array:
+        return self.pair.minus(other.pair) + (self.rest - other.rest)
+
+
+def flat(tree: Any, leading: int = 0) -> Any:
+    """All the numbers of a pytree along one axis, after `leading` axes that its arrays share."""
+    leaves = [
+        x.reshape(*x.shape[:leading], math.prod(x.shape[leading:])) for x in jax.tree.leaves(tree)
+    ]
+    return namespace(leaves[0]).concatenate(leaves, axis=-1)

@@ -1,0 +1,292 @@
+"""Curves over the rounds of a design or active-learning experiment, and the areas under them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from jaxmetrics._src.core.compiling import HashablePartial, bind, run
+from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
+from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
+from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.experiments.top_k import running_top_k_mean
+from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded, read_batch
+from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
+from jaxmetrics._src.inputs.readers import Checks, InputSpec
+from jaxmetrics._src.inputs.values import all_digits, real_values
+
+ByRound: TypeAlias = Data  # (rounds, batch), or (rounds,)
+Curve: TypeAlias = Data  # (rounds,)
+Number: TypeAlias = ArrayLike
+
+
+def top_k_mean_curve(
+    labels: ByRound, *, k: int = 10, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """The mean of the `k` best labels acquired in rounds 0 to i, for each round i.
+
+    While there are fewer than `k` labels it is the mean of them all, so it can fall at first.
+    It is NaN until the first label. An infinite label ranks like any other.
+
+    Args:
+        labels: `(rounds, batch)`, or `(rounds,)` for one label a round. NaN is a `ValueError` in
+            host data, and makes the whole curve NaN in a JAX array.
+        k: How many labels to average.
+        mask: Shaped like `labels`, and False where a short round is padded. Such an entry does
+            not exist, even if it is NaN.
+        maximize: Whether the best labels are the highest, rather than the lowest.
+
+    >>> print(jm.top_k_mean_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], k=2))
+    [2.  2.5 6. ]
+    """
+    k = check_count("k", k, most=MAX_ROWS)
+    formula = bind(_top_k_mean, k=k, sign=_sign(maximize))
+    return _curve(formula, labels, mask, bind(_extended_reals))
+
+
+def simple_regret_curve(
+    labels: ByRound, best_value: Number, *, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """How far the best label of rounds 0 to i falls short of `best_value`, for each round i.
+
+    That is `best_value - max(labels)`, or `min(labels) - best_value` if not `maximize`. It is NaN
+    until the first label, and negative if a label beats `best_value`. The other arguments are as
+    for `top_k_mean_curve`.
+
+    >>> print(jm.simple_regret_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], 8.0))
+    [5. 5. 1.]
+    """
+    reader = bind(_shortfalls, sign=_sign(maximize))
+    best_value = check_number("best_value", best_value, finite=True)
+    return _curve(bind(_least_so_far), labels, mask, reader, best_value)
+
+
+def hit_rate_curve(
+    labels: ByRound, threshold: Number, *, mask: ByRound | None = None, maximize: bool = True
+) -> Float[Array, " rounds"]:
+    """The share of the labels of rounds 0 to i that are hits, for each round i.
+
+    A hit is `label >= threshold`, or `label <= threshold` if not `maximize`. The share is NaN
+    until the first label. The other arguments are as for `top_k_mean_curve`.
+
+    >>> print(jm.hit_rate_curve([[1.0, 3.0], [2.0, 0.0], [7.0, 5.0]], 3.0))
+    [0.5  0.25 0.5 ]
+    """
+    threshold = check_number("threshold", threshold, finite=True)
+    return _curve(bind(_share_so_far), labels, mask, bind(_hits, sign=_sign(maximize)), threshold)
+
+
+def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
+    """The area under a curve: the sum of `|x[i+1] - x[i]| * (y[i] + y[i+1]) / 2`.
+
+    `x` defaults to even steps over [0, 1]. It may rise or fall, as for `sklearn.metrics.auc`, but
+    not both. The curve needs at least 2 points. A value that is not finite, or an `x` that turns
+    back, is a `ValueError` in host data and gives NaN in a JAX array.
+
+    >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0]))
+    0.75
+    >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0], x=[0, 10, 40]))
+    35.0
+    """
+    inputs = [InputSpec(_points("y", y), bind(_heights))]
+    if x is not None:
+        inputs.append(InputSpec(_points("x", x), bind(_widths)))
+    return _area(bind(_trapezoids), inputs)
+
+
+def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
+    """`trapezoid_auc(curve / best_value)`, clipped to [0, 1]: the array core of `auc_top_k`.
+
+    The area is clipped, not the curve. A `best_value` that is not finite and above 0 is a
+    `ValueError`, or gives NaN if it is a JAX array.
+
+    >>> print(jm.normalized_auc([0.0, 4.0, 4.0], 4.0))
+    0.75
+    """
+    best_value = check_number("best_value", best_value, finite=True)
+    if not isinstance(best_value, jax.Array) and best_value <= 0:
+        raise ValueError(
+            f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
+            "the worst is 0, or use trapezoid_auc."
+        )
+    heights = InputSpec(_points("curve", curve), bind(_fractions_of_best), (best_value,))
+    return _area(bind(_clipped_trapezoids), [heights])
+
+
+# Arguments
+
+
+def _sign(maximize: bool) -> int:
+    if not isinstance(maximize, bool | np.bool_):
+        raise ValueError(f"maximize must be True or False, got {maximize!r}.")
+    return 1 if maximize else -1
+
+
+def _points(name: str, data: Curve) -> Column:
+    column = as_column(name, data)
+    shape = column.values.shape
+    if shape[0] < 2 or shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"{name} has shape {shape}, but must be one curve of at least 2 points. "
+            "For several curves, use jax.vmap."
+        )
+    return column.squeezed()
+
+
+def _curve(
+    formula: HashablePartial,
+    labels: ByRound,
+    mask: ByRound | None,
+    reader: HashablePartial,
+    *operands: Any,
+) -> Array:
+    """Pass the labels through the door as one row each, and apply `formula` to them by round."""
+    column = as_column("labels", labels)
+    shape = column.values.shape
+    if len(shape) > 2:
+        raise ValueError(
+            f"labels has shape {shape}, but must be (rounds, batch). "
+            "Use jax.vmap over seeds and methods."
+        )
+    if mask is not None:
+        mask = _mask_by_label(as_column("mask", mask), shape)
+    batch = read_batch([InputSpec(_raveled(column), reader, operands)], ((0,),), None, mask)
+    return run(_by_round, (formula, shape[0], math.prod(shape[1:])), batch)
+
+
+def _mask_by_label(mask: Column, shape: tuple[int, ...]) -> AnyArray:
+    if mask.values.shape != shape:
+        raise ValueError(
+            f"mask has shape {mask.values.shape}, but labels has {shape}. "
+            "Give it one entry per label."
+        )
+    if mask.missing is not None:
+        raise ValueError("mask has a missing value. Make each entry True or False.")
+    return _raveled(mask).values
+
+
+def _raveled(column: Column) -> Column:
+    """Named so that the row in an error message finds the entry."""
+    values = column.values
+    if values.ndim == 1:
+        return column
+    check_count(f"The size of {column.name}", values.size, least=0, most=MAX_ROWS)
+    # Through `run`, since a reshape of a sharded batch has no Explicit sharding rule.
+    values = values.ravel() if column.on_host else run(_ravel, None, values)
+    missing = None if column.missing is None else column.missing.ravel()
+    return Column(f"{column.name}.ravel()", values, missing)
+
+
+def _area(formula: HashablePartial, inputs: list[InputSpec]) -> Array:
+    needs = (tuple(range(len(inputs))),)
+    return run(_under_points, formula, padded(read_batch(inputs, needs), coarse_bucket))
+
+
+# Readers. On the host they subtract, compare and divide in float64, before anything is narrowed.
+
+
+def _heights(x: AnyArray, checks: Checks) -> AnyArray:
+    return real_values(x, checks).high.ravel()
+
+
+def _extended_reals(x: AnyArray, checks: Checks) -> AnyArray:
+    xp, wide = namespace(x), checks.numbers(x)
+    infinite = xp.isinf(wide)
+    return xp.where(infinite, wide, _heights(xp.where(infinite, 0, wide), checks))
+
+
+def _widths(x: AnyArray, checks: Checks) -> AnyArray:
+    """The distance from each point to the one before."""
+    xp, position = namespace(x), all_digits(x, checks)
+    before = jax.tree.map(lambda part: xp.concatenate([part[:1], part[:-1]]), position)
+    steps = position.minus(before).ravel()
+    turned = (xp.cumsum(steps > 0) > 0) & (xp.cumsum(steps < 0) > 0)
+    checks.reject(turned, "a change of direction", "Sort the points by x.")
+    return abs(steps)
+
+
+def _beside(x: AnyArray, checks: Checks, reference: Any) -> tuple[AnyArray, AnyArray]:
+    """`x` widened, and `reference` rounded to float32 if `x` fits it, so that 0.7 meets 0.7."""
+    xp, wide = namespace(x), checks.numbers(x)
+    narrow = is_floating(x) and x.dtype.itemsize <= 4
+    reference = xp.asarray(reference).astype(np.float32 if narrow else wide.dtype)
+    checks.reject(
+        xp.broadcast_to(~xp.isfinite(reference), x.shape),
+        f"been compared with a number too large for {reference.dtype}",
+        "Rescale them both.",
+    )
+    return wide, reference.astype(wide.dtype)
+
+
+def _shortfalls(x: AnyArray, checks: Checks, best_value: Any, *, sign: int) -> AnyArray:
+    x, best_value = _beside(x, checks, best_value)
+    return _extended_reals(sign * best_value - sign * x, checks)
+
+
+def _hits(x: AnyArray, checks: Checks, threshold: Any, *, sign: int) -> AnyArray:
+    x, threshold = _beside(x, checks, threshold)
+    return sign * x >= sign * threshold
+
+
+def _fractions_of_best(x: AnyArray, checks: Checks, best_value: Any) -> AnyArray:
+    xp, wide = namespace(x), checks.numbers(x)
+    best_value = xp.asarray(best_value).astype(wide.dtype)
+    usable = (best_value > 0) & xp.isfinite(best_value)
+    return _heights(wide / xp.where(usable, best_value, np.nan), checks)
+
+
+# Kernels
+
+
+def _ravel(_: None, x: Array) -> Array:
+    return x.ravel()
+
+
+def _by_round(static: tuple[Callable[..., Array], int, int], batch: Batch) -> Array:
+    formula, rounds, width = static
+    rows = batch.rows()
+    if rounds * width == 0:
+        return jnp.full(rounds, jnp.nan)
+    mask = rows.mask.reshape(rounds, width)
+    acquired = jnp.cumsum(mask.sum(axis=1))
+    curve = formula(rows.values[0].reshape(rounds, width), mask, acquired)
+    return nan_unless(rows.valid[0], jnp.where(acquired > 0, curve, jnp.nan))
+
+
+def _top_k_mean(
+    labels: Array, mask: Array, acquired: Array, *, k: int, sign: int
+) -> Float[Array, " rounds"]:
+    return sign * running_top_k_mean(jnp.where(mask, sign * labels, -jnp.inf), acquired, k)
+
+
+def _least_so_far(shortfalls: Array, mask: Array, acquired: Array) -> Float[Array, " rounds"]:
+    return lax.cummin(jnp.where(mask, shortfalls, jnp.inf).min(axis=1))
+
+
+def _share_so_far(hits: Array, mask: Array, acquired: Array) -> Float[Array, " rounds"]:
+    return ratio(jnp.cumsum(hits.sum(axis=1)), acquired)
+
+
+def _under_points(formula: Callable[..., Array], batch: Batch) -> Float[Array, ""]:
+    rows = batch.rows()
+    return nan_unless(rows.valid[0], formula(rows.mask, *rows.values))
+
+
+def _trapezoids(
+    present: Bool[Array, " points"], heights: Array, widths: Array | None = None
+) -> Float[Array, ""]:
+    """`present` is False for the padding after the last point."""
+    middles = jnp.where(present[1:], heights[:-1] / 2 + heights[1:] / 2, 0)
+    if widths is None:
+        return middles.sum() / present[1:].sum(dtype=middles.dtype)
+    return jnp.sum(middles * widths[1:])
+
+
+def _clipped_trapezoids(present: Bool[Array, " points"], heights: Array) -> Float[Array, ""]:
+    return jnp.clip(_trapezoids(present, heights), 0, 1)

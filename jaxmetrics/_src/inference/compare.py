@@ -1,0 +1,80 @@
+"""Paired comparison of several models on the same resamples."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Literal
+
+from jax.sharding import Mesh
+
+from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.engine.metric import Metrics
+from jaxmetrics._src.inference.intervals import IntervalRule, Method
+from jaxmetrics._src.inference.replicating import Schedule
+from jaxmetrics._src.inference.running import resample
+from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.results.types import Comparison, Differences, Scores
+
+
+def compare(
+    key: Key,
+    metrics: Metrics,
+    y_true: Data,
+    predictions: Mapping[str, Data],
+    baseline: str | None = None,
+    correction: Literal["holm"] | None = "holm",
+    *,
+    n_resamples: int = 9999,
+    confidence_level: float = 0.95,
+    method: Method = "auto",
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    strata: PerRow | None = None,
+    groups: PerRow | None = None,
+    batch: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """Score several models on the same resamples, and test their differences.
+
+    Over the B defined differences d of a pair, the p-value is
+    `min(1, 2 (1 + min(#{d <= 0}, #{d >= 0})) / (B + 1))`, whatever `method`. The options that are
+    not described here are those of `bootstrap`.
+
+    Args:
+        y_true: The truth, shared by the models.
+        predictions: Each model's `y_pred`, by name.
+        baseline: A model to compare each of the others with. By default all pairs are compared.
+        correction: `"holm"` adjusts the p-values over the pairs, for each metric apart. With
+            `None`, `p_adjusted` is `p_value`. Intervals are never adjusted.
+
+    Returns:
+        `scores[model][metric]`, an `Interval`, and `differences[b, a][metric]`, which holds b less
+        a with `p_value` and `p_adjusted`. Either order of a pair can be looked up.
+
+    >>> y_true = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
+    >>> models = {"old": [2.0, 0.0, 5.0, 3.0, 8.0, 4.0], "new": [1.5, 2.0, 3.0, 3.5, 5.0, 6.5]}
+    >>> gain = jm.compare(0, [jm.mae], y_true, models).differences["new", "old"]["mae"]
+    >>> print(f"{gain.estimate:.2f}, p = {gain.p_value:.4f}")
+    -1.58, p = 0.0002
+    """
+    schedule = Schedule.checked(n_resamples, batch, mesh, progress)
+    if not isinstance(predictions, Mapping) or not predictions:
+        raise ValueError("predictions must be a dict of model name to y_pred, and not empty.")
+    names = list(predictions)
+    pairs = [(b, a) for a, b in itertools.combinations(range(len(names)), 2)]
+    if baseline is not None:
+        if baseline not in names:
+            raise ValueError(f"baseline is {baseline!r}, but must be one of the models: {names}.")
+        pairs = [(b, names.index(baseline)) for b, name in enumerate(names) if name != baseline]
+
+    models = {name: (y_true, y_pred) for name, y_pred in predictions.items()}
+    rows = RowArguments(sample_weight, mask, strata, groups)
+    rule = IntervalRule.checked(method, confidence_level, correction)
+    scores, differences = resample(key, metrics, models, pairs, rows, schedule, rule)
+    return Comparison(
+        Scores(dict(zip(names, scores, strict=True))),
+        Differences(
+            {(names[b], names[a]): x for (b, a), x in zip(pairs, differences, strict=True)}
+        ),
+        correction,
+    )

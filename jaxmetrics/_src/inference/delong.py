@@ -1,0 +1,113 @@
+"""DeLong's interval and test for an AUROC, or for the difference of two on the same rows."""
+
+import statistics
+
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+from jaxtyping import Array, Bool, Float
+
+from jaxmetrics._src.core.compiling import run
+from jaxmetrics._src.core.limits import check_level
+from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.types import Data, Label, PerRow
+from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded, read_batch
+from jaxmetrics._src.inputs.columns import as_column
+from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.scores import ranking_keys
+from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
+from jaxmetrics._src.results.types import DeLong
+from jaxmetrics._src.summaries.ranking import Ranking
+
+
+def delong(
+    y_true: Data,
+    y_pred: Data,
+    y_pred_other: Data | None = None,
+    *,
+    confidence_level: float = 0.95,
+    mask: PerRow | None = None,
+    from_logits: bool = False,
+    pos_label: Label | None = None,
+) -> DeLong:
+    """Test a binary AUROC against 0.5, or the AUROC of `y_pred` less that of `y_pred_other`.
+
+    A row's placement is the share of the other class that it is ranked rightly against, a tie
+    counting half. The AUROC is the mean placement of either class, and its variance is
+
+        var(placements of positives) / positives + var(placements of negatives) / negatives
+
+    (DeLong, DeLong and Clarke-Pearson, 1988). For a pair, each row has the difference of its two
+    placements. It takes one sort for each model and no resampling, and assumes independent rows.
+
+    The result has `estimate`, `low`, `high`, `std_error`, `p_value` and `degenerate`, and prints
+    and exports as an `Interval` does. The ends are clipped to the possible values. With a class
+    absent all are NaN, and with one row in a class all but the estimate. If the variance is 0,
+    as for a perfect ranking, `degenerate` is true, the interval is a point, and the p-value is 1
+    for no difference and otherwise 0, however few the rows.
+
+    >>> truth = [0, 0, 0, 0, 1, 1, 1, 1]
+    >>> jm.delong(truth, [1, 2, 3, 6, 4, 5, 7, 8])
+    0.88 [0.59, 1.00] (95% DeLong, p 0.009)
+    >>> jm.delong(truth, [1, 2, 3, 6, 4, 5, 7, 8], [1, 5, 3, 7, 4, 2, 6, 8])
+    0.25 [-0.03, 0.53] (95% DeLong, p 0.083)
+    """
+    level = check_level("confidence_level", confidence_level)
+    given = {"y_true": y_true, "y_pred": y_pred}
+    if y_pred_other is not None:
+        given["y_pred_other"] = y_pred_other
+    truth, *models = [as_column(name, x).squeezed() for name, x in given.items()]
+    options = ScoreOptions(from_logits=from_logits, pos_label=pos_label)
+    inputs = []
+    for scores in models:
+        if scores.shape[1:] not in ((), (2,)):
+            raise ValueError(
+                f"{scores.name} has shape {scores.shape}, but delong is for two classes. "
+                "For more, use bootstrap or compare."
+            )
+        task = classification_task(truth, scores, options)
+        inputs.append(task.scores(ranking_keys))
+    needs = (tuple(range(len(given))),)
+    batch = read_batch([task.truth(), *inputs], needs, None, mask)
+    return run(_delong, level, padded(batch, coarse_bucket))
+
+
+def _delong(level: float, batch: Batch) -> DeLong:
+    rows = batch.rows()
+    labels, *keys = rows.values
+    # A bad value leaves no rows, so that every field is NaN.
+    positive, negative = (rows.mask & rows.valid[0] & (labels == label) for label in (1, 0))
+    first, *others = (_pairs_won(model, positive, negative) for model in keys)
+    won = first - others[0] if others else first
+    estimate, variance = _mean_placement(won, positive, negative)
+    std_error = jnp.sqrt(variance + _mean_placement(won, negative, positive)[1])
+
+    null, least = (0.0, -1.0) if others else (0.5, 0.0)
+    margin = -statistics.NormalDist().inv_cdf((1 - level) / 2) * std_error
+    low, high = (jnp.clip(end, least, 1) for end in (estimate - margin, estimate + margin))
+    z = ratio(jnp.abs(estimate - null), std_error, jnp.where(estimate == null, 0, jnp.inf))
+    return DeLong(estimate, low, high, std_error, 2 * ndtr(-z), std_error == 0, "delong", level)
+
+
+def _pairs_won(
+    keys: SortKeys, positive: Bool[Array, " rows"], negative: Bool[Array, " rows"]
+) -> Float[Array, " rows"]:
+    """For each row, how many rows of the other class it is ranked rightly against."""
+    ranking = Ranking.of(keys).answering_by_row()
+    # Integers, because a float32 running sum stops counting.
+    negatives_below, positives_below = (
+        ranking.midranks(ranking.arrange(members).astype(int)) for members in (negative, positive)
+    )
+    return jnp.where(positive, negatives_below, positive.sum() - positives_below)
+
+
+def _mean_placement(
+    won: Float[Array, " rows"], members: Bool[Array, " rows"], rivals: Bool[Array, " rows"]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The mean, and its variance."""
+    size, against = (flags.sum().astype(won.dtype) for flags in (members, rivals))
+    # Measured from one member, so that equal placements have a variance of exactly 0.
+    anchor = won[members.argmax()]
+    offsets = jnp.where(members, won - anchor, 0)
+    shift = ratio(offsets.sum(), size)
+    squares = jnp.sum(jnp.where(members, ratio(offsets - shift, against), 0) ** 2)
+    return ratio(anchor + shift, against), ratio(squares, size * (size - 1))

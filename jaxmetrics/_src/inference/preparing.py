@@ -1,0 +1,84 @@
+"""What is done once for all replicates: find the units, arrange the rows, prepare the summaries."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxmetrics._src.core.compiling import run
+from jaxmetrics._src.core.indexing import take
+from jaxmetrics._src.core.loops import in_turn
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.engine.plan import ByTerm, Plan
+from jaxmetrics._src.inference.study import Design, Study
+from jaxmetrics._src.inputs.batch import Batch, Rows
+from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.sampling.base import Frame, Population
+from jaxmetrics._src.sampling.categories import CategorySampler
+
+
+class Family(NamedTuple):
+    """Models that share a plan. Every array has a leading axis of models."""
+
+    prepared: ByTerm
+    units: Units
+    ready: ByTerm  # For replicates.
+    valid: Bool[Array, "*models metrics"]
+
+
+class Prepared(NamedTuple):
+    frame: Frame
+    families: list[Family]
+
+
+def prepare(study: Study) -> Prepared:
+    return run(_prepare, study.design, study.families, study.ids)
+
+
+def _prepare(design: Design, families: list[list[Batch]], ids: dict[str, Batch]) -> Prepared:
+    stacked = (jax.tree.map(lambda *leaves: jnp.stack(leaves), *family) for family in families)
+    read: list[Rows] = [in_turn(Batch.rows, family) for family in stacked]
+    of_ids = {name: batch.rows() for name, batch in ids.items()}
+    lead = _leading_ranking(design, read)
+    codes = tuple(
+        (levels, model)
+        for plan, rows in zip(design.plans, read, strict=True)
+        for levels, models in zip(plan.levels, rows.values, strict=True)
+        if levels and isinstance(design.sampler, CategorySampler)
+        for model in models
+    )
+    keys = {name: rows.values[0] for name, rows in of_ids.items()}
+    ranking = None if lead is None else SortKeys(read[0].values[lead].words[0])
+    frame = design.sampler.frame(Population(read[0].mask[0], keys, ranking, codes))
+    sound = functools.reduce(operator.and_, (x.valid for x in of_ids.values()), frame.sound)
+
+    def prepare_model(plan: Plan, rows: Rows) -> Family:
+        values, weights = list(rows.values), rows.weights
+        if (order := frame.order) is not None:
+            values, weights = jax.tree.map(lambda x: take(x, order), (values, weights))
+        if lead is not None:
+            values[lead] = replace(values[lead], presorted=True)
+        units = Units(weights, frame.of_row, design.sampler.size, design.weighted)
+        observed = units.weigh(design.sampler.observed(frame))
+        prepared = plan.prepare(rows._replace(values=tuple(values), weights=observed))
+        valid = rows.valid & sound & rows.mask.any()
+        return Family(prepared, units, plan.for_replicates(prepared, units), valid)
+
+    pairs = zip(design.plans, read, strict=True)
+    return Prepared(frame, [in_turn(functools.partial(prepare_model, p), x) for p, x in pairs])
+
+
+def _leading_ranking(design: Design, read: list[Rows]) -> int | None:
+    """The input by which the sampler may sort the rows, which pays only for a lone model."""
+    if (
+        not design.sampler.sorts_rows
+        or design.plans[0].opaque
+        or sum(len(x.mask) for x in read) > 1
+    ):
+        return None
+    inputs = enumerate(read[0].values)
+    return next((i for i, x in inputs if isinstance(x, SortKeys) and x.words.ndim == 3), None)

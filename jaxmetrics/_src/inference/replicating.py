@@ -1,0 +1,136 @@
+"""Compute the replicates, in chunks, on one device or many."""
+
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int, UInt32
+from tqdm.auto import tqdm
+
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.compiling import compiled, is_traced, run
+from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
+from jaxmetrics._src.core.loops import in_chunks, in_turn
+from jaxmetrics._src.core.numerics import flat
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.plan import ByTerm, Plan
+from jaxmetrics._src.inference.preparing import Prepared
+from jaxmetrics._src.inference.study import Design
+
+# A thread is started for no less work than this many full chunks.
+_LEAST_CHUNKS = 4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    n_resamples: int
+    batch: int | None = None
+    mesh: Mesh | None = None
+    progress: bool = False
+
+    @classmethod
+    def checked(cls, n_resamples: Any, batch: Any, mesh: Any, progress: Any) -> Self:
+        n_resamples = check_count("n_resamples", n_resamples, most=MAX_RESAMPLES)
+        if batch is not None:
+            batch = check_count("batch", batch, most=MAX_RESAMPLES)
+        if not isinstance(mesh, Mesh | None):
+            raise ValueError(
+                f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}."
+            )
+        return cls(n_resamples, batch, mesh, bool(progress))
+
+
+def replicates(
+    design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
+) -> Float[Array, "at_least_n_resamples models outputs"]:
+    traced = is_traced((prepared, key))
+    if traced and schedule.progress:
+        raise ValueError("progress=True cannot show a bar inside jit or vmap. Leave it out there.")
+    threads, steps, batch = _divided(design, prepared, schedule, traced)
+    total = schedule.n_resamples
+    count = math.ceil(total / steps)
+    static = design, schedule.mesh, count, batch
+    if steps == 1 and not schedule.progress:
+        return run(_replicates, static, prepared, key, np.int32(0))
+
+    program = compiled(_replicates, static, prepared, key, np.int32(0))
+
+    def step(first: int) -> Array:
+        return program(prepared, key, np.int32(first)).block_until_ready()
+
+    parts = []
+    bar = tqdm(total=total, unit="replicate", disable=not schedule.progress)
+    with bar, ThreadPoolExecutor(threads) as pool:
+        for part in pool.map(step, range(0, total, count)):
+            parts.append(part)
+            bar.update(min(len(part), total - bar.n))
+    return jnp.concatenate(parts)
+
+
+def _divided(
+    design: Design, prepared: Prepared, schedule: Schedule, traced: bool
+) -> tuple[int, int, int]:
+    """The threads, the steps that they share, and the most replicates in a chunk."""
+    total, budget, families = schedule.n_resamples, backends.budget(), prepared.families
+    weights = families[0].units.weights
+    work = weights.shape[1] + sum(term.summary.table_size for term in design.plans[0].terms)
+    held = max(work, *(cells(family.ready, axis=1) for family in families))
+    models = sum(len(family.valid) for family in families)
+    batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
+
+    threads = 1
+    # Programs that span devices must start in the same order on all of them.
+    if not (traced or schedule.batch or schedule.mesh) and len(weights.devices()) == 1:
+        worthwhile = min(total * work * models // (_LEAST_CHUNKS * budget.chunk), total // batch)
+        threads = max(1, min(budget.threads, budget.memory // (batch * held), worthwhile))
+    steps = threads
+    if schedule.progress:
+        steps *= math.ceil(total * held * models / (budget.step * threads))
+    return threads, steps, batch
+
+
+def _replicates(
+    static: tuple[Design, Mesh | None, int, int], prepared: Prepared, key: Array, first: Array
+) -> Float[Array, "replicates models outputs"]:
+    design, mesh, count, batch = static
+    if mesh is None:
+        return in_chunks(lambda n: _chunk(design, prepared, key, first + n), count, batch)
+
+    def on_device(prepared: Prepared, key: Array, first: Array) -> Array:
+        mine = math.ceil(count / mesh.size)
+        first += lax.axis_index(mesh.axis_names) * mine
+        values = _replicates((design, None, mine, batch), prepared, key, first)
+        return lax.all_gather(values, mesh.axis_names, tiled=True)[:count]
+
+    everywhere = PartitionSpec()
+    # Data on Explicit axes has put the same mesh in context, with its axes made Auto.
+    context = jax.sharding.get_abstract_mesh()
+    spread = jax.shard_map(
+        on_device,
+        mesh=context if context.shape == mesh.shape else mesh,
+        in_specs=everywhere,
+        out_specs=everywhere,
+        check_vma=False,
+    )
+    return spread(prepared, key, first)
+
+
+def _chunk(
+    design: Design, prepared: Prepared, key: Array, numbers: Int[Array, " replicates"]
+) -> Float[Array, "replicates models outputs"]:
+    drawn = design.sampler.draw(prepared.frame, key, numbers)
+
+    def score(plan: Plan, ready: ByTerm, valid: Array) -> Array:
+        values = jax.vmap(lambda x: flat(plan.values(x, valid, resampled=True)))
+        return values(plan.replicates(ready, drawn))
+
+    families = zip(design.plans, prepared.families, strict=True)
+    by_model = [in_turn(functools.partial(score, plan), x.ready, x.valid) for plan, x in families]
+    return jnp.concatenate(by_model).swapaxes(0, 1)

@@ -1,0 +1,189 @@
+"""Results on the host, one entry for each number, and their arrangement into tables."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics._src.results import digits
+from jaxmetrics._src.results.tables import Table, TextColumn, one_line
+
+_METHOD_NAMES = {"bca": "BCa", "delong": "DeLong"}
+_MOST_METRICS_ACROSS = 4
+_MOST_EXTRA_DIGITS = 2
+
+
+class NoValuesError(ValueError):
+    """A result holds tracers, or whatever else `jax.tree.map` put in it, in place of numbers."""
+
+
+class Part(NamedTuple):
+    """An interval of any shape, with the names that it stands under."""
+
+    interval: Any
+    metric: Hashable = None
+    model: Hashable = None
+    versus: Hashable = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One number of a part, with the other fields that belong to it as Python values."""
+
+    part: Part
+    index: tuple[int, ...]
+    fields: dict[str, Any]
+
+    @property
+    def numbers(self) -> tuple[float, float, float]:
+        return self.fields["estimate"], self.fields["low"], self.fields["high"]
+
+    @property
+    def who(self) -> str:
+        names = self.part.model, self.part.versus
+        return " vs ".join(one_line(name) for name in names if name is not None)
+
+    @property
+    def what(self) -> str:
+        metric = "" if self.part.metric is None else one_line(self.part.metric)
+        return metric + (str(list(self.index)) if self.index else "")
+
+    @property
+    def kind(self) -> str:
+        method = self.fields["method"]
+        return f"{100 * self.fields['confidence_level']:.10g}% {_METHOD_NAMES.get(method, method)}"
+
+    @property
+    def note(self) -> str:
+        notes = ["degenerate"] if self.fields["degenerate"] else []
+        if undefined := self.fields.get("n_undefined"):
+            notes.append(f"{undefined:,} of {self.fields['n_resamples']:,} undefined")
+        estimate, low, high = self.numbers
+        spread = self.fields["std_error"]
+        if self.fields["method"] == "bca" and np.isnan(low) and np.isfinite(estimate + spread):
+            notes.append("BCa undefined")
+        elif max(low - estimate, estimate - high) > spread / 100 > 0:
+            notes.append("estimate outside")
+        return ", ".join(notes)
+
+    @property
+    def p_values(self) -> dict[str, str]:
+        headers = {"p_value": "p", "p_adjusted": "p adjusted"}
+        return {h: digits.p_value(self.fields[f]) for f, h in headers.items() if f in self.fields}
+
+
+def host_fields(interval: Any) -> dict[str, Any]:
+    """An interval's fields, with NumPy arrays, and the number of replicates in place of them."""
+    fields = {}
+    for field in dataclasses.fields(interval):
+        value = getattr(interval, field.name)
+        if field.metadata.get("static"):
+            fields[field.name] = value
+        elif field.name != "replicates":
+            fields[field.name] = _on_host(value, like=interval.estimate)
+    if hasattr(interval, "replicates"):
+        # From the sizes, because under vmap the replicates do not lie along the first axis.
+        fields["n_resamples"] = np.size(interval.replicates) // max(fields["estimate"].size, 1)
+    return fields
+
+
+def entries_of(parts: Iterable[Part], most_of_each: int | None = None) -> list[Entry]:
+    entries = []
+    for part in parts:
+        fields = host_fields(part.interval)
+        for index in itertools.islice(np.ndindex(fields["estimate"].shape), most_of_each):
+            own = {k: x.item(index) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
+            entries.append(Entry(part, index, own))
+    return entries
+
+
+def as_line(entry: Entry) -> str:
+    remarks = [entry.kind, *(f"{name} {p}" for name, p in entry.p_values.items()), entry.note]
+    return f"{' '.join(_written([entry])[0])} ({', '.join(filter(None, remarks))})"
+
+
+def as_table(entries: Sequence[Entry]) -> Table:
+    """A leaderboard if these are a few scores of each model, and otherwise a row for each."""
+    scores = all(e.part.model is not None and e.part.versus is None for e in entries)
+    by_metric = _by_metric(entries)
+    models = [[entry.who for entry in group] for group in by_metric]
+    few = 0 < len(by_metric) <= _MOST_METRICS_ACROSS
+    if scores and few and all(names == models[0] for names in models):
+        return _leaderboard(by_metric)
+    return _listing(entries)
+
+
+def _listing(entries: Sequence[Entry]) -> Table:
+    kinds = [entry.kind for entry in entries]
+    one_kind = len(set(kinds)) == 1
+    paired = any(entry.part.versus is not None for entry in entries)
+    named = any(entry.part.metric is not None for entry in entries)
+    written = _written(entries)
+    p_values = [entry.p_values for entry in entries]
+    return _without_blank_columns(
+        TextColumn("models" if paired else "model", [entry.who for entry in entries]),
+        TextColumn("metric" if named else "entry", [entry.what for entry in entries]),
+        TextColumn("difference" if paired else "estimate", [x for x, _ in written], True),
+        TextColumn(
+            f"{kinds[0]} interval" if one_kind else "interval", [x for _, x in written], True
+        ),
+        TextColumn("method", [] if one_kind else kinds),
+        *(TextColumn(h, [p.get(h, "") for p in p_values], True) for h in ("p", "p adjusted")),
+        TextColumn("note", [entry.note for entry in entries]),
+    )
+
+
+def _leaderboard(by_metric: Sequence[Sequence[Entry]]) -> Table:
+    notes = [
+        "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note)
+        for row in zip(*by_metric, strict=True)
+    ]
+    return _without_blank_columns(
+        TextColumn("model", [entry.who for entry in by_metric[0]]),
+        *(
+            TextColumn(
+                f"{group[0].what} [{group[0].kind}]", list(map(" ".join, _written(group))), True
+            )
+            for group in by_metric
+        ),
+        TextColumn("note", notes),
+    )
+
+
+def _written(entries: Sequence[Entry]) -> list[tuple[str, str]]:
+    """Each estimate and interval. A metric has the same digits throughout, within reason."""
+    places = [digits.last_place(entry.numbers) for entry in entries]
+    finest: dict[Hashable, int] = {}
+    for entry, place in zip(entries, places, strict=True):
+        if not entry.fields["degenerate"] and np.isfinite(entry.numbers).all():
+            finest[entry.part.metric] = min(place, finest.get(entry.part.metric, place))
+    written = []
+    for entry, place in zip(entries, places, strict=True):
+        shared = max(finest.get(entry.part.metric, place), place - _MOST_EXTRA_DIGITS)
+        estimate, low, high = digits.rounded(entry.numbers, min(place, shared))
+        written.append((estimate, f"[{low}, {high}]"))
+    return written
+
+
+def _by_metric(entries: Sequence[Entry]) -> list[list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.what, []).append(entry)
+    return list(groups.values())
+
+
+def _without_blank_columns(*columns: TextColumn) -> Table:
+    return Table([column for column in columns if any(column.cells)])
+
+
+def _on_host(value: Any, like: Any) -> np.ndarray:
+    numeric = isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
+    if not numeric or isinstance(value, jax.core.Tracer) or np.shape(value) != np.shape(like):
+        raise NoValuesError(
+            f"This result holds {value!r} where its numbers should be. Inside jit or vmap, "
+            "return the result, and export or plot it outside."
+        )
+    return np.asarray(value)

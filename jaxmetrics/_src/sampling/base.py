@@ -1,0 +1,59 @@
+"""The protocol of a way of resampling."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.inputs.keys import SortKeys
+
+
+class Population(NamedTuple):
+    """What a sampler may need to know of the rows."""
+
+    mask: Bool[Array, " rows"]
+    ids: dict[str, Any]  # The `SortKeys` of strata and groups, or an accumulator's tickets.
+    ranking: SortKeys | None = None  # An order that would spare a metric its gather.
+    # Each input of each model with its number of levels, if they all take few values.
+    codes: tuple[tuple[int, Int[Array, " rows"]], ...] = ()
+
+
+class Frame(NamedTuple):
+    """The units that can be drawn."""
+
+    n_units: Int[Array, ""]  # How many exist. They come before any that do not.
+    of_row: Int[Array, " rows"] | None = None  # None if each row is a unit of its own.
+    order: Int[Array, " kept"] | None = None  # The rows to use, in place of all as they came.
+    sound: Bool[Array, ""] | bool = True
+    details: Any = None  # Whatever else the sampler needs for a draw.
+
+
+class Sampler(abc.ABC):
+    """Draws counts of units. Subclasses are frozen dataclasses, since they key the programs."""
+
+    sorts_rows: ClassVar[bool] = False  # Its frame's order is that of `Population.ranking`.
+
+    @abc.abstractmethod
+    def frame(self, population: Population) -> Frame:
+        """Do what need not be repeated for each replicate."""
+
+    @abc.abstractmethod
+    def draw(
+        self, frame: Frame, key: UInt32[Array, " 2"], numbers: Int[Array, " replicates"]
+    ) -> Resamples:
+        """The resamples with these numbers, each of which depends on no other."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The length of a resample's counts, which is no less than the frame's `n_units`."""
+
+    def observed(self, frame: Frame) -> Int[Array, " units"]:
+        """The counts that stand for the data itself."""
+        return (jnp.arange(self.size, dtype=jnp.int32) < frame.n_units).astype(jnp.int32)
+
+    def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, "#units"]:
+        """For each unit, the sum over the units that can be drawn in its place."""
+        return x.sum(keepdims=True)

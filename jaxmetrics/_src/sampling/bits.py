@@ -1,0 +1,72 @@
+"""Random bits addressed by a counter, so that a draw does not depend on how many are made."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int, UInt32
+
+from jaxmetrics._src.core.backends import written_out
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+# `jax.random.split` and `fold_in` count from 0 in this word, so their keys are never ours.
+_REPLICATES = np.uint32(0xB0075742)
+
+
+def threefry(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+    """Two random words for each pair of counters: Threefry-2x32-20 (Salmon et al., 2011).
+
+    It is the cipher behind `jax.random`, which on a CPU runs the rounds as a loop over memory.
+    Unrolled, they fuse with the code that uses the bits.
+    """
+    return _cipher(key, *jnp.broadcast_arrays(jnp.uint32(first), jnp.uint32(second)))
+
+
+@jax.jit  # Traced once for each shape, not once for each use.
+def _cipher(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    x, y = lax.add(x, schedule[0]), lax.add(y, schedule[1])
+    for step in range(1, 6):
+        for distance in _ROTATIONS[(step - 1) % 2]:
+            x = lax.add(x, y)
+            left = lax.shift_left(y, np.uint32(distance))
+            right = lax.shift_right_logical(y, np.uint32(32 - distance))
+            y = lax.bitwise_xor(lax.bitwise_or(left, right), x)
+        x = lax.add(x, schedule[step % 3])
+        y = lax.add(y, lax.add(schedule[(step + 1) % 3], np.uint32(step)))
+    return x, y
+
+
+def derived_key(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> Array:
+    """A key for each pair of counters, along the last axis.
+
+    It is written out, since LLVM in JAX 0.10 never finishes compiling a loop that is fused with a
+    cipher of constant inputs.
+    """
+    return written_out(jnp.stack(threefry(key, first, second), axis=-1))
+
+
+def replicate_keys(key: UInt32[Array, " 2"], numbers: Int[Array, "*n"]) -> UInt32[Array, "*n 2"]:
+    return derived_key(key, _REPLICATES, numbers)
+
+
+def below(words: tuple[Array, Array], span: Int[Array, "*spans"]) -> Int[Array, "*n"]:
+    """A uniform integer in `range(span)`: the top word of 64 random bits times the span.
+
+    With 32 bits, some of ten million rows would be 0.2% likelier than others.
+    """
+    high, low = words
+    span = span.astype(jnp.uint32)
+    middle = high * span
+    carry = middle + _high_word(low, span) < middle
+    return (_high_word(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """Of the 64-bit product. `lax.mulhi` does not compile on a mesh in JAX 0.10."""
+    (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)

@@ -1,0 +1,56 @@
+"""The Poisson bootstrap: each row counts in each replicate an independent Poisson(1) times.
+
+A row gets a random ticket when it arrives, and its count in any replicate follows from that
+ticket. So a buffer keeps one ticket for each row rather than one count for each replicate, and
+all metrics still see the same resamples.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt32
+
+from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.indexing import ranks_among
+from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.bits import derived_key, threefry
+
+# The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
+_CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])
+_LIMITS = (np.round(_CDF * 2**32) - 1).astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class PoissonSampler(Sampler):
+    """A row's id is its ticket. It needs no key, since the tickets were made from one."""
+
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def frame(self, population: Population) -> Frame:
+        return Frame(jnp.int32(self.length), details=population.ids["tickets"])
+
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
+        return Resamples(written_out(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers)))
+
+
+def tickets(
+    stream: UInt32[Array, " 2"], update: UInt32[Array, ""], mask: Bool[Array, " rows"]
+) -> UInt32[Array, "rows 2"]:
+    """They go by a row's place among the unmasked ones, so that padding changes no draw."""
+    return derived_key(stream, update, ranks_among(mask))
+
+
+def poisson_counts(
+    drawn: UInt32[Array, "rows 2"], replicate: Int[Array, ""]
+) -> Int[Array, " rows"]:
+    key = jnp.full(2, replicate, jnp.uint32)  # The cipher mixes neighbouring keys as well as any.
+    word, _ = threefry(key, drawn[:, 0], drawn[:, 1])
+    return jnp.asarray(sum((word > limit).astype(jnp.int32) for limit in _LIMITS))

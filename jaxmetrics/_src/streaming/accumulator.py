@@ -1,0 +1,219 @@
+"""The public face of accumulation: checks at the door, and one compiled kernel for each method."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxmetrics._src.core.compiling import run, run_light
+from jaxmetrics._src.core.limits import MAX_RESAMPLES, MAX_ROWS, check_count
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.engine.metric import Metric, Metrics, named_metrics
+from jaxmetrics._src.inference.intervals import IntervalRule
+from jaxmetrics._src.inference.summarising import summarise
+from jaxmetrics._src.results.types import Intervals
+from jaxmetrics._src.sampling.keys import key_words
+from jaxmetrics._src.streaming import computing, devices, updating
+from jaxmetrics._src.streaming.batches import checked_batch, example_column
+from jaxmetrics._src.streaming.layout import layout_of
+from jaxmetrics._src.streaming.spec import Argument, Spec, concrete
+from jaxmetrics._src.streaming.state import State, stored_fields
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Accumulator:
+    """Metrics over many batches, equal to one call on all their rows.
+
+    It is an immutable pytree whose shapes and dtypes never change, so it serves as a `scan` carry
+    and as a checkpoint. Make one with `Accumulator.create`.
+
+    >>> acc = jm.Accumulator.create([jm.accuracy, jm.auroc], [0, 1], [0.2, 0.9], capacity=100)
+    >>> acc = acc.update([0, 1, 1], [0.2, 0.9, 0.4]).update([0, 1], [0.6, 0.7])
+    >>> print({name: f"{value:.3f}" for name, value in acc.compute().items()})
+    {'accuracy': '0.600', 'auroc': '0.833'}
+    """
+
+    _spec: Spec
+    _state: State
+
+    @classmethod
+    def create(
+        cls,
+        metrics: Metrics,
+        *data_like: Data | jax.ShapeDtypeStruct,
+        capacity: int | None = None,
+        axis_name: Hashable | None = None,
+        n_resamples: int | None = None,
+        key: Key | None = None,
+    ) -> "Accumulator":
+        """An accumulator that holds no rows yet.
+
+        Args:
+            metrics: One of this package's metrics, a list of them, or a dict of name to metric.
+                Options come by `functools.partial`, and cannot be traced.
+            data_like: A batch, or `ShapeDtypeStruct`s. It fixes the shape of a row, and whether
+                predictions are labels or scores. Its values are not counted.
+            capacity: The most unmasked rows after all merges. The exact rank metrics (`auroc`,
+                `average_precision`, `spearman`, `interquartile_mean`) need it; others ignore it.
+            axis_name: The mapped axis, or a tuple of them, over which the rows are split.
+            n_resamples: The number of Poisson bootstrap replicates to carry, for `intervals`.
+            key: Their PRNG key or integer seed. Accumulators to be merged need different ones.
+        """
+        requested = named_metrics(metrics)
+        names = _data_names(requested, len(data_like))
+        columns = [example_column(*pair) for pair in zip(names, data_like, strict=True)]
+        arguments = tuple(map(Argument.of, columns))
+        stand_ins = [argument.stand_in for argument in arguments]
+        if (n_resamples is None) != (key is None):
+            raise ValueError("n_resamples and key go together. Pass both, or neither.")
+        if n_resamples is not None:
+            n_resamples = check_count("n_resamples", n_resamples, most=MAX_RESAMPLES)
+        spec = Spec(
+            metrics=tuple((name, concrete(r, stand_ins)) for name, r in requested.items()),
+            arguments=arguments,
+            capacity=None,
+            n_resamples=n_resamples,
+            axes=_as_axes(axis_name),
+            precision=working_float().name,
+        )
+        spec = replace(spec, capacity=_needed_capacity(spec, capacity))
+        return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)))
+
+    def update(
+        self, *data: Data, sample_weight: PerRow | None = None, mask: PerRow | None = None
+    ) -> "Accumulator":
+        """The accumulator with one more batch, of any number of rows. A scalar is one row.
+
+        A bad value raises in host data. In a JAX array it makes the metrics that read it NaN
+        until `reset`. The cost does not depend on `capacity` in a `scan`, or under `jit` with the
+        accumulator donated; otherwise the buffer is copied.
+        """
+        state = self._checked_state()
+        batch = checked_batch(self._spec, data, sample_weight, mask)
+        if batch is None:
+            return self
+        return Accumulator(self._spec, run(updating.update, self._spec, state, batch))
+
+    def merge(self, other: "Accumulator") -> "Accumulator":
+        """The accumulator of the rows of both, which must have been created alike."""
+        if not isinstance(other, Accumulator):
+            raise ValueError(
+                f"merge takes an Accumulator, got {type(other).__name__}. For a batch use update."
+            )
+        self._spec.check_alike(other._spec)
+        states = self._checked_state(), other._checked_state()
+        return Accumulator(self._spec, run(devices.merge_on_devices, self._spec, *states))
+
+    def all_reduce(self) -> "Accumulator":
+        """The accumulator of the rows of all devices along `axis_name`, the same on each.
+
+        Call it inside `shard_map` or `pmap`. The result can be updated and reduced again: rows
+        that were reduced before still count once.
+        """
+        if not self._spec.axes:
+            raise ValueError("all_reduce needs an axis. Pass axis_name= to Accumulator.create.")
+        if not devices.is_mapped(self._spec.axes):
+            raise ValueError(
+                f"all_reduce must run inside shard_map or pmap over {self._spec.axes}. Under a "
+                "plain jit, sharded batches are already counted whole: leave it out."
+            )
+        return Accumulator(self._spec, run(devices.all_reduce, self._spec, self._checked_state()))
+
+    def compute(self) -> dict[str, Any]:
+        """The value of each metric on all the rows so far, by name. With no rows it is NaN."""
+        return self._by_name(run(computing.values, self._spec, self._checked_state()))
+
+    def intervals(self, confidence_level: float = 0.95) -> Intervals:
+        """The percentile `Interval` of each metric, from the Poisson bootstrap.
+
+        Every row counts in every replicate an independent Poisson(1) number of times, the same
+        for all metrics. The ends are NaN after a merge of accumulators that shared a key.
+        """
+        if self._spec.n_resamples is None:
+            raise ValueError(
+                "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
+            )
+        rules = (IntervalRule.checked("percentile", confidence_level),) * len(self._spec.distinct)
+        values, drawn = run(computing.estimates_and_replicates, self._spec, self._checked_state())
+        static = rules, self._spec.n_resamples
+        (found,) = run_light(summarise, static, values, [None] * len(rules), drawn, None)
+        return Intervals(self._by_name(found))
+
+    def reset(self) -> "Accumulator":
+        """The accumulator as it was created, with the same key."""
+        bootstrap = self._checked_state().bootstrap
+        return Accumulator(self._spec, run(updating.empty, self._spec, bootstrap and bootstrap.key))
+
+    @property
+    def overflowed(self) -> Bool[Array, ""]:
+        """Whether the rows exceeded `capacity`, which makes the exact rank metrics NaN."""
+        state = self._checked_state()
+        return jnp.asarray(state.buffer.overflowed if state.buffer else False)
+
+    def __repr__(self) -> str:
+        spec = self._spec
+        names = [name for name, _ in spec.metrics]
+        return f"Accumulator({names}, capacity={spec.capacity}, n_resamples={spec.n_resamples})"
+
+    def _by_name(self, results: Sequence[Any]) -> dict[str, Any]:
+        stored = dict(zip(self._spec.distinct, results, strict=True))
+        return {name: stored[tracked] for name, tracked in self._spec.metrics}
+
+    def _checked_state(self) -> State:
+        if self._spec.precision != working_float().name:
+            raise ValueError(
+                f"This accumulator holds {self._spec.precision}, but JAX's x64 mode has changed "
+                "since it was created. Use it in the mode that it was created in."
+            )
+        if stacked := jnp.shape(self._state.format_version):
+            raise ValueError(
+                f"This is a stack of {stacked} accumulators, as pmap and vmap return. Map the "
+                "method over it, or after all_reduce take one: jax.tree.map(lambda x: x[0], acc)."
+            )
+        return self._state
+
+
+def _data_names(requested: dict[str, Metric], count: int) -> Sequence[str]:
+    for name, function in requested.items():
+        if function.data_names and len(function.data_names) != count:
+            raise ValueError(
+                f"{name!r} takes ({', '.join(function.data_names)}), but {count} example "
+                "arguments were given. Pass one batch to create, and give metrics that take "
+                "other data an accumulator of their own."
+            )
+    return next(iter(requested.values())).data_names or [f"data[{i}]" for i in range(count)]
+
+
+def _as_axes(axis_name: Hashable | None) -> tuple[Hashable, ...]:
+    if isinstance(axis_name, tuple | list):
+        return tuple(axis_name)
+    return () if axis_name is None else (axis_name,)
+
+
+def _needed_capacity(spec: Spec, capacity: int | None) -> int | None:
+    needs_buffer = dict(zip(spec.distinct, layout_of(spec).needs_buffer, strict=True))
+    ranked = [name for name, tracked in spec.metrics if needs_buffer[tracked]]
+    if capacity is not None:
+        capacity = check_count("capacity", capacity, most=MAX_ROWS)
+    elif ranked:
+        raise ValueError(
+            f"To be exact, {ranked} must keep every row. Pass capacity=, the most unmasked rows "
+            "after all merges. For an AUROC in constant memory use binned_auroc."
+        )
+    return capacity if ranked else None
+
+
+def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], Spec]:
+    fields = stored_fields(acc._spec)
+    return [(jax.tree_util.DictKey(name), getattr(acc._state, name)) for name in fields], acc._spec
+
+
+def _unflatten(spec: Spec, children: Any) -> Accumulator:
+    return Accumulator(spec, State(**dict(zip(stored_fields(spec), children, strict=True))))
+
+
+jax.tree_util.register_pytree_with_keys(Accumulator, _flatten, _unflatten)

@@ -1,0 +1,117 @@
+"""States on the devices of a mapped axis, where every row must be counted by exactly one."""
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxmetrics._src.streaming.spec import Spec
+from jaxmetrics._src.streaming.state import State, merge
+from jaxmetrics._src.streaming.streams import Streams
+
+Axes: TypeAlias = tuple[Hashable, ...]
+
+
+def is_mapped(axes: Axes) -> bool:
+    """Whether this code runs inside a `shard_map`, `pmap` or `vmap` over these axes."""
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        return False
+    return bool(axes)
+
+
+def device_index(axes: Axes) -> Int[Array, ""] | int:
+    return lax.axis_index(axes) if is_mapped(axes) else 0
+
+
+def varying(axes: Axes, state: State) -> State:
+    """Typed as differing between devices, which a `scan` carry must be from its first step."""
+    if not is_mapped(axes):
+        return state
+
+    def cast(x: Array) -> Array:
+        missing = _replicated_over(axes, x)
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, state)
+
+
+def without_copies(axes: Axes, state: State) -> State:
+    """Leave rows that all devices hold to the first, or `all_reduce` would count them on each.
+
+    `shard_map` knows from its types what is replicated. Elsewhere the state's own flags tell.
+    """
+    if not is_mapped(axes):
+        return state
+    replicated = _replicated_over(axes, state)
+    spare = state.has_reduced_rows & (lax.axis_index(axes) > 0)
+    if replicated:
+        spare |= lax.axis_index(replicated) > 0
+    # Sums that mix every device's rows with this one's own cannot be taken apart again.
+    mixed = state.has_reduced_rows & state.has_local_rows & (replicated != axes)
+    state = _emptied(spare, state)._replace(
+        invalid=state.invalid | mixed,
+        has_local_rows=state.has_local_rows | state.has_reduced_rows,
+        has_reduced_rows=jnp.zeros((), bool),
+    )
+    return varying(axes, state)
+
+
+def merge_on_devices(spec: Spec, first: State, second: State) -> State:
+    axes = spec.axes
+    states = first, second
+    if not is_mapped(axes):
+        return merge(spec, *states)
+    apart = without_copies(axes, first), without_copies(axes, second)
+    if _replicated_over(axes, first) != _replicated_over(axes, second):
+        states = apart
+    elif not _replicated_over(axes, states):
+        local = first.has_local_rows | second.has_local_rows
+        states = jax.tree.map(lambda *either: jnp.where(local, *either), apart, states)
+    return merge(spec, *states)
+
+
+def all_reduce(spec: Spec, state: State) -> State:
+    state = without_copies(spec.axes, state)
+    everyone, filled = lax.all_gather(
+        (state._replace(buffer=None), state.buffer and state.buffer.filled),
+        spec.axes,
+        # JAX 0.10 refuses "invarying" under vmap, where no type tells the two apart.
+        to="invarying" if _varies_over(lax.axis_index(spec.axes)) else "varying",
+    )
+    # Every device merges the same states in the same order, and so gets the same bits.
+    first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
+    total, _ = lax.scan(lambda total, other: (merge(spec, total, other), None), first, rest)
+    return total._replace(
+        has_reduced_rows=total.has_local_rows,
+        has_local_rows=jnp.zeros((), bool),
+        buffer=state.buffer and state.buffer.all_reduce(spec.axes, filled),
+    )
+
+
+def _replicated_over(axes: Axes, tree: Any) -> Axes:
+    """The axes over which the types prove `tree` equal. Only `shard_map` keeps such types."""
+    varies = frozenset().union(*map(_varies_over, jax.tree.leaves(tree)))
+    return tuple(axis for axis in axes if axis in _varies_over(lax.axis_index(axes)) - varies)
+
+
+def _varies_over(x: Array) -> frozenset[Hashable]:
+    return jax.typeof(x).mat.varying
+
+
+def _emptied(spare: Bool[Array, ""], state: State) -> State:
+    def cleared(tree: Any, empty: Any = None) -> Any:
+        empty = jax.tree.map(jnp.zeros_like, tree) if empty is None else empty
+        return jax.tree.map(lambda none, x: jnp.where(spare, none, x), empty, tree)
+
+    buffer, bootstrap = state.buffer, state.bootstrap
+    if buffer:  # Its rows are left in their places, since clearing them would cost O(capacity).
+        buffer = buffer._replace(filled=cleared(buffer.filled))
+    if bootstrap:
+        streams = cleared(bootstrap.streams, Streams.empty())
+        bootstrap = bootstrap._replace(streams=streams, sums=cleared(bootstrap.sums))
+    return state._replace(sums=cleared(state.sums), buffer=buffer, bootstrap=bootstrap)
