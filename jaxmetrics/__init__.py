@@ -6,6 +6,7 @@ from jaxmetrics._src.compat.experiments import (
     compute_experiment_summary,
 )
 from jaxmetrics._src.compat.predictions import bootstrap_evaluate, evaluate
+from jaxmetrics._src.core.compiling import enable_compilation_cache
 from jaxmetrics._src.experiments.curves import (
     hit_rate_curve,
     normalized_auc,
@@ -75,6 +76,8 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "delong",
     # Training loops
     "Accumulator",
+    # Start-up
+    "enable_compilation_cache",
     # Design experiments
     "trapezoid_auc",
     "normalized_auc",

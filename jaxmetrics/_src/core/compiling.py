@@ -1,12 +1,15 @@
 """How kernels are compiled: keyed by value, in a bounded cache, on any kind of mesh."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import NamedSharding, PartitionSpec
 
 Result = TypeVar("Result")
@@ -95,3 +98,17 @@ def run_light(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> 
     placed = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and x.committed]
     devices = set().union(*(x.devices() for x in placed))
     return jax.device_put(result, devices.pop() if len(devices) == 1 else None)
+
+
+def enable_compilation_cache(directory: str | os.PathLike[str] | None = None) -> None:
+    """Keep compiled programs on disk, so that a later process need not compile them again.
+
+    It points JAX's persistent cache at `directory`, by default `jaxmetrics` in the user's cache
+    folder, and lets it keep programs however quickly they compiled. Call it before the first
+    metric. It is the only function here that changes JAX's configuration, and it does so for the
+    whole process.
+    """
+    directory = platformdirs.user_cache_dir("jaxmetrics") if directory is None else directory
+    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(directory))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # JAX decides only once whether it has a cache.

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Real, Shaped
+from jaxtyping import Array, Bool, Int, Integer, Real, Shaped
 
 from jaxmetrics._src.core.numerics import pad_rows
 
@@ -23,7 +23,9 @@ def take_weights(x: Shaped[Array, " rows"], indices: Int[Array, "*n"]) -> Shaped
     return take(x, indices + (x[0] < 0).astype(indices.dtype))
 
 
-def add_at(x: Int[Array, " n"], indices: Int[Array, " k"], added: Array) -> Int[Array, " n"]:
+def add_at(
+    x: Integer[Array, " n"], indices: Int[Array, " k"], added: Array
+) -> Integer[Array, " n"]:
     return x.at[indices].add(added, mode="promise_in_bounds", wrap_negative_indices=False)
 
 

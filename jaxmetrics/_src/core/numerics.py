@@ -82,6 +82,11 @@ def smallest_safe() -> float:
     return float(info.tiny / info.eps)
 
 
+def along_rows(x: AnyArray, like: AnyArray) -> Any:
+    """`x`, which has the leading axes of `like`, shaped to broadcast against it."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
 def pad_rows(x: AnyArray, multiple: int) -> Any:
     """Append rows of zeros up to a multiple."""
     xp, more = namespace(x), -len(x) % multiple if len(x) else multiple

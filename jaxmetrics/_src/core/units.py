@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Integer
 
 from jaxmetrics._src.core.indexing import take, take_weights
+from jaxmetrics._src.core.sums import segment_sums
 
 
 class Resamples(NamedTuple):
@@ -42,4 +43,4 @@ class Units:
     def totals(self, x: Float[Array, "rows *k"]) -> Float[Array, "units *k"]:
         """The weighted sum over the rows of each unit."""
         x = x * jnp.expand_dims(self.weights, range(1, x.ndim))
-        return x if self.of_row is None else jax.ops.segment_sum(x, self.of_row, self.size)
+        return x if self.of_row is None else segment_sums(x, self.of_row, self.size)

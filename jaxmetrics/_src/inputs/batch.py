@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.limits import cells
-from jaxmetrics._src.core.numerics import pad_rows, working_float
+from jaxmetrics._src.core.numerics import along_rows, pad_rows, working_float
 from jaxmetrics._src.core.types import AnyArray, PerRow
 from jaxmetrics._src.inputs import values
 from jaxmetrics._src.inputs.columns import Column, per_row_column
@@ -31,7 +31,6 @@ from jaxmetrics._src.inputs.readers import (
     Fault,
     InputSpec,
     Negatives,
-    along_rows,
     apply_reader,
     by_row,
     negative_range,

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxmetrics._src.core.compiling import HashablePartial
-from jaxmetrics._src.core.numerics import namespace, working_float
+from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
 
@@ -94,11 +94,6 @@ def apply_reader(
 def by_row(flags: AnyArray) -> Any:
     """Whether any entry of each row is set."""
     return flags.any(axis=tuple(range(1, flags.ndim)))
-
-
-def along_rows(per_row: AnyArray, like: AnyArray) -> AnyArray:
-    """Shape one value per row to broadcast against `like`."""
-    return per_row.reshape(per_row.shape + (1,) * (like.ndim - 1))
 
 
 def negative_range(negatives: list[Negatives], mask: AnyArray) -> tuple[Any, Any]:

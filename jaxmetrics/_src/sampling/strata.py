@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jaxmetrics._src.core.indexing import invert, take
+from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
@@ -51,7 +51,7 @@ class StratifiedSampler(Sampler):
 
     def stratum_totals(self, frame: Frame, x: Array) -> Array:
         start, _ = frame.details
-        return take(jax.ops.segment_sum(x, start, self.size), start)
+        return take(segment_sums(x, start, self.size), start)
 
 
 def check_nested(groups: Column, strata: Column, mask: np.ndarray) -> None:

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmetrics._src.core.indexing import take
+from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.inputs.readers import Checks, along_rows
+from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.summaries.base import Summary
 
 

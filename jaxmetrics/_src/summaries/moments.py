@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.numerics import Digits, DoubleFloat, in_safe_units, ratio, smallest_safe
+from jaxmetrics._src.core.sums import sum_rows
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.sums import Features, rescalings, sum_rows, with_ones
+from jaxmetrics._src.summaries.sums import Features, rescalings, with_ones
 
 # One-pass sums lose this many times the rounding error before a replicate is centred afresh.
 _CANCELLATION_ALLOWED = 8

@@ -14,29 +14,19 @@ from jaxmetrics._src.core.compiling import HashablePartial
 from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
+    along_rows,
     in_safe_units,
     pad_rows,
     ratio,
-    safe_scale,
     working_float,
 )
+from jaxmetrics._src.core.sums import BLOCK, segment_sums, sum_rows
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
 
-# A matmul or a scatter adds its terms one after another, and a long run of float32 additions
-# drifts and at last stops counting. So they work on blocks of rows, whose totals are then summed.
-_BLOCK = 2048
-_LONGEST_BLOCK = 2**22
 # Beyond these, a matmul repays the cost of writing out the weights.
 _FEW_FEATURES = 16
-
-
-def sum_rows(
-    weights: Float[Array, " rows"], features: Float[Array, "rows *k"]
-) -> Float[Array, "*k"]:
-    by_feature = jnp.moveaxis(features, 0, -1)
-    return jnp.sum(by_feature * jnp.broadcast_to(weights, by_feature.shape), axis=-1)
 
 
 class Features(NamedTuple):
@@ -57,7 +47,7 @@ class Features(NamedTuple):
     def _sums(self, weights: Float[Array, " units"]) -> Float[Array, "*k"]:
         if self.by_unit is None:
             return written_out(dot(lanes(weights), self.by_lane)).sum(axis=-1)
-        block = min(_BLOCK, len(weights))
+        block = min(BLOCK, len(weights))
         flat = pad_rows(self.by_unit.reshape(len(weights), -1), block)
         totals = jnp.einsum(
             "br,brk->bk",
@@ -147,23 +137,9 @@ class Histogram(Mergeable):
 
     def finish(self, prepared: Entries, weights: Array) -> Float[Array, "*shape"]:
         cells, amounts = prepared
-        size, length = math.prod(self.shape), len(weights)
-        # A large table gets long blocks, or its copies would outgrow the rows.
-        block = min(max(_BLOCK, size // cells.shape[1]), _LONGEST_BLOCK, length)
-        blocks = jnp.arange(length, dtype=cells.dtype)[:, None] // block
-
-        def add_up(terms: Array) -> Array:
-            table = jnp.zeros((-(-length // block), size), weights.dtype)
-            return table.at[blocks, cells].add(terms).sum(axis=0).reshape(self.shape)
-
-        added = jnp.broadcast_to(weights[:, None], cells.shape)
+        added = jnp.broadcast_to(along_rows(weights, cells), cells.shape)
         added = added if amounts is None else added * amounts
-        if block <= _BLOCK or weights.dtype == jnp.float64:
-            return add_up(added)
-        # Whole multiples of `step` add up exactly, so only the small remainders can drift.
-        step = safe_scale(added.ravel(), headroom=0) * 2.0 ** (block.bit_length() - 23)
-        whole = lax.stop_gradient(jnp.trunc(ratio(added, step, 0)) * step)
-        return add_up(whole) + add_up(added - whole)
+        return segment_sums(added.ravel(), cells.ravel(), self.table_size).reshape(self.shape)
 
 
 class ErrorTotals(NamedTuple):
