@@ -1,0 +1,51 @@
+"""The circular block bootstrap (Politis and Romano, 1992), for rows in time order."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, UInt32
+
+from jaxmetrics._src.core.backends import one_at_a_time, written_out
+from jaxmetrics._src.core.indexing import add_at, ranks_among, take
+from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
+
+
+@dataclass(frozen=True)
+class BlockSampler(Sampler):
+    """Draws n rows as runs of consecutive unmasked rows, which wrap from the last to the first.
+
+    The last run is cut short if `block_size` does not divide n. Its frame's details are the
+    unmasked rows, in order, if it lists the rows that it draws.
+    """
+
+    length: int
+    block_size: int
+    lists_rows: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def frame(self, population: Population) -> Frame:
+        mask = population.mask
+        rows = jnp.argsort(~mask).astype(jnp.int32) if self.lists_rows else None
+        return Frame(mask.sum(dtype=jnp.int32), jnp.maximum(ranks_among(mask), 0), details=rows)
+
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
+        draw = jax.vmap(one_at_a_time(self._counts_and_picks), (0, None))
+        counts, picks = draw(replicate_keys(key, numbers), frame.n_units)
+        return Resamples(counts, take(frame.details, picks) if self.lists_rows else None)
+
+    def _counts_and_picks(
+        self, key: UInt32[Array, " 2"], count: Int[Array, ""]
+    ) -> tuple[Int[Array, " units"], Int[Array, " units"]]:
+        block, circle = min(self.block_size, self.length), jnp.maximum(count, 1)
+        blocks = jnp.arange(-(-self.length // block), dtype=jnp.int32)
+        starts = written_out(below(threefry(key, blocks, 0), circle))
+        picks = (starts[:, None] + jnp.arange(block, dtype=jnp.int32)[None]).ravel()[: self.length]
+        picks = jnp.minimum(jnp.where(picks < circle, picks, picks - circle), circle - 1)
+        added = (jnp.arange(self.length, dtype=jnp.int32) < count).astype(jnp.int32)
+        return add_at(jnp.zeros_like(added), picks, added), picks
