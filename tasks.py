@@ -20,6 +20,7 @@ TASKS = {
     "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
     "docs": ("dev", ["-m mkdocs build --strict"]),
     "examples": ("dev,examples", ["-m pytest -m examples tests/test_examples.py"]),
+    "h100": ("test", ["-m pytest tests/test_h100.py", "-m benchmarks.gpu {quick}"]),
     "benchmark": (
         "benchmark",
         [
@@ -30,12 +31,29 @@ TASKS = {
 }
 
 
-def python(arguments: str) -> None:
+def python(arguments: str, **settings: str) -> None:
     print(f"$ python {arguments}", flush=True)
     # Or the first process to touch a GPU would take most of its memory from the others.
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **settings}
     if status := subprocess.call([PYTHON, *arguments.split()], cwd=ROOT, env=variables):
         sys.exit(status)
+
+
+def install_cuda_compiler() -> dict[str, str]:
+    """The settings to use it. It stands apart, or JAX would look for a GPU in every other task."""
+    ask = [PYTHON, "-c", "import jaxlib; print(jaxlib.__version__)"]
+    version = subprocess.check_output(ask, text=True).strip()
+    folder = f"{ENVIRONMENT.name}/cuda-{version}"
+    if not (ROOT / folder).exists():
+        plugin = " ".join(f"jax-cuda12-{name}=={version}" for name in ("plugin", "pjrt"))
+        tools = "nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12 nvidia-cuda-runtime-cu12"
+        python(f"-m pip install -qq --no-compile --no-deps --target {folder} {plugin} {tools}")
+    return {
+        "PYTHONPATH": str(ROOT / folder),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+        "REQUIRE_CUDA_PLUGIN": "1",
+    }
 
 
 def main() -> None:
@@ -52,8 +70,9 @@ def main() -> None:
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     python(f"-m pip install -qq --no-compile --editable .[{','.join(sorted(extras))}]")
     for task in args.tasks:
+        settings = install_cuda_compiler() if task == "h100" else {}
         for command in TASKS[task][1]:
-            python(command.format(quick="--quick" if args.quick else ""))
+            python(command.format(quick="--quick" if args.quick else ""), **settings)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxmetrics as jm
-from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.indexing import prefix_sums
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -70,18 +68,3 @@ def test_sums_of_features(shape):
     counts = rng.poisson(1, (4, ROWS))
     fast = jax.jit(lambda x, w: Features.of(x, Units(weights[0], None, ROWS)).sums(w))(x, counts)
     np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)
-
-
-@pytest.mark.parametrize("stratified", [False, True])
-def test_an_accelerator_s_choices_give_the_same_replicates(stratified, monkeypatch):
-    rng = np.random.default_rng(0)
-    truth = rng.random(ROWS) < 0.3
-    scores = rng.normal(truth).round(2)
-
-    def replicates():
-        options = {"n_resamples": 999, "method": "basic", "strata": truth if stratified else None}
-        return jm.bootstrap(0, jm.auroc, truth, scores, **options).replicates
-
-    on_threads = replicates()
-    monkeypatch.setattr(backends, "_on_cpu", lambda: False)
-    np.testing.assert_allclose(replicates(), on_threads, 1e-6)

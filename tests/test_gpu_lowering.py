@@ -1,11 +1,11 @@
-"""What is known to go wrong on a GPU, checked on any machine by lowering for CUDA."""
+"""What is known to go wrong on a GPU, checked on any machine by lowering for CUDA and TPU."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.extend import core
 
 import jaxmetrics as jm
 from tests.catalogue import TASKS
@@ -13,20 +13,12 @@ from tests.catalogue import TASKS
 ROWS = 5000
 
 
-def equations(jaxpr, inside=()):
-    """Every equation, with the names of the programs and primitives around it."""
-    for equation in jaxpr.eqns:
-        yield equation, inside
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner, (*inside, equation.params.get("name")))
-
-
 def single_calls(metrics, *data):
     return [metric(*data) for metric in metrics.values()]
 
 
 def accumulated(metrics, *data):
-    state = jm.Accumulator.create(metrics, *data, capacity=ROWS, n_resamples=9, key=0)
+    state = jm.Accumulator.create(metrics, *data, capacity=len(data[0]), n_resamples=9, key=0)
     state = state.update(*data)
     return state.compute(), state.intervals()
 
@@ -36,12 +28,21 @@ def resampled(metrics, *data):
 
 
 def clustered(metrics, *data):
-    ids = jnp.arange(ROWS)
+    ids = jnp.arange(len(data[0]))
     return jm.bootstrap(0, metrics, *data, groups=ids // 5, strata=ids // 500)
 
 
 def compared(metrics, y_true, y_pred):
     return jm.compare(0, metrics, y_true, {"a": y_pred, "b": y_pred[::-1]})
+
+
+def operations(text, inside="main"):
+    """The text of each function that `inside` reaches, joined."""
+    bodies = dict(re.findall(r"^  func\.func \w+ @\"?([^\"(]+)(.*?)^  \}", text, re.M | re.S))
+    reached = [name for name in bodies if name.startswith(inside)]
+    for name in reached:
+        reached += set(re.findall(r"call @\"?([^\"(]+)", bodies[name])) - set(reached)
+    return "".join(bodies[name] for name in reached)
 
 
 @pytest.mark.parametrize(
@@ -52,23 +53,25 @@ def compared(metrics, y_true, y_pred):
         (compared, "regression"),
     ],
 )
-def test_lowering_for_cuda(entry, name):
+def test_lowering_for_accelerators(entry, name):
     task = TASKS[name].core()
     data = [jnp.asarray(x) for x in task.data(ROWS)]
-    program = jax.jit(functools.partial(entry, task.functions()))
-    text = jax.export.export(program, platforms=["cuda"])(*data).mlir_module()
+    traced = jax.jit(functools.partial(entry, task.functions())).trace(*data)
+    text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
     assert "callback" not in text
+    assert "inlineable" not in text, "the CPU's branch"
 
-    found = list(equations(program.trace(*data).jaxpr.jaxpr))
-    assert any("_replicates" in inside for _, inside in found) == (
-        entry not in (single_calls, accumulated)
-    )
-    for equation, inside in found:
-        if equation.primitive.name == "sort":
-            assert "_replicates" not in inside, "a sort in the replicate loop"
-            assert len(equation.invars) <= 2, "a sort that a GPU cannot hand to its radix sort"
-        if equation.primitive.name == "dot_general":
-            assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2, "TF32"
+    loop = operations(text, "_replicates")
+    assert bool(loop) or entry in (single_calls, accumulated)
+    assert "stablehlo.sort" not in loop
+    for operands in re.findall(r'stablehlo\.sort"\((.*?)\)', text):
+        assert operands.count("%") <= 2, "a sort that a GPU cannot hand to its radix sort"
+    for product in re.findall(r"stablehlo\.dot_general.*", text):
+        assert "[HIGHEST, HIGHEST]" in product, "TF32"
+    scatters = re.findall(r"unique_indices = false\}> \(\{\n.*?tensor<(\w+)>.*\n(.*)", text)
+    assert scatters or entry is not clustered
+    for dtype, combination in scatters:
+        assert dtype.endswith("i32") or "return" in combination, "a compare-and-swap loop"
 
 
 def test_memory_does_not_grow_with_replicates_or_classes_squared():

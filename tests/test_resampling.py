@@ -128,3 +128,8 @@ def test_every_form_of_a_key_is_the_same_key():
 def test_rbg_keys_differ_under_vmap():
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
     np.testing.assert_array_equal(jax.vmap(key_words)(keys), [key_words(key) for key in keys])
+
+
+def test_a_legacy_rbg_key_is_its_typed_key():
+    with jax.default_prng_impl("rbg"):
+        assert key_words(jax.random.PRNGKey(3)).tolist() == key_words(jax.random.key(3)).tolist()

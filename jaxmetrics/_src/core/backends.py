@@ -1,16 +1,68 @@
-"""The one place where backends differ. Nothing here changes a result."""
+"""The one place where backends differ. Nothing here changes a result.
 
+A program is told which platform it is for. Inside the caller's own `jit` nobody knows that yet, so
+both forms of a kernel are traced, and JAX keeps one when it lowers them.
+"""
+
+import functools
 import os
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import get_opaque_trace_state
 
 Arrays = TypeVar("Arrays")
 
+CPU, ACCELERATOR = "cpu", "accelerator"
+# A context manager, and part of the key of JAX's own caches. None stands for not known.
+platform = jax.make_user_context(None)
+
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
+
 _barrier = jax.jit(lax.optimization_barrier)
+# What is taken to be free on an accelerator that does not say, as when compiling ahead of time.
+_ASSUMED_FREE_BYTES = 2**34
+
+
+def is_tracing() -> bool:
+    """Whether a transformation is under way, even if it has not touched the arrays at hand."""
+    return bool(get_opaque_trace_state() != _NO_TRACE)
+
+
+def platform_of(leaves: list[Any]) -> str | None:
+    """Where JAX would run a program of these arrays."""
+    if is_tracing():
+        return platform.value
+    placed = next((x for x in leaves if isinstance(x, jax.Array) and x.committed), None)
+    if placed is not None:
+        device = next(iter(placed.devices()))
+    elif not (mesh := jax.sharding.get_mesh()).empty:
+        device = mesh.devices.flat[0]
+    else:
+        device = jax.default_device.value or jax.default_backend()
+    return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
+
+
+def by_platform(
+    *arrays: Any, cpu: Callable[..., Arrays], accelerator: Callable[..., Arrays]
+) -> Arrays:
+    """Call the one of two functions, with the same results, that suits where the work runs."""
+    if platform.value is not None:
+        return (cpu if platform.value == CPU else accelerator)(*arrays)
+
+    def on(name: str, function: Callable[..., Arrays], *arrays: Any) -> Arrays:
+        with platform(name):
+            return function(*arrays)
+
+    return lax.platform_dependent(
+        *arrays,
+        cpu=functools.partial(on, CPU, cpu),
+        default=functools.partial(on, ACCELERATOR, accelerator),
+    )
 
 
 class Budget(NamedTuple):
@@ -23,26 +75,42 @@ class Budget(NamedTuple):
 
 
 def budget() -> Budget:
-    if _on_cpu():
-        return Budget(chunk=2**19, memory=2**28, step=2**29, threads=os.cpu_count() or 1)
-    return Budget(chunk=2**26, memory=2**30, step=2**34, threads=1)
+    if (platform.value or jax.default_backend()) == CPU:
+        return Budget(chunk=2**19, memory=2**28, step=2**29, threads=_usable_cores())
+    # A number takes 4 to 32 bytes of temporaries, so at least 7/8 of what is free stays free for a
+    # model. A power of two, or every change in the free memory would compile a new program.
+    numbers = 1 << max(_free_bytes() // 256, 1).bit_length() - 1
+    return Budget(chunk=min(numbers, 2**28), memory=2 * numbers, step=2**34, threads=1)
 
 
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _free_bytes() -> int:
+    """On the fullest device. Several processes must all choose alike, so they go by its size."""
+    known = [x for d in jax.local_devices() if "bytes_limit" in (x := d.memory_stats() or {})]
+    alone = jax.process_count() == 1
+    free = (x["bytes_limit"] - x["bytes_in_use"] if alone else x["bytes_limit"] // 4 for x in known)
+    return min(free, default=_ASSUMED_FREE_BYTES)
+
+
+@jax.jit
 def written_out(arrays: Arrays) -> Arrays:
     """The same arrays, each stored in memory by a pass of its own.
 
     The compiler would otherwise repeat that pass for each reader, or fuse it into a sum or a
     gather, where it is not vectorised.
     """
-    if _on_cpu():  # There, JAX 0.10 drops a barrier before it fuses, but keeps a call.
-        return set_xla_metadata(_barrier(arrays), inlineable="false")
-    return _barrier(arrays)
+    return by_platform(arrays, cpu=_behind_a_call, accelerator=lax.optimization_barrier)
+
+
+def _behind_a_call(arrays: Arrays) -> Arrays:
+    """On a CPU, JAX 0.10 drops a barrier before it fuses, but keeps a call."""
+    return set_xla_metadata(_barrier(arrays), inlineable="false")
 
 
 def one_at_a_time(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     """On a CPU, a loop under `vmap`: a batched scatter's table of indices outgrows the cache."""
-    return jax.custom_batching.sequential_vmap(function) if _on_cpu() else function
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    looped = jax.custom_batching.sequential_vmap(function)
+    return functools.partial(by_platform, cpu=looped, accelerator=function)

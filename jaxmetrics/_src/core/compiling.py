@@ -12,6 +12,8 @@ import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxmetrics._src.core import backends
+
 Result = TypeVar("Result")
 
 _PROGRAMS_KEPT = 128
@@ -52,17 +54,21 @@ def compiled(
 
 def _jitted(kernel: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(arrays)
-    return _program(kernel, static, structure, tuple(getattr(x, "shape", ()) for x in leaves))
+    shapes = tuple(getattr(x, "shape", ()) for x in leaves)
+    return _program(kernel, static, backends.platform_of(leaves), structure, shapes)
 
 
 @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
-def _program(kernel: Callable[..., Any], static: Hashable, *signature: Hashable) -> Any:
+def _program(
+    kernel: Callable[..., Any], static: Hashable, platform: str | None, *signature: Hashable
+) -> Any:
     # JAX holds an executable for as long as its function lives, so one function per signature
     # lets this cache free it.
     del signature
 
     def program(*arrays: Any) -> Any:
-        return _with_auto_axes(functools.partial(kernel, static), arrays)
+        with backends.platform(platform):
+            return _with_auto_axes(functools.partial(kernel, static), arrays)
 
     program.__name__ = kernel.__name__
     return jax.jit(program)

@@ -5,7 +5,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Integer, Real, Shaped
 
+from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.numerics import pad_rows
+from jaxmetrics._src.core.sums import linear_map, segment_sums
 
 _TRIANGLE = np.tri(32, dtype=np.float32).T
 
@@ -18,9 +20,24 @@ def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array
 def take_weights(x: Shaped[Array, " rows"], indices: Int[Array, "*n"]) -> Shaped[Array, "*n"]:
     """`take` from numbers of 0 or more that differ between replicates, by indices that do not.
 
-    Adding a zero that does differ spares `vmap` two transposes, which cost more than the gather.
+    On a CPU, adding a zero that does differ spares `vmap` two transposes, which cost more than the
+    gather. On a GPU, the gradient must not be JAX's own scatter of floats.
     """
-    return take(x, indices + (x[0] < 0).astype(indices.dtype))
+
+    def on_cpu(x: Array, indices: Array) -> Array:
+        return take(x, indices + (x[0] < 0).astype(indices.dtype))
+
+    def on_accelerator(x: Array, indices: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return take(x, indices)
+        return linear_map(
+            lambda x: take(x, indices.ravel()),
+            lambda slopes: segment_sums(slopes, indices.ravel(), len(x)),
+            x,
+            indices.size,
+        ).reshape(indices.shape)
+
+    return by_platform(x, indices, cpu=on_cpu, accelerator=on_accelerator)
 
 
 def add_at(
@@ -35,9 +52,13 @@ def invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
 
 
 def prefix_sums(x: Real[Array, " rows"]) -> Real[Array, " rows"]:
-    """`jnp.cumsum` of finite numbers, as small matmuls, which a CPU runs several times faster."""
+    """`jnp.cumsum` of finite numbers."""
     if len(x) <= len(_TRIANGLE):
         return jnp.cumsum(x)
+    return by_platform(x, cpu=_by_matmuls, accelerator=jnp.cumsum)
+
+
+def _by_matmuls(x: Array) -> Array:
     blocks = pad_rows(x, len(_TRIANGLE)).reshape(-1, len(_TRIANGLE))
     inside = jnp.dot(blocks, _TRIANGLE.astype(x.dtype), precision=lax.Precision.HIGHEST)
     before = jnp.pad(jnp.cumsum(inside[:-1, -1]), (1, 0))

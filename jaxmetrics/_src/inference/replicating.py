@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 from tqdm.auto import tqdm
 
@@ -50,10 +50,18 @@ class Schedule:
 def replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Float[Array, "at_least_n_resamples models outputs"]:
-    traced = is_traced((prepared, key))
-    if traced and schedule.progress:
+    if schedule.progress and is_traced((prepared, key)):
         raise ValueError("progress=True cannot show a bar inside jit or vmap. Leave it out there.")
-    threads, steps, batch = _divided(design, prepared, schedule, traced)
+    if schedule.mesh is not None and not backends.is_tracing():
+        everywhere = NamedSharding(schedule.mesh, PartitionSpec())
+        prepared, key = jax.device_put((prepared, key), everywhere)
+    stepped = functools.partial(_in_steps, design, schedule)
+    with backends.platform(backends.platform_of(jax.tree.leaves(prepared))):
+        return backends.by_platform(prepared, key, cpu=stepped, accelerator=stepped)
+
+
+def _in_steps(design: Design, schedule: Schedule, prepared: Prepared, key: Array) -> Array:
+    threads, steps, batch = _divided(design, prepared, schedule, backends.is_tracing())
     total = schedule.n_resamples
     count = math.ceil(total / steps)
     static = design, schedule.mesh, count, batch
@@ -81,7 +89,7 @@ def _divided(
     total, budget, families = schedule.n_resamples, backends.budget(), prepared.families
     weights = families[0].units.weights
     work = weights.shape[1] + sum(term.summary.table_size for term in design.plans[0].terms)
-    held = max(work, *(cells(family.ready, axis=1) for family in families))
+    held = max(work, *(cells(family.prepared, axis=1) for family in families))
     models = sum(len(family.valid) for family in families)
     batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
 

@@ -1,15 +1,18 @@
 """A resample of rows that take few distinct values, at a cost that does not grow with the rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxmetrics._src.core.backends import by_platform
+from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import replicate_keys, threefry
@@ -20,6 +23,8 @@ _HAT = 2 * math.sqrt(2 / math.e), 3 - 2 * math.sqrt(3 / math.e)
 # Drawing a category costs about as much as drawing this many rows.
 _ROWS_PER_CATEGORY = 256
 _MOST_CATEGORIES = 4096
+# At least one attempt in five is accepted, and more than half unless the mean is small.
+_ATTEMPTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -63,17 +68,62 @@ class CategorySampler(Sampler):
 def cell_counts(
     key: UInt32[Array, " 2"], sizes: Int[Array, "strata cells"]
 ) -> Int[Array, "strata cells"]:
-    """For each stratum, a multinomial draw of its size over its cells."""
-    numbers = jnp.arange(sizes.size, dtype=jnp.int32).reshape(sizes.shape)
-    later = lax.cumsum(sizes, axis=1, reverse=True) - sizes
+    """For each stratum, a multinomial draw of its size over its cells.
 
-    def split(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
-        drawn = binomial(key, cell[0], left, cell[1], cell[2])
-        return left - drawn, drawn
+    The cells are the leaves of a binary tree, and each node shares its draws between its children
+    by a binomial. Nodes are numbered from 1 at the root, so that those of node i are 2i and 2i + 1.
+    """
+    strata, cells = sizes.shape
+    leaves = 1 << (cells - 1).bit_length()
+    # Made to depend on the key, so that the loops' types hold inside `shard_map`.
+    levels = [pad_rows(sizes.T, leaves) + (key[0] * 0).astype(jnp.int32)]
+    while len(levels[0]) > 1:
+        levels.insert(0, levels[0][::2] + levels[0][1::2])
+    tree = jnp.concatenate([levels[0], *levels])
+    streams = jnp.arange(leaves * strata, dtype=jnp.int32).reshape(leaves, strata)
+    counts = by_platform(key, streams, tree, cpu=_node_by_node, accelerator=_level_by_level)
+    return counts[:cells].T
 
-    start = sizes.sum(axis=1, dtype=jnp.int32) + (key[0] * 0).astype(jnp.int32)
-    left, drawn = lax.scan(split, start, (numbers.T[:-1], sizes.T[:-1], later.T[:-1]))
-    return jnp.concatenate([drawn, left[None]]).T
+
+def _node_by_node(key: Array, streams: Array, tree: Int[Array, "nodes strata"]) -> Array:
+    def split(node: Array, counts: Array) -> Array:
+        left = binomial(key, streams[node], counts[node], tree[2 * node], tree[2 * node + 1])
+        children = jnp.stack([left, counts[node] - left])
+        return lax.dynamic_update_slice_in_dim(counts, children, 2 * node, 0)
+
+    return lax.fori_loop(1, len(streams), split, tree)[len(streams) :]
+
+
+def _level_by_level(key: Array, streams: Array, tree: Int[Array, "nodes strata"]) -> Array:
+    """The same draws with many attempts at once, since a GPU's loop asks the host at every turn.
+
+    A node whose attempts all fail leaves -1 below it, and makes its next ones in the next descent.
+    """
+
+    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = (a[1] >= 0) & ((b[1] < 0) | (a[0] < b[0]))
+        return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+    def descend(carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        counts, failures = tree[1:2], []
+        for failed in carry[0]:
+            width = len(counts)
+            hits, misses = (tree[2 * width + side : 4 * width : 2] for side in (0, 1))
+            node = (x[..., None] for x in (streams[width : 2 * width], counts, hits, misses))
+            attempts = (
+                failed[..., None] + jnp.arange(_ATTEMPTS_AT_ONCE, dtype=jnp.int32)[None, None]
+            )
+            proposed = _proposals(key, *node)(attempts)
+            _, left = lax.reduce((attempts, proposed), (np.int32(0), np.int32(-1)), earlier, [2])
+            failures.append(jnp.where((counts >= 0) & (left < 0), attempts[..., -1] + 1, failed))
+            children = jnp.stack([left, counts - left], axis=1)
+            known = ((counts >= 0) & (left >= 0))[:, None]
+            counts = jnp.where(known, children, -1).reshape(2 * width, -1)
+        return failures, counts
+
+    none = [jnp.zeros_like(tree[: 1 << level]) for level in range(len(streams).bit_length() - 1)]
+    start = none, jnp.full_like(tree[len(streams) :], -1)
+    return lax.while_loop(lambda carry: jnp.any(carry[1] < 0), descend, start)[1]
 
 
 def binomial(
@@ -83,7 +133,21 @@ def binomial(
     hits: Int[Array, " k"],
     misses: Int[Array, " k"],
 ) -> Int[Array, " k"]:
-    """Successes in `trials` at odds `hits : misses`, by the ratio of uniforms (Stadlober, 1990).
+    """Successes in `trials` at odds `hits : misses`: the first proposal that is accepted."""
+    propose = _proposals(key, stream, trials, hits, misses)
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, found = carry
+        return number + 1, jnp.where(found < 0, propose(number), found)
+
+    start = jnp.int32(0), jnp.full_like(trials, -1)
+    return lax.while_loop(lambda carry: jnp.any(carry[1] < 0), attempt, start)[1]
+
+
+def _proposals(
+    key: Array, stream: Array, trials: Array, hits: Array, misses: Array
+) -> Callable[[Array], Array]:
+    """From an attempt to a binomial draw or -1, by the ratio of uniforms (Stadlober, 1990).
 
     `jax.random.binomial` compares logarithms that cancel in float32, which skews large counts.
     Here everything is measured from the mode.
@@ -91,29 +155,30 @@ def binomial(
     rarer = jnp.minimum(hits, misses).astype(jnp.float32)
     p = rarer / jnp.maximum(hits + misses, 1).astype(jnp.float32)
     mean = trials.astype(jnp.float32) * p
-    mode = jnp.floor(mean + p)
+    # Not `mean + p`, which a compiler may fuse, and so round otherwise, for only some readers.
+    mode = jnp.floor((trials + 1).astype(jnp.float32) * p)
     lower, upper = mode.astype(jnp.int32), trials - mode.astype(jnp.int32)
     x, y = mode + 1, upper.astype(jnp.float32) + 1
     slope = jnp.log(jnp.where(p > 0, p * y / ((1 - p) * x), 1))
     width = _HAT[0] * jnp.sqrt(mean * (1 - p) + 0.5) + _HAT[1]
 
-    def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        attempt, found = carry
+    def propose(attempt: Array) -> Array:
         u, v = (_open_unit(word) for word in threefry(key, stream, attempt))
         step = jnp.floor((mean - mode) + 0.5 + width * (v - 0.5) / u)
         log_ratio = step * slope - _log_rise(x, step) - _log_rise(y, -step)
         accepted = (step > -x) & (step < y) & (2 * jnp.log(u) <= log_ratio)
-        return attempt + 1, jnp.where((found < 0) & accepted, lower + step.astype(jnp.int32), found)
+        of_rarer = jnp.where(mean > 0, lower + step.astype(jnp.int32), 0)
+        drawn = jnp.where(hits <= misses, of_rarer, trials - of_rarer)
+        return jnp.where(accepted | (mean <= 0), drawn, -1)
 
-    start = jnp.uint32(0), jnp.where(mean > 0, -1, 0).astype(jnp.int32)
-    _, found = lax.while_loop(lambda carry: jnp.any(carry[1] < 0), propose, start)
-    return jnp.where(hits <= misses, found, trials - found)
+    return propose
 
 
-def _open_unit(word: UInt32[Array, " k"]) -> Float[Array, " k"]:
+def _open_unit(word: UInt32[Array, "*k"]) -> Float[Array, "*k"]:
     return ((word >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
+@jax.jit
 def _log_rise(x: Array, step: Array) -> Array:
     """`lgamma(x + step) - lgamma(x) - step * log(x)`, by Stirling's series."""
     return (x + step - 0.5) * jnp.log1p(step / x) - step + _remainder(x + step) - _remainder(x)

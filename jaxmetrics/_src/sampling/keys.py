@@ -22,8 +22,8 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return _two_words(jax.random.key_data(key))
-        if key.dtype == np.uint32 and key.shape == (2,):
-            return key
+        if key.dtype == np.uint32 and key.shape in ((2,), (4,)):  # Legacy: Threefry's, or rbg's.
+            return key if len(key) == 2 else _two_words(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
             high = key >> 31 >> 1 if key.dtype.itemsize > 4 else jnp.where(key < 0, -1, 0)
             return jnp.stack([jnp.asarray(word).astype(jnp.uint32) for word in (high, key)])

@@ -1,12 +1,13 @@
 """The ordinary bootstrap: n draws from the n unmasked rows."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Integer, UInt32
 
-from jaxmetrics._src.core.backends import one_at_a_time, written_out
+from jaxmetrics._src.core.backends import by_platform, written_out
 from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
@@ -71,11 +72,19 @@ def draw_one_by_one(
 ) -> tuple[Integer[Array, "replicates size"], Int[Array, "replicates size"]]:
     """The counts and the picks of `count` draws, each from a range of units of its own."""
 
-    def draw(key: Array, count: Array, start: Array, span: Array) -> tuple[Array, Array]:
+    def draw(
+        dtype: type, key: Array, count: Array, start: Array, span: Array
+    ) -> tuple[Array, Array]:
         draws = jnp.arange(size, dtype=jnp.int32)
         picks = written_out(start + below(threefry(key, draws, 0), span))
+        added = (draws < count).astype(dtype)
         # Bytes keep a chunk in the cache, and a count of 256 has a chance below 1e-500.
-        added = (draws < count).astype(jnp.uint8)
-        return add_at(jnp.zeros_like(added), picks, added), picks
+        return add_at(jnp.zeros_like(added), picks, added).astype(jnp.uint8), picks
 
-    return jax.vmap(one_at_a_time(draw), (0, None, None, None))(keys, count, start, span)
+    # A CPU takes the replicates in turn, since a batched scatter's indices outgrow its cache. A GPU
+    # cannot add to a byte but by a compare-and-swap loop.
+    in_turn = jax.custom_batching.sequential_vmap(functools.partial(draw, jnp.uint8))
+    one = functools.partial(
+        by_platform, cpu=in_turn, accelerator=functools.partial(draw, jnp.int32)
+    )
+    return jax.vmap(one, (0, None, None, None))(keys, count, start, span)

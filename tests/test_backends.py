@@ -1,0 +1,120 @@
+"""The work's own device picks the branch, and an accelerator's branch gives the CPU's values."""
+
+import functools
+import os
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmetrics as jm
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.sampling import categories
+from jaxmetrics._src.sampling.bits import replicate_keys
+
+RNG = np.random.default_rng(0)
+ROWS = 5003
+TRUTH = RNG.random(ROWS) < 0.3
+SCORES = (1 / (1 + np.exp(-RNG.normal(TRUTH)))).round(2)
+
+
+def on_accelerator(function, *arrays):
+    with backends.platform(backends.ACCELERATOR):
+        return jax.jit(function)(*arrays)
+
+
+def test_arrays_on_a_cpu_take_its_branch_beside_a_gpu(monkeypatch):
+    cpu = jax.devices("cpu")[0]
+    placed = jax.device_put(1.0, cpu)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert backends.platform_of([TRUTH]) == backends.ACCELERATOR
+    assert backends.platform_of([TRUTH, placed]) == backends.CPU
+    with jax.default_device(cpu):
+        assert backends.platform_of([TRUTH]) == backends.CPU
+
+
+@pytest.mark.parametrize(
+    ("metrics", "options"),
+    [
+        ([jm.auroc, jm.average_precision, jm.calibration_error], {}),
+        ([jm.auroc], {"strata": TRUTH, "method": "basic"}),
+        ([jm.mcc], {"strata": TRUTH, "method": "basic"}),
+    ],
+)
+def test_an_accelerator_s_branch_gives_the_same_intervals(metrics, options, monkeypatch):
+    def intervals():
+        return jm.bootstrap(0, metrics, TRUTH, SCORES, n_resamples=199, **options)
+
+    expected = intervals()
+    monkeypatch.setattr(backends, "platform_of", lambda _: backends.ACCELERATOR)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), intervals(), expected)
+
+
+def test_cells_drawn_by_level_are_those_drawn_by_node_however_many_descents_it_takes(monkeypatch):
+    monkeypatch.setattr(categories, "_ATTEMPTS_AT_ONCE", 2)
+    sizes = jnp.array([[500, 0, 3, 1497, 1], [0, 0, 0, 0, 0], [9, 20, 1, 0, 2]])
+    keys = replicate_keys(jnp.array([7, 11], jnp.uint32), jnp.arange(200))
+    draw = jax.vmap(lambda key: categories.cell_counts(key, sizes))
+    with backends.platform(backends.CPU):
+        expected = jax.jit(draw)(keys)
+    np.testing.assert_array_equal(on_accelerator(draw, keys), expected)
+
+
+@pytest.mark.parametrize("size", [5, 70_000])
+def test_sums_in_integers_keep_the_digits_of_every_segment(size):
+    rows = 300_000
+    segments = RNG.integers(size, size=rows)
+    segments[: rows // 2] = 0
+    terms = (RNG.normal(1, size=rows) * 10.0 ** (segments % 5 * 14 - 28)).astype(np.float32)
+    terms[0] *= 1e6
+    found = on_accelerator(lambda x: segment_sums(x, jnp.asarray(segments), size), terms)
+    error = np.abs(found - np.bincount(segments, terms, size))
+    assert (error <= 3e-7 * np.bincount(segments, np.abs(terms), size)).all()
+
+
+def test_sums_in_integers_pass_on_what_is_not_finite_and_have_both_derivatives():
+    terms = jnp.array([np.inf, 1, -np.inf, 1, np.nan, 1, np.inf, -np.inf, 3e38, -1e38, 2, -2])
+    add_up = functools.partial(segment_sums, segments=jnp.arange(12) // 2, size=7)
+    expected = [np.inf, -np.inf, np.nan, np.nan, 2e38, 0, 0]
+    np.testing.assert_allclose(on_accelerator(add_up, terms), expected, 1e-6)
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        slopes = on_accelerator(jacobian(add_up), jnp.ones(12))
+        np.testing.assert_array_equal(slopes, np.arange(7)[:, None] == np.arange(12) // 2)
+
+
+def test_the_budget_follows_the_free_memory(monkeypatch):
+    def budget(gib_in_use):
+        stats = {"bytes_limit": 60 * 2**30, "bytes_in_use": int(gib_in_use * 2**30)}
+        monkeypatch.setattr(
+            jax, "local_devices", lambda: [SimpleNamespace(memory_stats=stats.copy)]
+        )
+        with backends.platform(backends.ACCELERATOR):
+            return backends.budget()
+
+    assert budget(0) == budget(1.5), "a small change would compile a new program"
+    assert budget(59).memory * 4 <= 2**30 / 8 < budget(0).memory * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_threads_follow_the_affinity():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        with backends.platform(backends.CPU):
+            assert backends.budget().threads == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_mesh_takes_data_that_is_committed_elsewhere():
+    devices, values = jax.devices(), jnp.arange(40.0)
+    mesh, other = (jax.sharding.Mesh(x, "rows") for x in (devices[:2], devices[2:]))
+    call = functools.partial(jm.bootstrap, 0, jm.mean, n_resamples=20, method="percentile")
+    expected = call(values).replicates
+    for place in devices[3], jax.NamedSharding(other, jax.P("rows")):
+        found = call(jax.device_put(values, place), mesh=mesh).replicates
+        np.testing.assert_allclose(found, expected, 1e-6)
