@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from jaxmetrics._src.results.types import Differences, Intervals, Scores
+from jaxmetrics._src.results.types import Comparison, Differences, Intervals, Scores
 from tests.handmade import AWKWARD_NAMES, comparison, interval, named
 
 INF, NAN = np.inf, np.nan
@@ -267,3 +268,52 @@ def test_differences_are_listed_metric_by_metric():
 def test_an_interval_that_misses_its_estimate_says_so():
     assert "estimate outside" in str(interval(0.7, 0.6, 0.65, method="percentile"))
     assert "estimate outside" not in str(interval(0.65, 0.6, 0.65, method="percentile"))
+
+
+def test_models_named_none_or_by_numbers_print_as_any_others():
+    own, gains = named(["m"]), Intervals({"m": interval(0.2, 0.1, 0.3, p=(0.01, 0.03))})
+    board = Comparison(
+        Scores(dict.fromkeys([None, 5, 10], own)),
+        Differences(dict.fromkeys([(5, None), (10, None), (10, 5)], gains)),
+        "holm",
+    )
+    rows = rows_of(board._repr_html_())
+    assert [row[0] for row in rows[1:4]] == ["None", "5", "10"]
+    assert [(row[0], row[-1]) for row in rows[5:]] == [
+        (pair, "0.030") for pair in ("5 vs None", "10 vs None", "10 vs 5")
+    ]
+    assert list(map(repr, board.to_pandas()["model"])) == ["None", "5", "10", "5", "10", "10"]
+
+
+def test_classes_name_their_entries_but_not_an_axis_from_vmap():
+    recall = replace(interval([0.5, 0.7], 0.4, 0.8), entry_names=("cat", "<dog>"))
+    result = Intervals({"recall": recall})
+    assert [row[0] for row in rows_of(result._repr_html_())[1:]] == ["recall[cat]", "recall[<dog>]"]
+    assert list(result.to_pandas()["entry"]) == [("cat",), ("<dog>",)]
+    assert json.loads(json.dumps(recall.to_dict())) == recall.to_dict()
+    stacked = jax.tree.map(lambda x: np.stack([x, x]), recall)
+    assert list(stacked.to_pandas()["entry"])[1:3] == [(0, "<dog>"), (1, "cat")]
+
+
+@pytest.mark.parametrize(
+    ("count", "unit", "stated"),
+    [
+        (29, "rows", "29 rows"),
+        (30, "rows", ""),
+        (1200, "groups", "1,200 groups"),
+        (1, "blocks", "1 block"),
+    ],
+)
+def test_the_units_are_stated_unless_they_are_many_rows(count, unit, stated):
+    one = replace(interval(0.5, 0.4, 0.6), n_units=np.array(count), unit=unit)
+    assert str(one) == f"0.50 [0.40, 0.60] ({', '.join(filter(None, ['95% BCa', stated]))})"
+    for table in (Intervals({"m": one}), Scores({"a": Intervals({"m": one, "n": one})})):
+        assert str(table).endswith(stated or "0.60]")
+    assert one.to_dict()["n_units"] == count
+
+
+def test_a_one_sided_difference_turns_round_with_its_pair():
+    gain = replace(interval(0.2, 0.1, INF, p=(0.01, 0.01)), alternative="greater")
+    loss = Differences({("b", "a"): Intervals({"m": gain})})["a", "b"]["m"]
+    assert loss.alternative == "less"
+    assert str(loss).startswith("-0.200 [-inf, -0.100] (95% one-sided BCa, p 0.010")

@@ -75,7 +75,7 @@ def interval(
         for x in (*(xp.where(degenerate, point, end) for end in ends), spread)
     )
     fields: Any = estimate, low, high, spread, replicates, undefined, degenerate
-    return Interval(*fields, rule.method, rule.level)  # type: ignore[call-arg]
+    return Interval(*fields, rule.method, rule.level)  # type: ignore[call-arg, arg-type]
 
 
 def agree(a: Any, b: Any, magnitude: Any = 0.0) -> Any:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxmetrics._src.results import digits
 from jaxmetrics._src.results.tables import Table, TextColumn, one_line
 
+FEW_UNITS = 30  # The customary end of a small sample.
+
 _METHOD_NAMES = {"bca": "BCa", "delong": "DeLong"}
 _MOST_METRICS_ACROSS = 4
 _MOST_EXTRA_DIGITS = 2
@@ -25,8 +27,7 @@ class Part(NamedTuple):
 
     interval: Any
     metric: Hashable = None
-    model: Hashable = None
-    versus: Hashable = None
+    models: tuple[Hashable, ...] = ()  # None, one, or the two of a difference.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,21 +44,63 @@ class Entry:
 
     @property
     def who(self) -> str:
-        names = self.part.model, self.part.versus
-        return " vs ".join(one_line(name) for name in names if name is not None)
+        return " vs ".join(map(one_line, self.part.models))
+
+    @property
+    def label(self) -> tuple[Hashable, ...]:
+        """Its index, with the classes' names where the metric has them."""
+        names = self.fields.get("entry_names", ())
+        if not names:
+            return self.index
+        shape = np.shape(self.part.interval.estimate)
+        drawn = (0, *shape) if self.is_rank else np.shape(self.part.interval.replicates)
+        # The axes that vmap has added stand before that of the replicates, and are not classes.
+        mapped = next((i for i, size in enumerate(shape) if size != drawn[i]), len(shape))
+        mapped = min(mapped, len(shape) - 1)
+        return tuple(
+            names[i] if axis >= mapped and shape[axis] == len(names) else i
+            for axis, i in enumerate(self.index)
+        )
+
+    @property
+    def names(self) -> dict[str, Hashable]:
+        """Those of its model, the one it is set against, its metric and its entry that apply."""
+        own = {"metric": self.part.metric, "entry": self.label or None}
+        models = dict(zip(("model", "versus"), self.part.models, strict=False))
+        return models | {header: name for header, name in own.items() if name is not None}
+
+    @property
+    def is_rank(self) -> bool:
+        return "method" not in self.fields
 
     @property
     def what(self) -> str:
         metric = "" if self.part.metric is None else one_line(self.part.metric)
-        return metric + (str(list(self.index)) if self.index else "")
+        return metric + (f"[{', '.join(map(one_line, self.label))}]" if self.index else "")
 
     @property
     def kind(self) -> str:
-        method = self.fields["method"]
-        return f"{100 * self.fields['confidence_level']:.10g}% {_METHOD_NAMES.get(method, method)}"
+        method = "rank" if self.is_rank else self.fields["method"]
+        words = [
+            f"{100 * self.fields['confidence_level']:.10g}%",
+            "one-sided" * ("alternative" in self.fields),
+            "simultaneous" * ("simultaneous" in self.fields),
+            _METHOD_NAMES.get(method, method),
+        ]
+        return " ".join(filter(None, words))
+
+    @property
+    def units(self) -> str:
+        """How many independent units there are, where a reader could take them for more."""
+        count, unit = self.fields.get("n_units"), self.fields.get("unit", "rows")
+        if count is None or (unit == "rows" and count >= FEW_UNITS):
+            return ""
+        return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"
 
     @property
     def note(self) -> str:
+        if self.is_rank:
+            return ""
         notes = ["degenerate"] if self.fields["degenerate"] else []
         if undefined := self.fields.get("n_undefined"):
             notes.append(f"{undefined:,} of {self.fields['n_resamples']:,} undefined")
@@ -76,10 +119,15 @@ class Entry:
 
 
 def host_fields(interval: Any) -> dict[str, Any]:
-    """An interval's fields, with NumPy arrays, and the number of replicates in place of them."""
+    """An interval's fields, with NumPy arrays, and the number of replicates in place of them.
+
+    A field that has a default is left out unless it differs from it.
+    """
     fields = {}
     for field in dataclasses.fields(interval):
         value = getattr(interval, field.name)
+        if type(value) is type(field.default) and value == field.default:
+            continue
         if field.metadata.get("static"):
             fields[field.name] = value
         elif field.name != "replicates":
@@ -101,13 +149,14 @@ def entries_of(parts: Iterable[Part], most_of_each: int | None = None) -> list[E
 
 
 def as_line(entry: Entry) -> str:
-    remarks = [entry.kind, *(f"{name} {p}" for name, p in entry.p_values.items()), entry.note]
+    p_values = (f"{name} {p}" for name, p in entry.p_values.items())
+    remarks = [entry.kind, entry.units, *p_values, entry.note]
     return f"{' '.join(_written([entry])[0])} ({', '.join(filter(None, remarks))})"
 
 
 def as_table(entries: Sequence[Entry]) -> Table:
     """A leaderboard if these are a few scores of each model, and otherwise a row for each."""
-    scores = all(e.part.model is not None and e.part.versus is None for e in entries)
+    scores = all(len(e.part.models) == 1 for e in entries)
     by_metric = _by_metric(entries)
     models = [[entry.who for entry in group] for group in by_metric]
     few = 0 < len(by_metric) <= _MOST_METRICS_ACROSS
@@ -119,7 +168,7 @@ def as_table(entries: Sequence[Entry]) -> Table:
 def _listing(entries: Sequence[Entry]) -> Table:
     kinds = [entry.kind for entry in entries]
     one_kind = len(set(kinds)) == 1
-    paired = any(entry.part.versus is not None for entry in entries)
+    paired = any(len(entry.part.models) == 2 for entry in entries)
     named = any(entry.part.metric is not None for entry in entries)
     written = _written(entries)
     p_values = [entry.p_values for entry in entries]
@@ -132,14 +181,21 @@ def _listing(entries: Sequence[Entry]) -> Table:
         ),
         TextColumn("method", [] if one_kind else kinds),
         *(TextColumn(h, [p.get(h, "") for p in p_values], True) for h in ("p", "p adjusted")),
+        TextColumn("units", [entry.units for entry in entries], True),
         TextColumn("note", [entry.note for entry in entries]),
     )
 
 
 def _leaderboard(by_metric: Sequence[Sequence[Entry]]) -> Table:
+    rows = list(zip(*by_metric, strict=True))
     notes = [
-        "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note)
-        for row in zip(*by_metric, strict=True)
+        "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note) for row in rows
+    ]
+    units = [
+        row[0].units
+        if len({entry.units for entry in row}) == 1
+        else "; ".join(f"{entry.what}: {entry.units}" for entry in row if entry.units)
+        for row in rows
     ]
     return _without_blank_columns(
         TextColumn("model", [entry.who for entry in by_metric[0]]),
@@ -149,16 +205,17 @@ def _leaderboard(by_metric: Sequence[Sequence[Entry]]) -> Table:
             )
             for group in by_metric
         ),
+        TextColumn("units", units, True),
         TextColumn("note", notes),
     )
 
 
 def _written(entries: Sequence[Entry]) -> list[tuple[str, str]]:
     """Each estimate and interval. A metric has the same digits throughout, within reason."""
-    places = [digits.last_place(entry.numbers) for entry in entries]
+    places = [0 if entry.is_rank else digits.last_place(entry.numbers) for entry in entries]
     finest: dict[Hashable, int] = {}
     for entry, place in zip(entries, places, strict=True):
-        if not entry.fields["degenerate"] and np.isfinite(entry.numbers).all():
+        if not entry.fields.get("degenerate") and np.isfinite(entry.numbers).all():
             finest[entry.part.metric] = min(place, finest.get(entry.part.metric, place))
     written = []
     for entry, place in zip(entries, places, strict=True):
@@ -169,9 +226,9 @@ def _written(entries: Sequence[Entry]) -> list[tuple[str, str]]:
 
 
 def _by_metric(entries: Sequence[Entry]) -> list[list[Entry]]:
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(entry.what, []).append(entry)
+        groups.setdefault((entry.what, entry.index), []).append(entry)
     return list(groups.values())
 
 

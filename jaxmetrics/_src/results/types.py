@@ -1,14 +1,17 @@
 """What the bootstrap and a comparison return. All are pytrees that keep the caller's order."""
 
 import abc
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmetrics._src.core.compiling import run_light
+from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.results.entries import (
     NoValuesError,
     Part,
@@ -26,6 +29,7 @@ Name = TypeVar("Name")
 Value = TypeVar("Value")
 
 _ENTRIES_SHOWN = 30
+_OPPOSITES = {"less": "greater", "greater": "less"}
 
 
 class Result(abc.ABC):
@@ -42,17 +46,24 @@ class Result(abc.ABC):
     def to_pandas(self) -> "pandas.DataFrame":
         """A data frame with a row for each number, at full precision. Needs `jaxmetrics[tables]`.
 
-        The columns `model`, `versus`, `metric` and `entry` (the index within a metric that has
-        several values) come first, where they apply. The fields of `to_dict` follow.
+        The columns `model`, `versus`, `metric` and `entry` (the index or classes within a metric
+        that has several values) come first, where they apply. The fields of `to_dict` follow.
         """
         pandas = import_for_tables("pandas")
         entries = entries_of(self._parts())
-        names = {
-            **{n: [getattr(e.part, n) for e in entries] for n in ("model", "versus", "metric")},
-            "entry": [entry.index or None for entry in entries],
+        names = [entry.names for entry in entries]
+        columns = {
+            header: [own.get(header) for own in names]
+            for header in ("model", "versus", "metric", "entry")
+            if any(header in own for own in names)
         }
-        used = {n: column for n, column in names.items() if any(x is not None for x in column)}
+        # Beside a None, pandas would turn a model named 5 into 5.0.
+        used = {
+            header: pandas.Series(x, dtype=None if all(map(_is_text_or_none, x)) else object)
+            for header, x in columns.items()
+        }
         fields = pandas.DataFrame([entry.fields for entry in entries])
+        fields = fields.drop(columns="entry_names", errors="ignore")
         return pandas.concat([pandas.DataFrame(used), fields], axis=1)
 
     def to_markdown(self) -> str:
@@ -103,7 +114,8 @@ class Estimate(Result):
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain Python values, with `n_resamples` in place of the replicates."""
         fields = host_fields(self).items()
-        return {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in fields}
+        plain = {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in fields}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in plain.items()}
 
     def __repr__(self) -> str:
         try:
@@ -128,10 +140,16 @@ class Interval(Estimate):
         std_error: The standard deviation of the defined replicates.
         replicates: The metric on each resample, along the first axis.
         n_undefined: How many replicates are NaN. They are left out of the interval.
-        degenerate: Whether all the other replicates are equal. The interval is then that
-            point, and says nothing about the uncertainty.
-        method: `"bca"`, `"percentile"` or `"basic"`.
+        degenerate: Whether all the other replicates are equal, and so say nothing about the
+            uncertainty. The interval is then that point, unless `"expanded"` can widen it
+            towards the metric's bounds.
+        method: `"expanded"`, `"bca"`, `"percentile"` or `"basic"`.
         confidence_level: The share of data sets for which the interval should hold the truth.
+        n_units: How many independent rows, groups or blocks the metric rests on.
+        unit: Which of those they are: `"rows"`, `"groups"` or `"blocks"`.
+        alternative: `"two-sided"`, or `"less"` or `"greater"` for a one-sided interval.
+        simultaneous: Whether the level is that of all the entries at once.
+        entry_names: The classes of a per-class result, unless their indices name them.
 
     >>> result = jm.bootstrap(0, jm.auroc, [0, 0, 1, 1], [1, 2, 3, 4], strata=[0, 0, 1, 1])
     >>> result
@@ -149,6 +167,12 @@ class Interval(Estimate):
     degenerate: Bool[Array, "*shape"]
     method: str = field(metadata={"static": True})
     confidence_level: float = field(metadata={"static": True})
+    _: KW_ONLY
+    n_units: Int[Array, "*shape"] | None = None
+    unit: str = field(default="rows", metadata={"static": True})
+    alternative: str = field(default="two-sided", metadata={"static": True})
+    simultaneous: bool = field(default=False, metadata={"static": True})
+    entry_names: tuple[Hashable, ...] | None = field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -157,7 +181,7 @@ class Difference(Interval):
     """One model's value less another's, on the same resamples.
 
     Attributes:
-        p_value: Two-sided, against no difference.
+        p_value: Against no difference, on the side or sides of `alternative`.
         p_adjusted: The same, corrected for the other pairs of models. The interval is not.
     """
 
@@ -171,13 +195,14 @@ class Difference(Interval):
             low=-self.high,
             high=-self.low,
             replicates=-self.replicates,
+            alternative=_OPPOSITES.get(self.alternative, self.alternative),
         )
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class DeLong(Estimate):
-    """An AUROC or a difference of two, with its normal interval and two-sided p-value."""
+    """An AUROC or a difference of two, with its normal interval and p-value."""
 
     estimate: Float[Array, ""]
     low: Float[Array, ""]
@@ -187,6 +212,26 @@ class DeLong(Estimate):
     degenerate: Bool[Array, ""]
     method: str = field(metadata={"static": True})
     confidence_level: float = field(metadata={"static": True})
+    alternative: str = field(default="two-sided", kw_only=True, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Rank(Estimate):
+    """A model's place among those compared, where 1 is the best. It is NaN if its score is.
+
+    Attributes:
+        estimate: One more than the models whose score is better.
+        low: One more than those that are significantly better, by `p_adjusted`.
+        high: The number of models, less those that are significantly worse.
+        confidence_level: One less the level of those tests.
+    """
+
+    estimate: Float[Array, "*shape"]
+    low: Float[Array, "*shape"]
+    high: Float[Array, "*shape"]
+    confidence_level: float = field(metadata={"static": True})
+    entry_names: tuple[Hashable, ...] | None = field(default=None, metadata={"static": True})
 
 
 class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
@@ -277,6 +322,42 @@ class Comparison(Result):
     scores: Scores
     differences: Differences
     correction: str | None = field(metadata={"static": True})
+    # For each metric that has a direction, its name and whether higher is better.
+    _directions: tuple[tuple[str, bool], ...] = field(
+        default=(), kw_only=True, metadata={"static": True}
+    )
+
+    @property
+    def ranks(self) -> Scores:
+        """`ranks[model][metric]` has the model's rank as `estimate`, `low` and `high`.
+
+        The best is 1. `low` is one more than the models that are significantly better, by
+        `p_adjusted` at the level of the intervals, and `high` leaves out those significantly
+        worse. It needs two-sided tests of all pairs, and has the metrics that know whether higher
+        is better.
+        """
+        models, tests = list(self.scores), self.differences._parts()
+        if len(self.differences) < len(models) * (len(models) - 1) // 2:
+            raise ValueError("ranks needs all pairs of models. Leave baseline= out.")
+        if any(part.interval.alternative != "two-sided" for part in tests):
+            raise ValueError("ranks needs two-sided tests. Leave alternative= out.")
+        if not self._directions:
+            raise ValueError(
+                "ranks needs a metric that knows which way is better. Give yours "
+                "higher_is_better= in define_metric or derive."
+            )
+
+        def of(model: str, metric: str, higher: bool) -> Any:
+            gains = [self.differences[model, other][metric] for other in models if other != model]
+            place = functools.partial(_rank, higher)
+            return jax.tree.map(place, self.scores[model][metric], *gains, is_leaf=_is_estimate)
+
+        return Scores(
+            {
+                model: Intervals({name: of(model, name, up) for name, up in self._directions})
+                for model in models
+            }
+        )
 
     def _parts(self) -> list[Part]:
         return self.scores._parts() + self.differences._parts()
@@ -293,6 +374,29 @@ class Comparison(Result):
         }
 
 
+def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:
+    """`gains` are the model's score less each other's."""
+    tested = [(gain.estimate, gain.p_adjusted) for gain in gains]
+    places = run_light(_places, (higher_is_better, score.confidence_level), score.estimate, tested)
+    return Rank(*places, score.confidence_level, score.entry_names)
+
+
+def _places(static: tuple[bool, float], score: Any, tested: list[Any]) -> tuple[Any, Any, Any]:
+    (higher_is_better, level), xp = static, namespace(score)
+    first = xp.where(xp.isnan(score), np.nan, xp.ones_like(score))
+    place, low, high = first, first, first + len(tested)
+    for gain, p in tested:
+        ahead, behind = (gain > 0, gain < 0) if higher_is_better else (gain < 0, gain > 0)
+        place = place + behind.astype(score.dtype)
+        low = low + (behind & (p < 1 - level)).astype(score.dtype)
+        high = high - (ahead & (p < 1 - level)).astype(score.dtype)
+    return place, low, high
+
+
+def _is_text_or_none(name: Any) -> bool:
+    return isinstance(name, str | None)
+
+
 def _is_estimate(node: Any) -> bool:
     return isinstance(node, Estimate)
 
@@ -304,7 +408,7 @@ def _metric_parts(by_metric: Mapping[str, Any], *models: str) -> list[Part]:
             if not _is_estimate(leaf):
                 raise NoValuesError(f"{metric!r} holds {leaf!r}, where an Interval should be.")
             inner = jax.tree_util.keystr(path, simple=True, separator=".")
-            parts.append(Part(leaf, f"{metric}.{inner}" if path else metric, *models))
+            parts.append(Part(leaf, f"{metric}.{inner}" if path else metric, models))
     return parts
 
 
