@@ -19,19 +19,25 @@ from jaxmetrics._src.inference.compare import compare
 from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
 from jaxmetrics._src.metrics.binned import binned_auroc
+from jaxmetrics._src.metrics.custom import define_metric, derive, python_metric
 from jaxmetrics._src.metrics.decisions import (
     accuracy,
     balanced_accuracy,
     cohen_kappa,
     confusion_matrix,
     f1,
+    fbeta,
+    jaccard,
     mcc,
+    npv,
     precision,
     recall,
     specificity,
+    top_k_accuracy,
 )
 from jaxmetrics._src.metrics.location import interquartile_mean, mean
-from jaxmetrics._src.metrics.probabilities import brier, calibration_error, log_loss
+from jaxmetrics._src.metrics.named import on
+from jaxmetrics._src.metrics.probabilities import brier, calibration_error, log_loss, perplexity
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
 from jaxmetrics._src.metrics.regression import mae, mse, pearson, r2, rmse, spearman
 from jaxmetrics._src.results.types import Interval
@@ -42,11 +48,15 @@ __version__ = "0.2.0"
 __all__ = [  # noqa: RUF022 (in the manual's order)
     # Decisions
     "accuracy",
+    "top_k_accuracy",
     "balanced_accuracy",
     "precision",
     "recall",
     "specificity",
+    "npv",
     "f1",
+    "fbeta",
+    "jaccard",
     "mcc",
     "cohen_kappa",
     "confusion_matrix",
@@ -56,6 +66,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "binned_auroc",
     # Probabilities
     "log_loss",
+    "perplexity",
     "brier",
     "calibration_error",
     # Regression
@@ -68,6 +79,11 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     # Any values
     "mean",
     "interquartile_mean",
+    # Named data, and metrics of your own
+    "on",
+    "define_metric",
+    "derive",
+    "python_metric",
     # Intervals
     "bootstrap",
     "Interval",

@@ -1,6 +1,6 @@
 """This package's metrics as a CLU metric. It needs the extra `jaxmetrics[clu]`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,11 +9,12 @@ import numpy as np
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.outputs import Outputs, as_requested, checked_argnames
+from jaxmetrics._src.streaming.outputs import Keywords, Outputs, as_requested
 
 try:
     from clu import metrics as clu_metrics
-    from flax import serialization, struct
+    from clu import values as clu_values
+    from flax import struct
 except ModuleNotFoundError as error:
     raise ImportError("jaxmetrics.clu needs CLU. Install the extra jaxmetrics[clu].") from error
 
@@ -41,7 +42,7 @@ class Metric(clu_metrics.Metric):
     state: Accumulator | Outputs
 
     _empty: ClassVar[Accumulator]
-    _argnames: ClassVar[tuple[str, ...]]
+    _keywords: ClassVar[Keywords]
     _single: ClassVar[bool]
 
     @classmethod
@@ -53,21 +54,28 @@ class Metric(clu_metrics.Metric):
         capacity: int | None = None,
         n_resamples: int | None = None,
         key: Key | None = None,
+        cell_masks: bool = False,
     ) -> type["Metric"]:
         """The metric class for these arguments of `Accumulator.create`.
 
         `argnames` are the model outputs that hold the data, in the metrics' order: by default
-        `("labels", "logits")`, or `"values"` for a metric of one argument. `mask` and
-        `sample_weight` are read too, and other outputs ignored.
+        `("labels", "logits")`, or `"values"` for a metric of one argument. For metrics from `on`,
+        the outputs themselves are the table. `mask` and `sample_weight` are read too, and other
+        outputs ignored.
         """
         # The class outlives any trace that it is made in.
         with jax.ensure_compile_time_eval():
             empty = Accumulator.create(
-                metrics, *data_like, capacity=capacity, n_resamples=n_resamples, key=key
+                metrics,
+                *data_like,
+                capacity=capacity,
+                n_resamples=n_resamples,
+                key=key,
+                cell_masks=cell_masks,
             )
         settings = {
             "_empty": empty,
-            "_argnames": checked_argnames(argnames, len(data_like)),
+            "_keywords": Keywords.of(empty, argnames),
             "_single": callable(metrics),
         }
         return struct.dataclass(type(cls.__name__, (cls,), settings))
@@ -80,9 +88,18 @@ class Metric(clu_metrics.Metric):
     @classmethod
     def from_model_output(cls, *data: Any, **outputs: Any) -> Self:
         """The metric of one batch. CLU's `from_output` and `from_fun` pass its data by position."""
-        batch = Outputs.pick(cls._argnames, outputs | dict(zip(cls._argnames, data, strict=False)))
-        # The rows are read later, and by then the caller may have refilled a NumPy buffer.
-        return cls(jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch))
+        batch = cls._keywords.pick(outputs | dict(zip(cls._keywords.argnames, data, strict=False)))
+        return cls(_copied(batch))
+
+    @classmethod
+    def from_output(cls, name: str) -> type["Metric"]:
+        """CLU's, and weighted by the output `sample_weight` if there is one."""
+        return _keeping_weights(super().from_output(name))
+
+    @classmethod
+    def from_fun(cls, fun: Callable[..., Any]) -> type["Metric"]:
+        """CLU's, and weighted by the output `sample_weight` unless `fun` returns its own."""
+        return _keeping_weights(super().from_fun(fun))
 
     @property
     def accumulator(self) -> Accumulator:
@@ -108,16 +125,40 @@ class Metric(clu_metrics.Metric):
         """The value of one function, or a dict of them for a list or dict of functions."""
         return as_requested(self.accumulator.compute(), self._single)
 
+    def compute_value(self) -> clu_values.Value:
+        """The value for a metric writer, which takes only one number for each name."""
+        value = self.compute()
+        if not isinstance(value, jax.Array) or value.ndim:
+            raise ValueError(
+                "compute_values() needs one number from each metric, but this one has several. "
+                "Pass its scalars() to write_scalars, or give the collection one for each."
+            )
+        return clu_values.Scalar(value)
 
-def _stored_leaves(accumulator: Accumulator) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(accumulator)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+    def scalars(self) -> dict[str, float]:
+        """The values as a flat dict of floats, for a logger."""
+        return self.accumulator.scalars()
+
+    def check(self) -> None:
+        """Raise a `ValueError` if bad input or a full buffer has made a metric NaN."""
+        self.accumulator.check()
 
 
-def _restored(like: Accumulator, stored: dict[str, Any]) -> Accumulator:
-    leaves = serialization.from_state_dict(_stored_leaves(like), stored)
-    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+def _keeping_weights(base: Any) -> type[Metric]:
+    """CLU hands on only the mask."""
+
+    @struct.dataclass
+    class Weighted(base):
+        @classmethod
+        def from_model_output(cls, **outputs: Any) -> Any:
+            batch = super().from_model_output(**outputs).state
+            if batch.sample_weight is None:
+                batch = batch._replace(sample_weight=_copied(outputs.get("sample_weight")))
+            return cls(batch)
+
+    return Weighted
 
 
-# CLU's checkpoints go through `flax.serialization`, which does not look inside unknown pytrees.
-serialization.register_serialization_state(Accumulator, _stored_leaves, _restored)
+def _copied(tree: Any) -> Any:
+    """The rows are read later, and by then the caller may have refilled a NumPy buffer."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)

@@ -8,7 +8,7 @@ import jax
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.outputs import Outputs, as_requested, checked_argnames
+from jaxmetrics._src.streaming.outputs import Keywords, as_requested
 
 try:
     from flax import nnx
@@ -23,7 +23,8 @@ class Metric(nnx.Metric):
 
     The arguments are those of `Accumulator.create`. `argnames` are the keywords of `update` that
     hold the data, in the metrics' order: by default `("labels", "logits")`, or `"values"` for a
-    metric of one argument. `mask` and `sample_weight` are read too, and other keywords ignored.
+    metric of one argument. For metrics from `on`, the keywords themselves are the table. `mask`
+    and `sample_weight` are read too, and other keywords ignored.
 
     >>> import jax.numpy as jnp
     >>> from jaxmetrics.nnx import Metric
@@ -43,6 +44,7 @@ class Metric(nnx.Metric):
         axis_name: Hashable | None = None,
         n_resamples: int | None = None,
         key: Key | None = None,
+        cell_masks: bool = False,
     ) -> None:
         accumulator = Accumulator.create(
             metrics,
@@ -51,8 +53,9 @@ class Metric(nnx.Metric):
             axis_name=axis_name,
             n_resamples=n_resamples,
             key=key,
+            cell_masks=cell_masks,
         )
-        self._argnames = checked_argnames(argnames, len(data_like))
+        self._keywords = Keywords.of(accumulator, argnames)
         self._single = callable(metrics)
         self.state = nnx.metrics.MetricState(accumulator)
 
@@ -63,7 +66,7 @@ class Metric(nnx.Metric):
 
     def update(self, **outputs: Any) -> None:
         """Add a batch."""
-        self.state.set_value(Outputs.pick(self._argnames, outputs).added_to(self.accumulator))
+        self.state.set_value(self._keywords.pick(outputs).added_to(self.accumulator))
 
     def all_reduce(self) -> None:
         """Take in the rows of the other devices along `axis_name`, inside `nnx.shard_map`."""
@@ -72,6 +75,14 @@ class Metric(nnx.Metric):
     def compute(self) -> Any:
         """The value of one function, or a dict of them for a list or dict of functions."""
         return as_requested(self.accumulator.compute(), self._single)
+
+    def scalars(self) -> dict[str, float]:
+        """The values as a flat dict of floats, for a logger."""
+        return self.accumulator.scalars()
+
+    def check(self) -> None:
+        """Raise a `ValueError` if bad input or a full buffer has made a metric NaN."""
+        self.accumulator.check()
 
     def reset(self) -> None:
         """Forget all rows."""

@@ -5,7 +5,8 @@
     jm.bootstrap(0, task.functions(), *data)             # name -> function, all on that data
     task.expected(*data, sample_weight=w, mask=mask)     # name -> float64 value
 
-`task.core()` keeps one case for each metric, and `task.where(...)` filters in other ways.
+`task.core()` keeps one case for each metric, and `task.where(...)` filters in other ways. The
+metrics of the task "named" read a table, which `together.packed` makes of the data.
 """
 
 import functools
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
 import sklearn
 from scipy import special
@@ -22,6 +24,11 @@ from tests import oracles
 
 CLASSES = 4
 COLUMNS = 3
+POSITIONS = 2
+
+WAPE = jm.define_metric(
+    "wape", lambda y, p: (abs(y - p), abs(y)), lambda e, size: jnp.where(size > 0, e / size, np.nan)
+)
 
 RANKED = (jm.auroc, jm.average_precision, jm.spearman, jm.interquartile_mean)
 SMOOTH = (jm.log_loss, jm.brier, jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.mean)
@@ -128,6 +135,11 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
         yield case(metric, decide, counted)
         for average in averages + (["macro"] if kind == "binary" else []):
             yield case(metric, decide, counted, average=average)
+    for metric, options in ((jm.npv, {}), (jm.jaccard, {}), (jm.fbeta, {"beta": 2})):
+        yield case(metric, decide, counted, **options)
+        yield case(metric, decide, counted, average="weighted", **options)
+    yield case(jm.cohen_kappa, decide, per_label=True, weights="quadratic")
+    yield case(jm.confusion_matrix, decide, {"classes": classes}, normalize="true")
     for zero_division in (1.0, np.nan):
         yield case(jm.precision, decide, counted, zero_division=zero_division)
     yield case(jm.mcc, decide, per_label=True, zero_division=1.0)
@@ -135,6 +147,9 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
         yield case(jm.f1, threshold, counted, threshold=0.25)
     if probabilities is None:
         return
+    yield case(jm.perplexity, probabilities)
+    for k in [] if kind == "multilabel" else (2, 1):
+        yield case(jm.top_k_accuracy, probabilities, k=k)
     for metric in (jm.auroc, jm.average_precision, jm.binned_auroc):
         yield case(metric, probabilities, {"average": "macro"})
         for average in [] if kind == "binary" else averages:
@@ -152,6 +167,38 @@ def _regression(*multioutputs):
             if multioutput != "variance_weighted" or metric is jm.r2:
                 oracle = functools.partial(_oracle(metric), multioutput=multioutput)
                 yield _case(metric, oracle, multioutput=multioutput)
+
+
+def _over_positions(cases, **options):
+    """The same metrics of data with an axis of positions, each of which has its row's weight."""
+
+    def flattened(oracle, *arrays):
+        *data, w = arrays
+        return oracle(*(np.concatenate(x) for x in data), np.repeat(w, POSITIONS))
+
+    for case in cases:
+        function = functools.partial(case.function, **options)
+        yield Case(case.name, function, functools.partial(flattened, case.oracle))
+
+
+def _with_positions(make):
+    return lambda rng, rows: [
+        x.reshape(rows, POSITIONS, *x.shape[1:]) for x in make(rng, rows * POSITIONS)
+    ]
+
+
+def _own():
+    yield _case(WAPE, lambda y, p, w: oracles.mae(y, p, w) / (w @ abs(y) / w.sum() or np.nan))
+    yield _case(
+        jm.derive("gap", lambda a, b: a - b, jm.rmse, jm.mae),
+        lambda *data: oracles.rmse(*data) - oracles.mae(*data),
+    )
+
+
+def _named():
+    yield _case(jm.on(jm.r2, "second", "first"), lambda y, p, w: oracles.r2(p, y, w))
+    yield _case(jm.on(jm.mean, "second"), lambda y, p, w: oracles.mean(p, w))
+    yield _case(jm.on(jm.spearman, "first", "second"), oracles.spearman)
 
 
 def _logits(rng, rows, *columns):
@@ -229,6 +276,13 @@ _OF_PROBABILITIES = {"decide": _above(0.5), "probabilities": np.asarray, "thresh
 _OF_LOGITS = {"decide": _above(0), "probabilities": special.expit, "threshold": _above(0.25)}
 _LOCATION = [_case(metric, _oracle(metric)) for metric in (jm.mean, jm.interquartile_mean)]
 _LOGITS = {"from_logits": True}
+_OF_TOKENS = [
+    case
+    for case in _classification(
+        "multiclass", _LOGITS, decide=_argmax, probabilities=lambda x: special.softmax(x, 1)
+    )
+    if case.name in ("accuracy", "f1", "perplexity", "top_k_accuracy-k=2", "auroc")
+]
 
 _TASKS = {
     "binary": (_probabilities, _classification("binary", {}, **_OF_PROBABILITIES)),
@@ -280,6 +334,10 @@ _TASKS = {
     ),
     "values": (lambda rng, rows: _real(rng, rows)[:1], _LOCATION),
     "value_columns": (lambda rng, rows: _real(rng, rows, COLUMNS)[:1], _LOCATION),
+    "own": (_real, _own()),
+    "named": (_real, _named()),
+    "tokens": (_with_positions(_class_logits), _over_positions(_OF_TOKENS)),
+    "pixels": (_with_positions(_real), _over_positions(_regression(), pooled=True)),
 }
 
 TASKS = {name: Task(name, make, tuple(cases)) for name, (make, cases) in _TASKS.items()}

@@ -35,15 +35,16 @@ def balanced_accuracy(y, decided, w):
 
 
 def _averaged(score):
-    def oracle(y, decided, w, *, classes, average, zero_division=0.0):
+    def oracle(y, decided, w, *, classes, average, zero_division=0.0, **more):
         labels = range(classes) if average is None else None
         options = {"average": average, "zero_division": zero_division, "labels": labels}
-        return score(y, decided, sample_weight=w, **options)
+        return score(y, decided, sample_weight=w, **options, **more)
 
     return oracle
 
 
 precision, recall, f1 = map(_averaged, (sk.precision_score, sk.recall_score, sk.f1_score))
+fbeta, jaccard = map(_averaged, (sk.fbeta_score, sk.jaccard_score))
 
 
 def specificity(y, decided, w, *, classes, average, zero_division=0.0):
@@ -70,22 +71,44 @@ def specificity(y, decided, w, *, classes, average, zero_division=0.0):
     return np.average(values, weights=support if average == "weighted" and support.any() else None)
 
 
+def npv(y, decided, w, *, classes, average):
+    """Specificity with the two sides exchanged, but weighted by the truth's support."""
+    if average != "weighted":
+        return specificity(decided, y, w, classes=classes, average=average)
+    values = specificity(decided, y, w, classes=classes, average=None)
+    support = w @ (np.eye(classes)[y] if y.ndim == 1 else y)
+    return np.average(values, weights=support if support.any() else None)
+
+
+def top_k_accuracy(y, p, w, *, k):
+    """scikit-learn gives a tie to the higher index, so the classes are reversed for it."""
+    p = np.stack([1 - p, p], axis=1) if p.ndim == 1 else p
+    if p.shape[1] == 2:
+        return accuracy(y, p.argmax(axis=1), w) if k == 1 else 1.0
+    last = p.shape[1] - 1
+    return sk.top_k_accuracy_score(
+        last - y, p[:, ::-1], k=k, sample_weight=w, labels=range(last + 1)
+    )
+
+
 def mcc(y, decided, w, *, zero_division=0.0):
     if _constant(y) or _constant(decided):
         return zero_division
     return sk.matthews_corrcoef(y, decided, sample_weight=w)
 
 
-def cohen_kappa(y, decided, w, *, zero_division=0.0):
+def cohen_kappa(y, decided, w, *, zero_division=0.0, weights=None):
     if _constant(np.concatenate([y, decided])):
         return zero_division
-    return sk.cohen_kappa_score(y, decided, sample_weight=w)
+    labels = range(max(*y, *decided) + 1)
+    return sk.cohen_kappa_score(y, decided, sample_weight=w, weights=weights, labels=labels)
 
 
-def confusion_matrix(y, decided, w, *, classes):
+def confusion_matrix(y, decided, w, *, classes, normalize=None):
     if y.ndim == 2:
-        return sk.multilabel_confusion_matrix(y, decided, sample_weight=w)
-    return sk.confusion_matrix(y, decided, sample_weight=w, labels=range(classes))
+        return per_column(confusion_matrix)(y, decided, w, classes=2, normalize=normalize)
+    options = {"labels": range(classes), "normalize": normalize}
+    return sk.confusion_matrix(y, decided, sample_weight=w, **options)
 
 
 def _ranked(binary):
@@ -120,6 +143,10 @@ def log_loss(y, p, w):
     return sk.log_loss(y, p, sample_weight=w, labels=range(2 if p.ndim == 1 else p.shape[1]))
 
 
+def perplexity(y, p, w):
+    return np.exp(log_loss(y, p, w) if y.ndim == 1 else over_labels(log_loss)(y, p, w))
+
+
 def brier(y, p, w):
     if p.ndim == 1:
         return sk.brier_score_loss(y, p, sample_weight=w, pos_label=1)
@@ -129,7 +156,7 @@ def brier(y, p, w):
 def calibration_error(y, p, w, *, n_bins=15):
     if p.ndim == 2:
         y, p = y == p.argmax(axis=1), p.max(axis=1)
-    bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
+    bins = np.searchsorted(np.arange(1, n_bins) / n_bins, p)
     return np.abs(np.bincount(bins, w * (y - p))).sum() / w.sum()
 
 

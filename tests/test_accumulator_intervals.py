@@ -35,7 +35,9 @@ def counts_of(tickets, n_resamples):
 
 def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys():
     tickets = [
-        poisson.tickets(stream_of(jnp.uint32([0, key]), device), update, jnp.ones(4, bool))
+        poisson.tickets(
+            stream_of(jnp.uint32([0, key]), device), jnp.uint32(update), jnp.ones(4, bool)
+        )
         for key, device, update in np.ndindex(2, 2, 2)
     ]
     counts = counts_of(jnp.concatenate(tickets), 20_000)

@@ -11,7 +11,7 @@ import jaxmetrics as jm
 from tests.accumulating import device_mesh, scanned
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
-from tests.together import together
+from tests.together import packed, together
 
 DEVICES, STEPS, BATCH = 4, 3, 24
 ROWS = DEVICES * STEPS * BATCH
@@ -33,7 +33,14 @@ def spread(x, places):
 
 
 @sampled(
-    "binary_logits", "multiclass", only("multilabel", jm.f1, jm.auroc), "multioutput", "values"
+    "binary_logits",
+    "multiclass",
+    only("multilabel", jm.f1, jm.auroc),
+    "multioutput",
+    "values",
+    "own",
+    "named",
+    "tokens",
 )
 def test_padded_batches_on_four_devices_match_the_oracle(task):
     rows = 80
@@ -45,7 +52,8 @@ def test_padded_batches_on_four_devices_match_the_oracle(task):
     @jax.jit
     @functools.partial(jax.shard_map, mesh=device_mesh(), in_specs=P("data"), out_specs=P())
     def evaluate(weights, mask, *batches):
-        like = (x[0] for x in batches)
+        like = packed(task.functions(), *(x[0] for x in batches))
+        batches = packed(task.functions(), *batches)
         acc = jm.Accumulator.create(task.functions(), *like, capacity=rows, axis_name="data")
         return scanned(acc, *batches, sample_weight=weights, mask=mask).all_reduce().compute()
 

@@ -172,7 +172,6 @@ def test_a_bad_value_on_the_device_voids_only_its_metrics():
     assert np.isfinite(result["auroc"].low)
     assert np.isnan([result["accuracy"].estimate, result["accuracy"].low]).all()
     assert np.isnan(result["accuracy"].replicates).all()
-    assert np.isnan(bootstrap(0, jnp.nanmax, jnp.array([1.0, np.nan])).high)
 
 
 def test_no_rows_give_nan():
@@ -215,7 +214,7 @@ def test_threads_agree_and_leave_x64_alone(plain):
         (jnp.vdot, {"groups": Y}, "drawn rows.*groups="),
         (jnp.vdot, {"sample_weight": Y}, "drawn rows.*sample_weight="),
         (jnp.vdot, {"method": "bca"}, "drawn rows.*bca"),
-        (lambda y, score: (y.mean(), score.mean()), {}, "one real array"),
+        (lambda y, score: 1j * y.mean(), {}, "one real array"),
         (lambda y, score: np.median(score), {}, "cannot run under jax.jit"),
         (lambda y, score: score[y > 0].mean(), {}, "cannot run under jax.jit"),
         (counts, {"n_resamples": 10**7}, "replicates would hold"),
@@ -234,7 +233,7 @@ def test_refusals_of_keys_data_and_progress():
     with pytest.raises(ValueError, match="No data"):
         bootstrap(0, jm.auroc)
     with pytest.raises(ValueError, match=r"data\[0\] has a missing value"):
-        bootstrap(0, jnp.mean, [1.0, np.nan])
+        bootstrap(0, jm.define_metric("size", jnp.abs), [1.0, np.nan])
     with pytest.raises(ValueError, match="too large for int32"):
         bootstrap(0, jnp.mean, [1, 2**40])
     with pytest.raises(ValueError, match="progress=True"):

@@ -89,7 +89,7 @@ def test_scores_too_close_for_float32_stay_apart():
 def test_options_read_the_data_as_auroc_does():
     truth, first, second = sample(2)
     keep = np.arange(60) % 5 > 0
-    logits = np.stack([second, first + second], axis=1)
+    logits = np.stack([first + second, second], axis=1)  # "ill" sorts first.
     found = jm.delong(
         np.where(truth, "ill", "well"),
         logits,
@@ -113,7 +113,7 @@ def test_a_bad_value_on_the_device_makes_every_field_nan():
         ({"y_pred_other": [0.1, np.nan, 0.2]}, "y_pred_other has a missing value"),
         ({"y_pred_other": [0.1, 0.2]}, "y_pred_other has 2 rows"),
         ({"y_pred": np.eye(3)}, "two classes"),
-        ({"y_true": [1, 2, 2]}, "pos_label"),
+        ({"y_true": [0, 1, 2]}, "pos_label"),
         ({"confidence_level": 95}, "confidence_level"),
     ],
 )

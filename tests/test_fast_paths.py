@@ -8,7 +8,7 @@ import pytest
 from jaxmetrics._src.core.indexing import prefix_sums
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.metrics.ranking import area
+from jaxmetrics._src.summaries.areas import area
 from jaxmetrics._src.summaries.lanes import lanes
 from jaxmetrics._src.summaries.pairs import Blocks, count_pairs, count_pairs_in_blocks
 from jaxmetrics._src.summaries.ranking import Ranking
@@ -66,5 +66,5 @@ def test_sums_of_features(shape):
     rng = np.random.default_rng(0)
     x, weights = rng.random((ROWS, *shape)).astype(np.float32), weights_of(rng)
     counts = rng.poisson(1, (4, ROWS))
-    fast = jax.jit(lambda x, w: Features.of(x, Units(weights[0], None, ROWS)).sums(w))(x, counts)
+    fast = jax.jit(lambda x, w: Features.of(Units(weights[0], None, ROWS), x).sums(w)[0])(x, counts)
     np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)

@@ -97,11 +97,11 @@ def test_nan_gets_no_rank():
     assert jm.auroc(truth, scores, mask=~np.isnan(scores)) == 0.5
 
 
-def test_labels_other_than_0_and_1_need_pos_label():
+def test_labels_other_than_0_and_1_need_pos_label_only_where_one_is_positive():
     data = [1, 2, 1, 2, 2], [0.1, 0.9, 0.6, 0.4, 0.8]
-    assert jm.auroc(*data, pos_label=2) == close(5 / 6)
+    assert jm.auroc(*data, pos_label=2) == jm.auroc(*data) == close(5 / 6)
     with pytest.raises(ValueError, match="pos_label"):
-        jm.auroc(*data)
+        jm.recall(*data)
 
 
 def test_logits_are_not_taken_for_probabilities():

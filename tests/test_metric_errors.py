@@ -18,7 +18,7 @@ BAD_CALLS = [
     (jm.f1, (Y, P), {"mask": [True]}, "mask has 1 rows"),
     (jm.f1, (Y, P), {"sample_weight": THREE}, "sample_weight has shape.*one value per row"),
     (jm.mse, (P, THREE), {}, "Nothing is broadcast"),
-    (jm.mse, (THREE[None], THREE[None]), {}, "y_true has shape.*vmap"),
+    (jm.f1, (Y, THREE[..., None]), {}, "y_true has shape.*vmap"),
     (jm.mean, (1.0,), {}, "x must be an array"),
     (jm.mean, ([[1, 2], [3]],), {}, "x is not rectangular"),
     (jm.mean, ({1, 2},), {}, "x holds objects of type set"),
@@ -51,8 +51,8 @@ BAD_CALLS = [
 
 BAD_VALUES = [
     (jm.f1, (P, Y), {}, "y_true has a label that is no whole number.*Labels come first"),
-    (jm.f1, ([0, 1, 2], Y), {}, "y_true has a label other than.*row 2 is 2.*num_classes"),
-    (jm.f1, ([0, 1, -1], Y), {}, r"labels \[-1, 0, 1\]"),
+    (jm.f1, ([0, 1, 2], P), {}, "y_true has a label other than.*row 2 is 2.*num_classes"),
+    (jm.f1, ([0, 1, -1], P), {}, r"labels \[-1, 0, 1\]"),
     (partial(jm.f1, num_classes=3), (Y, [0, 1, 3]), {}, "y_pred has a label outside.*mask="),
     (jm.brier, (Y, P + 0.5), {}, r"y_pred has a probability outside \[0, 1\].*from_logits"),
     (jm.brier, (Y, THREE / 2), {}, "y_pred has class probabilities that do not sum to 1"),

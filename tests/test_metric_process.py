@@ -95,7 +95,7 @@ def test_old_programs_are_freed():
 def test_the_catalogue_holds_every_metric():
     public = {getattr(jm, name) for name in jm.__all__}
     metrics = {f for f in public if f.__module__.startswith("jaxmetrics._src.metrics.")}
-    assert metrics == {case.metric for _, case in CASES}
+    assert metrics == {case.metric for _, case in CASES if inspect.isfunction(case.metric)}
 
 
 def test_declared_results():

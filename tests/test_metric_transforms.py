@@ -10,12 +10,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
-from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.engine.metric import named_metrics, recipes
+from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.engine.plan import read
 from tests.breadth import LONG, over_tasks, sampled
 from tests.catalogue import SMOOTH, TASKS
-from tests.together import together
+from tests.together import described, together
 
 ROWS = 44
 WEIGHTS = np.random.default_rng(0).integers(0, 12, ROWS) / 4
@@ -47,7 +46,9 @@ def test_x64_gives_float64_precision(task, place):
     task.check(actual, task.expected(*data, mask=MASK), 1e-11)
 
 
-@sampled("binary_logits", "multiclass", "multilabel", "multioutput", "values")
+@sampled(
+    "binary_logits", "multiclass", "multilabel", "multioutput", "values", "own", "named", "tokens"
+)
 def test_jit_scan_and_vmap_match_the_oracle_and_bad_values_give_nan(task):
     sets = [[*padded(task, seed), WEIGHTS.copy()] for seed in range(4)]
     sets[2][-1][0] = -1
@@ -133,17 +134,18 @@ def test_each_shard_inside_shard_map(task):
     task.check(jax.tree.map(lambda x: x[0], results), expected)
 
 
-@sampled("binary", "regression")
+@sampled("binary", "regression", "own", "named", "tokens", "pixels")
 def test_replicates_match_the_oracle(task):
     data = task.data(ROWS)
-    plan, batch = read(recipes(named_metrics(task.functions()).values(), data))
+    plan, batch = read(*described(task.functions(), *data))
     counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.int32)
     counts[2] = 3 * (np.arange(ROWS) == 5)  # Far from the centre, and constant.
 
     @jax.jit
     def replicates(batch, counts):
         rows = batch.rows()
-        ready = plan.for_replicates(plan.prepare(rows), Units(rows.weights, None, ROWS))
+        prepared = plan.prepare(rows, plan.weights(rows))
+        ready = plan.for_replicates(prepared, plan.units(rows, None, ROWS))
         statistics = plan.replicates(ready, Resamples(counts))
         return jax.vmap(lambda x: plan.values(x, rows.valid))(statistics)
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.core.types import Data, Key
-from jaxmetrics._src.engine.metric import named_metrics
 from jaxmetrics._src.engine.plan import compute
+from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.preparing import prepare
 from jaxmetrics._src.inference.replicating import Schedule, replicates
-from jaxmetrics._src.inference.study import UNNAMED, read_study
+from jaxmetrics._src.inference.study import UNNAMED, Model, read_study
+from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
 from jaxmetrics._src.inputs.readers import BadValueError
 from jaxmetrics._src.metrics.decisions import accuracy, confusion_matrix, f1, mcc, precision, recall
@@ -26,12 +27,12 @@ from jaxmetrics._src.sampling.keys import key_words
 _METRICS = {
     "class": named_metrics(
         {
-            "mcc": mcc,
+            "mcc": functools.partial(mcc, zero_division=0),
             "acc": accuracy,
-            "f1": f1,
+            "f1": functools.partial(f1, zero_division=0),
             "f1_weighted": functools.partial(f1, average="weighted"),
-            "precision": precision,
-            "recall": recall,
+            "precision": functools.partial(precision, zero_division=0),
+            "recall": functools.partial(recall, zero_division=0),
             "auroc": auroc,
             "log_loss": log_loss,
             "counts": confusion_matrix,
@@ -67,7 +68,8 @@ def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> di
     """
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        values = compute([metric.recipe(data) for metric in _METRICS[pred_task].values()])
+        arguments, recipes = _model(data, pred_task)
+        values = compute(recipes, arguments)
     flat = np.concatenate([np.ravel(np.asarray(value)) for value in values])
     flat = np.where(np.isnan(flat), 0.0, flat).tolist()
     return {name: flat[place] for name, place in _PLACES[pred_task].items()}
@@ -101,11 +103,17 @@ def bootstrap_evaluate(
     ci, words = check_level("ci", ci), key_words(key)
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        study = read_study({UNNAMED: [x.recipe(data) for x in _METRICS[pred_task].values()]})
+        study = read_study({UNNAMED: _model(data, pred_task)})
         values = replicates(study.design, prepare(study), words, Schedule(total))
     table = np.asarray(values)[:total, 0]
     columns = {name: table[:, place] for name, place in _PLACES[pred_task].items()}
     return {name: x.tolist() if all_results else _summary(x, ci) for name, x in columns.items()}
+
+
+def _model(data: list[Column], pred_task: str) -> Model:
+    # No classes are learnt from the data, since a report's are always 0 and 1.
+    arguments = Arguments(tuple(data), tuple(x.name for x in data), seen=None)
+    return Model(arguments, [metric.recipe(arguments) for metric in _METRICS[pred_task].values()])
 
 
 def _summary(values: np.ndarray, ci: float) -> dict[str, float]:

@@ -29,9 +29,10 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike, undefined: ArrayLike = n
     return jnp.where(zero, undefined, numerator / jnp.where(zero, 1, denominator))
 
 
-def nan_unless(defined: Bool[Array, ""], tree: Any) -> Any:
+def nan_unless(defined: Bool[Array, "*leading"], tree: Any) -> Any:
     """Multiplies rather than selects, so that the gradient of a void result is NaN too."""
-    return jax.tree.map(lambda x: x * jnp.where(defined, 1, jnp.nan).astype(x.dtype), tree)
+    factor = jnp.where(defined, 1, jnp.nan)
+    return jax.tree.map(lambda x: x * along_rows(factor, x).astype(x.dtype), tree)
 
 
 def root(x: Array) -> Array:
@@ -64,13 +65,13 @@ def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Ar
 
 
 def in_safe_units(
-    parts: Any, leading: Float[Array, "rows *columns"], weights: Float[Array, " rows"]
+    parts: Any, leading: Float[Array, "rows *columns"], weights: Float[Array, "rows *cells"]
 ) -> tuple[Any, Float[Array, "*columns"]]:
     """Arrays divided by the `safe_scale` of `leading`, and that scale.
 
     Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
     """
-    counted = jnp.expand_dims(weights > 0, range(1, leading.ndim))
+    counted = along_rows(weights > 0, leading)
     scale = safe_scale(jnp.where(counted, leading, 0))
     kept = counted | (jnp.abs(leading / scale[None]) < 2.0**60)
     return jax.tree.map(lambda x: jnp.where(kept, x, 0) / scale[None], parts), scale

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Integer
 
 from jaxmetrics._src.core.indexing import take, take_weights
-from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.core.numerics import along_rows
+from jaxmetrics._src.core.sums import segment_sums, total
 
 
 class Resamples(NamedTuple):
@@ -19,28 +20,37 @@ class Resamples(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Units:
-    """How the counts of a resample become the weights of the rows."""
+    """How the counts of a resample become the weights of the observations."""
 
-    weights: Float[Array, " rows"]  # What a row weighs each time that it is drawn.
+    # What an observation, or each of its cells, weighs each time that it is drawn.
+    weights: Float[Array, "observations *columns"]
     of_row: Int[Array, " rows"] | None  # None if each row is the unit of its own number.
     size: int = field(metadata={"static": True})
     # False if every unit that can be drawn has rows of weight 1, besides any that are masked.
     weighted: bool = field(default=True, metadata={"static": True})
+    positions: int = field(default=1, metadata={"static": True})  # The observations of a row.
 
-    def weigh(self, counts: Integer[Array, " units"]) -> Float[Array, " rows"]:
-        if self.of_row is not None:
-            counts = take_weights(counts, self.of_row)
-        weights = counts.astype(self.weights.dtype)
-        return weights * self.weights if self.weighted or self.of_row is not None else weights
+    def counts(self, of_units: Integer[Array, " units"]) -> Integer[Array, " observations"]:
+        counts = of_units if self.of_row is None else take_weights(of_units, self.of_row)
+        return counts if self.positions == 1 else jnp.repeat(counts, self.positions)
 
-    def arranged(self, order: Int[Array, " rows"] | None) -> "Units":
-        """For the rows in another order, which then takes one gather and not two."""
+    def weigh(self, counts: Integer[Array, " units"]) -> Float[Array, "observations *columns"]:
+        weights = self.counts(counts).astype(self.weights.dtype)
+        if self.weighted or self.of_row is not None:
+            return along_rows(weights, self.weights) * self.weights
+        return weights
+
+    def arranged(self, order: Int[Array, " observations"] | None) -> "Units":
+        """For the observations in another order, which then takes one gather and not two."""
         if order is None:
             return self
-        of_row = order if self.of_row is None else take(self.of_row, order)
-        return replace(self, weights=take(self.weights, order), of_row=of_row)
+        rows = order if self.positions == 1 else order // self.positions
+        of_row = rows if self.of_row is None else take(self.of_row, rows)
+        return replace(self, weights=take(self.weights, order), of_row=of_row, positions=1)
 
-    def totals(self, x: Float[Array, "rows *k"]) -> Float[Array, "units *k"]:
-        """The weighted sum over the rows of each unit."""
-        x = x * jnp.expand_dims(self.weights, range(1, x.ndim))
+    def totals(self, x: Float[Array, "observations *k"]) -> Float[Array, "units *k"]:
+        """The weighted sum over the observations of each unit."""
+        x = x * along_rows(self.weights, x)
+        if self.positions > 1:
+            x = total(jnp.moveaxis(x.reshape(-1, self.positions, *x.shape[1:]), 1, -1))
         return x if self.of_row is None else segment_sums(x, self.of_row, self.size)

@@ -1,54 +1,39 @@
 """The engine: several metrics as one computation, in which each input and summary happens once."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxtyping import Array, Bool, Float
+import jax
+from jax import lax
+from jaxtyping import Array
 
 from jaxmetrics._src.core.compiling import HashablePartial, run
 from jaxmetrics._src.core.numerics import nan_unless, smallest_safe
-from jaxmetrics._src.core.types import PerRow
 from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.inputs.batch import Batch, Rows, coarse_bucket, padded, read_batch
+from jaxmetrics._src.engine.recipe import Recipe, Stage
+from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.batch import Batch, Rows, check_mask_fits, read_batch
+from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scopes import Observed, scope_of
 from jaxmetrics._src.summaries.base import Summary, Use
 from jaxmetrics._src.summaries.sums import TotalWeight
-
-WEIGHT = 0  # The place of the total weight among the terms of every plan.
-
-
-class Recipe:
-    """A metric for given shapes and options: a formula of the statistics of some summaries.
-
-    `resampled` picks the part of its value that gets intervals, where that is not all of it.
-    """
-
-    def __init__(
-        self, formula: HashablePartial, *uses: Use, resampled: Callable[[Any], Any] | None = None
-    ) -> None:
-        self.formula, self.uses, self.resampled = formula, uses, resampled
-
-    @property
-    def opaque(self) -> bool:
-        return any(use.summary.opaque for use in self.uses)
-
-    def check_usable(self, name: str, wanted: Collection[str]) -> None:
-        for use in self.uses:
-            if reason := use.summary.refusal(wanted):
-                raise ValueError(f"{name} {reason}")
 
 
 class Term(NamedTuple):
     summary: Summary
-    inputs: tuple[int, ...]
-    operands: int | None  # Their place among those of the batch.
+    scope: int
+    inputs: tuple[int, ...] = ()
+    operands: int | None = None  # Their place among those of the batch.
 
 
 class Formula(NamedTuple):
-    function: HashablePartial
+    stages: tuple[tuple[Stage, HashablePartial], ...]
     terms: tuple[int, ...]
-    resampled: Callable[[Any], Any] | None
+    inputs: tuple[int, ...]
+    by_column: bool
 
 
 # What each term has come to so far, by its place. A dict, since an accumulator sums some terms
@@ -60,101 +45,139 @@ ByTerm: TypeAlias = dict[int, Any]
 class Plan:
     """The static part of a computation: what a compiled program is keyed by."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[Term, ...]  # The first are the total weights of the scopes, in their order.
     formulas: tuple[Formula, ...]
     levels: tuple[int | None, ...]  # Of each input.
+    input_axes: tuple[int, ...]  # How many leading axes of each input are its observations.
+    scope_axes: tuple[int, ...]  # The same of each scope's weights.
 
     @classmethod
     def of(cls, recipes: Sequence[Recipe]) -> tuple["Plan", list[InputSpec], list[Any]]:
         """The plan, what it reads, and its operands."""
         uses = [use for recipe in recipes for use in recipe.uses]
-        specs = {spec.identity: spec for use in uses for spec in use.inputs}
+        specs = {spec.identity: spec for recipe in recipes for spec in recipe.inputs}
+        columns = [spec.column for spec in specs.values()]
+        scopes = {scope.identity: scope.axes for scope in map(scope_of, columns)}
         operands = {id(use): use.operands for use in uses if use.operands}
 
         def term(use: Use) -> Term:
+            scope = list(scopes).index(scope_of(use.inputs[0].column).identity)
             inputs = tuple(list(specs).index(spec.identity) for spec in use.inputs)
-            return Term(
-                use.summary, inputs, list(operands).index(id(use)) if use.operands else None
-            )
+            given = list(operands).index(id(use)) if id(use) in operands else None
+            return Term(use.summary, scope, inputs, given)
 
-        terms = tuple(dict.fromkeys([Term(TotalWeight(), (), None), *map(term, uses)]))
+        weights = [Term(TotalWeight(), scope) for scope in range(len(scopes))]
+        of_recipes = [[term(use) for use in recipe.uses] for recipe in recipes]
+        terms = tuple(dict.fromkeys(itertools.chain(weights, *of_recipes)))
         formulas = tuple(
-            Formula(r.formula, tuple(terms.index(term(use)) for use in r.uses), r.resampled)
-            for r in recipes
+            Formula(
+                tuple(x.formulas.items()),
+                tuple(map(terms.index, own)),
+                tuple(sorted({list(specs).index(spec.identity) for spec in x.inputs})),
+                x.traits.by_column,
+            )
+            for x, own in zip(recipes, of_recipes, strict=True)
         )
         levels = tuple(spec.levels for spec in specs.values())
-        return cls(terms, formulas, levels), list(specs.values()), list(operands.values())
+        axes = tuple(x.axes if isinstance(x, Observed) else 1 for x in columns)
+        plan = cls(terms, formulas, levels, axes, tuple(scopes.values()))
+        return plan, list(specs.values()), list(operands.values())
 
     @property
     def needs(self) -> tuple[tuple[int, ...], ...]:
         """For each metric, the inputs that it depends on."""
-        return tuple(
-            tuple(sorted({i for term in formula.terms for i in self.terms[term].inputs}))
-            for formula in self.formulas
-        )
+        return tuple(formula.inputs for formula in self.formulas)
 
     @property
     def opaque(self) -> bool:
         return any(term.summary.opaque for term in self.terms)
 
-    def prepare(self, rows: Rows, terms: Iterable[int] | None = None) -> ByTerm:
-        places = range(len(self.terms)) if terms is None else terms
-        return {i: self.terms[i].summary.prepare(*self._arguments(i, rows)) for i in places}
+    def weights(self, rows: Rows) -> list[Array]:
+        """Of each scope's observations."""
+        return [_observations(*pair) for pair in zip(rows.weights, self.scope_axes, strict=True)]
 
-    def finish(self, prepared: ByTerm, weights: Float[Array, " rows"]) -> ByTerm:
-        return {i: self.terms[i].summary.finish(x, weights) for i, x in prepared.items()}
+    def units(
+        self, rows: Rows, of_row: Array | None, size: int, weighted: Sequence[bool] | None = None
+    ) -> tuple[Units, ...]:
+        """Of each scope."""
+        return tuple(
+            Units(x, of_row, size, weighted is None or weighted[i], len(x) // len(rows.mask))
+            for i, x in enumerate(self.weights(rows))
+        )
 
-    def unweighted(self, rows: Rows) -> ByTerm:
-        """`prepare` and `finish` at once, for weights that are only a mask."""
+    def prepare(
+        self, rows: Rows, weights: Sequence[Array], terms: Iterable[int] | None = None
+    ) -> ByTerm:
+        chosen = self._chosen(range(len(self.terms)) if terms is None else terms)
+        return {i: x.summary.prepare(weights[x.scope], *self._inputs(x, rows)) for i, x in chosen}
+
+    def finish(self, prepared: ByTerm, weights: Sequence[Array]) -> ByTerm:
         return {
-            i: t.summary.unweighted(*self._arguments(i, rows)) for i, t in enumerate(self.terms)
+            i: x.summary.finish(prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)
         }
 
-    def for_replicates(self, prepared: ByTerm, units: Units) -> ByTerm:
-        return {i: self.terms[i].summary.for_replicates(x, units) for i, x in prepared.items()}
+    def statistics(self, rows: Rows, terms: Iterable[int] | None = None) -> ByTerm:
+        """Both steps, under the rows' own weights."""
+        weights = self.weights(rows)
+        return self.finish(self.prepare(rows, weights, terms), weights)
+
+    def unweighted(self, rows: Rows) -> ByTerm:
+        """`statistics`, for weights that are only masks."""
+        weights = self.weights(rows)
+        return {
+            i: x.summary.unweighted(weights[x.scope], *self._inputs(x, rows))
+            for i, x in enumerate(self.terms)
+        }
+
+    def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:
+        chosen = self._chosen(prepared)
+        return {i: x.summary.for_replicates(prepared[i], units[x.scope]) for i, x in chosen}
 
     def replicates(self, ready: ByTerm, drawn: Resamples) -> ByTerm:
-        return {i: self.terms[i].summary.replicates(x, drawn) for i, x in ready.items()}
+        return {i: x.summary.replicates(ready[i], drawn) for i, x in self._chosen(ready)}
 
-    def value(self, metric: int, statistics: ByTerm, *, resampled: bool = False) -> Any:
-        function, terms, pick = self.formulas[metric]
-        value = function(*(statistics[i] for i in terms))
-        return pick(value) if resampled and pick else value
+    def value(self, metric: int, statistics: ByTerm, stage: Stage = "value") -> Any:
+        stages, terms, *_ = self.formulas[metric]
+        return dict(stages)[stage](*(statistics[i] for i in terms))
 
     def values(
-        self, statistics: ByTerm, valid: Bool[Array, " metrics"], *, resampled: bool = False
+        self, statistics: ByTerm, valid: Sequence[Array], stage: Stage = "value"
     ) -> list[Any]:
-        valid &= statistics[WEIGHT] >= smallest_safe()
-        return [
-            nan_unless(valid[i], self.value(i, statistics, resampled=resampled))
-            for i in range(len(self.formulas))
-        ]
+        """Of each metric: NaN where it is not `valid`, or where one of its scopes has no weight."""
+        values = []
+        for i, formula in enumerate(self.formulas):
+            sound = valid[i] if formula.by_column else valid[i].all()
+            for scope in {self.terms[term].scope for term in formula.terms}:
+                sound &= statistics[scope] >= smallest_safe()
+            values.append(nan_unless(sound, self.value(i, statistics, stage)))
+        return values
 
-    def _arguments(self, place: int, rows: Rows) -> tuple[Any, ...]:
-        _, inputs, operands = self.terms[place]
-        given = () if operands is None else rows.operands[operands]
-        return rows.weights, *(rows.values[i] for i in inputs), *given
+    def _chosen(self, places: Iterable[int]) -> list[tuple[int, Term]]:
+        return [(i, self.terms[i]) for i in places]
+
+    def _inputs(self, term: Term, rows: Rows) -> list[Any]:
+        given = () if term.operands is None else rows.operands[term.operands]
+        return [*(_observations(rows.values[i], self.input_axes[i]) for i in term.inputs), *given]
 
 
-def read(
-    recipes: Sequence[Recipe], sample_weight: PerRow | None = None, mask: PerRow | None = None
-) -> tuple[Plan, Batch]:
+def _observations(tree: Any, axes: int) -> Any:
+    return tree if axes == 1 else jax.tree.map(lambda x: lax.collapse(x, 0, axes), tree)
+
+
+def read(recipes: Sequence[Recipe], arguments: Arguments) -> tuple[Plan, Batch]:
     plan, specs, operands = Plan.of(recipes)
-    return plan, replace(read_batch(specs, plan.needs, sample_weight, mask), operands=operands)
+    check_mask_fits(specs, arguments.mask)
+    batch = read_batch(specs, plan.needs, arguments.sample_weight, arguments.mask)
+    return plan, replace(batch, operands=operands)
 
 
-def compute(
-    recipes: Sequence[Recipe], sample_weight: PerRow | None = None, mask: PerRow | None = None
-) -> list[Any]:
+def compute(recipes: Sequence[Recipe], arguments: Arguments) -> list[Any]:
     """The value of each metric on all the rows."""
-    plan, batch = read(recipes, sample_weight, mask)
+    plan, batch = read(recipes, arguments)
     return run(_values, plan, batch if plan.opaque else padded(batch, coarse_bucket))
 
 
 def _values(plan: Plan, batch: Batch) -> list[Any]:
     rows = batch.rows()
-    if batch.weights is None:
-        statistics = plan.unweighted(rows)
-    else:
-        statistics = plan.finish(plan.prepare(rows), rows.weights)
-    return plan.values(statistics, rows.valid)
+    weighted = any(x.weights for x in batch.filters)
+    return plan.values(plan.statistics(rows) if weighted else plan.unweighted(rows), rows.valid)

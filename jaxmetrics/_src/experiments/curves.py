@@ -16,8 +16,9 @@ from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.experiments.top_k import running_top_k_mean
-from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded, read_batch
+from jaxmetrics._src.inputs.batch import Batch, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
+from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
 from jaxmetrics._src.inputs.values import all_digits, real_values
 

@@ -10,11 +10,13 @@ from jaxmetrics._src.core.compiling import run
 from jaxmetrics._src.core.limits import check_level
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.types import Data, Label, PerRow
-from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded, read_batch
-from jaxmetrics._src.inputs.columns import as_column
+from jaxmetrics._src.inputs.arguments import Arguments, observed
+from jaxmetrics._src.inputs.batch import Batch, check_mask_fits, read_batch
 from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
+from jaxmetrics._src.inputs.tasks import classification_task
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.ranking import Ranking
 
@@ -55,19 +57,22 @@ def delong(
     given = {"y_true": y_true, "y_pred": y_pred}
     if y_pred_other is not None:
         given["y_pred_other"] = y_pred_other
-    truth, *models = [as_column(name, x).squeezed() for name, x in given.items()]
+    arguments = Arguments(tuple(given.values()), tuple(given)).with_rows(None, mask)
+    for column in arguments.columns:
+        if column.shape[1:] not in ((), (1,), *[(2,)] * (column.name != "y_true")):
+            raise ValueError(
+                f"{column.name} has shape {column.shape}, but delong is for independent rows of "
+                "two classes. Otherwise use bootstrap or compare."
+            )
+    truth, *models = observed(arguments, axes=1, has_columns=False)
     options = ScoreOptions(from_logits=from_logits, pos_label=pos_label)
     inputs = []
     for scores in models:
-        if scores.shape[1:] not in ((), (2,)):
-            raise ValueError(
-                f"{scores.name} has shape {scores.shape}, but delong is for two classes. "
-                "For more, use bootstrap or compare."
-            )
         task = classification_task(truth, scores, options)
         inputs.append(task.scores(ranking_keys))
     needs = (tuple(range(len(given))),)
-    batch = read_batch([task.truth(), *inputs], needs, None, mask)
+    check_mask_fits(inputs, arguments.mask)
+    batch = read_batch([task.truth(), *inputs], needs, None, arguments.mask)
     return run(_delong, level, padded(batch, coarse_bucket))
 
 

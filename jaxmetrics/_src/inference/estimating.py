@@ -1,7 +1,7 @@
 """The metrics on the data itself, and BCa's acceleration from each unit's influence."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxmetrics._src.core.loops import in_chunks, in_turn
 from jaxmetrics._src.core.numerics import flat, ratio, safe_scale, working_float
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.engine.slopes import n_columns, pullback, unit_slopes
 from jaxmetrics._src.inference.preparing import Family, Prepared
 from jaxmetrics._src.inference.study import Design
 from jaxmetrics._src.sampling.base import Frame, Sampler
@@ -37,32 +38,48 @@ def estimates(
         )
     values = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(x for x, _ in families))
 
-    def accelerations(metric: int, outputs: Int[Array, " outputs"]) -> Array:
-        def of_model(units: Units, pullback: Callable[..., Any]) -> Array:
-            chosen = jax.nn.one_hot(outputs, cells(values[metric], 1), dtype=working_float())
-            # A row's weight multiplies its count, and it is the count that is drawn.
-            return jax.vmap(lambda x: units.totals(pullback(x)[0]))(chosen)
+    formulas = design.plans[0].formulas
+    columns = [
+        n_columns(f, jax.tree.leaves(x)[0].shape[1:]) for f, x in zip(formulas, values, strict=True)
+    ]
+    per_column = [cells(x, 1) // n for x, n in zip(values, columns, strict=True)]
 
-        by_family = zip(prepared.families, families, strict=True)
+    def accelerations(metric: int, outputs: Int[Array, " outputs"]) -> Array:
+        """As `(outputs, models and pairs, columns)`, with one column unless it is `by_column`."""
+
+        def of_model(plan: Plan, units: Sequence[Units], backward: Callable[..., Any]) -> Array:
+            return jax.vmap(functools.partial(unit_slopes, plan, metric, units, backward))(
+                jax.nn.one_hot(outputs, per_column[metric], dtype=working_float())[:, None]
+                * jnp.ones((1, columns[metric], 1), working_float())
+            )
+
+        by_family = zip(design.plans, prepared.families, families, strict=True)
         influence = jnp.concatenate(
-            [in_turn(of_model, x.units, y[1][metric]) for x, y in by_family]
+            [
+                in_turn(functools.partial(of_model, p), x.units, y[1][metric])
+                for p, x, y in by_family
+            ]
         )
-        skew = jax.vmap(jax.vmap(functools.partial(_skew, design.sampler, prepared.frame)))
+        skew = jnp.vectorize(
+            functools.partial(_skew, design.sampler, prepared.frame), signature="(units)->()"
+        )
         if pairs is None:
-            return skew(influence).T
+            return skew(influence).swapaxes(0, 1)
         paired = in_chunks(
             lambda i: skew(influence[pairs[i, 0]] - influence[pairs[i, 1]]),
             len(pairs),
             len(influence),
         )
-        return jnp.concatenate([skew(influence), paired]).T
+        return jnp.concatenate([skew(influence), paired]).swapaxes(0, 1)
 
-    most = backends.budget().chunk // cells([x.units.weights for x in prepared.families])
+    most = backends.budget().chunk // cells(
+        [[u.weights for u in x.units] for x in prepared.families]
+    )
     return values, [
-        in_chunks(functools.partial(accelerations, i), cells(value, 1), most).T
+        flat(jnp.moveaxis(in_chunks(functools.partial(accelerations, i), count, most), 0, -1), 1)
         if wanted[i]
         else None
-        for i, value in enumerate(values)
+        for i, count in enumerate(per_column)
     ]
 
 
@@ -70,15 +87,11 @@ def _linearised(
     plan: Plan, wanted: tuple[bool, ...], observed: Int[Array, " units"], model: Family
 ) -> tuple[list[Any], dict[int, Any]]:
     """The values, and a pullback to the weights for each metric apart, lest a NaN slope spread."""
-    weights = model.units.weigh(observed)
-
-    def outputs(metric: int, weights: Array) -> Array:
-        prepared = {i: model.prepared[i] for i in plan.formulas[metric].terms}
-        return flat(plan.value(metric, plan.finish(prepared, weights), resampled=True))
-
-    values = plan.values(plan.finish(model.prepared, weights), model.valid, resampled=True)
-    chosen = (i for i, want in enumerate(wanted) if want)
-    return values, {i: jax.vjp(functools.partial(outputs, i), weights)[1] for i in chosen}
+    weights = [units.weigh(observed) for units in model.units]
+    values = plan.values(plan.finish(model.prepared, weights), model.valid, "estimate")
+    return values, {
+        i: pullback(plan, i, model.prepared, weights, values[i]) for i, x in enumerate(wanted) if x
+    }
 
 
 def _skew(sampler: Sampler, frame: Frame, influence: Float[Array, " units"]) -> Float[Array, ""]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxmetrics._src.core.compiling import run
 from jaxmetrics._src.core.indexing import take
@@ -25,9 +25,13 @@ class Family(NamedTuple):
     """Models that share a plan. Every array has a leading axis of models."""
 
     prepared: ByTerm
-    units: Units
+    units: tuple[Units, ...]  # Of each scope.
     ready: ByTerm  # For replicates.
-    valid: Bool[Array, "*models metrics"]
+    valid: tuple[Array, ...]  # Of each metric.
+
+    @property
+    def size(self) -> int:
+        return len(self.valid[0])
 
 
 class Prepared(NamedTuple):
@@ -53,23 +57,30 @@ def _prepare(design: Design, families: list[list[Batch]], ids: dict[str, Batch])
     )
     keys = {name: rows.values[0] for name, rows in of_ids.items()}
     ranking = None if lead is None else SortKeys(read[0].values[lead].words[0])
-    frame = design.sampler.frame(Population(read[0].mask[0], keys, ranking, codes))
-    sound = functools.reduce(operator.and_, (x.valid for x in of_ids.values()), frame.sound)
+    # A row exists if any metric of any model counts a part of it.
+    mask = jnp.concatenate([rows.mask for rows in read]).any(axis=0)
+    frame = design.sampler.frame(Population(mask, keys, ranking, codes))
+    sound = functools.reduce(operator.and_, (x.valid[0] for x in of_ids.values()), frame.sound)
 
-    def prepare_model(plan: Plan, rows: Rows) -> Family:
-        values, weights = list(rows.values), rows.weights
+    def prepare_model(plan: Plan, like: Batch, rows: Rows) -> Family:
+        valid = tuple(x & sound & rows.mask.any() for x in rows.valid)
+        values, weights, mask = list(rows.values), rows.weights, rows.mask
         if (order := frame.order) is not None:
-            values, weights = jax.tree.map(lambda x: take(x, order), (values, weights))
+            values, weights, mask = jax.tree.map(lambda x: take(x, order), (values, weights, mask))
         if lead is not None:
             values[lead] = replace(values[lead], presorted=True)
-        units = Units(weights, frame.of_row, design.sampler.size, design.weighted)
-        observed = units.weigh(design.sampler.observed(frame))
-        prepared = plan.prepare(rows._replace(values=tuple(values), weights=observed))
-        valid = rows.valid & sound & rows.mask.any()
+        rows = rows._replace(values=tuple(values), weights=weights, mask=mask)
+        weighted = [not x.uniform for x in like.filters]
+        units = plan.units(rows, frame.of_row, design.sampler.size, weighted)
+        observed = design.sampler.observed(frame)
+        prepared = plan.prepare(rows, [x.weigh(observed) for x in units])
         return Family(prepared, units, plan.for_replicates(prepared, units), valid)
 
-    pairs = zip(design.plans, read, strict=True)
-    return Prepared(frame, [in_turn(functools.partial(prepare_model, p), x) for p, x in pairs])
+    by_family = zip(design.plans, families, read, strict=True)
+    return Prepared(
+        frame,
+        [in_turn(functools.partial(prepare_model, p, x[0]), rows) for p, x, rows in by_family],
+    )
 
 
 def _leading_ranking(design: Design, read: list[Rows]) -> int | None:

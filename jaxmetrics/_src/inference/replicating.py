@@ -87,10 +87,10 @@ def _divided(
 ) -> tuple[int, int, int]:
     """The threads, the steps that they share, and the most replicates in a chunk."""
     total, budget, families = schedule.n_resamples, backends.budget(), prepared.families
-    weights = families[0].units.weights
+    weights = families[0].units[0].weights
     work = weights.shape[1] + sum(term.summary.table_size for term in design.plans[0].terms)
     held = max(work, *(cells(family.prepared, axis=1) for family in families))
-    models = sum(len(family.valid) for family in families)
+    models = sum(family.size for family in families)
     batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
 
     threads = 1
@@ -135,8 +135,8 @@ def _chunk(
 ) -> Float[Array, "replicates models outputs"]:
     drawn = design.sampler.draw(prepared.frame, key, numbers)
 
-    def score(plan: Plan, ready: ByTerm, valid: Array) -> Array:
-        values = jax.vmap(lambda x: flat(plan.values(x, valid, resampled=True)))
+    def score(plan: Plan, ready: ByTerm, valid: tuple[Array, ...]) -> Array:
+        values = jax.vmap(lambda x: flat(plan.values(x, valid, "replicate")))
         return values(plan.replicates(ready, drawn))
 
     families = zip(design.plans, prepared.families, strict=True)

@@ -9,12 +9,13 @@ import numpy as np
 from jaxmetrics._src.core.compiling import run, run_light
 from jaxmetrics._src.core.limits import cells, check_cells
 from jaxmetrics._src.core.types import Data, Key
-from jaxmetrics._src.engine.metric import Metrics, named_metrics, recipes
+from jaxmetrics._src.engine.metric import Metrics
+from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.estimating import estimates
 from jaxmetrics._src.inference.intervals import IntervalRule
 from jaxmetrics._src.inference.preparing import prepare
 from jaxmetrics._src.inference.replicating import Schedule, replicates
-from jaxmetrics._src.inference.study import RowArguments, blaming, read_study
+from jaxmetrics._src.inference.study import RowArguments, describe_models, read_study
 from jaxmetrics._src.inference.summarising import summarise
 from jaxmetrics._src.results.types import Intervals
 from jaxmetrics._src.sampling.keys import key_words
@@ -37,12 +38,9 @@ def resample(
         check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
 
     check_size(len(named))
-    by_model = {}
-    for model, data in models.items():
-        with blaming(model):
-            by_model[model] = recipes(named.values(), data)
+    by_model = describe_models(named.values(), models, rows)
     rules = []
-    for name, recipe in zip(named, by_model[model], strict=True):
+    for name, recipe in zip(named, next(iter(by_model.values())).recipes, strict=True):
         recipe.check_usable(name, rows.given + ['method="bca"'] * (rule.method == "bca"))
         default = "percentile" if recipe.opaque else "bca"
         rules.append(replace(rule, method=default) if rule.method == "auto" else rule)

@@ -1,29 +1,28 @@
 """From the models' recipes to a study: checked data, and the choice of how to resample it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.types import PerRow
-from jaxmetrics._src.engine.plan import Plan, Recipe, read
-from jaxmetrics._src.inputs.batch import (
-    Batch,
-    Reading,
-    common_length,
-    fine_bucket,
-    padded,
-    read_batch,
-)
-from jaxmetrics._src.inputs.columns import Column
+from jaxmetrics._src.core.limits import check_count
+from jaxmetrics._src.core.types import Data, PerRow
+from jaxmetrics._src.engine.metric import Metric, arguments_of
+from jaxmetrics._src.engine.plan import Plan, read
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.batch import Batch, read_batch
+from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import id_column
 from jaxmetrics._src.inputs.keys import ranked
+from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scopes import Scope
 from jaxmetrics._src.sampling.base import Sampler
+from jaxmetrics._src.sampling.blocks import BlockSampler
 from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.groups import GroupSampler
 from jaxmetrics._src.sampling.rows import RowSampler
@@ -33,14 +32,22 @@ UNNAMED = object()  # The one model of a `bootstrap`.
 
 
 class RowArguments(NamedTuple):
+    """The options of a call that run along the rows. With a table they may be entries' names."""
+
     sample_weight: PerRow | None = None
     mask: PerRow | None = None
     strata: PerRow | None = None
     groups: PerRow | None = None
+    block_size: int | None = None
 
     @property
     def given(self) -> list[str]:
         return [f"{name}=" for name, value in self._asdict().items() if value is not None]
+
+
+class Model(NamedTuple):
+    arguments: Arguments
+    recipes: list[Recipe]
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,6 @@ class Design:
 
     plans: tuple[Plan, ...]  # One for each family.
     sampler: Sampler
-    weighted: bool
 
 
 class Study(NamedTuple):
@@ -59,26 +65,49 @@ class Study(NamedTuple):
     places: list[int]  # Where each model stands when the families are laid end to end.
 
 
-def read_study(models: Mapping[Any, Sequence[Recipe]], rows: RowArguments | None = None) -> Study:
-    """`models` holds each model's recipes, under the name that errors give it."""
+def describe_models(
+    metrics: Collection[Metric], data: Mapping[Any, Sequence[Data]], rows: RowArguments
+) -> dict[Any, Model]:
+    """`data` holds each model's arguments, under the name that errors give the model."""
+    seen: dict[Hashable, set[Any]] = {}
+
+    def described(name: Any, arguments: Arguments) -> Model:
+        with blaming(name):
+            return Model(arguments, [metric.recipe(arguments) for metric in metrics])
+
+    models, counts = {}, set()
+    for name, own in data.items():
+        arguments = replace(arguments_of(metrics, own), seen=seen)
+        models[name] = described(name, arguments.with_rows(rows.sample_weight, rows.mask))
+        counts.add(sum(map(len, seen.values())))
+    if len(counts) == 1:
+        return models
+    # A later model predicted a class that the earlier ones must have a place for too.
+    return {name: described(name, model.arguments) for name, model in models.items()}
+
+
+def read_study(models: Mapping[Any, Model], rows: RowArguments | None = None) -> Study:
     rows = rows or RowArguments()
     plans, batches = [], []
-    for name, recipes in models.items():
+    for name, (arguments, recipes) in models.items():
         with blaming(name):
-            plan, batch = read(recipes, rows.sample_weight, rows.mask)
+            plan, batch = read(recipes, arguments)
         plans.append(plan)
         batches.append(batch)
-    columns = {
-        x.name: x for name in ("strata", "groups") if (x := id_column(name, getattr(rows, name)))
-    }
-    length = common_length([recipes[0].uses[0].inputs[0].column, *columns.values()])
+    given = {name: arguments.resolved(getattr(rows, name)) for name in ("strata", "groups")}
+    columns = {x.name: x for name in given if (x := id_column(name, given[name]))}
+    length = common_length(
+        [*(x.recipes[0].inputs[0].column for x in models.values()), *columns.values()]
+    )
     ids = {
-        name: read_batch([InputSpec(column, bind(ranked))], ((0,),), None, rows.mask)
+        name: read_batch([InputSpec(column, bind(ranked))], ((0,),), None, arguments.mask)
         for name, column in columns.items()
     }
-    mask = batch.mask or Reading(np.ones(length, bool))
-    if len(columns) == 2 and all(x.on_host for x in columns.values()) and isinstance(mask, Reading):
-        check_nested(columns["groups"], columns["strata"], mask.value[:length])
+    on_host = len(columns) == 2 and all(x.on_host for x in columns.values())
+    if on_host and (counted := arguments.counted(Scope(columns["groups"]))) is not None:
+        check_nested(columns["groups"], columns["strata"], counted)
+    filters = [x for batch in batches for x in batch.filters]
+    masked = any(x.masks for x in filters)
     if not plan.opaque:
         batches, ids = padded((batches, ids), fine_bucket)
 
@@ -87,8 +116,10 @@ def read_study(models: Mapping[Any, Sequence[Recipe]], rows: RowArguments | None
         leaves, structure = jax.tree.flatten(batch)
         families.setdefault((plan, structure, *map(jax.typeof, leaves)), []).append(i)
     in_order = [i for members in families.values() for i in members]
-    sampler = _sampler(plans, rows, columns, length, batches[0].length)
-    design = Design(tuple(plan for plan, *_ in families), sampler, rows.sample_weight is not None)
+    # One row can stand for all of its kind only if it is one observation, and they weigh the same.
+    alike = all(x.uniform and x.axes == 1 for x in filters)
+    sampler = _sampler(plans, columns, rows.block_size, length, batches[0].length, masked, alike)
+    design = Design(tuple(plan for plan, *_ in families), sampler)
     members = [[batches[i] for i in family] for family in families.values()]
     return Study(design, members, ids, [in_order.index(i) for i in range(len(plans))])
 
@@ -105,19 +136,33 @@ def blaming(model: Any) -> Iterator[None]:
 
 
 def _sampler(
-    plans: Sequence[Plan], rows: RowArguments, ids: Mapping[str, Column], real: int, length: int
+    plans: Sequence[Plan],
+    ids: Mapping[str, Column],
+    block_size: int | None,
+    real: int,
+    length: int,
+    masked: bool,
+    alike: bool,
 ) -> Sampler:
     """`real` of the `length` rows are not padding."""
+    if block_size is not None:
+        if ids:
+            raise ValueError(
+                f"block_size does not work with {' or '.join(ids)}. Blocks are for one series in "
+                "time order; for several independent series, pass groups alone."
+            )
+        block_size = check_count("block_size", block_size, most=max(real, 1))
+        return BlockSampler(length, block_size, lists_rows=plans[0].opaque)
     room = {
         name: 1 << int(x.values.max(initial=0)).bit_length() if x.on_host else length
         for name, x in ids.items()
     }
     levels = [n for plan in plans for n in plan.levels]
     quicker = CategorySampler.if_quicker(levels, room.get("strata", 1), real)
-    if quicker and rows.groups is None and rows.sample_weight is None:
+    if quicker and alike and "groups" not in ids:
         return quicker
     listed = any(term.summary.needs_draws for term in plans[0].terms)
-    units: Sampler = RowSampler(length, rows.mask is not None, plans[0].opaque, listed)
+    units: Sampler = RowSampler(length, masked, plans[0].opaque, listed)
     if "groups" in ids:
         units = GroupSampler(min(fine_bucket(room["groups"]), length))
     elif "strata" in ids:

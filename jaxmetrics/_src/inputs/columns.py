@@ -1,7 +1,7 @@
 """Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,18 +33,18 @@ class Column:
     def ndim(self) -> int:
         return self.values.ndim
 
-    def squeezed(self) -> "Column":
-        """As the metrics take it: one or two axes, with `(n, 1)` read as `(n,)`."""
-        shape = self.values.shape
-        if len(shape) > 2 or 0 in shape[1:]:
-            raise ValueError(
-                f"{self.name} has shape {shape}, but must be (rows,) or (rows, columns). "
-                "Reshape it to one row per observation, or use jax.vmap over the extra axes."
-            )
-        if shape[1:] != (1,):
+    def squeezed(self, ndim: int = 2) -> "Column":
+        """Without its last axis, if it has `ndim` axes and that one has length 1."""
+        if self.values.shape[ndim - 1 :] != (1,):
             return self
-        missing = None if self.missing is None else self.missing[:, 0]
-        return replace(self, values=self.values[:, 0], missing=missing)
+        missing = None if self.missing is None else self.missing[..., 0]
+        return replace(self, values=self.values[..., 0], missing=missing)
+
+    def with_nan(self) -> "Column":
+        """With NaN in place of the numbers that are missing."""
+        if self.missing is None or is_text(self.values):
+            return self
+        return replace(self, values=np.where(self.missing, np.nan, self.values), missing=None)
 
 
 def is_floating(x: AnyArray) -> bool:
@@ -57,6 +57,13 @@ def is_text(x: AnyArray) -> bool:
 
 def as_column(name: str, data: Data) -> Column:
     """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
+    if isinstance(data, Column):
+        return data
+    if isinstance(data, Mapping):
+        raise ValueError(
+            f"{name} is a table with the entries {list(data)}. Say which of them a metric reads, "
+            'as in jaxmetrics.on(metric, "labels", "logits").'
+        )
     shape = getattr(data, "shape", (len(data),) if isinstance(data, Sequence) else ())
     if shape and shape[0] > MAX_ROWS:
         raise ValueError(
@@ -86,7 +93,7 @@ def _lists(data: Any, kind: type) -> bool:
 
 
 def _from_host(name: str, data: Any) -> Column:
-    data = _detached(data)
+    data = _with_nones(_detached(data))
     if _lists(data, type(np.ma.masked)):  # It is a float, and would turn labels into scores.
         data = [None if item is np.ma.masked else item for item in data]
     if _lists(data, np.ma.MaskedArray):
@@ -122,6 +129,17 @@ def _detached(data: Any) -> Any:
     return (data.float() if narrow else data).detach().numpy()
 
 
+def _with_nones(data: Any) -> Any:
+    """Arrow data, as lists if it has nulls, for which NumPy would make its integers floats."""
+    if not hasattr(data, "to_pylist"):
+        return data
+    if not hasattr(data, "column_names"):
+        return data.to_pylist() if data.null_count else np.asarray(data)
+    if any(column.null_count for column in data.columns):
+        return list(zip(*(column.to_pylist() for column in data.columns), strict=True))
+    return np.asarray(data)
+
+
 def _own_items(data: Any, ndim: int) -> np.ndarray:
     if ndim == 1:
         return np.fromiter(data, object)
@@ -131,6 +149,11 @@ def _own_items(data: Any, ndim: int) -> np.ndarray:
 
 
 def _from_objects(name: str, objects: np.ndarray) -> Column:
+    types = set(map(type, objects.flat))
+    if types == {str}:
+        return Column(name, objects.astype(str))
+    if types & {list, np.ndarray} and objects.ndim == 1:  # A frame's column of vectors.
+        return _from_host(name, objects.tolist())
     missing = np.array([is_missing(item) for item in objects.flat], bool).reshape(objects.shape)
     present = objects[~missing].tolist()
     if all(isinstance(item, numbers.Real | np.bool_) for item in present):
@@ -161,3 +184,14 @@ def per_row_column(name: str, data: PerRow | None) -> Column | None:
     if column.ndim != 1:
         raise ValueError(f"{name} has shape {column.shape}. Pass one value per row.")
     return column
+
+
+def common_length(columns: Sequence[Column]) -> int:
+    first = columns[0]
+    for column in columns:
+        if len(column.values) != len(first.values):
+            raise ValueError(
+                f"{column.name} has {len(column.values)} rows, but {first.name} has "
+                f"{len(first.values)}. Every argument needs one entry per row."
+            )
+    return len(first.values)

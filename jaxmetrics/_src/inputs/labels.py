@@ -1,24 +1,35 @@
 """Readers of class labels."""
 
 import zlib
+from typing import Any
 
 import numpy as np
 
-from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.compiling import HashablePartial
+from jaxmetrics._src.core.numerics import along_rows, namespace
 from jaxmetrics._src.core.types import AnyArray, Label
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.readers import Checks, Negatives
 
 _TRUTH_FIRST = "Labels come first and scores second: metric(y_true, y_pred)."
+_NOT_SCORES = (
+    f"{_TRUTH_FIRST} One floating column cannot score several classes: pass integer labels, or a "
+    "column for each class."
+)
 
 
-def binary_labels(x: AnyArray, checks: Checks, *, pos_label: Label | None) -> AnyArray:
-    """1 for the positive class and 0 for the other."""
+def binary_labels(
+    x: AnyArray, checks: Checks, *, pos_label: Label | None, assumed_column: int | None = None
+) -> AnyArray:
+    """1 for the positive class and 0 for the other.
+
+    `assumed_column` is the one of two that was taken for its scores before any label was seen.
+    """
     if is_text(x) != isinstance(pos_label, str):
         raise ValueError(
             f"{checks.name} holds {'strings' if is_text(x) else 'numbers'}, but pos_label is "
-            f"{pos_label!r}. Set pos_label to the label of the positive class; more than two "
-            "classes must be numbered from 0."
+            f"{pos_label!r}. Set pos_label to the label of the positive class, or list the "
+            "classes in labels."
         )
     positive: AnyArray
     codes: AnyArray
@@ -28,39 +39,99 @@ def binary_labels(x: AnyArray, checks: Checks, *, pos_label: Label | None) -> An
         positive, codes = np.asarray(x == pos_label), hashes.view(np.int32)[index]
     else:
         x = _whole_numbers(x, checks)
-        positive, codes = _equals(x, 1 if pos_label is None else pos_label), x.astype(np.int32)
+        positive, codes = equals(x, 1 if pos_label is None else pos_label), x.astype(np.int32)
     if pos_label is None:
         checks.reject(
-            ~(positive | (x == 0) | _equals(x, -1)),
+            ~(positive | (x == 0) | equals(x, -1)),
             "a label other than 0/1, -1/1 or False/True",
-            "For another pair of labels pass pos_label. For more than two classes pass "
-            "(rows, classes) scores, or integer predictions with num_classes.",
+            "For another pair of labels pass pos_label. For more than two classes in JAX arrays "
+            "or an accumulator pass labels, num_classes or a score for each class. Leave out "
+            "padding with ignore_index= or mask=.",
+        )
+    elif assumed_column is not None:
+        wide: Any = x if is_text(x) else checks.numbers(x)
+        checks.reject(
+            ~positive & ((wide > pos_label) if assumed_column else (wide < pos_label)),
+            f"a label that contradicts taking score column {assumed_column} for {pos_label!r}",
+            "Two score columns follow the sorted labels. Name them with labels.",
         )
     checks.negatives = Negatives(~positive, codes)
     return positive.astype(np.int32)
 
 
-def class_labels(x: AnyArray, checks: Checks, *, num_classes: int) -> AnyArray:
-    cure = f"Number the classes from 0 to {num_classes - 1}, and leave out padding with mask=."
+def class_numbers(x: AnyArray, checks: Checks, *, num_classes: int) -> AnyArray:
+    cure = (
+        f"Number the classes from 0 to {num_classes - 1} or list them in labels, and leave out "
+        "padding such as -100 with ignore_index= or mask=."
+    )
     if is_text(x):
         raise ValueError(f"{checks.name} holds strings. {cure}")
-    x = _whole_numbers(x, checks)
+    x = _whole_numbers(x, checks, _NOT_SCORES)
     outside = (x < 0) | (x >= num_classes)
     checks.reject(outside, f"a label outside the {num_classes} classes", cure)
     return namespace(x).where(outside, 0, x).astype(np.int32)
 
 
-def _whole_numbers(x: AnyArray, checks: Checks) -> AnyArray:
+def class_places(
+    x: AnyArray, checks: Checks, *, classes: tuple[Label, ...], allow_others: bool
+) -> AnyArray:
+    """Each label's place among `classes`. All other labels come after the last, if allowed."""
+    if is_text(x) != isinstance(classes[0], str):
+        raise ValueError(
+            f"{checks.name} holds {'strings' if is_text(x) else 'numbers'}, but the classes are "
+            f"{list(classes[:6])}. Give all labels the same type."
+        )
+    xp = namespace(x)
+    x = x if is_text(x) else _whole_numbers(x, checks, _NOT_SCORES)
+    known = sorted((label, i) for i, label in enumerate(classes) if _fits(x, label))
+    places = xp.full(x.shape, len(classes), np.int32)
+    if known:
+        table = xp.asarray([label for label, _ in known], None if is_text(x) else x.dtype)
+        nearest = xp.minimum(xp.searchsorted(table, x), len(known) - 1)
+        found = xp.asarray([i for _, i in known], np.int32)[nearest]
+        places = xp.where(table[nearest] == x, found, places)
+    if not allow_others:
+        cure = "List every class in labels, and leave out padding with ignore_index= or mask=."
+        checks.reject(places == len(classes), f"a label outside {list(classes[:6])}", cure)
+    return places
+
+
+def refusing_labels(
+    x: AnyArray, checks: Checks, *operands: Any, reader: HashablePartial, pos_label: int
+) -> Any:
+    """Read scores, unless they are plainly labels of which the positive one is the smaller."""
+    xp, wide = namespace(x), checks.numbers(x)
+    counted = True if checks.counted is None else along_rows(checks.counted, x)
+    wide = xp.where(counted, wide, pos_label)
+    other = wide.max()
+    two_labels = xp.all((wide == pos_label) | (wide == other)) & (other == xp.floor(other))
+    backwards = two_labels & (other > pos_label) & xp.any(counted & (wide == pos_label))
+    checks.reject(
+        xp.broadcast_to(backwards, x.shape),
+        f"only labels, which read as scores would rank pos_label={pos_label} last",
+        "Pass scores of that class, or compare both arguments with it and drop pos_label.",
+    )
+    return reader(x, checks, *operands)
+
+
+def _whole_numbers(x: AnyArray, checks: Checks, cure: str = _TRUTH_FIRST) -> AnyArray:
     """`x` in a dtype wide enough to compare with any class number."""
     if not is_floating(x):
         return x if x.dtype.itemsize >= 4 else x.astype(np.int32)
     xp, x = namespace(x), checks.numbers(x)
-    checks.reject((x != xp.floor(x)) | xp.isinf(x), "a label that is no whole number", _TRUTH_FIRST)
+    checks.reject((x != xp.floor(x)) | xp.isinf(x), "a label that is no whole number", cure)
     return x
 
 
-def _equals(x: AnyArray, label: Label) -> AnyArray:
-    # JAX would wrap a label that the dtype cannot hold, such as -1 against unsigned integers.
-    if not is_floating(x) and not np.iinfo(x.dtype).min <= int(label) <= np.iinfo(x.dtype).max:
-        return namespace(x).zeros_like(x, dtype=bool)
-    return namespace(x).equal(x, label)
+def equals(x: AnyArray, label: Label) -> AnyArray:
+    xp = namespace(x)
+    if not _fits(x, label):
+        return xp.zeros_like(x, dtype=bool)
+    return xp.equal(x, xp.asarray(label, x.dtype))
+
+
+def _fits(x: AnyArray, label: Label) -> bool:
+    """JAX would wrap a label that the dtype cannot hold, such as -1 against unsigned integers."""
+    if x.dtype == bool:
+        return label in (0, 1)
+    return x.dtype.kind not in "iu" or np.iinfo(x.dtype).min <= int(label) <= np.iinfo(x.dtype).max

@@ -5,7 +5,7 @@ against the array API. Host data is read on the host, in its own precision, befo
 for the device. A JAX array is read inside the compiled program.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from jaxmetrics._src.core.compiling import HashablePartial
 from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
+from jaxmetrics._src.inputs.scopes import Observed
 
 MISSING = "a missing value (NaN, None, NA or a masked entry)"
 NO_LABEL = np.iinfo(np.int32).min
@@ -47,6 +48,8 @@ class Checks:
     """What a reader found wrong. The caller raises it on the host, and makes it NaN elsewhere."""
 
     name: str
+    counted: Any = None  # Which observations count if not all, for a check of them together.
+    allows_missing: bool = False
     faults: list[Fault] = field(default_factory=list)
     negatives: Negatives | None = None
 
@@ -72,36 +75,36 @@ class InputSpec:
     column: Column
     reader: HashablePartial
     operands: tuple[Any, ...] = ()  # Options that may be traced, and never cause a compilation.
-    levels: int | None = None  # Set if the result is one integer in range(levels) for each row.
+    levels: int | None = None  # Set if it reads one integer in range(levels) an observation.
 
     @property
     def identity(self) -> Hashable:
         operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
-        return self.column.name, self.reader, operands
+        scope = self.column.scope.identity if isinstance(self.column, Observed) else None
+        return self.column.name, scope, self.reader, operands
 
 
-def apply_reader(
-    name: str, reader: HashablePartial, x: AnyArray, operands: Any
-) -> tuple[Any, Checks]:
-    checks = Checks(name)
+def apply_reader(checks: Checks, reader: HashablePartial, x: AnyArray, operands: Any) -> Any:
     # Bad values are reported through `checks`, so NumPy need not warn of them as well.
     with np.errstate(all="ignore"):
-        if is_floating(x):
-            checks.reject(namespace(x).isnan(x), MISSING, DROP_MISSING)
-        return reader(x, checks, *operands), checks
+        value = reader(x, checks, *operands)
+        if is_floating(x) and not checks.allows_missing:
+            checks.faults.insert(0, Fault(namespace(x).isnan(x), MISSING, DROP_MISSING))
+    return value
 
 
-def by_row(flags: AnyArray) -> Any:
-    """Whether any entry of each row is set."""
-    return flags.any(axis=tuple(range(1, flags.ndim)))
+def reduced(flags: AnyArray, ndim: int = 1) -> Any:
+    """Whether any entry is set, along all axes after the first `ndim`."""
+    return flags.any(axis=tuple(range(ndim, flags.ndim))) if flags.ndim > ndim else flags
 
 
-def negative_range(negatives: list[Negatives], mask: AnyArray) -> tuple[Any, Any]:
-    """The least and the greatest negative label of binary arguments. They should not differ."""
-    xp, bounds = namespace(mask), np.iinfo(np.int32)
-    least, most = bounds.max, NO_LABEL
-    for where, codes in negatives:
+def negative_range(negatives: Sequence[tuple[Negatives, AnyArray]]) -> tuple[Any, Any]:
+    """The least and the greatest negative label under each mask. They should not differ."""
+    top = np.iinfo(np.int32).max
+    least, most = top, NO_LABEL
+    for (where, codes), mask in negatives:
+        xp = namespace(mask)
         counted = where & along_rows(mask, where)
-        least = xp.minimum(least, xp.where(counted, codes, bounds.max).min())
+        least = xp.minimum(least, xp.where(counted, codes, top).min())
         most = xp.maximum(most, xp.where(counted, codes, NO_LABEL).max())
     return least, most

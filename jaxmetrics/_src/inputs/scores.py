@@ -1,7 +1,8 @@
 """Readers of a classifier's scores: as decisions, as a ranking, or as probabilities.
 
 `layout` says what a row holds: `"each"` has one positive-class score per entry (binary or
-multilabel), `"pair"` has a column for each of two classes, and `"classes"` one for each of more.
+multilabel), `"pair"` has a column for each of two classes with the positive one second,
+`"reversed pair"` has the positive one first, and `"classes"` has a column for each of more.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -10,19 +11,20 @@ import numpy as np
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.keys import Ranked
+from jaxmetrics._src.inputs.keys import Ranked, SortKeys, own_bits
 from jaxmetrics._src.inputs.readers import Checks
 
-ScoreLayout: TypeAlias = Literal["each", "pair", "classes"]
+ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Loose enough for a softmax that was rounded to bfloat16.
 _SUM_TOLERANCE = 0.02
 
 
-def top_class(x: AnyArray, checks: Checks) -> AnyArray:
+def top_class(x: AnyArray, checks: Checks, *, reverse: bool = False) -> AnyArray:
     checks.refuse_text(x)
-    return x.argmax(axis=1).astype(np.int32)
+    top = x.argmax(axis=1).astype(np.int32)
+    return 1 - top if reverse else top
 
 
 def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyArray:
@@ -49,16 +51,26 @@ def ranking_scores(
     """Scores that rise with each class's probability. Logits become log-odds, which never tie."""
     if layout == "each":
         return x
+    x = x[:, ::-1] if layout == "reversed pair" else x
     if not from_logits:
-        if layout == "classes":
-            _probabilities(x, checks, layout)
-        return x[:, 1] if layout == "pair" else x
+        return x if layout == "classes" else x[:, 1]
     x = _logits(x, checks)
-    return x[:, 1] - x[:, 0] if layout == "pair" else _log_odds(x)
+    return _log_odds(x) if layout == "classes" else x[:, 1] - x[:, 0]
 
 
 def ranking_keys(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool) -> Ranked:
     return Ranked(ranking_scores(x, checks, layout=layout, from_logits=from_logits))
+
+
+def row_keys(x: AnyArray, checks: Checks) -> SortKeys:
+    """For scores that are only compared within their row, which takes no sort."""
+    checks.refuse_text(x)
+    return own_bits(x)
+
+
+def check_normalised(x: AnyArray, checks: Checks) -> None:
+    """Raw logits would pass for probabilities, though they rank the rows otherwise."""
+    _probabilities(x, checks, "classes")
 
 
 def class_probabilities(
@@ -69,7 +81,9 @@ def class_probabilities(
     if from_logits:
         return xp.exp(log_probabilities(x, checks, layout=layout, from_logits=True))
     x = _probabilities(x, checks, layout)
-    return xp.stack([1 - x, x], axis=-1) if layout == "each" else x
+    if layout == "each":
+        return xp.stack([1 - x, x], axis=-1)
+    return x[:, ::-1] if layout == "reversed pair" else x
 
 
 def log_probabilities(
@@ -98,6 +112,15 @@ def count_edges_below(edges: np.ndarray, x: AnyArray) -> AnyArray:
     rounded_down = np.where(narrow > edges, np.nextafter(narrow, -np.inf), narrow)
     xp = namespace(x)
     return xp.searchsorted(xp.asarray(rounded_down), x).astype(np.int32)
+
+
+def probability_bins(p: AnyArray, n_bins: int) -> AnyArray:
+    """Equal bins of [0, 1], closed on the right.
+
+    They are found in float32, so that 5/6 is on its edge in whatever precision it is held.
+    """
+    xp, edges = namespace(p), (np.arange(1, n_bins) / n_bins).astype(np.float32)
+    return xp.searchsorted(xp.asarray(edges), p.astype(np.float32)).astype(np.int32)
 
 
 def _probabilities(x: AnyArray, checks: Checks, layout: ScoreLayout) -> AnyArray:

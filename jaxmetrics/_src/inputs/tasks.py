@@ -1,70 +1,59 @@
-"""Decide the task from shapes, dtypes and options, never from values."""
+"""Decide a classification task: its kind, its classes, and how its two arguments are read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-import numpy as np
-from jax.typing import ArrayLike
-
-from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
-from jaxmetrics._src.core.types import Average, Label, PerRow
+from jaxmetrics._src.core.types import Average, Label
 from jaxmetrics._src.inputs import labels, scores
-from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
+from jaxmetrics._src.inputs.classes import (
+    Classes,
+    checked_label,
+    checked_labels,
+    found_classes,
+    own_classes,
+)
+from jaxmetrics._src.inputs.columns import is_floating, is_text
+from jaxmetrics._src.inputs.options import flag
 from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scopes import Observed
 
-
-class RowOptions(TypedDict, total=False):
-    """The keywords of every metric."""
-
-    sample_weight: PerRow | None
-    mask: PerRow | None
-
-
-class ScoreOptions(RowOptions, total=False):
-    """The keywords of every metric of a classifier."""
-
-    from_logits: bool
-    pos_label: Label | None
-    multilabel: bool
-
-
-class DecisionOptions(ScoreOptions, total=False):
-    """The keywords of every metric of a classifier's decisions."""
-
-    threshold: ArrayLike | None
-    num_classes: int | None
+_USUAL_PAIRS = ({0, 1}, {-1, 1})
 
 
 @dataclass(frozen=True)
 class Task:
-    """A classification task, and how to read its two arguments."""
-
-    y_true: Column
-    y_pred: Column
-    kind: Literal["binary", "multiclass", "multilabel"]
-    size: int  # Classes, or labels if multilabel.
-    layout: scores.ScoreLayout
-    from_logits: bool
-    pos_label: Label | None
-    threshold: Any
+    y_true: Observed
+    y_pred: Observed
+    kind: Literal["binary", "multiclass", "multilabel"] = "binary"
+    size: int = 2  # Classes, or labels if multilabel.
+    layout: scores.ScoreLayout = "each"
+    from_logits: bool = False
+    threshold: Any = None
+    holds_labels: bool = False  # y_pred does, and not scores.
+    pos_label: Label | None = None
+    # In the order of per-class results, if they are known and not just numbered from 0. If they
+    # are fewer than `size`, the last class is all the other labels.
+    classes: Classes | None = None
+    picked: tuple[int, ...] | None = None  # The classes that count, if not all in their order.
 
     def truth(self) -> InputSpec:
         return self._labels(self.y_true)
 
     def scores(self, reader: Callable[..., Any], **options: Any) -> InputSpec:
         bound = bind(reader, layout=self.layout, from_logits=self.from_logits, **options)
-        return InputSpec(self.y_pred, bound)
+        return InputSpec(self.y_pred, self._guarded(bound))
 
     def decisions(self) -> InputSpec:
         y_pred, threshold = self.y_pred, self.threshold
-        if self.layout == "each" and not is_floating(y_pred.values):
+        if self.holds_labels:
             if threshold is not None or self.from_logits:
                 raise ValueError(
-                    f"{y_pred.name} has dtype {y_pred.values.dtype}, so it is read as labels, to "
-                    "which threshold and from_logits do not apply. If it holds scores, cast it to "
-                    "a float dtype."
+                    f"{y_pred.name} has dtype {y_pred.values.dtype} and is read as labels, to "
+                    "which threshold and from_logits do not apply. If it holds binary scores, "
+                    "cast it to a float dtype."
                 )
             return self._labels(y_pred)
         if threshold is not None:
@@ -73,17 +62,10 @@ class Task:
             reader = self.scores(scores.above_threshold).reader
             return InputSpec(y_pred, reader, (check_number("threshold", threshold),), self._levels)
         if self.layout == "each":
-            reader = bind(scores.likelier_than_not, from_logits=self.from_logits)
+            reader = self._guarded(bind(scores.likelier_than_not, from_logits=self.from_logits))
         else:
-            reader = bind(scores.top_class)
+            reader = bind(scores.top_class, reverse=self.layout == "reversed pair")
         return InputSpec(y_pred, reader, levels=self._levels)
-
-    def _labels(self, column: Column) -> InputSpec:
-        if self.kind == "multiclass":
-            reader = bind(labels.class_labels, num_classes=self.size)
-        else:
-            reader = bind(labels.binary_labels, pos_label=self.pos_label)
-        return InputSpec(column, reader, levels=self._levels)
 
     def average(self, average: Average) -> Average:
         """Check `average` against the task, and resolve `"auto"`."""
@@ -95,77 +77,185 @@ class Task:
         return average
 
     @property
+    def names(self) -> Classes | None:
+        """Of the entries of a per-class result, unless their indices name them."""
+        classes = self.classes or tuple(range(self.size))
+        names = classes if self.picked is None else tuple(classes[i] for i in self.picked)
+        return None if names == tuple(range(len(names))) else names
+
+    def _labels(self, column: Observed) -> InputSpec:
+        if self.kind != "multiclass":
+            guessed = self.layout != "each" and self.classes is None and self.pos_label is not None
+            assumed = int(self.layout == "pair") if guessed else None
+            reader = bind(labels.binary_labels, pos_label=self.pos_label, assumed_column=assumed)
+        elif self.classes is None:
+            reader = bind(labels.class_numbers, num_classes=self.size)
+        else:
+            others = self.size > len(self.classes)
+            reader = bind(labels.class_places, classes=self.classes, allow_others=others)
+        return InputSpec(column, reader, levels=self._levels)
+
+    def _guarded(self, reader: HashablePartial) -> HashablePartial:
+        """A reader of scores that notices labels in their place, where those would read wrongly."""
+        positive, classes = self.pos_label, self.classes
+        if self.layout != "each" or self.from_logits or isinstance(positive, str | None):
+            return reader
+        if classes[1] == max(classes) if classes else positive == 1:
+            return reader
+        return bind(labels.refusing_labels, reader=reader, pos_label=positive)
+
+    @property
     def _levels(self) -> int | None:
         return None if self.kind == "multilabel" else self.size
 
 
 def classification_task(
-    y_true: Column, y_pred: Column, options: DecisionOptions | ScoreOptions
+    y_true: Observed,
+    y_pred: Observed,
+    options: Mapping[str, Any],
+    *,
+    decides: bool = False,
+    picks: bool = False,
+    average: Average = "macro",
 ) -> Task:
-    from_logits, multilabel = options.get("from_logits", False), options.get("multilabel", False)
-    pos_label, num_classes = options.get("pos_label"), options.get("num_classes")
-    for name, flag in (("from_logits", from_logits), ("multilabel", multilabel)):
-        if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"{name} must be True or False, and static under jit; got {flag!r}.")
-    pos_label = _checked_pos_label(pos_label)
-    _check_classification_shapes(y_true, y_pred, multilabel)
+    """The task of a metric with these options.
+
+    Args:
+        decides: The metric needs only decisions, so y_pred may hold labels.
+        picks: The metric can leave classes out, so the option `labels` need not list them all.
+        average: If it is "binary", or "auto" with two classes, one class must be the positive.
+    """
+    pos_label, listed = options.get("pos_label"), checked_labels(options.get("labels"))
+    pos_label = None if pos_label is None else checked_label("pos_label", pos_label)
+    size = _size(y_pred, options.get("num_classes"))
+    task = Task(y_true, y_pred, from_logits=flag(options, "from_logits"), pos_label=pos_label)
+    task = replace(task, threshold=options.get("threshold"))
+    has_positive = average in ("auto", "binary")
+    if flag(options, "multilabel"):
+        if y_true.ndim == 1:
+            raise ValueError("multilabel=True needs two (rows, labels) arrays. For one, drop it.")
+        holds_labels = decides and not is_floating(y_pred.values)
+        task = replace(task, kind="multilabel", size=y_true.shape[1], holds_labels=holds_labels)
+    elif decides and y_pred.ndim == 1 and _holds_labels(task, size or len(listed or ())):
+        task = _of_labels(replace(task, holds_labels=True), size, listed, picks, average)
+    elif size and size > 2:
+        task = _of_columns(task, size, listed)
+    else:
+        pair = listed if listed and len(listed) == 2 else found_classes(y_true)
+        # One column of scores does not say which class it speaks of, and scikit-learn's default
+        # of 1 holds only for the metrics of its own that take scores.
+        default = "one" if y_pred.ndim == 2 or not decides else None
+        task = _binary(task, pair, default if has_positive else "greater")
+    if listed is None or (task.kind == "binary" and has_positive):
+        return task
+    return _picking(task, listed, picks)
+
+
+def _size(y_pred: Observed, num_classes: Any) -> int | None:
     if num_classes is not None:
         num_classes = check_count("num_classes", num_classes, least=2, most=MAX_CLASSES)
-    size = y_pred.shape[1] if y_pred.ndim == 2 else num_classes or 2
-    check_count("The number of columns of y_pred", size, most=MAX_CLASSES)
+    if y_pred.ndim == 1:
+        return num_classes
+    if is_text(y_pred.values):
+        raise ValueError(f"{y_pred.name} holds strings in several columns. Pass one label per row.")
+    size = check_count(f"The number of columns of {y_pred.name}", y_pred.shape[1], most=MAX_CLASSES)
     if num_classes not in (None, size):
-        raise ValueError(f"num_classes is {num_classes}, but y_pred has {size} columns. Drop it.")
+        raise ValueError(
+            f"num_classes is {num_classes}, but {y_pred.name} has {size} columns. Drop it."
+        )
+    return size
 
-    def task(kind: Any, layout: scores.ScoreLayout) -> Task:
-        threshold = options.get("threshold")
-        return Task(y_true, y_pred, kind, size, layout, bool(from_logits), pos_label, threshold)
 
-    if multilabel:
-        return task("multilabel", "each")
-    if size == 2:
-        return task("binary", "each" if y_pred.ndim == 1 else "pair")
-    if pos_label is not None:
+def _holds_labels(task: Task, n_classes: int) -> bool:
+    """Floats are labels where they cannot be binary scores, or are whole numbers on the host."""
+    if not is_floating(task.y_pred.values) or n_classes > 2:
+        return True
+    if task.threshold is not None or task.from_logits or is_text(task.y_true.values):
+        return False
+    predicted = own_classes(task.y_pred)
+    truth = None if predicted is None else own_classes(task.y_true)
+    if predicted is None or truth is None:
+        return False
+    binary = len(truth) <= 2 and (task.pos_label is not None or truth <= {-1, 1})
+    return not (binary and predicted <= {0, 1} and len(truth | predicted) > 2)
+
+
+def _of_labels(
+    task: Task, size: int | None, listed: Classes | None, picks: bool, average: Average
+) -> Task:
+    if size and size > 2 and (listed is None or len(listed) != size):
+        return _of_columns(task, size, None)
+    classes = listed or found_classes(task.y_true, task.y_pred)
+    if listed:
+        binary = average == "binary" or (average == "auto" and len(listed) == 2)
+    elif classes is None or size == 2 or average == "binary" or _is_usual(classes):
+        binary = True
+    elif len(classes) > 2:
+        binary = task.pos_label is not None and (average == "auto" or not picks)
+    else:
+        binary = task.pos_label is not None or average == "auto"
+    if binary:
+        return _binary(task, classes, "one" if average in ("auto", "binary") else "greater")
+    assert classes
+    size = check_count("The number of classes", len(classes), most=MAX_CLASSES)
+    return replace(task, kind="multiclass", size=size + bool(listed and picks), classes=classes)
+
+
+def _of_columns(task: Task, size: int, listed: Classes | None) -> Task:
+    if task.pos_label is not None:
         raise ValueError(
             f"pos_label does not apply to {size} classes. Pass average=None for one value each."
         )
-    if y_pred.ndim == 1 and is_floating(y_pred.values) and y_pred.values.size:
+    task = replace(task, kind="multiclass", size=size)
+    if task.holds_labels:
+        return task
+    task = replace(task, layout="classes")
+    if listed and len(listed) == size:
+        return replace(task, classes=listed)
+    found = found_classes(task.y_true)
+    # Labels that could be the columns' numbers are, even if some class is absent.
+    if found and len(found) == size and found != tuple(range(size)):
+        return replace(task, classes=found)
+    return task
+
+
+def _binary(task: Task, pair: Classes | None, default: str | None) -> Task:
+    """`pair` are the labels, as far as they are known, in the order of any score columns."""
+    pair = pair if pair and len(pair) <= 2 else ()
+    positive = task.pos_label
+    if positive is None and not _is_usual(pair):
+        if default == "greater" and len(pair) == 2:
+            positive = max(pair)
+        elif default == "one" and (1 in pair or (len(pair) == 1 and task.holds_labels)):
+            positive = 1
+    label = 1 if positive is None else positive
+    if len(pair) == 1 and label not in pair and isinstance(label, str) == isinstance(pair[0], str):
+        pair = tuple(sorted([*pair, label]))
+    known = len(pair) == 2 and label in pair
+    classes = (pair[pair[0] == label], label) if known else None
+    task = replace(task, pos_label=positive, classes=classes)
+    if task.y_pred.ndim == 1:
+        return task
+    if pair == (label,) and label not in (-1, 0, 1):
         raise ValueError(
-            f"y_pred is one floating column, which is read as binary scores, but num_classes is "
-            f"{size}. Pass integer labels, or (rows, {size}) scores."
+            f"{task.y_true.name} has only the label {label!r}, so there is no telling which of "
+            "the two score columns is its own. Name them with labels."
         )
-    return task("multiclass", "each" if y_pred.ndim == 1 else "classes")
+    first = pair[0] == label if known else label in (0, -1)
+    return replace(task, layout="reversed pair" if first else "pair")
 
 
-def check_same_shape(y_true: Column, y_pred: Column) -> None:
-    if y_true.shape != y_pred.shape:
+def _is_usual(classes: Classes) -> bool:
+    return any(set(classes) <= pair for pair in _USUAL_PAIRS)
+
+
+def _picking(task: Task, listed: Classes, picks: bool) -> Task:
+    places = {label: i for i, label in enumerate(task.classes or range(task.size))}
+    if not places.keys() >= set(listed) or not (picks or len(listed) == task.size):
         raise ValueError(
-            f"y_true has shape {y_true.shape} and y_pred has shape {y_pred.shape}. "
-            "Nothing is broadcast: give them the same shape."
+            f"labels is {list(listed[:6])}, but {task.y_pred.name} has scores for {task.size} "
+            f"classes. List one label for each{', or some of those classes' if picks else ''}."
         )
-
-
-def _check_classification_shapes(y_true: Column, y_pred: Column, multilabel: bool) -> None:
-    if multilabel:
-        check_same_shape(y_true, y_pred)
-        if y_true.ndim == 1:
-            raise ValueError("multilabel=True needs two (rows, labels) arrays. For one, drop it.")
-    elif y_true.ndim == 2:
-        raise ValueError(
-            f"y_true has shape {y_true.shape}, but must hold one label per row. For one-hot truth "
-            "pass y_true.argmax(-1); for several labels per row pass multilabel=True."
-        )
-    elif y_pred.ndim == 2 and is_text(y_pred.values):
-        raise ValueError("y_pred holds strings in several columns. Pass one label per row.")
-
-
-def _checked_pos_label(pos_label: Any) -> Label | None:
-    if isinstance(pos_label, np.generic):
-        pos_label = pos_label.item()
-    if isinstance(pos_label, str | None):
-        return pos_label
-    if isinstance(pos_label, int | float) and float(pos_label).is_integer():
-        return int(pos_label)
-    raise ValueError(
-        f"pos_label must be a whole number, a boolean or a string, and static under jit; "
-        f"got {pos_label!r}."
-    )
+    if task.kind == "multilabel" and not picks:
+        raise ValueError("labels does not apply to this multilabel metric. Select the columns.")
+    return replace(task, picked=tuple(places[label] for label in listed)) if picks else task

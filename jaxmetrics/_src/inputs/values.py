@@ -1,7 +1,9 @@
 """Readers of real values, weights and masks."""
 
+import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,9 +15,12 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.columns import is_floating
+from jaxmetrics._src.inputs.labels import equals
+from jaxmetrics._src.inputs.readers import Checks, reduced
 
 _RESCALE = "Rescale it, or enable JAX's x64 mode."
+_SAMPLE = 2048
 
 
 def real_values(x: AnyArray, checks: Checks) -> DoubleFloat:
@@ -57,16 +62,60 @@ def row_weights(x: AnyArray, checks: Checks) -> AnyArray:
     weights = wide.astype(working_float())
     checks.reject(wide < 0, "a negative weight", "Weights must be 0 or more.")
     # So that no total of weights, nor a small multiple of one, is infinite.
-    largest = float(np.finfo(weights.dtype).max) / (8 * len(x))
+    largest = float(np.finfo(weights.dtype).max) / (8 * x.size)
     checks.reject(wide > largest, "a weight that is infinite or too large to add up", _RESCALE)
     _reject_underflow(x, checks)
     return weights
 
 
-def row_mask(x: AnyArray, checks: Checks) -> AnyArray:
-    if x.dtype == bool:
+def row_mask(x: AnyArray, checks: Checks, *, ndim: int) -> AnyArray:
+    """A mask with more than `ndim` axes keeps whatever it keeps a part of."""
+    if x.dtype != bool:
+        x = checks.numbers(x)
+        cure = "A mask is True for the rows that count; pass weights as sample_weight."
+        checks.reject((x != 0) & (x != 1), "a value other than 0 or 1", cure)
+        x = x != 0
+    return reduced(x, ndim)
+
+
+def other_than(x: AnyArray, checks: Checks, *, label: int, ndim: int) -> AnyArray:
+    checks.refuse_text(x)
+    checks.allows_missing = True  # Whether it matters is for the reader of the labels to say.
+    return reduced(~equals(x, label), ndim)
+
+
+def as_given(x: AnyArray, checks: Checks, *, allows_missing: bool) -> AnyArray:
+    """For the caller's own JAX code, which gets host data in JAX's default precision."""
+    checks.refuse_text(x)
+    checks.allows_missing = allows_missing
+    narrow = jax.dtypes.canonicalize_dtype(x.dtype)
+    if isinstance(x, np.ndarray) and narrow != x.dtype:
+        narrowed = x.astype(narrow)
+        lost = np.isinf(narrowed) & ~np.isinf(x) if is_floating(x) else narrowed != x
+        checks.reject(lost, f"a value too large for {narrow}", "Enable JAX's x64 mode.")
+        if is_floating(x) and _merges_values(x if checks.counted is None else x[checks.counted]):
+            warnings.warn(
+                f"{checks.name} has many values that differ in float64 but not in float32, which "
+                "is what your function is given. Enable JAX's x64 mode, or use python_metric.",
+                stacklevel=2,
+            )
+    return x
+
+
+def _merges_values(x: np.ndarray) -> bool:
+    """Whether float32 ties a share of the pairs that would show in a rank metric's third digit."""
+    x = x.ravel()
+    sample = x[:: len(x) // _SAMPLE + 1]
+
+    def tied_pairs(values: np.ndarray) -> int:
+        return int(np.sum(np.unique(values, return_counts=True)[1] ** 2))
+
+    return tied_pairs(sample.astype(np.float32)) - tied_pairs(sample) > 1e-3 * len(sample) ** 2
+
+
+def as_bytes(x: AnyArray, checks: Checks) -> AnyArray:
+    """Host data of any dtype, in a form that passes through a program unchanged."""
+    checks.allows_missing = True
+    if not isinstance(x, np.ndarray):
         return x
-    x = checks.numbers(x)
-    cure = "A mask is True for the rows that count; pass weights as sample_weight."
-    checks.reject((x != 0) & (x != 1), "a value other than 0 or 1", cure)
-    return x != 0
+    return np.ascontiguousarray(x)[..., None].view(np.uint8)

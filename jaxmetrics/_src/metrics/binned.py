@@ -12,12 +12,18 @@ from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio, safe_scale
 from jaxmetrics._src.core.types import AnyArray, Average, Data
-from jaxmetrics._src.engine.metric import metric_returning
-from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.engine.builtin import metric_returning
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, ranking_scores
-from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
-from jaxmetrics._src.metrics.ranking import Score, average_over_classes
+from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.metrics.ranking import (
+    average_over_classes,
+    normalisation_checks,
+    ranking_traits,
+)
+from jaxmetrics._src.summaries.areas import Score
 from jaxmetrics._src.summaries.columns import indicators
 from jaxmetrics._src.summaries.sums import Entries, Histogram
 
@@ -57,11 +63,17 @@ def binned_auroc(
     check_cells("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
     reads = task.truth(), task.scores(_bins)
-    return Recipe(bind(_bounds, average=average), histogram.of(*reads), resampled=_estimate)
+    return Recipe(
+        bind(_bounds, average=average),
+        histogram.of(*reads),
+        traits=ranking_traits(task, average),
+        estimate=bind(_estimate, average=average),
+        checks=normalisation_checks(task),
+    )
 
 
-def _estimate(bounds: Bounds) -> Array:
-    return bounds.estimate
+def _estimate(histogram: Array, *, average: Average) -> Array:
+    return _bounds(histogram, average=average).estimate
 
 
 @functools.cache

@@ -1,27 +1,35 @@
 """Metrics of a classifier's decisions: formulas of the confusion counts."""
 
+import functools
 import math
 import numbers
-from collections.abc import Callable
-from typing import TypeAlias, Unpack
+from typing import Literal, Unpack
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array
 
 from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.limits import check_cells
-from jaxmetrics._src.core.numerics import ratio, root, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
+from jaxmetrics._src.core.numerics import ratio, root
 from jaxmetrics._src.core.types import Average, Data
-from jaxmetrics._src.engine.metric import metric
-from jaxmetrics._src.engine.plan import Recipe
-from jaxmetrics._src.inputs.tasks import DecisionOptions, Task, classification_task
+from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import CORRELATION, SHARE, Traits
+from jaxmetrics._src.inputs.columns import is_floating
+from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.options import DecisionOptions, ScoreOptions, flag
+from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scores import row_keys
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.metrics.averaging import UNSET, Picked, averaged, overall, with_stand_in
 from jaxmetrics._src.summaries import confusion
+from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.confusion import Counts
-from jaxmetrics._src.summaries.sums import Sums, mean_of_rows, with_ones
+from jaxmetrics._src.summaries.means import ListMeans, RowMeans, first_mean, with_ones
 
-# A formula gives a numerator and a denominator, so that `zero_division` is applied in one place.
-Formula: TypeAlias = Callable[[Counts], tuple[Array, Array]]
+_POWERS = {None: 0, "linear": 1, "quadratic": 2}
+_SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
 
 
 @metric
@@ -33,19 +41,63 @@ def accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> 
     >>> print(f"{jm.accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.600
     """
-    task = classification_task(y_true, y_pred, options)
+    task = classification_task(y_true, y_pred, options, decides=True)
+    reads = task.truth(), task.decisions()
     if task.kind == "multilabel":
-        reads = task.truth(), task.decisions()
-        return Recipe(bind(mean_of_rows), Sums(bind(_all_labels_right)).of(*reads))
-    return _overall(_accuracy, task, math.nan)
+        return Recipe(bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=SHARE)
+    if task.kind == "binary" or y_true.call.first_format:
+        return overall(_accuracy, task, math.nan, SHARE)
+    # Two numbers serve, where the counts of each token of a vocabulary would be half a million.
+    return Recipe(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=SHARE)
 
 
 def _accuracy(c: Counts) -> tuple[Array, Array]:
     return c.tp.sum(), c.support.sum()
 
 
-def _all_labels_right(truth: Array, decision: Array) -> Array:
-    return with_ones(jnp.all(truth == decision, axis=1, keepdims=True))
+def _is_right(truth: Array, decision: Array) -> tuple[Array]:
+    return (truth == decision,)
+
+
+def _all_labels_right(present: Array, truth: Array, decision: Array) -> Array:
+    return with_ones(jnp.all((truth == decision) | ~present, axis=1))
+
+
+@metric
+def top_k_accuracy(
+    y_true: Data, y_pred: Data, *, k: int = 5, **options: Unpack[ScoreOptions]
+) -> Recipe:
+    """The share of rows whose true class is among the `k` with the highest scores.
+
+    Ties go to the lower index, so `k=1` is `accuracy`. Logits and probabilities give the same.
+
+    >>> print(jm.top_k_accuracy([0, 2], [[0.3, 0.6, 0.1], [0.5, 0.3, 0.2]], k=2))
+    0.5
+    """
+    task, k = classification_task(y_true, y_pred, options), check_count("k", k, most=MAX_ROWS)
+    if task.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred.values)):
+        raise ValueError(
+            "top_k_accuracy needs one label for each row, and a score for each class. For "
+            "predicted labels use accuracy, and for several true labels recall_at_k."
+        )
+    if task.kind == "binary":
+        hits = RowMeans(bind(_is_right if k == 1 else _always)).of(task.truth(), task.decisions())
+    else:
+        keys = InputSpec(y_pred, bind(row_keys))
+        hits = RowMeans(bind(_is_in_top, k=k)).of(task.truth(), keys)
+    return Recipe(bind(first_mean), hits, traits=SHARE)
+
+
+def _always(truth: Array, decision: Array) -> tuple[Array]:
+    return (jnp.ones_like(truth),)
+
+
+def _is_in_top(truth: Array, keys: SortKeys, *, k: int) -> tuple[Array]:
+    ahead = jnp.arange(keys.words.shape[1], dtype=truth.dtype)[None] < truth[:, None]
+    for word in jnp.unstack(keys.words, axis=-1)[::-1]:
+        own = jnp.take_along_axis(word, truth[:, None], axis=1)
+        ahead = (word > own) | ((word == own) & ahead)
+    return (ahead.sum(axis=1, dtype=jnp.int32) < k,)
 
 
 @metric
@@ -57,7 +109,8 @@ def balanced_accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOpti
     >>> print(f"{jm.balanced_accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.583
     """
-    return _overall(_balanced_accuracy, classification_task(y_true, y_pred, options), math.nan)
+    task = classification_task(y_true, y_pred, options, decides=True)
+    return overall(_balanced_accuracy, task, math.nan, SHARE)
 
 
 def _balanced_accuracy(c: Counts) -> tuple[Array, Array]:
@@ -70,7 +123,7 @@ def precision(
     y_pred: Data,
     *,
     average: Average = "auto",
-    zero_division: float = 0.0,
+    zero_division: float = UNSET,
     **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tp / (tp + fp)`, or `zero_division` if nothing is called positive.
@@ -78,9 +131,7 @@ def precision(
     >>> print(f"{jm.precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return _averaged(
-        _precision, classification_task(y_true, y_pred, options), average, zero_division
-    )
+    return averaged(_precision, y_true, y_pred, options, average, zero_division)
 
 
 def _precision(c: Counts) -> tuple[Array, Array]:
@@ -93,7 +144,7 @@ def recall(
     y_pred: Data,
     *,
     average: Average = "auto",
-    zero_division: float = 0.0,
+    zero_division: float = UNSET,
     **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tp / (tp + fn)`, or `zero_division` if nothing is truly positive.
@@ -101,7 +152,7 @@ def recall(
     >>> print(f"{jm.recall([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return _averaged(_recall, classification_task(y_true, y_pred, options), average, zero_division)
+    return averaged(_recall, y_true, y_pred, options, average, zero_division)
 
 
 def _recall(c: Counts) -> tuple[Array, Array]:
@@ -114,7 +165,7 @@ def specificity(
     y_pred: Data,
     *,
     average: Average = "auto",
-    zero_division: float = 0.0,
+    zero_division: float = UNSET,
     **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`tn / (tn + fp)`, or `zero_division` if nothing is truly negative.
@@ -122,13 +173,32 @@ def specificity(
     >>> print(f"{jm.specificity([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.500
     """
-    return _averaged(
-        _specificity, classification_task(y_true, y_pred, options), average, zero_division
-    )
+    return averaged(_specificity, y_true, y_pred, options, average, zero_division)
 
 
 def _specificity(c: Counts) -> tuple[Array, Array]:
     return c.tn, c.tn + c.fp
+
+
+@metric
+def npv(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    average: Average = "auto",
+    zero_division: float = UNSET,
+    **options: Unpack[DecisionOptions],
+) -> Recipe:
+    """The negative predictive value, `tn / (tn + fn)`, or `zero_division` for 0 / 0.
+
+    >>> print(f"{jm.npv([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.500
+    """
+    return averaged(_npv, y_true, y_pred, options, average, zero_division)
+
+
+def _npv(c: Counts) -> tuple[Array, Array]:
+    return c.tn, c.tn + c.fn
 
 
 @metric
@@ -137,15 +207,17 @@ def f1(
     y_pred: Data,
     *,
     average: Average = "auto",
-    zero_division: float = 0.0,
+    zero_division: float = UNSET,
     **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """`2 tp / (2 tp + fp + fn)`, or `zero_division` if neither side has a positive.
 
+    Of a segmentation, it is the Dice coefficient.
+
     >>> print(f"{jm.f1([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return _averaged(_f1, classification_task(y_true, y_pred, options), average, zero_division)
+    return averaged(_f1, y_true, y_pred, options, average, zero_division)
 
 
 def _f1(c: Counts) -> tuple[Array, Array]:
@@ -153,8 +225,54 @@ def _f1(c: Counts) -> tuple[Array, Array]:
 
 
 @metric
+def fbeta(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    beta: float,
+    average: Average = "auto",
+    zero_division: float = UNSET,
+    **options: Unpack[DecisionOptions],
+) -> Recipe:
+    """The harmonic mean of precision and recall, in which recall counts `beta ** 2` times.
+
+    >>> print(f"{jm.fbeta([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7], beta=2):.3f}")
+    0.667
+    """
+    if not (isinstance(beta, numbers.Real) and float(beta) >= 0):
+        raise ValueError(f"beta must be a number of 0 or more, and static under jit; got {beta!r}.")
+    formula = bind(_fbeta, of_precision=1 / (1 + float(beta) ** 2))
+    return averaged(formula, y_true, y_pred, options, average, zero_division)
+
+
+def _fbeta(c: Counts, *, of_precision: float) -> tuple[Array, Array]:
+    return c.tp, c.tp + of_precision * c.fp + (1 - of_precision) * c.fn
+
+
+@metric
+def jaccard(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    average: Average = "auto",
+    zero_division: float = UNSET,
+    **options: Unpack[DecisionOptions],
+) -> Recipe:
+    """Intersection over union, `tp / (tp + fp + fn)`, or `zero_division` if both are empty.
+
+    >>> print(f"{jm.jaccard([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
+    0.500
+    """
+    return averaged(_jaccard, y_true, y_pred, options, average, zero_division)
+
+
+def _jaccard(c: Counts) -> tuple[Array, Array]:
+    return c.tp, c.tp + c.fp + c.fn
+
+
+@metric
 def mcc(
-    y_true: Data, y_pred: Data, *, zero_division: float = 0.0, **options: Unpack[DecisionOptions]
+    y_true: Data, y_pred: Data, *, zero_division: float = UNSET, **options: Unpack[DecisionOptions]
 ) -> Recipe:
     """Matthews' coefficient: the correlation of one-hot truth with one-hot decisions.
 
@@ -164,7 +282,8 @@ def mcc(
     >>> print(f"{jm.mcc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.167
     """
-    return _overall(_mcc, classification_task(y_true, y_pred, options), zero_division)
+    task = classification_task(y_true, y_pred, options, decides=True)
+    return overall(_mcc, task, zero_division, CORRELATION)
 
 
 def _mcc(c: Counts) -> tuple[Array, Array]:
@@ -175,17 +294,29 @@ def _mcc(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def cohen_kappa(
-    y_true: Data, y_pred: Data, *, zero_division: float = 0.0, **options: Unpack[DecisionOptions]
+    y_true: Data,
+    y_pred: Data,
+    *,
+    zero_division: float = UNSET,
+    weights: Literal["linear", "quadratic"] | None = None,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """Cohen's kappa: `(agreement - chance) / (1 - chance)`.
 
-    It is `zero_division` if both sides hold one and the same class. Multilabel: the mean over
-    the labels of each one's binary value.
+    With `weights`, a disagreement counts by how many places apart its classes are, or by the
+    square of that. It is `zero_division` if both sides hold one and the same class. Multilabel:
+    the mean over the labels of each one's binary value.
 
     >>> print(f"{jm.cohen_kappa([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.167
     """
-    return _overall(_cohen_kappa, classification_task(y_true, y_pred, options), zero_division)
+    check_choice("weights", weights, _POWERS)
+    picks = not flag(options, "multilabel")
+    task = classification_task(y_true, y_pred, options, decides=True, picks=picks)
+    if task.picked is None and (weights is None or task.kind != "multiclass"):
+        return overall(_cohen_kappa, task, zero_division, CORRELATION)
+    value = functools.partial(bind, _weighted_kappa, picked=task.picked, power=_POWERS[weights])
+    return with_stand_in(value, zero_division, _matrix(task), CORRELATION)
 
 
 def _cohen_kappa(c: Counts) -> tuple[Array, Array]:
@@ -196,85 +327,53 @@ def _covariance(c: Counts) -> Array:
     return jnp.sum(c.tp * c.tn - c.fp * c.fn)
 
 
+def _weighted_kappa(matrix: Array, *, picked: Picked, power: int, empty: float) -> Array:
+    shares = _picked_matrix(matrix, picked=picked, normalize="all", empty=0.0)
+    places = jnp.arange(len(shares), dtype=shares.dtype)
+    apart = jnp.abs(places[:, None] - places[None])
+    costs = jnp.where(apart > 0, apart**power, 0)
+    by_chance = jnp.sum(costs * shares.sum(axis=1, keepdims=True) * shares.sum(axis=0)[None])
+    return ratio(by_chance - jnp.sum(costs * shares), by_chance, empty)
+
+
 @metric
-def confusion_matrix(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
+def confusion_matrix(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    normalize: Literal["true", "pred", "all"] | None = None,
+    **options: Unpack[DecisionOptions],
+) -> Recipe:
     """The weight of each pair of true class (row) and decided class (column), as floats.
 
-    Binary: `[[tn, fp], [fn, tp]]`. Multilabel: one such matrix for each label.
+    Binary: `[[tn, fp], [fn, tp]]`. Multilabel: one such matrix for each label. `normalize` divides
+    by the total of each row, of each column, or of all.
 
     >>> jm.confusion_matrix([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]).tolist()
     [[1.0, 1.0], [1.0, 2.0]]
     """
-    task = classification_task(y_true, y_pred, options)
+    check_choice("normalize", normalize, (None, *_SUMMED_AXES))
+    task = classification_task(y_true, y_pred, options, decides=True, picks=True)
+    multilabel = task.kind == "multilabel"
+    traits = Traits(
+        (0.0, 1.0 if normalize else math.inf),
+        entry_names=None if multilabel else task.names,
+        by_column=multilabel and task.picked is None,
+    )
+    value = functools.partial(bind, _picked_matrix, picked=task.picked, normalize=normalize)
+    return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
+
+
+def _matrix(task: Task) -> Use:
     if task.kind == "multiclass":
         check_cells("The confusion matrix", task.size**2, "Use average=None on recall instead.")
-    reads = task.truth(), task.decisions()
-    return Recipe(bind(jnp.asarray), confusion.matrix(task).of(*reads))
+    return confusion.matrix(task).of(task.truth(), task.decisions())
 
 
-def _overall(formula: Formula, task: Task, zero_division: float) -> Recipe:
-    """The recipe of a formula that takes the counts of all classes together."""
-    value = bind(_overall_value, formula=formula, kind=task.kind, empty=_checked(zero_division))
-    reads = task.truth(), task.decisions()
-    return Recipe(value, confusion.outcomes(task).of(*reads))
-
-
-def _overall_value(totals: Array, *, formula: Formula, kind: str, empty: float) -> Array:
-    if kind == "multilabel":
-        of_label = bind(_overall_value, formula=formula, kind="binary", empty=empty)
-        return _mean_of_defined(jax.vmap(of_label)(totals), jnp.ones(len(totals)))
-    # In range for products of four counts, whatever the unit of the weights.
-    totals = totals / safe_scale(totals.ravel(), headroom=16)
-    return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
-
-
-def _averaged(formula: Formula, task: Task, average: Average, zero_division: float) -> Recipe:
-    """The recipe of a formula that gives a value for each class."""
-    average, empty = task.average(average), _checked(zero_division)
-    reads = task.truth(), task.decisions()
-    if average == "samples":
-        of_rows = Sums(bind(_row_values, formula=formula, empty=empty))
-        return Recipe(bind(mean_of_rows), of_rows.of(*reads))
-    value = bind(_averaged_value, formula=formula, kind=task.kind, average=average, empty=empty)
-    return Recipe(value, confusion.outcomes(task).of(*reads))
-
-
-def _averaged_value(
-    totals: Array, *, formula: Formula, kind: str, average: Average, empty: float
-) -> Float[Array, "*classes"]:
-    counts = Counts.of(totals, kind)
-    if average == "micro":
-        counts = jax.tree.map(jnp.sum, counts)
-    values = ratio(*formula(counts), empty)
-    if average in ("micro", None):
-        return values
-    if average == "binary":
-        return values[1]
-    present = (counts.support + counts.fp > 0) | (kind == "multilabel")
-    macro = _mean_of_defined(values, present)
-    if average == "macro":
-        return macro
-    # As in scikit-learn, classes count equally if none that has a value has any support.
-    weighted = _mean_of_defined(values, counts.support)
-    return jnp.where(jnp.isnan(weighted), macro, weighted)
-
-
-def _row_values(truth: Array, decision: Array, *, formula: Formula, empty: float) -> Array:
-    """Each multilabel row's own value, after a column that says whether it has one."""
-    totals = confusion.two_by_two(truth, decision).sum(axis=1).astype(working_float())
-    values = ratio(*formula(Counts.of(totals, "multilabel")), empty)
-    return jnp.stack([(~jnp.isnan(values)).astype(values.dtype), jnp.nan_to_num(values)], axis=1)
-
-
-def _mean_of_defined(values: Array, weights: Array) -> Array:
-    """With `zero_division=nan`, a class without a value is left out, as in scikit-learn."""
-    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights.astype(values.dtype)))
-
-
-def _checked(zero_division: float) -> float:
-    if isinstance(zero_division, numbers.Real):
-        if math.isnan(zero_division):
-            return math.nan  # Always the same object, which is how NaN options compare equal.
-        if 0 <= zero_division <= 1:
-            return float(zero_division)
-    raise ValueError(f"zero_division must be a number in [0, 1] or NaN, got {zero_division!r}.")
+def _picked_matrix(matrix: Array, *, picked: Picked, normalize: str | None, empty: float) -> Array:
+    if picked is not None:
+        places = np.array(picked)
+        matrix = matrix[places] if matrix.ndim == 3 else matrix[np.ix_(places, places)]
+    if normalize is None:
+        return matrix
+    return ratio(matrix, matrix.sum(_SUMMED_AXES[normalize], keepdims=True), empty)

@@ -1,6 +1,6 @@
 """Averages of any values, such as losses or the scores of several runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -9,13 +9,16 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.indexing import prefix_sums
-from jaxmetrics._src.core.numerics import ratio, safe_scale
+from jaxmetrics._src.core.numerics import nan_unless, ratio, safe_scale
+from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import Data
-from jaxmetrics._src.engine.metric import metric
-from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import SHARE, Traits
 from jaxmetrics._src.inputs.keys import ranked
+from jaxmetrics._src.inputs.options import ValueOptions
 from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.tasks import RowOptions
+from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.values import all_digits, real_values
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import EachColumn
@@ -24,23 +27,29 @@ from jaxmetrics._src.summaries.ranking import Ranking
 
 
 @metric
-def mean(x: Data, **options: Unpack[RowOptions]) -> Recipe:
-    """The mean over the rows: one value for `(rows,)`, and one for each column otherwise.
+def mean(x: Data, **options: Unpack[ValueOptions]) -> Recipe:
+    """The mean: one value for `(rows,)`, and else one for each entry of the last axis.
+
+    With `pooled=True` it is the mean of all the entries.
 
     >>> print(jm.mean([1.0, 2.0, 6.0]))
     3.0
     """
-    return Recipe(
-        bind(_mean, shape=x.shape[1:]), CentredMoments().of(InputSpec(x, bind(all_digits)))
-    )
+    moments = CentredMoments().of(InputSpec(x, bind(all_digits)))
+    return Recipe(bind(_mean, shape=x.shape[1:]), moments, traits=_traits(x))
 
 
 def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
-    return (moments.mean.rounded * moments.scale).reshape(shape)
+    return nan_unless(moments.weight > 0, (moments.mean.rounded * moments.scale).reshape(shape))
+
+
+def _traits(x: Observed) -> Traits:
+    traits = SHARE if x.values.dtype == bool else Traits(higher_is_better=True)
+    return replace(traits, by_column=x.ndim == 2)
 
 
 @metric
-def interquartile_mean(x: Data, **options: Unpack[RowOptions]) -> Recipe:
+def interquartile_mean(x: Data, **options: Unpack[ValueOptions]) -> Recipe:
     """The mean after trimming exactly a quarter of the weight from each end.
 
     A row that straddles a quartile counts in part, so this equals `scipy.stats.trim_mean(x, 0.25)`
@@ -51,7 +60,7 @@ def interquartile_mean(x: Data, **options: Unpack[RowOptions]) -> Recipe:
     """
     summary = _MiddleHalf() if x.ndim == 1 else EachColumn(_MiddleHalf())
     reads = InputSpec(x, bind(real_values)), InputSpec(x, bind(ranked))
-    return Recipe(bind(jnp.asarray), summary.of(*reads))
+    return Recipe(bind(jnp.asarray), summary.of(*reads), traits=_traits(x))
 
 
 @dataclass(frozen=True)
@@ -78,4 +87,4 @@ class _MiddleHalf(Summary):
         # About the heaviest row kept, so that a constant comes back exactly.
         centre = lax.stop_gradient(values[jnp.argmax(kept)])
         unit = safe_scale(kept, headroom=0)
-        return centre + ratio(jnp.sum(kept / unit * (values - centre)), kept.sum() / unit)
+        return centre + ratio(total(kept / unit * (values - centre)), total(kept) / unit)

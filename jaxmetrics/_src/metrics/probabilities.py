@@ -1,5 +1,7 @@
 """Metrics of the predicted probabilities themselves."""
 
+import math
+from dataclasses import replace
 from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -9,18 +11,22 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import check_cells, check_count
 from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
-from jaxmetrics._src.engine.metric import metric
-from jaxmetrics._src.engine.plan import Recipe
+from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.recipe import Recipe, combined
+from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits
+from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import (
     ScoreLayout,
     class_probabilities,
-    count_edges_below,
     log_probabilities,
+    probability_bins,
 )
-from jaxmetrics._src.inputs.tasks import ScoreOptions, classification_task
-from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums, mean_of_rows, with_ones
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.summaries.means import RowMeans, first_mean
+from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram
 
 _MAX_BINS = 100_000
 
@@ -35,22 +41,34 @@ def log_loss(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Rec
     >>> print(f"{jm.log_loss([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.504
     """
-    task = classification_task(y_true, y_pred, options)
-    losses = Sums(bind(_row_losses)).of(task.truth(), task.scores(log_probabilities))
-    return Recipe(bind(_mean_loss), losses)
+    return _log_loss(classification_task(y_true, y_pred, options))
 
 
-def _row_losses(labels: Array, logs: Array) -> Float[Array, "rows 3"]:
+def _log_loss(task: Task) -> Recipe:
+    losses = RowMeans(bind(_losses)).of(task.truth(), task.scores(log_probabilities))
+    return Recipe(bind(_mean_loss), losses, traits=LOSS)
+
+
+def _losses(labels: Array, logs: Array) -> tuple[Array, Array]:
     """Infinite losses are counted apart, since one at weight 0 would make the sum NaN."""
-    losses = -jnp.take_along_axis(logs, labels[..., None], axis=-1)
-    losses = losses.reshape(len(labels), -1).mean(axis=1)
-    infinite = jnp.isinf(losses)
-    finite = jnp.where(infinite, 0, losses)
-    return with_ones(jnp.stack([finite, infinite.astype(losses.dtype)], axis=1))
+    losses = -jnp.take_along_axis(logs, labels[..., None], axis=-1)[..., 0]
+    return jnp.where(jnp.isinf(losses), 0, losses), jnp.isinf(losses)
 
 
-def _mean_loss(totals: Float[Array, " 3"]) -> Float[Array, ""]:
-    return jnp.where(totals[2] > 0, jnp.inf, mean_of_rows(totals))
+def _mean_loss(totals: Float[Array, "*labels 3"]) -> Float[Array, ""]:
+    return jnp.where(jnp.any(totals[..., 2] > 0), jnp.inf, first_mean(totals))
+
+
+@metric
+def perplexity(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+    """`exp` of `log_loss` over all the unmasked tokens, however they are split into sequences.
+
+    >>> tokens, logits = [[0, 3, -100]], [[[0.0] * 4] * 3]
+    >>> print(f"{jm.perplexity(tokens, logits, from_logits=True, ignore_index=-100):.3f}")
+    4.000
+    """
+    loss = _log_loss(classification_task(y_true, y_pred, options))
+    return combined(jnp.exp, loss, traits=Traits((1.0, math.inf), higher_is_better=False))
 
 
 @metric
@@ -64,17 +82,18 @@ def brier(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe
     0.172
     """
     task = classification_task(y_true, y_pred, options)
-    errors = Sums(bind(_row_squared_errors)).of(task.truth(), task.scores(class_probabilities))
-    return Recipe(bind(mean_of_rows), errors)
+    errors = RowMeans(bind(_squared_errors)).of(task.truth(), task.scores(class_probabilities))
+    bounds = 0.0, 2.0 if task.kind == "multiclass" else 1.0
+    return Recipe(bind(first_mean), errors, traits=replace(LOSS, bounds=bounds))
 
 
-def _row_squared_errors(labels: Array, probabilities: Array) -> Float[Array, "rows 2"]:
+def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
     size = probabilities.shape[-1]
     classes = jnp.broadcast_to(jnp.arange(size, dtype=labels.dtype), probabilities.shape)
     is_true = labels[..., None] == classes
     # With two classes both errors equal the wrong class's probability, which keeps its digits.
     errors = jnp.where(is_true, 0 if size == 2 else 1 - probabilities, probabilities)
-    return with_ones((errors**2).sum(axis=-1).reshape(len(labels), -1).mean(axis=1, keepdims=True))
+    return (total(errors**2),)
 
 
 @metric
@@ -98,7 +117,8 @@ def calibration_error(
     return Recipe(
         bind(_mean_gap),
         gaps.of(task.truth(), task.scores(_claims, n_bins=n_bins)),
-        Sums(bind(_ones)).of(task.truth()),
+        ColumnWeights().of(task.truth()),
+        traits=replace(LOSS, bounds=SHARE.bounds),
     )
 
 
@@ -115,7 +135,7 @@ def _claims(
 ) -> _Claims:
     probabilities = class_probabilities(x, checks, layout=layout, from_logits=from_logits)
     probability = probabilities.max(axis=1) if layout == "classes" else probabilities[..., 1]
-    bins = count_edges_below(np.linspace(0, 1, n_bins + 1)[1:-1], probability)
+    bins = probability_bins(probability, n_bins)
     label = x.argmax(axis=1).astype(np.int32) if layout == "classes" else bins * 0 + 1
     return _Claims(label, probability, bins)
 
@@ -127,9 +147,5 @@ def _gap_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
     return Entries(first_cells + claims.bin.reshape(gaps.shape), gaps)
 
 
-def _ones(labels: Array) -> Float[Array, " rows"]:
-    return jnp.ones(len(labels))
-
-
-def _mean_gap(gaps: Float[Array, "labels bins"], weight: Float[Array, ""]) -> Float[Array, ""]:
-    return ratio(jnp.abs(gaps).sum(axis=1).mean(), weight)
+def _mean_gap(gaps: Float[Array, "labels bins"], weight: Array) -> Float[Array, ""]:
+    return ratio(jnp.abs(gaps).sum(axis=1), weight).mean()

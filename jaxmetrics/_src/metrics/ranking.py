@@ -1,7 +1,8 @@
 """Metrics of how well scores rank the positive rows above the negative ones."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +10,19 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count
-from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.numerics import weighted_average, working_float
 from jaxmetrics._src.core.types import Average, Data
-from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.engine.metric import metric
-from jaxmetrics._src.engine.plan import Recipe
-from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import ScoreOptions, Task, classification_task
+from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
-from jaxmetrics._src.summaries.lanes import weights_in_lanes
-from jaxmetrics._src.summaries.pairs import (
-    Blocks,
-    Pairs,
-    count_pairs,
-    count_pairs_in_blocks,
-    count_sorted_pairs,
-)
-from jaxmetrics._src.summaries.ranking import Ranking, run_starts, sort_with_labels
-from jaxmetrics._src.summaries.sums import Sums, mean_of_rows, with_ones
-
-
-class Score(NamedTuple):
-    """One class's value, and the weight of its positive rows."""
-
-    value: Float[Array, "*classes"]
-    support: Float[Array, "*classes"]
-
-
-class RankedLabels(NamedTuple):
-    ranking: Ranking
-    positive: Float[Array, " rows"]  # In the ranking's order.
-
-    @classmethod
-    def of(cls, labels: Array, keys: Any) -> "RankedLabels":
-        ranking = Ranking.of(keys)
-        return cls(ranking, ranking.arrange(labels).astype(working_float()))
+from jaxmetrics._src.summaries.means import ListMeans, first_mean, with_ones
 
 
 @metric
@@ -59,44 +37,8 @@ def auroc(
     >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.833
     """
-    return _ranking_recipe(_AreaUnderRoc(), classification_task(y_true, y_pred, options), average)
-
-
-def area(pairs: Pairs) -> Float[Array, "*classes"]:
-    return ratio(pairs.right, pairs.right + pairs.wrong)
-
-
-@dataclass(frozen=True)
-class _AreaUnderRoc(Summary):
-    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[RankedLabels, Array]:
-        # A pair's weight is a product of two, which very large or small weights would not survive.
-        return RankedLabels.of(*inputs), 1 / safe_scale(weights, headroom=16)
-
-    def finish(self, prepared: tuple[RankedLabels, Array], weights: Array) -> Score:
-        (ranking, positive), unit = prepared
-        weights = ranking.arrange_weights(weights) * unit
-        return Score(area(count_pairs(ranking, positive, weights)), jnp.sum(weights * positive))
-
-    def for_replicates(self, prepared: tuple[RankedLabels, Array], units: Units) -> Any:
-        ranked, unit = prepared
-        units = replace(units, weights=units.weights * unit).arranged(ranked.ranking.order)
-        return Blocks.of(*ranked, units.weights), units
-
-    def replicates(self, ready: tuple[Blocks, Units], drawn: Resamples) -> Score:
-        def replicate(counts: Array) -> Score:
-            pairs, support = count_pairs_in_blocks(ready[0], weights_in_lanes(ready[1], counts))
-            return Score(area(pairs), support)
-
-        return jax.vmap(replicate)(drawn.counts)
-
-    def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
-        labels, keys = inputs
-        if keys.words.shape[1] > 1:
-            return super().unweighted(weights, *inputs)
-        keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
-        positive, negative = counted & (labels == 1), counted & (labels == 0)
-        pairs = count_sorted_pairs(run_starts(keys.words), positive, negative)
-        return Score(area(pairs), positive.sum(dtype=weights.dtype))
+    task = classification_task(y_true, y_pred, options)
+    return _ranking_recipe(AreaUnderRoc(), task, average, normalisation_checks(task))
 
 
 @metric
@@ -111,32 +53,8 @@ def average_precision(
     >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.917
     """
-    return _ranking_recipe(
-        _AveragePrecision(), classification_task(y_true, y_pred, options), average
-    )
-
-
-@dataclass(frozen=True)
-class _AveragePrecision(Summary):
-    def prepare(self, weights: Array, /, *inputs: Any) -> RankedLabels:
-        return RankedLabels.of(*inputs)
-
-    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
-        ranking, positive = prepared
-        weights = ranking.arrange_weights(weights)
-        positives = weights * positive
-        hits, misses = ranking.at_or_above(positives), ranking.at_or_above(weights - positives)
-        # Summing the shortfall makes a perfect ranking exactly 1.
-        shortfall = jnp.sum(positives * ratio(misses, hits + misses, 0))
-        found = jnp.sum(positives * ratio(hits, hits + misses, 0))
-        return Score(ratio(found, found + shortfall), positives.sum())
-
-    def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
-        labels, keys = inputs
-        if keys.words.shape[1] == 1:
-            keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
-            weights = counted.astype(weights.dtype)
-        return super().unweighted(weights, labels, keys)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _ranking_recipe(AveragePrecision(), task, average)
 
 
 def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*classes"]:
@@ -146,34 +64,45 @@ def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*cl
     return weighted_average(*score) if average == "weighted" else score.value
 
 
-def _ranking_recipe(column: Summary, task: Task, average: Average) -> Recipe:
+def normalisation_checks(task: Task) -> list[InputSpec]:
+    needed = task.layout == "classes" and not task.from_logits
+    return [InputSpec(task.y_pred, bind(check_normalised))] * needed
+
+
+def ranking_traits(task: Task, average: Average) -> Traits:
+    by_class = average is None and task.kind != "binary"
+    return replace(SHARE, entry_names=task.names, by_column=True) if by_class else SHARE
+
+
+def _ranking_recipe(
+    column: Summary, task: Task, average: Average, checks: Sequence[InputSpec] = ()
+) -> Recipe:
     average = task.average(average)
     reads = task.truth(), task.scores(ranking_keys)
     if task.kind == "binary":
         average, summary = None, column
     elif average == "samples":
-        return Recipe(bind(_mean_of_all_rows), Sums(bind(_row_scores, column=column)).of(*reads))
+        of_rows = ListMeans(bind(_row_scores, column=column))
+        return Recipe(bind(_mean_of_all_rows), of_rows.of(*reads), traits=SHARE)
     elif average == "micro":
-        check_count(
-            "The number of scores that average='micro' ranks",
-            task.y_pred.values.size,
-            least=0,
-            most=MAX_ROWS,
-        )
+        size = task.y_pred.values.size
+        check_count("The number of scores that average='micro' ranks", size, least=0, most=MAX_ROWS)
         summary = Pooled(column, task.size)
     else:
         summary = OneVsRest(column)
-    return Recipe(bind(average_over_classes, average=average), summary.of(*reads))
+    value = bind(average_over_classes, average=average)
+    return Recipe(value, summary.of(*reads), traits=ranking_traits(task, average), checks=checks)
 
 
-def _row_scores(labels: Array, keys: Any, *, column: Summary) -> Float[Array, "rows 3"]:
-    """1, each row's score over its own labels, and whether that is undefined."""
-    ones = jnp.ones(labels.shape[1], working_float())
-    scores = jax.vmap(lambda *row: column.finish(column.prepare(ones, *row), ones))(labels, keys)
-    value = scores.value
-    undefined = jnp.isnan(value).astype(value.dtype)
-    return with_ones(jnp.stack([jnp.nan_to_num(value), undefined], axis=1))
+def _row_scores(present: Array, labels: Array, keys: Any, *, column: Summary) -> Array:
+    """Each row's score over its own labels, and whether that is undefined."""
+
+    def of_row(weights: Array, *row: Any) -> Array:
+        return column.finish(column.prepare(weights, *row), weights).value
+
+    values = jax.vmap(of_row)(present.astype(working_float()), labels, keys)
+    return with_ones(jnp.nan_to_num(values), jnp.isnan(values))
 
 
 def _mean_of_all_rows(totals: Float[Array, " 3"]) -> Float[Array, ""]:
-    return jnp.where(totals[2] > 0, jnp.nan, mean_of_rows(totals))
+    return jnp.where(totals[2] > 0, jnp.nan, first_mean(totals))

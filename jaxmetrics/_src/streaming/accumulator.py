@@ -1,5 +1,6 @@
 """The public face of accumulation: checks at the door, and one compiled kernel for each method."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,19 +9,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxmetrics._src.core.compiling import run, run_light
-from jaxmetrics._src.core.limits import MAX_RESAMPLES, MAX_ROWS, check_count
+from jaxmetrics._src.core.compiling import is_traced, run, run_light
+from jaxmetrics._src.core.limits import MAX_CELLS, MAX_RESAMPLES, MAX_ROWS, check_count
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.types import Data, Key, PerRow
-from jaxmetrics._src.engine.metric import Metric, Metrics, named_metrics
+from jaxmetrics._src.engine.metric import Metrics
+from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.intervals import IntervalRule
 from jaxmetrics._src.inference.summarising import summarise
+from jaxmetrics._src.inputs.scopes import scope_of
 from jaxmetrics._src.results.types import Intervals
 from jaxmetrics._src.sampling.keys import key_words
 from jaxmetrics._src.streaming import computing, devices, updating
-from jaxmetrics._src.streaming.batches import checked_batch, example_column
-from jaxmetrics._src.streaming.layout import layout_of
-from jaxmetrics._src.streaming.spec import Argument, Spec, concrete
+from jaxmetrics._src.streaming.batches import checked_batch, example_arguments
+from jaxmetrics._src.streaming.layout import check_alike, layout_of
+from jaxmetrics._src.streaming.reporting import as_scalars, check_state
+from jaxmetrics._src.streaming.spec import Spec, Tracked
 from jaxmetrics._src.streaming.state import State, stored_fields
 
 
@@ -49,53 +53,68 @@ class Accumulator:
         axis_name: Hashable | None = None,
         n_resamples: int | None = None,
         key: Key | None = None,
+        cell_masks: bool = False,
     ) -> "Accumulator":
         """An accumulator that holds no rows yet.
 
         Args:
-            metrics: One of this package's metrics, a list of them, or a dict of name to metric.
-                Options come by `functools.partial`, and cannot be traced.
-            data_like: A batch, or `ShapeDtypeStruct`s. It fixes the shape of a row, and whether
-                predictions are labels or scores. Its values are not counted.
+            metrics: A metric, a list of them, or a dict of name to metric: this package's own, or
+                from `on`, `define_metric` or `derive`. Their options cannot be traced.
+            data_like: A batch, or `ShapeDtypeStruct`s; for metrics from `on`, one table of them.
+                It fixes the shape of a row, and whether predictions are labels or scores. Its
+                values are not counted, and no class is learnt from them.
             capacity: The most unmasked rows after all merges. The exact rank metrics (`auroc`,
                 `average_precision`, `spearman`, `interquartile_mean`) need it; others ignore it.
             axis_name: The mapped axis, or a tuple of them, over which the rows are split.
             n_resamples: The number of Poisson bootstrap replicates to carry, for `intervals`.
             key: Their PRNG key or integer seed. Accumulators to be merged need different ones.
+            cell_masks: Whether masks or weights of `(rows, columns)` data will tell its cells
+                apart, for which most metrics need a larger state. Without it the first such
+                update changes the shapes, which `scan` and a checkpoint do not allow. Named data
+                needs no such word.
         """
         requested = named_metrics(metrics)
-        names = _data_names(requested, len(data_like))
-        columns = [example_column(*pair) for pair in zip(names, data_like, strict=True)]
-        arguments = tuple(map(Argument.of, columns))
-        stand_ins = [argument.stand_in for argument in arguments]
+        arguments, entries = example_arguments(requested, data_like)
         if (n_resamples is None) != (key is None):
             raise ValueError("n_resamples and key go together. Pass both, or neither.")
         if n_resamples is not None:
             n_resamples = check_count("n_resamples", n_resamples, most=MAX_RESAMPLES)
+        tracked = {name: Tracked.of(metric) for name, metric in requested.items()}
+        flat = all(len(argument.row_shape) < 2 for argument in arguments)
         spec = Spec(
-            metrics=tuple((name, concrete(r, stand_ins)) for name, r in requested.items()),
+            metrics=tuple(tracked.items()),
             arguments=arguments,
+            entries=entries,
             capacity=None,
             n_resamples=n_resamples,
             axes=_as_axes(axis_name),
             precision=working_float().name,
+            first_format=flat and all(x.fits_first_format for x in tracked.values()),
         )
         spec = replace(spec, capacity=_needed_capacity(spec, capacity))
+        if spec.first_format and updating.state_size(spec) > MAX_CELLS:
+            spec = replace(spec, first_format=False)  # No checkpoint of it can exist.
+        spec = _by_cell(spec) if cell_masks or not spec.first_format else spec
         return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)))
 
     def update(
         self, *data: Data, sample_weight: PerRow | None = None, mask: PerRow | None = None
     ) -> "Accumulator":
-        """The accumulator with one more batch, of any number of rows. A scalar is one row.
+        """The accumulator with one more batch, of any number of rows.
 
+        A scalar is one row, but a table's scalar entry stands for each unmasked row of its batch.
         A bad value raises in host data. In a JAX array it makes the metrics that read it NaN
-        until `reset`. The cost does not depend on `capacity` in a `scan`, or under `jit` with the
-        accumulator donated; otherwise the buffer is copied.
+        until `reset`, which `check` explains. The cost does not depend on `capacity` in a `scan`,
+        or under `jit` with the accumulator donated; otherwise the buffer is copied.
         """
         state = self._checked_state()
         batch = checked_batch(self._spec, data, sample_weight, mask)
         if batch is None:
             return self
+        if any(x.by_cell for x in batch.filters) and (spec := _by_cell(self._spec)) != self._spec:
+            return Accumulator(spec, _widened(spec, state)).update(
+                *data, sample_weight=sample_weight, mask=mask
+            )
         return Accumulator(self._spec, run(updating.update, self._spec, state, batch))
 
     def merge(self, other: "Accumulator") -> "Accumulator":
@@ -104,7 +123,7 @@ class Accumulator:
             raise ValueError(
                 f"merge takes an Accumulator, got {type(other).__name__}. For a batch use update."
             )
-        self._spec.check_alike(other._spec)
+        check_alike(self._spec, other._spec)
         states = self._checked_state(), other._checked_state()
         return Accumulator(self._spec, run(devices.merge_on_devices, self._spec, *states))
 
@@ -126,6 +145,25 @@ class Accumulator:
     def compute(self) -> dict[str, Any]:
         """The value of each metric on all the rows so far, by name. With no rows it is NaN."""
         return self._by_name(run(computing.values, self._spec, self._checked_state()))
+
+    def scalars(self) -> dict[str, float]:
+        """`compute` as a flat dict of Python floats, for a logger.
+
+        A metric with several values has a key for each, such as `"f1/2"`.
+        """
+        traits = self._by_name([recipe.traits for recipe in layout_of(self._spec).recipes])
+        values = jax.device_get(list(self.compute().values()))
+        pairs = zip(traits.items(), values, strict=True)
+        parts = (as_scalars(name, value, x.entry_names) for (name, x), value in pairs)
+        return {key: number for part in parts for key, number in part.items()}
+
+    def check(self) -> None:
+        """Raise a `ValueError` if bad input or a full buffer has made a metric NaN.
+
+        It names each such metric and the likely cause. It waits for the device, so call it
+        outside `jit`, as often as you log.
+        """
+        check_state(self._spec, self._checked_state())
 
     def intervals(self, confidence_level: float = 0.95) -> Intervals:
         """The percentile `Interval` of each metric, from the Poisson bootstrap.
@@ -154,6 +192,11 @@ class Accumulator:
         state = self._checked_state()
         return jnp.asarray(state.buffer.overflowed if state.buffer else False)
 
+    def __post_init__(self) -> None:
+        # Flax's checkpoints look inside no unknown pytree. Importing it here would take a second.
+        if serialization := sys.modules.get("flax.serialization"):
+            serialization.register_serialization_state(Accumulator, _leaves, _restored, True)
+
     def __repr__(self) -> str:
         spec = self._spec
         names = [name for name, _ in spec.metrics]
@@ -177,15 +220,24 @@ class Accumulator:
         return self._state
 
 
-def _data_names(requested: dict[str, Metric], count: int) -> Sequence[str]:
-    for name, function in requested.items():
-        if function.data_names and len(function.data_names) != count:
-            raise ValueError(
-                f"{name!r} takes ({', '.join(function.data_names)}), but {count} example "
-                "arguments were given. Pass one batch to create, and give metrics that take "
-                "other data an accumulator of their own."
-            )
-    return next(iter(requested.values())).data_names or [f"data[{i}]" for i in range(count)]
+def _by_cell(spec: Spec) -> Spec:
+    """The spec that can take masks of single cells, which is the same one if its state can."""
+    if spec.by_cell or not any(scope_of(x.column).has_columns for x in layout_of(spec).inputs):
+        return spec
+    wider = replace(spec, by_cell=True)
+    return spec if updating.stored_shapes(wider) == updating.stored_shapes(spec) else wider
+
+
+def _widened(spec: Spec, state: State) -> State:
+    """Sums that were taken over all columns at once cannot be taken apart, so it must be empty."""
+    used = state.has_local_rows | state.has_reduced_rows
+    if not is_traced(used) and used:
+        raise ValueError(
+            "This batch has a mask or weights for single cells, but the earlier ones had not. "
+            "Pass cell_masks=True to Accumulator.create."
+        )
+    empty = run(updating.empty, spec, state.bootstrap and state.bootstrap.key)
+    return empty._replace(invalid=empty.invalid | used)
 
 
 def _as_axes(axis_name: Hashable | None) -> tuple[Hashable, ...]:
@@ -214,6 +266,16 @@ def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], Spec]:
 
 def _unflatten(spec: Spec, children: Any) -> Accumulator:
     return Accumulator(spec, State(**dict(zip(stored_fields(spec), children, strict=True))))
+
+
+def _leaves(acc: Accumulator) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(acc)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def _restored(like: Accumulator, stored: dict[str, Any]) -> Accumulator:
+    leaves = sys.modules["flax.serialization"].from_state_dict(_leaves(like), stored)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
 
 
 jax.tree_util.register_pytree_with_keys(Accumulator, _flatten, _unflatten)

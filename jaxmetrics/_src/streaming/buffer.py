@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxmetrics._src.core.indexing import ranks_among
-from jaxmetrics._src.inputs.batch import keep_rows
+from jaxmetrics._src.inputs.sources import keep_rows
 
 
 class Buffer(NamedTuple):
@@ -32,7 +32,7 @@ class Buffer(NamedTuple):
     @property
     def contents(self) -> dict[str, Any]:
         """The rows, with zeros in the free places."""
-        return keep_rows(self._taken, self.rows)
+        return keep_rows(self.taken, self.rows)
 
     def append(self, rows: dict[str, Any], mask: Bool[Array, " rows"]) -> "Buffer":
         ranks = ranks_among(mask)
@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
         return Buffer(self._add(self.filled, mask.sum(dtype=jnp.int32)), stored)
 
     def merge(self, other: "Buffer") -> "Buffer":
-        rows = self.append(other.rows, other._taken).rows
+        rows = self.append(other.rows, other.taken).rows
         return Buffer(self._add(self.filled, other.filled), rows)
 
     def all_reduce(self, axes: tuple[Hashable, ...], filled: Int[Array, " devices"]) -> "Buffer":
@@ -55,7 +55,7 @@ class Buffer(NamedTuple):
         return Buffer(ends[-1], lax.psum(placed.rows, axes))
 
     @property
-    def _taken(self) -> Bool[Array, " capacity"]:
+    def taken(self) -> Bool[Array, " capacity"]:
         return jnp.arange(self.capacity, dtype=jnp.int32) < self.filled
 
     def _add(self, first: Array, second: Array) -> Array:

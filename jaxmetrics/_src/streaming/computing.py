@@ -1,5 +1,6 @@
 """From a state to the metrics' values and replicates, by the formulas of a single call."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,22 +8,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.limits import cells, check_cells
-from jaxmetrics._src.core.numerics import flat
+from jaxmetrics._src.core.numerics import flat, ratio, working_float
+from jaxmetrics._src.engine.recipe import Stage
 from jaxmetrics._src.inputs.batch import Rows
 from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.layout import StoredLayout, layout_of
+from jaxmetrics._src.streaming.layout import ROWS, StoredLayout, layout_of
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State, is_foreign
 from jaxmetrics._src.streaming.updating import poisson_replicates
 
 
-def values(spec: Spec, state: State, *, resampled: bool = False) -> list[Any]:
+def values(spec: Spec, state: State, stage: Stage = "value") -> list[Any]:
     layout = layout_of(spec)
     statistics = layout.from_states(state.sums)
     if state.buffer:
         rows, terms = _buffered(layout, state.buffer)
-        statistics |= layout.plan.finish(layout.plan.prepare(rows, terms), rows.weights)
-    return layout.plan.values(statistics, _sound(spec, state), resampled=resampled)
+        statistics |= layout.plan.statistics(rows, terms)
+    return layout.plan.values(statistics, jnp.unstack(_sound(spec, state)), stage)
 
 
 def estimates_and_replicates(
@@ -30,15 +32,18 @@ def estimates_and_replicates(
 ) -> tuple[list[Any], Float[Array, "n_resamples 1 outputs"]]:
     """As for a `bootstrap` of one model."""
     assert state.bootstrap and spec.n_resamples
-    layout, estimates = layout_of(spec), values(spec, state, resampled=True)
+    layout, estimates = layout_of(spec), values(spec, state, "estimate")
     check_cells("The replicates", spec.n_resamples * cells(estimates), "Lower n_resamples.")
     statistics = jax.vmap(layout.from_states)(state.bootstrap.sums)
     if state.buffer:
         rows, terms = _buffered(layout, state.buffer)
         tickets = state.buffer.contents["ticket"]
         statistics |= poisson_replicates(layout.plan, terms, rows, tickets, spec.n_resamples)
-    sound = _sound(spec, state) & ~state.bootstrap.streams.repeated
-    drawn = jax.vmap(lambda x: flat(layout.plan.values(x, sound, resampled=True)))(statistics)
+    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
+    scalars = {x.name for x in spec.arguments if x.scalar}
+    by_row = [not any(x.column.name in scalars for x in recipe.inputs) for recipe in layout.recipes]
+    sound = jnp.unstack(_sound(spec, state) & ~state.bootstrap.streams.repeated & jnp.array(by_row))
+    drawn = jax.vmap(lambda x: flat(layout.plan.values(x, sound, "replicate")))(statistics)
     return jax.tree.map(lambda x: x[None], estimates), drawn[:, None]
 
 
@@ -47,7 +52,30 @@ def _buffered(layout: StoredLayout, buffer: Buffer) -> tuple[Rows, list[int]]:
     kept = buffer.contents
     inputs = tuple(kept.get(layout.buffered.get(i, "")) for i in range(len(layout.inputs)))
     terms = [i for i in range(len(layout.plan.terms)) if i not in layout.summed]
-    return Rows(inputs, kept["weight"], kept["weight"] > 0), terms
+    unused = jnp.zeros((buffer.capacity, *(1,) * max(layout.plan.scope_axes)), working_float())
+    scopes = range(len(layout.plan.scope_axes))
+    weights = tuple(kept.get(layout.buffered_weights.get(i, ""), unused) for i in scopes)
+    return Rows(inputs, weights, buffer.taken, operands=layout.operands), terms
+
+
+def unit_count(spec: Spec, state: State) -> Float[Array, ""]:
+    """The number of rows so far. The first format has only their weight, if it has no buffer.
+
+    That is their number if they all weigh 1, in which case it is also the variance of its Poisson
+    replicates. Otherwise Kish's effective number stands in.
+    """
+    assert state.bootstrap and spec.n_resamples
+    if ROWS in state.sums:
+        return state.sums[ROWS].rounded
+    weight = state.sums["weight"].rounded
+    shares = ratio(state.bootstrap.sums["weight"].rounded, weight, 1) - 1
+    effective = ratio(1.0, jnp.mean(shares**2), 0)
+    noise = 5 * math.sqrt(3 / spec.n_resamples)  # Standard errors of that variance, with room.
+    unweighted = (weight % 1 == 0) & (jnp.abs(effective - weight) <= noise * weight)
+    count = jnp.where(unweighted, weight, jnp.round(effective))
+    if state.buffer:
+        return jnp.where(state.buffer.overflowed, count, state.buffer.filled.astype(count.dtype))
+    return count
 
 
 def _sound(spec: Spec, state: State) -> Bool[Array, " metrics"]:

@@ -1,121 +1,159 @@
 """What an accumulator was created for, as plain values that compare, hash and pickle."""
 
-import hashlib
-import inspect
+import functools
 import json
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmetrics._src.engine.metric import Builtin, Function, Metric
+from jaxmetrics._src.core.compiling import is_traced
+from jaxmetrics._src.engine.builtin import Builtin
+from jaxmetrics._src.engine.metric import Metric
+from jaxmetrics._src.engine.requested import name_of
+from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
+from jaxmetrics._src.metrics.named import On
+
+# What the first checkpoints could hold. An accumulator of nothing else keeps their very tree.
+_FIRST_METRICS = {
+    *("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "mcc"),
+    *("cohen_kappa", "confusion_matrix", "auroc", "average_precision", "binned_auroc"),
+    *("log_loss", "brier", "calibration_error", "mse", "rmse", "mae", "r2", "pearson"),
+    *("spearman", "mean", "interquartile_mean"),
+}
+_FIRST_OPTIONS = {
+    *("average", "zero_division", "threshold", "from_logits", "pos_label", "num_classes"),
+    *("multilabel", "n_bins", "multioutput"),
+}
 
 
-class Tracked(NamedTuple):
-    """One of our metrics, with the options that differ from its defaults."""
+@dataclass(frozen=True)
+class Tracked:
+    """A metric with its options fixed for good."""
 
-    function: Function
-    options: str  # As JSON, which copies lists and arrays, and in which NaN equals NaN.
+    text: str  # The same in every process, so a checkpoint goes by it.
+    identity: Hashable  # Its functions, which tell two of the caller's with one name apart.
+    metric: Metric = field(compare=False)
 
     @classmethod
-    def of(cls, requested: Metric) -> "Tracked":
-        parameters = inspect.signature(requested.function).parameters
-        changed = {
-            name: value
-            for name, value in requested.options.items()
-            if _as_json(value) != _as_json(parameters[name].default)
-        }
-        return cls(requested.function, _as_json(changed))
+    def of(cls, metric: Metric) -> "Tracked":
+        metric = _frozen(metric)
+        return cls(_text(metric), _identity(metric), metric)
 
     @property
-    def requested(self) -> Metric:
-        return Builtin(self.function, (), json.loads(self.options))
-
-    def __str__(self) -> str:
-        options = ", ".join(f"{name}={x!r}" for name, x in json.loads(self.options).items())
-        return f"{self.function.__name__}({options})"
+    def fits_first_format(self) -> bool:
+        known = isinstance(self.metric, Builtin) and self.metric.name in _FIRST_METRICS
+        return known and _changed_options(self.metric).keys() <= _FIRST_OPTIONS
 
 
 class Argument(NamedTuple):
-    """As much of a data argument as decides how the metrics read it."""
+    """As much of a data argument, or of a table's entry, as decides how the metrics read it."""
 
     name: str
     row_shape: tuple[int, ...]
     dtype: str
+    scalar: bool = False  # One number stands for all the rows of its batch.
 
     @classmethod
-    def of(cls, column: Column) -> "Argument":
+    def of(cls, column: Column, scalar: bool = False) -> "Argument":
         x = column.values
-        dtype = "str" if is_text(x) else "float32" if is_floating(x) else "int32"
-        return cls(column.name, x.shape[1:], dtype)
+        number = "bool" if x.dtype == bool else "float32" if is_floating(x) else "int32"
+        return cls(column.name, x.shape[1:], "str" if is_text(x) else number, scalar)
 
     @property
     def stand_in(self) -> Column:
-        return Column(self.name, np.zeros((1, *self.row_shape), self.dtype))
+        return Column(self.name, np.broadcast_to(np.zeros((), self.dtype), (1, *self.row_shape)))
 
 
 @dataclass(frozen=True)
 class Spec:
     metrics: tuple[tuple[str, Tracked], ...]  # By the caller's names, in the caller's order.
     arguments: tuple[Argument, ...]
+    entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
     capacity: int | None
     n_resamples: int | None
     axes: tuple[Hashable, ...]
     precision: str
+    first_format: bool
+    by_cell: bool = False  # Each column has a weight of its own, which takes a larger state.
 
-    @property
+    @functools.cached_property
     def distinct(self) -> list[Tracked]:
-        """The metrics in their stored order, which ignores the caller's names and order."""
-        return sorted({tracked for _, tracked in self.metrics}, key=str)
+        """The metrics in their stored order, which ignores the caller's order."""
+        by_name = sorted(self.metrics, key=lambda pair: (pair[1].text, str(pair[0])))
+        return list(dict.fromkeys(tracked for _, tracked in by_name))
 
     @property
-    def meaning(self) -> dict[str, Any]:
-        """Everything that decides what the stored numbers mean. Its hash is stored with them."""
-        return {
-            "metrics": [str(tracked) for tracked in self.distinct],
-            "row shapes": [argument.row_shape for argument in self.arguments],
-            "capacity": self.capacity,
-            "n_resamples": self.n_resamples,
-            "precision": self.precision,
-        }
-
-    @property
-    def signature(self) -> np.ndarray:
-        digest = hashlib.sha256(json.dumps(self.meaning, sort_keys=True).encode()).digest()
-        return np.frombuffer(digest[:8], ">u4").astype(np.uint32)
-
-    def check_alike(self, other: "Spec") -> None:
-        ours, theirs = (
-            spec.meaning | {"names": {name: str(tracked) for name, tracked in spec.metrics}}
-            for spec in (self, other)
+    def scalars(self) -> tuple[Hashable, ...]:
+        """The entries that may be one number for the whole batch."""
+        return tuple(
+            name for name, x in zip(self.entries, self.arguments, strict=False) if x.scalar
         )
-        for what in ours:
-            if ours[what] != theirs[what]:
-                raise ValueError(
-                    f"Cannot merge accumulators that differ in {what}: {ours[what]} against "
-                    f"{theirs[what]}. Create both with the same arguments, apart from key."
-                )
+
+    @property
+    def stand_ins(self) -> Arguments:
+        data: tuple[Any, ...] = tuple(argument.stand_in for argument in self.arguments)
+        names = ("table",) if self.entries else tuple(x.name for x in data)
+        data = (dict(zip(self.entries, data, strict=True)),) if self.entries else data
+        return Arguments(data, names, seen=None, first_format=self.first_format)
 
 
-def concrete(requested: Metric, columns: Sequence[Column]) -> Tracked:
-    """Check a metric and its options against the data, and fix them for good."""
-    for name, value in requested.options.items():
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+def _frozen(metric: Metric) -> Metric:
+    """With copies of its options and of its parts', which the caller can no longer change."""
+    for name, value in metric.options.items():
+        if is_traced(value):
             raise ValueError(
-                f"{name} of {requested.name} is traced, but an accumulator keeps its options for "
+                f"{name} of {metric.name} is traced, but an accumulator keeps its options for "
                 "life. Pass a Python number, and track one partial for each value."
             )
-    requested.recipe(columns).check_usable(repr(requested.name), ["an Accumulator"])
-    return Tracked.of(requested)
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, Metric):
+            return _frozen(x)
+        return np.array(x) if hasattr(x, "__array__") and not np.isscalar(x) else x
+
+    return replace(
+        metric, **{x.name: jax.tree.map(copied, getattr(metric, x.name)) for x in fields(metric)}
+    )
 
 
-def _as_json(value: Any) -> str:
-    def parse_float(text: str) -> float | int:
-        return int(float(text)) if float(text).is_integer() else float(text)
+def _text(metric: Metric) -> str:
+    if isinstance(metric, On):
+        return f"{_text(metric.parts[0])} on {(metric.names, metric.sample_weight, metric.mask)}"
+    if metric.parts:
+        return f"{metric.name} of ({', '.join(map(_text, metric.parts))})"
+    options = ", ".join(f"{name}={x!r}" for name, x in _changed_options(metric).items())
+    return f"{'' if isinstance(metric, Builtin) else 'defined '}{metric.name}({options})"
 
-    # Read back once, so that 1 and 1.0 are one option.
-    text = json.dumps(value, default=lambda array: np.asarray(array).tolist())
-    return json.dumps(json.loads(text, parse_float=parse_float), sort_keys=True)
+
+def _identity(metric: Metric) -> Hashable:
+    leaves = jax.tree.leaves([getattr(metric, x.name) for x in fields(metric)])
+    own = (
+        x for x in leaves if not isinstance(x, Metric) and (callable(x) or isinstance(x, Traits))
+    )
+    return *own, *map(_identity, metric.parts)
+
+
+def _changed_options(metric: Metric) -> dict[str, Any]:
+    """Those that differ from its defaults, read back from JSON, so that 1 and 1.0 are one."""
+
+    def plain(value: Any) -> Any:
+        text = json.dumps(value, default=lambda x: name_of(x) if callable(x) else _listed(x))
+        return json.loads(
+            text, parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x)
+        )
+
+    defaults = metric.defaults if isinstance(metric, Builtin) else {}
+    given = {name: plain(value) for name, value in sorted(metric.options.items())}
+    return {
+        k: x for k, x in given.items() if k not in defaults or repr(x) != repr(plain(defaults[k]))
+    }
+
+
+def _listed(x: Any) -> Any:
+    array = np.asarray(x)
+    return array.tolist() if array.ndim or array.dtype != object else repr(x)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.inputs.readers import NO_LABEL
 from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.layout import layout_of
+from jaxmetrics._src.streaming.layout import layout_of, signature
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.streams import Streams
 
@@ -47,7 +47,7 @@ def stored_fields(spec: Spec) -> list[str]:
 
 def is_foreign(spec: Spec, state: State) -> Bool[Array, ""]:
     """Whether the state was restored from a checkpoint in which its numbers meant other things."""
-    return (state.format_version != FORMAT_VERSION) | jnp.any(state.signature != spec.signature)
+    return (state.format_version != FORMAT_VERSION) | jnp.any(state.signature != signature(spec))
 
 
 def with_findings(

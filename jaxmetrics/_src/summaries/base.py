@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.numerics import DoubleFloat
 from jaxmetrics._src.core.units import Resamples, Units
@@ -15,7 +15,9 @@ from jaxmetrics._src.inputs.readers import InputSpec
 class Summary(abc.ABC):
     """Statistics of weighted rows, which formulas turn into metrics.
 
-    Subclasses are frozen dataclasses, so that equal summaries are computed once.
+    Its rows are a metric's observations, which may be the positions of the caller's rows. One of
+    several columns must also take weights of shape `(rows, columns)`. Subclasses are frozen
+    dataclasses, so that equal summaries are computed once.
     """
 
     # The caller's function, which may hold arrays that run parallel to the rows. So these are
@@ -26,14 +28,14 @@ class Summary(abc.ABC):
         return Use(self, inputs, operands)
 
     @abc.abstractmethod
-    def prepare(self, weights: Float[Array, " rows"], /, *inputs: Any) -> Any:
+    def prepare(self, weights: Float[Array, "rows *columns"], /, *inputs: Any) -> Any:
         """Do what need not be repeated for other weights, such as sorting."""
 
     @abc.abstractmethod
-    def finish(self, prepared: Any, weights: Float[Array, " rows"]) -> Any:
+    def finish(self, prepared: Any, weights: Float[Array, "rows *columns"]) -> Any:
         """The statistics, in time linear in the rows, and differentiable by the weights."""
 
-    def unweighted(self, weights: Float[Array, " rows"], /, *inputs: Any) -> Any:
+    def unweighted(self, weights: Float[Array, "rows *columns"], /, *inputs: Any) -> Any:
         """Both steps, for a subclass to make faster when every weight is a constant 0 or 1."""
         return self.finish(self.prepare(weights, *inputs), weights)
 
@@ -75,11 +77,17 @@ class Mergeable(Summary):
     A state is the statistics in a form that does not drift. A state of zeros stands for no rows.
     """
 
+    keeps_void_columns: ClassVar[bool] = False
+
     def to_state(self, statistics: Any) -> Any:
         return jax.tree.map(DoubleFloat.of, statistics)
 
     def merge(self, first: Any, second: Any) -> Any:
         return jax.tree.map(DoubleFloat.plus, first, second, is_leaf=_is_double)
+
+    def voided(self, statistics: Any, intact: Bool[Array, " columns"]) -> Any:
+        """If it `keeps_void_columns`, the statistics with a lasting NaN in the other columns."""
+        return statistics
 
     def from_state(self, state: Any) -> Any:
         return jax.tree.map(lambda pair: pair.rounded, state, is_leaf=_is_double)

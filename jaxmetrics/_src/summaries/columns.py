@@ -1,6 +1,6 @@
 """Ways to apply a summary of one column to several."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -21,13 +21,20 @@ class EachColumn(Summary):
     column: Summary
 
     def prepare(self, weights: Array, /, *inputs: Any) -> Any:
-        return jax.vmap(lambda *column: self.column.prepare(weights, *column), in_axes=1)(*inputs)
+        axes = 1 if weights.ndim > 1 else None, *(1 for _ in inputs)
+        return jax.vmap(self.column.prepare, axes)(weights, *inputs)
 
     def finish(self, prepared: Any, weights: Array) -> Any:
+        if weights.ndim > 1:
+            return lax.map(lambda both: self.column.finish(*both), (prepared, weights.T))
         return lax.map(lambda ready: self.column.finish(ready, weights), prepared)
 
     def for_replicates(self, prepared: Any, units: Units) -> Any:
-        return jax.vmap(lambda column: self.column.for_replicates(column, units))(prepared)
+        def of_column(prepared: Any, weights: Array) -> Any:
+            return self.column.for_replicates(prepared, replace(units, weights=weights))
+
+        axes = 0, 1 if units.weights.ndim > 1 else None
+        return jax.vmap(of_column, axes)(prepared, units.weights)
 
     def replicates(self, ready: Any, drawn: Resamples) -> Any:
         by_column = in_turn(lambda x: self.column.replicates(x, drawn), ready)
@@ -53,18 +60,23 @@ class Pooled(Summary):
     def prepare(self, weights: Array, /, *inputs: Any) -> Any:
         labels, keys = inputs
         pooled = SortKeys(keys.words.reshape(-1, keys.words.shape[-1]))
-        spread = jnp.repeat(weights, self.size)
-        return self.column.prepare(spread, indicators(labels, self.size).ravel(), pooled)
+        labels = indicators(labels, self.size).ravel()
+        return self.column.prepare(self._by_entry(weights), labels, pooled)
 
     def finish(self, prepared: Any, weights: Array) -> Any:
-        return self.column.finish(prepared, jnp.repeat(weights, self.size))
+        return self.column.finish(prepared, self._by_entry(weights))
 
     def for_replicates(self, prepared: Any, units: Units) -> Any:
-        rows = jnp.arange(len(units.weights), dtype=jnp.int32)
-        return self.column.for_replicates(prepared, units.arranged(jnp.repeat(rows, self.size)))
+        weights, positions = self._by_entry(units.weights), units.positions * self.size
+        return self.column.for_replicates(
+            prepared, replace(units, weights=weights, positions=positions)
+        )
 
     def replicates(self, ready: Any, drawn: Resamples) -> Any:
         return self.column.replicates(ready, drawn)
+
+    def _by_entry(self, weights: Array) -> Array:
+        return weights.ravel() if weights.ndim > 1 else jnp.repeat(weights, self.size)
 
 
 def indicators(labels: Int[Array, "rows *classes"], size: int) -> Int[Array, "rows classes"]:

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import inspect
+import numbers
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -13,10 +15,15 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import along_rows
-from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.summaries.base import Summary
+
+NOT_ACCUMULATED = (
+    "is not one of jaxmetrics' metrics, so there is no telling how its batches combine. Bind "
+    "options with functools.partial rather than a lambda. If it is a mean over rows, track its "
+    "value for each row with jaxmetrics.mean, or make it with define_metric or derive."
+)
+_KEEP_THE_SIZE = ("strata=", "block_size=")  # Every replicate then has as many rows as the data.
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class CallersFunction:
     @classmethod
     def of(cls, function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Self, list[Any]]:
         leaves, structure = jax.tree.flatten((function, args, options))
-        static = tuple(None if _is_array(x) else _by_value(x) for x in leaves)
+        static = tuple(None if _is_array(x) else by_value(x) for x in leaves)
         return cls(structure, static), list(filter(_is_array, leaves))
 
     def __call__(self, arrays: Sequence[Array], *data: Any, **more: Any) -> Any:
@@ -50,6 +57,23 @@ class CallersFunction:
         leaves = [next(remaining) if x is None else x.value for x in self.leaves]
         function, args, options = jax.tree.unflatten(self.structure, leaves)
         return function(*args, *data, **options, **more)
+
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """A summary's inputs as the data, and the function's own arrays, which follow it."""
+        count = len(inputs) - self.leaves.count(None)
+        return inputs[:count], inputs[count:]
+
+    def with_closure(self) -> Self:
+        """Itself with a fingerprint of the plain values that it reads from outside.
+
+        It serves for a function whose arguments' shapes are not known until the program is traced.
+        """
+        functions = [x.value for x in self.leaves if x and inspect.isfunction(x.value)]
+        read = [
+            x for f in functions for names in inspect.getclosurevars(f)[:2] for x in names.values()
+        ]
+        plain = (x for x in jax.tree.leaves(read) if isinstance(x, numbers.Number) or _is_array(x))
+        return replace(self, fingerprint=tuple(map(_constant, plain)))
 
     def traced(self, name: str, *args: Any, **more: Any) -> tuple[Self, Any]:
         """Itself with the fingerprint of a call on arrays like these, and the result's shapes."""
@@ -59,7 +83,8 @@ class CallersFunction:
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ValueError(
                 f"{name} cannot run under jax.jit. Write it with jax.numpy, not NumPy or "
-                "scikit-learn, and with jnp.where in place of `if` and boolean indexing."
+                "scikit-learn, and with jnp.where in place of `if` and boolean indexing. To "
+                "bootstrap it as it is, wrap it in jaxmetrics.python_metric."
             ) from error
         return replace(self, fingerprint=(str(jaxpr), *map(_constant, jaxpr.consts))), shapes
 
@@ -72,15 +97,15 @@ class WholeFunction(Summary):
     weighted: bool
     opaque = True
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[list[Array], list[Array]]:
+    def prepare(self, weights: Array, /, *inputs: Any) -> tuple[Sequence[Array], list[Array]]:
         # Rows that do not count copy one that does: a function may divide by a masked row's zero.
-        (*data, arrays), counts = inputs, weights > 0
+        (data, arrays), counts = self.function.split(inputs), weights > 0
         return arrays, [jnp.where(along_rows(counts, x), x, x[counts.argmax()][None]) for x in data]
 
     def finish(self, prepared: Any, weights: Array) -> Any:
         arrays, data = prepared
         value = self.function(arrays, *data, **{"sample_weight": weights} if self.weighted else {})
-        return jnp.asarray(value).astype(weights.dtype)
+        return jax.tree.map(lambda x: jnp.asarray(x).astype(weights.dtype), value)
 
     def replicates(self, ready: Any, drawn: Resamples) -> Any:
         if self.weighted:
@@ -96,27 +121,13 @@ class WholeFunction(Summary):
 
     def refusal(self, wanted: Collection[str]) -> str | None:
         if "an Accumulator" in wanted:
-            return (
-                "is not one of jaxmetrics' metrics, so there is no telling how its batches "
-                "combine. Bind options with functools.partial rather than a lambda. If it is a "
-                "mean over rows, track its value for each row with jaxmetrics.mean."
-            )
-        if self.weighted or not (refused := [x for x in wanted if x != "strata="]):
+            return NOT_ACCUMULATED
+        if self.weighted or not (refused := [x for x in wanted if x not in _KEEP_THE_SIZE]):
             return None
         return (
             "has no sample_weight parameter, so it is given the drawn rows, which does not work "
             f"with {' or '.join(refused)}. Add that parameter, and weight each row by it."
         )
-
-
-def as_given(x: AnyArray, checks: Checks) -> AnyArray:
-    """The reader of these functions' data. It refuses only what JAX could not hold."""
-    checks.refuse_text(x)
-    if isinstance(x, np.ndarray):
-        narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
-        lost = np.isinf(narrow) & ~np.isinf(x) if x.dtype.kind == "f" else narrow != x
-        checks.reject(lost, f"a value too large for {narrow.dtype}", "Enable JAX's x64 mode.")
-    return x
 
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:
@@ -133,7 +144,7 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
-def _by_value(x: Any) -> _Held:
+def by_value(x: Any) -> _Held:
     try:
         hash(x)
     except TypeError:  # It may change between calls, so it equals nothing else.

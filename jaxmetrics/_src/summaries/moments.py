@@ -12,7 +12,7 @@ from jaxmetrics._src.core.numerics import Digits, DoubleFloat, in_safe_units, ra
 from jaxmetrics._src.core.sums import sum_rows
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.sums import Features, rescalings, with_ones
+from jaxmetrics._src.summaries.sums import Features, rescalings, total_weight
 
 # One-pass sums lose this many times the rounding error before a replicate is centred afresh.
 _CANCELLATION_ALLOWED = 8
@@ -21,7 +21,7 @@ _CANCELLATION_ALLOWED = 8
 class Moments(NamedTuple):
     """Of one or two variables, column by column, each in units of its `scale`."""
 
-    weight: Any
+    weight: Any  # Of each column, where their cells have weights of their own.
     mean: DoubleFloat  # (variables, columns)
     products: Any  # (variables, variables, columns): the sums of products of deviations.
     scale: Float[Array, "variables columns"]
@@ -31,7 +31,7 @@ class Moments(NamedTuple):
         """NaN under weights so small that the products may have been flushed to zero."""
         vanishing = self.weight < jnp.finfo(self.products.dtype).tiny ** 0.5
         faint = jnp.diagonal(self.products).min(axis=-1) < smallest_safe()
-        return jnp.where(vanishing & faint, jnp.nan, self.products)
+        return jnp.where((vanishing & faint)[None, None], jnp.nan, self.products)
 
 
 def _outer(x: Float[Array, "*rows v k"]) -> Float[Array, "*rows v v k"]:
@@ -42,54 +42,70 @@ def _less(values: Digits, centre: Digits) -> Array:
     return values.minus(jax.tree.map(lambda part: part[None], centre))
 
 
+def _spread(weights: Array, like: Array) -> Array:
+    """Weights by row or by cell, shaped to meet an array whose last axis is the columns."""
+    return weights.reshape(len(weights), *(1,) * (like.ndim - 2), -1)
+
+
+def _sums(weights: Array, x: Array) -> Array:
+    return sum_rows(_spread(weights, x), x)
+
+
+def _like(by_column: Array, x: Array) -> Array:
+    return jnp.broadcast_to(by_column, x.shape)
+
+
 def _centre(values: Digits, weights: Array) -> Digits:
     """Nearly the mean. It starts from a row that counts, so a constant is matched exactly."""
     values, weights = lax.stop_gradient((values, weights))
-    heaviest = jnp.argmax(weights)
-    start = jax.tree.map(lambda part: part[heaviest], values)
-    offset = ratio(sum_rows(weights, _less(values, start)), weights.sum(), 0)
+    heaviest = jnp.argmax(_spread(weights, values.rest), axis=0, keepdims=True)
+    start = jax.tree.map(lambda part: jnp.take_along_axis(part, heaviest, axis=0)[0], values)
+    offset = ratio(
+        _sums(weights, _less(values, start)), _like(total_weight(weights), start.rest), 0
+    )
     return Digits(start.pair.plus(DoubleFloat.of(offset)), start.rest)
 
 
 def _recentred(weight: Array, first: Array, second: Array, centre: Digits, scale: Array) -> Moments:
     """Moments from the sums of deviations about `centre`, and of their products."""
-    offset = ratio(first, weight, 0)
+    offset = ratio(first, _like(weight, first), 0)
     mean = centre.pair.plus(DoubleFloat.of(offset + centre.rest))
     # A sum that overflowed must not pass for a vast spread, which makes a correlation 0.
-    products = jnp.where(jnp.isinf(second), jnp.nan, second - weight * _outer(offset))
-    return Moments(weight, mean, products, scale)
+    products = second - _like(weight, second) * _outer(offset)
+    return Moments(weight, mean, jnp.where(jnp.isinf(second), jnp.nan, products), scale)
 
 
 @dataclass(frozen=True)
 class CentredMoments(Mergeable):
+    keeps_void_columns = True
+
     def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Digits, Array]:
         """The values as `(rows, variables, columns)`, and their scale."""
         values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
-        return in_safe_units(values, values.pair.high, weights)
+        return in_safe_units(values, values.pair.high, _spread(weights, values.rest))
 
     def finish(self, prepared: tuple[Digits, Array], weights: Array) -> Moments:
         values, scale = prepared
         centre = _centre(values, weights)
         deviations = _less(values, centre)
-        first, second = sum_rows(weights, deviations), sum_rows(weights, _outer(deviations))
-        return _recentred(weights.sum(), first, second, centre, scale)
+        first, second = _sums(weights, deviations), _sums(weights, _outer(deviations))
+        return _recentred(total_weight(weights), first, second, centre, scale)
 
     def for_replicates(self, prepared: tuple[Digits, Array], units: Units) -> Any:
         centre = _centre(prepared[0], units.weights)
         deviations = _less(prepared[0], centre)
-        flat = [x.reshape(len(x), -1) for x in (deviations, _outer(deviations))]
-        return prepared, units, centre, Features.of(with_ones(jnp.concatenate(flat, axis=1)), units)
+        # The columns go first, where weights by cell have theirs.
+        parts = (jnp.moveaxis(x, -1, 1) for x in (deviations, _outer(deviations)))
+        return prepared, units, centre, Features.of(units, jnp.ones_like(units.weights), *parts)
 
     def replicates(self, ready: Any, drawn: Resamples) -> Moments:
         prepared, units, centre, features = ready
-        scale = prepared[1]
 
         # One pass about the full data's centre serves, unless the replicate lies far from it:
         # one that missed an outlier, say, or drew a single value.
-        def replicate(sums: Array, counts: Array) -> Moments:
-            weight, first, second = jnp.split(sums, [1, 1 + scale.size])
-            second = second.reshape(len(scale), *scale.shape)
-            quick = _recentred(weight[0], first.reshape(scale.shape), second, centre, scale)
+        def replicate(sums: list[Array], counts: Array) -> Moments:
+            first, second = (jnp.moveaxis(x, 0, -1) for x in sums[1:])
+            quick = _recentred(sums[0], first, second, centre, prepared[1])
             lost = jnp.diagonal(second) > _CANCELLATION_ALLOWED * jnp.diagonal(quick.products)
 
             def centre_afresh(carry: tuple[Array, Moments]) -> tuple[Array, Moments]:
@@ -102,6 +118,10 @@ class CentredMoments(Mergeable):
 
         return jax.vmap(replicate)(features.sums(drawn.counts), drawn.counts)
 
+    def voided(self, statistics: Moments, intact: Array) -> Moments:
+        mean = jax.tree.map(lambda x: jnp.where(_like(intact, x), x, jnp.nan), statistics.mean)
+        return statistics._replace(mean=mean)
+
     def to_state(self, statistics: Moments) -> Moments:
         weight, mean, products, scale = statistics
         return Moments(DoubleFloat.of(weight), mean, DoubleFloat.of(products), scale)
@@ -110,15 +130,15 @@ class CentredMoments(Mergeable):
         """The pairwise update of Chan, Golub and LeVeque (1979)."""
         # The lighter side moves the heavier one's mean, so an empty side changes nothing.
         swap = first.weight.high < second.weight.high
-        heavy = jax.tree.map(lambda a, b: jnp.where(swap, b, a), first, second)
-        light = jax.tree.map(lambda a, b: jnp.where(swap, a, b), first, second)
+        heavy = jax.tree.map(lambda a, b: jnp.where(_like(swap, a), b, a), first, second)
+        light = jax.tree.map(lambda a, b: jnp.where(_like(swap, a), a, b), first, second)
         scale, a, b = rescalings(heavy.scale, light.scale, _nonzero(heavy), _nonzero(light))
         weight = heavy.weight.plus(light.weight)
         share = ratio(light.weight.rounded, weight.rounded, 0)
         gap = light.mean.scaled(b).minus(heavy.mean.scaled(a))
-        between = _outer(gap) * (heavy.weight.rounded * share)
+        between = _outer(gap) * _like(heavy.weight.rounded * share, _outer(gap))
         within = heavy.products.scaled(_outer(a)).plus(light.products.scaled(_outer(b)))
-        mean = heavy.mean.scaled(a).plus(DoubleFloat.of(gap * share))
+        mean = heavy.mean.scaled(a).plus(DoubleFloat.of(gap * _like(share, gap)))
         return Moments(weight, mean, within.plus(DoubleFloat.of(between)), scale)
 
     def from_state(self, state: Moments) -> Moments:
@@ -127,4 +147,4 @@ class CentredMoments(Mergeable):
 
 def _nonzero(state: Moments) -> Array:
     varies = jnp.diagonal(state.products.high).T != 0
-    return (state.weight.high > 0) & ((state.mean.high != 0) | varies)
+    return _like(state.weight.high > 0, varies) & ((state.mean.high != 0) | varies)

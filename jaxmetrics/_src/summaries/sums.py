@@ -1,13 +1,14 @@
 """Summaries that are weighted sums over the rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Integer, Shaped
+from jaxtyping import Array, Float, Int, Integer
 
 from jaxmetrics._src.core.backends import written_out
 from jaxmetrics._src.core.compiling import HashablePartial
@@ -15,12 +16,14 @@ from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
     along_rows,
+    flat,
     in_safe_units,
+    nan_unless,
     pad_rows,
     ratio,
     working_float,
 )
-from jaxmetrics._src.core.sums import BLOCK, segment_sums, sum_rows
+from jaxmetrics._src.core.sums import BLOCK, segment_sums, sum_rows, total
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
@@ -29,43 +32,41 @@ from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
 _FEW_FEATURES = 16
 
 
-class Features(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Features:
     """The totals of each unit, laid out to be summed under many resamples' counts."""
 
-    by_lane: Any
-    by_unit: Float[Array, "units *k"] | None
+    table: Array  # (lanes, features, more blocks) if they are few, and else (units, features).
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, x: Float[Array, "rows *k"], units: Units) -> "Features":
-        x = units.totals(x)
-        return cls(staggered(lanes(x)), None) if x.size <= _FEW_FEATURES * len(x) else cls(None, x)
+    def of(cls, units: Units, *parts: Array) -> "Features":
+        x = flat([units.totals(part) for part in parts], leading=1)
+        table = staggered(lanes(x)) if x.shape[1] <= _FEW_FEATURES else x
+        return cls(table, tuple(part.shape[1:] for part in parts))
 
-    def sums(self, counts: Integer[Array, "replicates units"]) -> Float[Array, "replicates *k"]:
-        """`sum_rows` for each resample."""
-        return jax.vmap(self._sums)(counts.astype(working_float()))
+    def sums(self, counts: Integer[Array, "replicates units"]) -> list[Array]:
+        """`sum_rows` of each part, for each resample."""
+        sums = jax.vmap(self._sums)(counts.astype(working_float()))
+        parts = jnp.split(sums, np.cumsum([math.prod(x) for x in self.shapes[:-1]], dtype=int), 1)
+        return [x.reshape(len(x), *shape) for x, shape in zip(parts, self.shapes, strict=True)]
 
-    def _sums(self, weights: Float[Array, " units"]) -> Float[Array, "*k"]:
-        if self.by_unit is None:
-            return written_out(dot(lanes(weights), self.by_lane)).sum(axis=-1)
+    def _sums(self, weights: Float[Array, " units"]) -> Float[Array, " features"]:
+        if self.table.ndim == 3:
+            return total(written_out(dot(lanes(weights), self.table)))
         block = min(BLOCK, len(weights))
-        flat = pad_rows(self.by_unit.reshape(len(weights), -1), block)
         totals = jnp.einsum(
             "br,brk->bk",
             pad_rows(weights, block).reshape(-1, block),
-            flat.reshape(-1, block, flat.shape[1]),
+            pad_rows(self.table, block).reshape(-1, block, self.table.shape[1]),
             precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
         )
-        return totals.sum(axis=0).reshape(self.by_unit.shape[1:])
+        return total(totals.T)
 
 
-def with_ones(features: Shaped[Array, "rows k"]) -> Shaped[Array, "rows k+1"]:
-    """Prepend the column whose weighted sum is the total weight."""
-    return jnp.concatenate([jnp.ones_like(features[:, :1]), features], axis=1)
-
-
-def mean_of_rows(totals: Float[Array, " k"]) -> Float[Array, ""]:
-    """The mean of the first feature, from sums that start with the total weight."""
-    return ratio(totals[1], totals[0])
+def total_weight(weights: Float[Array, "rows *columns"]) -> Float[Array, "*columns"]:
+    return total(jnp.moveaxis(weights, 0, -1))
 
 
 def rescalings(
@@ -90,10 +91,20 @@ class Sums(Mergeable):
         return sum_rows(weights, prepared)
 
     def for_replicates(self, prepared: Array, units: Units) -> Features:
-        return Features.of(prepared, units)
+        return Features.of(units, prepared)
 
     def replicates(self, ready: Features, drawn: Resamples) -> Float[Array, "replicates *k"]:
-        return ready.sums(drawn.counts)
+        return ready.sums(drawn.counts)[0]
+
+
+@dataclass(frozen=True)
+class ColumnWeights(Sums):
+    """The total weight, or that of each column if their cells have weights of their own."""
+
+    features: Any = None
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+        return jnp.ones_like(weights)
 
 
 @dataclass(frozen=True)
@@ -104,14 +115,16 @@ class TotalWeight(Mergeable):
         return None
 
     def finish(self, prepared: None, weights: Array) -> Float[Array, ""]:
-        return weights.sum()
+        return total(weights.ravel())
 
     def for_replicates(self, prepared: None, units: Units) -> Features | None:
-        return Features.of(jnp.ones_like(units.weights), units) if units.weighted else None
+        return Features.of(units, jnp.ones_like(units.weights)) if units.weighted else None
 
     def replicates(self, ready: Features | None, drawn: Resamples) -> Float[Array, " replicates"]:
         """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
-        return jnp.ones(len(drawn.counts)) if ready is None else ready.sums(drawn.counts)
+        if ready is None:
+            return jnp.ones(len(drawn.counts), working_float())
+        return flat(ready.sums(drawn.counts), leading=1).sum(axis=1)
 
 
 class Entries(NamedTuple):
@@ -153,23 +166,25 @@ class ErrorPowers(Mergeable):
     """The sum of absolute or squared errors, in units that keep it within the float's range."""
 
     power: int
+    keeps_void_columns = True
 
     def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Array, Array]:
         truth, prediction = inputs
         errors = prediction.minus(truth)
         errors, scale = in_safe_units(errors, errors, weights)
-        return with_ones(jnp.abs(errors) ** self.power), scale
+        return jnp.abs(errors) ** self.power, scale
 
     def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
-        sums = sum_rows(weights, prepared[0])
-        return ErrorTotals(sums[0], sums[1:], prepared[1])
+        return ErrorTotals(total_weight(weights), sum_rows(weights, prepared[0]), prepared[1])
 
     def for_replicates(self, prepared: tuple[Array, Array], units: Units) -> tuple[Features, Array]:
-        return Features.of(prepared[0], units), prepared[1]
+        return Features.of(units, jnp.ones_like(units.weights), prepared[0]), prepared[1]
 
     def replicates(self, ready: tuple[Features, Array], drawn: Resamples) -> ErrorTotals:
-        sums = ready[0].sums(drawn.counts)
-        return jax.vmap(lambda x: ErrorTotals(x[0], x[1:], ready[1]))(sums)
+        return jax.vmap(lambda x: ErrorTotals(x[0], x[1], ready[1]))(ready[0].sums(drawn.counts))
+
+    def voided(self, statistics: ErrorTotals, intact: Array) -> ErrorTotals:
+        return statistics._replace(total=nan_unless(intact, statistics.total))
 
     def to_state(self, statistics: ErrorTotals) -> ErrorTotals:
         return ErrorTotals(

@@ -1,0 +1,116 @@
+"""The package's own metrics: plain functions to their callers, and `Metric`s to the engine."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
+
+import jax
+
+from jaxmetrics._src.engine.metric import Function, Metric
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.inputs.arguments import Arguments, observed
+from jaxmetrics._src.inputs.options import FLAGS, flag
+from jaxmetrics._src.inputs.scopes import class_axes, value_axes
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class _Description(NamedTuple):
+    describe: Callable[..., Recipe]
+    data_names: tuple[str, ...]
+    defaults: dict[str, Any]  # Of every option. One that must be given has `Parameter.empty`.
+
+
+_DESCRIPTIONS: dict[Function, _Description] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Builtin(Metric):
+    function: Function
+
+    @property
+    def data_names(self) -> Sequence[str]:
+        return _DESCRIPTIONS[self.function].data_names
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return _DESCRIPTIONS[self.function].defaults
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        describe, names, defaults = _DESCRIPTIONS[self.function]
+        options = self.options
+        if options.keys() & set(names):
+            raise ValueError(f"Bind only options of {self.name} in a partial, and pass it no data.")
+        if len(arguments.data) != len(names):
+            raise ValueError(
+                f"{self.name} takes ({', '.join(names)}), but {len(arguments.data)} data arguments "
+                "were given. All the metrics of one call take the same data, unless each names "
+                "its entries of a table with jaxmetrics.on."
+            )
+        if unknown := options.keys() - defaults.keys():
+            raise TypeError(f"{self.name}() got an unexpected keyword argument {min(unknown)!r}")
+        columns, pooled = arguments.columns, flag(options, "pooled")
+        if pooled and flag(options, "multilabel"):
+            raise ValueError("pooled and multilabel exclude each other. Try average='micro'.")
+        if "multilabel" in defaults and not flag(options, "multilabel"):
+            axes, has_columns = class_axes(columns[0], columns[1], pooled), False
+        else:
+            axes = value_axes(columns, pooled)
+            # One output is as good as none, but a list of one candidate is still a list.
+            single = [(1,)] if "pooled" in defaults else []
+            has_columns = columns[0].shape[axes:] not in [(), *single]
+        data = observed(arguments, axes, has_columns, options.get("ignore_index"))
+        return describe(*data, **options)
+
+
+def builtin(function: Any) -> Builtin | None:
+    # By identity: a caller's wrapper copies a metric's attributes but may compute otherwise.
+    ours = inspect.isfunction(function) and function in _DESCRIPTIONS
+    return Builtin(function.__name__, function) if ours else None
+
+
+def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.Array]:
+    """Make a public metric of a function that returns its `Recipe`.
+
+    `describe` has the metric's signature and docstring. It is given its data as `Observed`, of
+    shape `(observations,)` or `(observations, columns)`. Masks and weights are applied for it.
+    """
+    return metric_returning(jax.Array)(describe)
+
+
+def metric_returning(
+    result: type[Result],
+) -> Callable[[Callable[Parameters, Recipe]], Callable[Parameters, Result]]:
+    """`metric`, for one whose formula gives something other than an array."""
+
+    def decorate(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, Result]:
+        signature = _spelled_out(inspect.signature(describe)).replace(return_annotation=result)
+
+        @functools.wraps(describe)
+        def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            given = signature.bind(*args, **kwargs)
+            return Builtin(call.__name__, call)(*given.args, **given.kwargs)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        call.__annotations__ = {**describe.__annotations__, "return": result}
+        parameters = signature.parameters.values()
+        _DESCRIPTIONS[call] = _Description(
+            describe,
+            tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD),
+            {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY},
+        )
+        return call
+
+    return decorate
+
+
+def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
+    """With a parameter for each of the shared options, in place of `**options`."""
+    *own, shared = signature.parameters.values()
+    for name, kind in get_args(shared.annotation)[0].__annotations__.items():
+        default = False if name in FLAGS else None
+        own.append(inspect.Parameter(name, shared.KEYWORD_ONLY, default=default, annotation=kind))
+    return signature.replace(parameters=own)

@@ -1,0 +1,153 @@
+"""How a formula of confusion counts becomes a metric: averaged, and with zero denominators."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.core.compiling import HashablePartial, bind
+from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.inputs.options import DecisionOptions
+from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.inputs.sources import keep_rows
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.summaries import confusion
+from jaxmetrics._src.summaries.base import Use
+from jaxmetrics._src.summaries.confusion import Counts
+from jaxmetrics._src.summaries.means import ListMeans, first_mean
+
+# A formula gives a numerator and a denominator, so that `zero_division` is applied in one place.
+CountFormula: TypeAlias = Callable[[Counts], tuple[Array, Array]]
+Picked: TypeAlias = tuple[int, ...] | None
+
+
+class _Default(float):
+    """A default of `zero_division` that can be told from a 0 that the caller chose."""
+
+
+UNSET = _Default(0.0)
+
+
+def with_stand_in(
+    value: Callable[..., HashablePartial], zero_division: float, use: Use, traits: Traits
+) -> Recipe:
+    """A resample with a zero denominator is undefined, unless the caller chose a value for that."""
+    replicate = value(empty=math.nan) if zero_division is UNSET else None
+    return Recipe(value(empty=_checked(zero_division)), use, traits=traits, replicate=replicate)
+
+
+def overall(formula: CountFormula, task: Task, zero_division: float, traits: Traits) -> Recipe:
+    """The recipe of a formula that takes the counts of all classes together."""
+    if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
+        zero_division = _checked(zero_division)
+    value = functools.partial(bind, _overall_value, formula=formula, kind=task.kind)
+    use = confusion.outcomes(task).of(task.truth(), task.decisions())
+    return with_stand_in(value, zero_division, use, traits)
+
+
+def _overall_value(totals: Array, *, formula: CountFormula, kind: str, empty: float) -> Array:
+    if kind == "multilabel":
+        of_label = bind(_overall_value, formula=formula, kind="binary", empty=empty)
+        mean = _mean_of_defined(jax.vmap(of_label)(totals), jnp.ones(len(totals)))
+        return jnp.where(jnp.all(totals.sum(axis=(1, 2)) > 0), mean, jnp.nan)
+    # In range for products of four counts, whatever the unit of the weights.
+    totals = totals / safe_scale(totals.ravel(), headroom=16)
+    return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
+
+
+def averaged(
+    formula: CountFormula,
+    y_true: Observed,
+    y_pred: Observed,
+    options: DecisionOptions,
+    average: Average,
+    zero_division: float,
+) -> Recipe:
+    """The recipe of a formula that gives a value for each class."""
+    task = classification_task(y_true, y_pred, options, decides=True, picks=True, average=average)
+    average, reads = task.average(average), (task.truth(), task.decisions())
+    if average == "samples":
+        features = bind(
+            _row_values, formula=formula, picked=task.picked, empty=_checked(zero_division)
+        )
+        return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
+    if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
+        zero_division = _checked(zero_division)
+    traits = SHARE
+    if average is None:
+        by_column = task.kind == "multilabel" and task.picked is None
+        traits = replace(traits, entry_names=task.names, by_column=by_column)
+    value = functools.partial(
+        bind, _averaged_value, formula=formula, kind=task.kind, picked=task.picked, average=average
+    )
+    return with_stand_in(value, zero_division, confusion.outcomes(task).of(*reads), traits)
+
+
+def _averaged_value(
+    totals: Array,
+    *,
+    formula: CountFormula,
+    kind: str,
+    picked: Picked,
+    average: Average,
+    empty: float,
+) -> Float[Array, "*classes"]:
+    counts = Counts.of(totals, kind)
+    if picked is not None:
+        counts = jax.tree.map(lambda x: x[np.array(picked)], counts)
+    if average == "micro":
+        return ratio(*formula(jax.tree.map(jnp.sum, counts)), empty)
+    values = ratio(*formula(counts), empty)
+    if average == "binary":
+        return values[1]
+    has_rows = counts.support + counts.fp + counts.tn > 0  # A label's cells may all be masked.
+    if average is None:
+        return jnp.where(has_rows, values, jnp.nan)
+    present = (counts.support + counts.fp > 0) | (kind == "multilabel" or picked is not None)
+    macro = jnp.where(has_rows.all(), _mean_of_defined(values, present), jnp.nan)
+    if average == "macro":
+        return macro
+    # As in scikit-learn, classes count equally if none that has a value has any support.
+    weighted = _mean_of_defined(values, counts.support)
+    return jnp.where(jnp.isnan(weighted), macro, weighted)
+
+
+def _row_values(
+    present: Array,
+    truth: Array,
+    decision: Array,
+    *,
+    formula: CountFormula,
+    picked: Picked,
+    empty: float,
+) -> Array:
+    """Each multilabel row's own value, after a column that says whether it has one."""
+    outcomes = keep_rows(present, confusion.two_by_two(truth, decision))
+    outcomes = outcomes if picked is None else outcomes[:, np.array(picked)]
+    totals = outcomes.sum(axis=1).astype(working_float())
+    values = ratio(*formula(Counts.of(totals, "multilabel")), empty)
+    return jnp.stack([(~jnp.isnan(values)).astype(values.dtype), jnp.nan_to_num(values)], axis=1)
+
+
+def _mean_of_defined(values: Array, weights: Array) -> Array:
+    """With `zero_division=nan`, a class without a value is left out, as in scikit-learn."""
+    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights.astype(values.dtype)))
+
+
+def _checked(zero_division: float) -> float:
+    if isinstance(zero_division, numbers.Real):
+        if math.isnan(zero_division):
+            return math.nan  # Always the same object, which is how NaN options compare equal.
+        if 0 <= zero_division <= 1:
+            return float(zero_division)
+    raise ValueError(f"zero_division must be a number in [0, 1] or NaN, got {zero_division!r}.")

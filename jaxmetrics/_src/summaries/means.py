@@ -1,0 +1,90 @@
+"""Summaries for metrics that are formulas of weighted means, be they ours or the caller's.
+
+Their statistics lie along a last axis: the total weight, and then the sum of each feature.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+from jaxmetrics._src.core.numerics import flat, ratio, working_float
+from jaxmetrics._src.core.sums import sum_rows, total
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.inputs.sources import keep_rows
+from jaxmetrics._src.summaries.sums import Features, Sums
+
+
+def with_ones(*features: Shaped[Array, "*rows"]) -> Float[Array, "*rows k"]:
+    """Features along a last axis, after the one whose weighted sum is the total weight."""
+    ones = jnp.ones(features[0].shape, working_float())
+    return jnp.stack([ones, *(x.astype(ones.dtype) for x in features)], axis=-1)
+
+
+def means_of(sums: Float[Array, "*columns k"]) -> Float[Array, "*columns features"]:
+    return ratio(sums[..., 1:], sums[..., :1])
+
+
+def first_mean(sums: Float[Array, "*columns k"]) -> Float[Array, ""]:
+    """The mean of the first feature, averaged over any columns."""
+    return means_of(sums)[..., 0].mean()
+
+
+@dataclass(frozen=True)
+class RowMeans(Sums):
+    """`features` gives a tuple of arrays, each with a number for each row or each cell.
+
+    Columns are averaged at once, unless their cells have weights of their own.
+    """
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+        features = with_ones(*self.features(*inputs))
+        return features.mean(axis=1) if features.ndim > weights.ndim + 1 else features
+
+
+@dataclass(frozen=True)
+class ListMeans(Sums):
+    """For features of a row's columns taken together, such as the rank of its best candidate.
+
+    `features` is given which cells count before the inputs, and returns `with_ones` of its own.
+    A row weighs the mean weight of those cells.
+    """
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows k"]:
+        shape = jax.tree.leaves(inputs)[0].shape[:2]
+        if weights.ndim == 1:
+            return self.features(jnp.ones(shape, bool), *inputs).astype(weights.dtype)
+        present = weights > 0
+        size = present.sum(axis=1, keepdims=True, dtype=weights.dtype)
+        features = self.features(present, *inputs).astype(weights.dtype)
+        return jnp.where(size > 0, ratio(features, size, 0), 0)
+
+    def finish(self, prepared: Array, weights: Array) -> Float[Array, " k"]:
+        return sum_rows(_by_row(weights), prepared)
+
+    def for_replicates(self, prepared: Array, units: Units) -> Features:
+        return Features.of(replace(units, weights=_by_row(units.weights)), prepared)
+
+
+def _by_row(weights: Float[Array, "rows *columns"]) -> Float[Array, " rows"]:
+    return weights if weights.ndim == 1 else total(weights)
+
+
+@dataclass(frozen=True)
+class DefinedMeans(Sums):
+    """Of the caller's function, which sees the data in its own shape and may return any pytree."""
+
+    features: Any  # A `CallersFunction`.
+    axes: int  # Of observations, in what it returns.
+    has_columns: bool
+
+    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+        data, arrays = self.features.split(inputs)
+        parts = jax.tree.map(lambda x: jnp.asarray(x, weights.dtype), self.features(arrays, *data))
+        features = lax.collapse(flat(parts, self.axes + self.has_columns), 0, self.axes)
+        # A masked row was zeroed, and the function may have divided by that.
+        features = keep_rows(weights > 0, features)
+        return jnp.concatenate([jnp.ones_like(features[..., :1]), features], axis=-1)
