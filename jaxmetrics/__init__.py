@@ -37,6 +37,12 @@ from jaxmetrics._src.metrics.decisions import (
 )
 from jaxmetrics._src.metrics.location import interquartile_mean, mean
 from jaxmetrics._src.metrics.named import on
+from jaxmetrics._src.metrics.operating_points import (
+    enrichment_factor,
+    precision_at_recall,
+    recall_at_specificity,
+    specificity_at_recall,
+)
 from jaxmetrics._src.metrics.probabilities import brier, calibration_error, log_loss, perplexity
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
 from jaxmetrics._src.metrics.regression import mae, mse, pearson, r2, rmse, spearman
@@ -64,6 +70,11 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "auroc",
     "average_precision",
     "binned_auroc",
+    # Operating points
+    "recall_at_specificity",
+    "specificity_at_recall",
+    "precision_at_recall",
+    "enrichment_factor",
     # Probabilities
     "log_loss",
     "perplexity",

@@ -30,7 +30,13 @@ WAPE = jm.define_metric(
     "wape", lambda y, p: (abs(y - p), abs(y)), lambda e, size: jnp.where(size > 0, e / size, np.nan)
 )
 
-RANKED = (jm.auroc, jm.average_precision, jm.spearman, jm.interquartile_mean)
+AT_CUTS = (
+    jm.recall_at_specificity,
+    jm.specificity_at_recall,
+    jm.precision_at_recall,
+    jm.enrichment_factor,
+)
+RANKED = (jm.auroc, jm.average_precision, jm.spearman, jm.interquartile_mean, *AT_CUTS)
 SMOOTH = (jm.log_loss, jm.brier, jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.mean)
 
 
@@ -158,6 +164,23 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
     for metric in (jm.log_loss, jm.brier, jm.calibration_error):
         yield case(metric, probabilities, per_label=True)
     yield case(jm.calibration_error, probabilities, per_label=True, n_bins=4)
+
+
+def _with_oracle(metric, shared=None, **options):
+    return _case(metric, functools.partial(_oracle(metric), **options), shared, **options)
+
+
+def _curves():
+    targets = 0.0, 0.5, 0.9, 1.0
+    yield _with_oracle(jm.recall_at_specificity, specificity=targets)
+    yield _with_oracle(jm.specificity_at_recall, recall=0.75)
+    yield _with_oracle(jm.precision_at_recall, recall=targets)
+    yield _with_oracle(jm.enrichment_factor, fraction=0.3)
+
+
+def _class_curves():
+    yield _with_oracle(jm.recall_at_specificity, specificity=(0.5, 0.8), average="weighted")
+    yield _with_oracle(jm.precision_at_recall, recall=0.5, average=None)
 
 
 def _regression(*multioutputs):
@@ -327,6 +350,8 @@ _TASKS = {
         lambda rng, rows: _probabilities(rng, rows, COLUMNS),
         _classification("multilabel", {"multilabel": True}, **_OF_PROBABILITIES),
     ),
+    "curves": (_probabilities, _curves()),
+    "class_curves": (_class_probabilities, _class_curves()),
     "regression": (_real, _regression("raw_values")),
     "multioutput": (
         lambda rng, rows: _real(rng, rows, COLUMNS),

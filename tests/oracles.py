@@ -3,6 +3,8 @@
 Each takes clean arrays and positive weights `w`. Binary labels are 0/1 and scores probabilities.
 """
 
+import functools
+
 import numpy as np
 from scipy import stats
 from sklearn import metrics as sk
@@ -111,8 +113,9 @@ def confusion_matrix(y, decided, w, *, classes, normalize=None):
     return sk.confusion_matrix(y, decided, sample_weight=w, **options)
 
 
-def _ranked(binary):
-    def oracle(y, scores, w, *, average=None):
+def _ranked(of_column):
+    def oracle(y, scores, w, *, average=None, **options):
+        binary = functools.partial(of_column, **options)
         if scores.ndim == 1:
             return binary(y, scores, w)
         y = np.eye(scores.shape[1], dtype=int)[y] if y.ndim == 1 else y
@@ -123,8 +126,8 @@ def _ranked(binary):
         values, support = per_column(binary)(y, scores, w), w @ y
         if average == "weighted":
             used = support > 0
-            return np.average(values[used], weights=support[used]) if used.any() else np.nan
-        return values if average is None else values.mean()
+            return np.average(values[used], 0, support[used]) if used.any() else values[0] * np.nan
+        return values if average is None else values.mean(axis=0)
 
     return oracle
 
@@ -137,6 +140,43 @@ def auroc(y, scores, w):
 @_ranked
 def average_precision(y, scores, w):
     return sk.average_precision_score(y, scores, sample_weight=w) if y.any() else np.nan
+
+
+def _best(values, reached, targets):
+    return np.vectorize(lambda x: values[reached >= x - 1e-12].max())(targets)
+
+
+@_ranked
+def recall_at_specificity(y, scores, w, *, specificity):
+    if _constant(y):
+        return np.full(np.shape(specificity), np.nan)
+    fpr, tpr, _ = sk.roc_curve(y, scores, sample_weight=w, drop_intermediate=False)
+    return _best(tpr, 1 - fpr, specificity)
+
+
+@_ranked
+def specificity_at_recall(y, scores, w, *, recall):
+    if _constant(y):
+        return np.full(np.shape(recall), np.nan)
+    fpr, tpr, _ = sk.roc_curve(y, scores, sample_weight=w, drop_intermediate=False)
+    return _best(1 - fpr, tpr, recall)
+
+
+@_ranked
+def precision_at_recall(y, scores, w, *, recall):
+    """Without scikit-learn's last point, which stands for no threshold."""
+    if not y.any():
+        return np.full(np.shape(recall), np.nan)
+    precisions, recalls, _ = sk.precision_recall_curve(y, scores, sample_weight=w)
+    return _best(precisions[:-1], recalls[:-1], recall)
+
+
+@_ranked
+def enrichment_factor(y, scores, w, *, fraction=0.01):
+    """Read off the gains curve, whose straight segments share out a tie."""
+    run = np.unique(-scores, return_inverse=True)[1]
+    seen, found = (np.cumsum([0, *np.bincount(run, x)]) / x.sum() for x in (w, w * y))
+    return np.interp(fraction, seen, found) / fraction
 
 
 def log_loss(y, p, w):

@@ -1,0 +1,179 @@
+"""Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.core.compiling import bind, is_traced
+from jaxmetrics._src.core.limits import MAX_ROWS, check_count
+from jaxmetrics._src.core.numerics import weighted_average
+from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.scores import ranking_keys
+from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.summaries.areas import Score
+from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
+from jaxmetrics._src.summaries.cuts import BestPrecision, Enrichment, RocPoints
+
+Targets = float | Sequence[float] | np.ndarray | jax.Array
+
+
+@metric
+def recall_at_specificity(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    specificity: Targets,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The best recall (sensitivity) among the thresholds that reach this specificity.
+
+    An array of targets gives the ROC curve at those points. Targets are static under `jit`.
+    Nothing is interpolated, and a threshold never splits a tie. It is NaN if either class is
+    absent. With several classes, each is ranked against the rest.
+
+    >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
+    >>> print(jm.recall_at_specificity(y_true, y_pred, specificity=[0.5, 0.9]))
+    [1.   0.75]
+    """
+    targets = _checked_targets("specificity", specificity)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _recipe(RocPoints(_allowed(targets), falling=True), task, average, SHARE, targets)
+
+
+@metric
+def specificity_at_recall(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    recall: Targets,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The best specificity among the thresholds that reach this recall.
+
+    Targets, ties and classes are treated as by `recall_at_specificity`.
+
+    >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
+    >>> print(jm.specificity_at_recall(y_true, y_pred, recall=0.9))
+    0.5
+    """
+    targets = _checked_targets("recall", recall)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _recipe(RocPoints(_allowed(targets), falling=False), task, average, SHARE, targets)
+
+
+@metric
+def precision_at_recall(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    recall: Targets,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The best precision among the thresholds that reach this recall and admit some row.
+
+    This is the interpolated precision of information retrieval. It is NaN if no row is positive.
+    Targets, ties and classes are treated as by `recall_at_specificity`.
+
+    >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
+    >>> print(f"{jm.precision_at_recall(y_true, y_pred, recall=0.9):.3f}")
+    0.800
+    """
+    targets = _checked_targets("recall", recall)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _recipe(BestPrecision(_allowed(targets)), task, average, SHARE, targets)
+
+
+@metric
+def enrichment_factor(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    fraction: float = 0.01,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The precision in the top `fraction` of the rows, over the prevalence.
+
+    A row or a tie that straddles the cut counts pro rata. It is NaN if no row is positive. With
+    several classes, each is ranked against the rest.
+
+    >>> print(jm.enrichment_factor([1, 0, 0, 0], [0.9, 0.4, 0.6, 0.2], fraction=0.5))
+    2.0
+    """
+    fraction = check_fraction("fraction", fraction)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _recipe(Enrichment(fraction), task, average, Traits((0.0, 1 / fraction), True))
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) <= 1):
+        raise ValueError(
+            f"{name} must be a number above 0 and at most 1, and static under jit; got {value!r}. "
+            f"For 5% pass {name}=0.05."
+        )
+    return float(value)
+
+
+def _checked_targets(name: str, given: Any) -> np.ndarray:
+    if is_traced(given):
+        raise ValueError(f"{name} must be static under jit. For a curve, pass a NumPy array.")
+    targets = np.asarray(given)
+    numeric = targets.dtype.kind in "fiu" and targets.ndim <= 1 and targets.size
+    if not (numeric and np.all((targets >= 0) & (targets <= 1))):
+        raise ValueError(
+            f"{name} must be a number from 0 to 1, or a list of them; got {given!r}. "
+            f"For 90% pass {name}=0.9."
+        )
+    return targets if targets.dtype.kind == "f" else targets.astype(float)
+
+
+def _allowed(targets: np.ndarray) -> Any:
+    """What each target leaves of 1, and the target's own rounding, so that 9 of 10 reaches 0.9."""
+    rounding = float(np.finfo(targets.dtype).eps)
+    allowed = np.where(targets < 1, 1 - targets.astype(float) + rounding, 0)
+    return tuple(allowed.tolist()) if allowed.ndim else float(allowed)
+
+
+def _recipe(
+    column: Summary, task: Task, average: Average, traits: Traits, targets: Any = None
+) -> Recipe:
+    average = task.average(average)
+    if average == "samples":
+        raise ValueError("A threshold is set over rows, so average='samples' does not apply.")
+    if np.ndim(targets):
+        traits = replace(traits, entry_names=tuple(float(f"{x:.6g}") for x in targets))
+    if task.kind == "binary":
+        average, summary = None, column
+    elif average == "micro":
+        size = task.y_pred.values.size
+        check_count("The number of scores that average='micro' ranks", size, least=0, most=MAX_ROWS)
+        average, summary = None, Pooled(column, task.size)
+    else:
+        summary = OneVsRest(column)
+        if average is None:
+            names = None if np.ndim(targets) else task.names
+            traits = replace(traits, entry_names=names, by_column=True)
+    reads = task.truth(), task.scores(ranking_keys)
+    return Recipe(bind(_over_classes, average=average), summary.of(*reads), traits=traits)
+
+
+def _over_classes(score: Score, *, average: Average) -> Float[Array, "*entries"]:
+    if average == "weighted":
+        return jnp.vectorize(weighted_average, signature="(k),(k)->()")(
+            score.value.T, score.support
+        )
+    return score.value.mean(axis=0) if average == "macro" else score.value
