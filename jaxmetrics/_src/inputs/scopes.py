@@ -119,9 +119,11 @@ def value_axes(columns: Sequence[Column], pooled: bool) -> int:
         shapes = [x[:-1] if len(x) > 1 and x[-1] == 1 else x for x in shapes]
     for column, shape in zip(columns, shapes, strict=True):
         if shape != shapes[0]:
+            rows = f"{column.name} has {shape[0]} rows, but {first.name} has {shapes[0][0]}. "
             raise ValueError(
-                f"{first.name} has shape {first.shape} and {column.name} has shape "
-                f"{column.shape}. Nothing is broadcast: give them the same shape."
+                f"{first.name} has shape {first.shape} and {column.name} has shape {column.shape}. "
+                f"{rows if shape[0] != shapes[0][0] else ''}"
+                "Nothing is broadcast: give them the same shape."
             )
     return len(shapes[0]) if pooled else max(len(shapes[0]) - 1, 1)
 

@@ -36,7 +36,12 @@ class PythonFunction(Summary):
     def replicates(self, ready: Any, drawn: Resamples) -> Any:
         data, units = ready
         counts = jax.vmap(units.counts)(drawn.counts)
-        return self._called(data, units.weights, counts, drawn.rows)
+        listed = drawn.rows
+        if listed is not None:  # Where rows are masked, the list is longer than the draws.
+            draws = jnp.arange(listed.shape[1], dtype=jnp.int32)[None]
+            total = drawn.counts.sum(axis=1, keepdims=True, dtype=jnp.int32)
+            listed = jnp.where(draws < total, listed, -1)
+        return self._called(data, units.weights, counts, listed)
 
     def refusal(self, wanted: Collection[str]) -> str | None:
         if "an Accumulator" in wanted:
@@ -66,7 +71,7 @@ class PythonFunction(Summary):
             for i in np.ndindex(leading):
                 rows = np.repeat(np.arange(len(weights)), counts[i])
                 # Blocks must stay in the order in which they were drawn.
-                rows = rows if listed is None else listed[i][: len(rows)]
+                rows = rows if listed is None else listed[i][listed[i] >= 0]
                 if len(rows := rows[weights[rows] > 0]):
                     values = self.structure.flatten_up_to(self.on_rows(data, weights, rows))
                     for result, value in zip(results, values, strict=True):
