@@ -50,6 +50,7 @@ class Checks:
     name: str
     counted: Any = None  # Which observations count if not all, for a check of them together.
     allows_missing: bool = False
+    found_nan: bool = False  # The reader has looked for NaN itself, in a cheaper way.
     faults: list[Fault] = field(default_factory=list)
     negatives: Negatives | None = None
 
@@ -88,7 +89,7 @@ def apply_reader(checks: Checks, reader: HashablePartial, x: AnyArray, operands:
     # Bad values are reported through `checks`, so NumPy need not warn of them as well.
     with np.errstate(all="ignore"):
         value = reader(x, checks, *operands)
-        if is_floating(x) and not checks.allows_missing:
+        if is_floating(x) and not (checks.allows_missing or checks.found_nan):
             checks.faults.insert(0, Fault(namespace(x).isnan(x), MISSING, DROP_MISSING))
     return value
 

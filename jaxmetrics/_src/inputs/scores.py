@@ -5,26 +5,67 @@ multilabel), `"pair"` has a column for each of two classes with the positive one
 `"reversed pair"` has the positive one first, and `"classes"` has a column for each of more.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.keys import Ranked, SortKeys, own_bits
-from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, Checks
 
 ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Loose enough for a softmax that was rounded to bfloat16.
 _SUM_TOLERANCE = 0.02
+_RUN = 256  # A vocabulary is summed in runs of this length, so that the sum does not drift.
+_UNDECIDED = "infinite logits that tie for the lead", "Their softmax is undefined."
+
+
+class LogSoftmax(NamedTuple):
+    """`(logits - top) - rest`, left undone, since a loss reads only one logit of a row."""
+
+    logits: AnyArray
+    top: AnyArray
+    rest: AnyArray
 
 
 def top_class(x: AnyArray, checks: Checks, *, reverse: bool = False) -> AnyArray:
+    place, _ = _leader(x, checks)
+    return 1 - place if reverse else place
+
+
+def log_softmax(x: AnyArray, checks: Checks) -> LogSoftmax:
+    xp, (place, top) = namespace(x), _leader(x, checks)
+    is_top = xp.arange(x.shape[1], dtype=place.dtype)[None] == place[:, None]
+    # The leader's own 1 is left out of the sum, or a confident row's loss would round to 0.
+    rivals = xp.where(is_top, -np.inf, checks.numbers(x))
+    rivals = xp.pad(
+        rivals, [(0, 0), (0, -x.shape[1] % min(x.shape[1], _RUN))], constant_values=-np.inf
+    )
+    runs = rivals.reshape(len(x), -1, min(x.shape[1], _RUN))
+    others = xp.exp(runs - top[:, None, None]).sum(axis=2).sum(axis=1)
+    checks.reject(xp.isnan(others), *_UNDECIDED)
+    if xp is np:  # Subtracted before it is narrowed.
+        x, top = np.where(is_top, 0, x - top[:, None]), np.zeros_like(top)
+    return LogSoftmax(x, top, xp.log1p(others))
+
+
+def less_top(logits: AnyArray, top: AnyArray) -> AnyArray:
+    """`logits - top`, where an infinite leader is level with itself."""
+    xp = namespace(logits)
+    return xp.where(xp.isinf(top) & (logits == top), 0, logits - top)
+
+
+def _leader(x: AnyArray, checks: Checks) -> tuple[AnyArray, AnyArray]:
+    """Where each row's highest score is, and that score. It is NaN if any of the row's is."""
     checks.refuse_text(x)
-    top = x.argmax(axis=1).astype(np.int32)
-    return 1 - top if reverse else top
+    xp, place = namespace(x), x.argmax(axis=1).astype(np.int32)
+    top = checks.numbers(xp.take_along_axis(x, place[:, None], axis=1)[:, 0])
+    checks.reject(xp.isnan(top), MISSING, DROP_MISSING)
+    checks.found_nan = True
+    return place, top
 
 
 def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyArray:
@@ -99,9 +140,9 @@ def log_probabilities(
             logs = xp.stack([xp.where(small, exact, logs[..., 0]), logs[..., 1]], axis=-1)
         return xp.where(logs > -_EPSILON, -_EPSILON, logs)
     if layout == "classes":
-        shifted, is_top = _below_top(_logits(x, checks))
-        others = xp.where(is_top, 0, xp.exp(shifted)).sum(axis=1, keepdims=True)
-        return shifted - xp.log1p(others)
+        logits, top, rest = log_softmax(x, checks)
+        logits = checks.numbers(logits)
+        return less_top(logits, top[:, None]) - rest[:, None]
     z = checks.numbers(ranking_scores(x, checks, layout=layout, from_logits=True))
     return -xp.logaddexp(0, xp.stack([z, -z], axis=-1))
 
@@ -141,7 +182,7 @@ def _logits(x: AnyArray, checks: Checks) -> AnyArray:
     xp, x = namespace(x), checks.numbers(x)
     top = x.max(axis=1, keepdims=True)
     undecided = xp.isinf(top[:, 0]) & ((x == top).sum(axis=1) > 1)
-    checks.reject(undecided, "infinite logits that tie for the lead", "Their softmax is undefined.")
+    checks.reject(undecided, *_UNDECIDED)
     return x
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool
 from jaxmetrics._src.core.compiling import HashablePartial
 from jaxmetrics._src.core.numerics import along_rows, namespace
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.columns import is_text
+from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.keys import with_sort_keys
 from jaxmetrics._src.inputs.readers import (
     DROP_MISSING,
@@ -58,6 +58,8 @@ class Request:
         if mask is not None and mask.ndim <= self.axes:
             spread = mask.reshape(mask.shape + (1,) * (self.axes - mask.ndim))
             checks.counted = namespace(mask).broadcast_to(spread, leading).ravel()
+        if self.axes > 1 and is_floating(x) and x.dtype.itemsize < 4:
+            x = x.astype(np.float32)  # A CPU would copy half precision to reshape it.
         value = apply_reader(checks, self.reader, x.reshape(-1, *self.tail), operands)
         value = with_sort_keys(value, checks, streaming=self.streaming)
 
@@ -83,8 +85,8 @@ class Deferred:
     request: Request = field(metadata={"static": True})
 
     def resolve(self, mask: Array | None) -> Reading:
-        # Zeroed before the reader sees it, or a masked NaN would reach the gradient.
-        x = jnp.asarray(self.x) if mask is None else keep_rows(mask, self.x)
+        x = jnp.asarray(self.x)
+        x = _constant_where_masked(x, mask) if mask is not None and is_floating(x) else x
         value, checks = self.request.read(x, self.operands, mask)
         return Reading(value, self.request.bad(checks.faults), checks.negatives)
 
@@ -95,6 +97,19 @@ Source: TypeAlias = Reading | Deferred
 def keep_rows(mask: Bool[Array, "rows *more"], tree: Any) -> Any:
     """Zero the other rows, positions or cells of every array."""
     return jax.tree.map(lambda x: jnp.where(along_rows(mask, x), x, jnp.zeros_like(x)), tree)
+
+
+@jax.custom_jvp
+def _constant_where_masked(x: Array, mask: Array) -> Array:
+    """Keeps a masked NaN from the gradient, without the copy that zeroing it would take."""
+    return x
+
+
+@_constant_where_masked.defjvp
+def _masked_tangent(
+    primals: tuple[Array, Array], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
+    return primals[0], keep_rows(primals[1], tangents[0])
 
 
 def aligned(arrays: Sequence[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +17,14 @@ from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits
 from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.readers import Checks, InputSpec
 from jaxmetrics._src.inputs.scores import (
+    LogSoftmax,
     ScoreLayout,
     class_probabilities,
+    less_top,
     log_probabilities,
+    log_softmax,
     probability_bins,
 )
 from jaxmetrics._src.inputs.tasks import Task, classification_task
@@ -45,13 +48,25 @@ def log_loss(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Rec
 
 
 def _log_loss(task: Task) -> Recipe:
-    losses = RowMeans(bind(_losses)).of(task.truth(), task.scores(log_probabilities))
+    logs = task.scores(log_probabilities)
+    if task.layout == "classes" and task.from_logits:
+        logs = InputSpec(task.y_pred, bind(log_softmax))
+    losses = RowMeans(bind(_losses)).of(task.truth(), logs)
     return Recipe(bind(_mean_loss), losses, traits=LOSS)
 
 
-def _losses(labels: Array, logs: Array) -> tuple[Array, Array]:
+def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
     """Infinite losses are counted apart, since one at weight 0 would make the sum NaN."""
-    losses = -jnp.take_along_axis(logs, labels[..., None], axis=-1)[..., 0]
+
+    def of_truth(by_class: Any) -> Array:
+        return jnp.take_along_axis(by_class, labels[..., None], axis=-1)[..., 0]
+
+    if isinstance(logs, LogSoftmax):
+        losses = jnp.asarray(
+            logs.rest - less_top(of_truth(logs.logits).astype(logs.top.dtype), logs.top)
+        )
+    else:
+        losses = -of_truth(logs)
     return jnp.where(jnp.isinf(losses), 0, losses), jnp.isinf(losses)
 
 
