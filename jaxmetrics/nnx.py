@@ -18,6 +18,21 @@ except ModuleNotFoundError as error:
 __all__ = ["Metric"]
 
 
+class _State(nnx.metrics.MetricState):
+    """Holds an accumulator, which in a pure dict is the list of its arrays.
+
+    Orbax restores any other pytree as nested dicts, which `nnx.replace_by_pure_dict` would take
+    for as many variables.
+    """
+
+    def get_value(self, **options: Any) -> Any:
+        return jax.tree.leaves(self.get_raw_value())
+
+    def replace(self, value: Any) -> Any:
+        structure = jax.tree.structure(self.get_raw_value())
+        return super().replace(jax.tree.unflatten(structure, jax.tree.leaves(value)))
+
+
 class Metric(nnx.Metric):
     """An `Accumulator` that changes in place, for `nnx.MultiMetric` and `nnx.jit`.
 
@@ -57,12 +72,12 @@ class Metric(nnx.Metric):
         )
         self._keywords = Keywords.of(accumulator, argnames)
         self._single = callable(metrics)
-        self.state = nnx.metrics.MetricState(accumulator)
+        self.state = _State(accumulator)
 
     @property
     def accumulator(self) -> Accumulator:
         """The rows so far, for `intervals`, `overflowed` and `merge`."""
-        return self.state.get_value()
+        return self.state.get_raw_value()
 
     def update(self, **outputs: Any) -> None:
         """Add a batch."""

@@ -4,13 +4,16 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 from clu import metrics as clu_metrics
 from flax import serialization
 
 import jaxmetrics as jm
 import jaxmetrics.clu
-from tests.accumulating import assert_close
+from tests import checkpointing
+from tests.accumulating import assert_close, device_mesh
 from tests.catalogue import TASKS
 
 TASK = TASKS["multiclass_logits"].core().where(lambda case: case.metric in (jm.mcc, jm.auroc))
@@ -114,3 +117,105 @@ def test_clu_batch_outlives_a_refilled_buffer():
     first = metric.from_model_output(values=buffer)
     buffer[:] = 3
     assert first.merge(metric.from_model_output(values=buffer)).compute() == 2
+
+
+@pytest.mark.parametrize("made", ["from_output", "from_fun"])
+def test_clu_keeps_the_weights_and_logs_only_numbers(made):
+    source = "loss" if made == "from_output" else lambda loss, **_: loss
+    metric = getattr(jaxmetrics.clu.Metric.of(jm.mean, LOSS), made)(source)
+    batch = metric.from_model_output(loss=np.array([0.0, 1.0]), sample_weight=np.array([1, 9]))
+    assert batch.compute_value().value == pytest.approx(0.9)
+    several = jaxmetrics.clu.Metric.of([jm.mean], LOSS).from_model_output(values=np.ones(2))
+    assert several.scalars() == {"mean": 1}
+    with pytest.raises(ValueError, match=r"scalars\(\)"):
+        several.compute_value()
+
+
+def test_clu_gathers_named_outputs_and_a_scalar_from_four_devices():
+    named = {"mcc": jm.on(jm.mcc, "labels", "logits"), "loss": jm.on(jm.mean, "loss")}
+    metric = jaxmetrics.clu.Metric.of(named, BATCHES[0] | {"loss": 0.0})
+    gather = clu_metrics.Collection.create(it=metric).gather_from_model_output
+    stacked = STACKED | {"loss": np.arange(4.0)}
+    found = jax.pmap(lambda batch: gather(**batch, axis_name="devices"), "devices")(stacked)
+    loss = np.repeat(np.arange(4.0), 12)[MASK].mean()
+    expected = {"mcc": float(EXPECTED["mcc"]), "loss": loss}
+    assert jax.device_get(found).unreplicate().it.scalars() == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("form", ["state", "pure dict", "pure dict of an accumulator", "bytes"])
+def test_nnx_checkpoints(nnx, form, tmp_path):
+    from jaxmetrics.nnx import Metric
+
+    saved, fresh = (Metric(jm.mean, LOSS) for _ in range(2))
+    saved.update(values=LOSS)
+    state, path = nnx.state(fresh), tmp_path / "saved"
+    if form == "state":  # The tree in which a plain variable holds the accumulator.
+        checkpointing.save(path, nnx.State({"state": nnx.metrics.MetricState(saved.accumulator)}))
+        state = checkpointing.restored(path, state)
+    elif form == "pure dict":
+        checkpointing.save(path, nnx.to_pure_dict(nnx.state(saved)))
+        with ocp.StandardCheckpointer() as checkpointer:
+            nnx.replace_by_pure_dict(state, checkpointer.restore(path))
+    elif form == "bytes":
+        stored = serialization.to_bytes(nnx.to_pure_dict(nnx.state(saved)))
+        nnx.replace_by_pure_dict(state, serialization.from_bytes(nnx.to_pure_dict(state), stored))
+    else:
+        checkpointing.save(path, {"state": saved.accumulator})
+        nnx.replace_by_pure_dict(state, checkpointing.restored(path, {"state": fresh.accumulator}))
+    nnx.update(fresh, state)
+    fresh.update(values=LOSS + 1)
+    assert fresh.compute() == pytest.approx(1)
+
+
+def test_a_language_model_s_step_on_four_devices(nnx, tmp_path):
+    from jaxmetrics.nnx import Metric
+
+    rng = np.random.default_rng(0)
+    tokens = np.where(rng.random((4, 8, 6)) < 0.8, rng.integers(7, size=(4, 8, 6)), -100)
+    model = nnx.Embed(7, 7, rngs=nnx.Rngs(0))
+    margin = jm.define_metric("margin", lambda _, logits: logits.max(-1) - logits.mean(-1))
+    options = {"ignore_index": -100}
+    metrics = {
+        "loss": jm.on(jm.mean, "loss"),
+        "accuracy": jm.on(jm.accuracy, "labels", "logits", **options),
+        "perplexity": jm.on(jm.perplexity, "labels", "logits", from_logits=True, **options),
+        "margin": jm.on(margin, "labels", "logits", **options),
+    }
+
+    def outputs(model, labels):
+        logits = model(np.arange(48).reshape(8, 6) % 7)
+        return {"labels": labels, "logits": logits, "loss": (labels >= 0).mean()}
+
+    def tracker():
+        return Metric(
+            metrics, jax.eval_shape(partial(outputs, model), tokens[0]), n_resamples=99, key=0
+        )
+
+    @nnx.jit
+    def step(model, tracked, labels):
+        tracked.update(**outputs(model, labels))
+
+    batches = [jax.device_put(x, jax.NamedSharding(device_mesh(), jax.P("data"))) for x in tokens]
+    first, second = tracker(), tracker()
+    for labels in batches[:2]:
+        step(model, first, labels)
+    checkpointing.save(tmp_path / "saved", nnx.state(first))
+    nnx.update(second, checkpointing.restored(tmp_path / "saved", nnx.state(second)))
+    for labels in batches[2:]:
+        step(model, second, labels)
+
+    second.check()
+    real = tokens >= 0
+    logits = np.broadcast_to(outputs(model, tokens[0])["logits"], (*tokens.shape, 7))[real]
+    expected = {
+        "loss": real.mean(),
+        "accuracy": np.mean(logits.argmax(-1) == tokens[real]),
+        "perplexity": np.exp(
+            optax.softmax_cross_entropy_with_integer_labels(logits, tokens[real]).mean()
+        ),
+        "margin": np.mean(logits.max(-1) - logits.mean(-1)),
+    }
+    assert second.scalars() == pytest.approx({k: float(x) for k, x in expected.items()}, 1e-5)
+    found = second.accumulator.intervals()
+    assert found["perplexity"].low < expected["perplexity"] < found["perplexity"].high
+    assert np.isnan(found["loss"].low)

@@ -7,13 +7,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxmetrics as jm
 from jaxmetrics._src.streaming.state import FORMAT_VERSION
 from tests import checkpointing
-from tests.accumulating import assert_close
+from tests.accumulating import assert_close, device_mesh
 from tests.checkpointing import SCORES, TRUTH
 from tests.together import together
 
@@ -56,3 +57,12 @@ def test_a_checkpoint_made_with_other_options_gives_nan(tmp_path):
     restored = checkpointing.restored(tmp_path / "saved", like)
     for acc in (restored, restored.update(TRUTH, SCORES), like.merge(restored)):
         assert np.isnan(acc.compute()["f1"])
+
+
+def test_a_restored_accumulator_takes_a_sharded_batch(tmp_path):
+    acc = jm.Accumulator.create(jm.mean, SCORES).update(SCORES)
+    checkpointing.save(tmp_path / "saved", acc)
+    restored = checkpointing.restored(tmp_path / "saved", acc.reset())
+    sharded = jax.device_put(SCORES + 1, jax.NamedSharding(device_mesh(), jax.P("data")))
+    for update in (jm.Accumulator.update, jax.jit(jm.Accumulator.update)):
+        assert update(restored, sharded).compute()["mean"] == pytest.approx(1)

@@ -1,6 +1,5 @@
 """The public face of accumulation: checks at the door, and one compiled kernel for each method."""
 
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +19,7 @@ from jaxmetrics._src.inference.summarising import summarise
 from jaxmetrics._src.inputs.scopes import scope_of
 from jaxmetrics._src.results.types import Intervals
 from jaxmetrics._src.sampling.keys import key_words
-from jaxmetrics._src.streaming import computing, devices, updating
+from jaxmetrics._src.streaming import computing, devices, storing, updating
 from jaxmetrics._src.streaming.batches import checked_batch, example_arguments
 from jaxmetrics._src.streaming.layout import check_alike, layout_of
 from jaxmetrics._src.streaming.reporting import as_scalars, check_state
@@ -43,6 +42,7 @@ class Accumulator:
 
     _spec: Spec
     _state: State
+    _template: bool = False  # It comes from `create` or `reset`, so a checkpoint may fill it.
 
     @classmethod
     def create(
@@ -95,7 +95,7 @@ class Accumulator:
         if spec.first_format and updating.state_size(spec) > MAX_CELLS:
             spec = replace(spec, first_format=False)  # No checkpoint of it can exist.
         spec = _by_cell(spec) if cell_masks or not spec.first_format else spec
-        return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)))
+        return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)), True)
 
     def update(
         self, *data: Data, sample_weight: PerRow | None = None, mask: PerRow | None = None
@@ -184,7 +184,8 @@ class Accumulator:
     def reset(self) -> "Accumulator":
         """The accumulator as it was created, with the same key."""
         bootstrap = self._checked_state().bootstrap
-        return Accumulator(self._spec, run(updating.empty, self._spec, bootstrap and bootstrap.key))
+        state = run(updating.empty, self._spec, bootstrap and bootstrap.key)
+        return Accumulator(self._spec, state, True)
 
     @property
     def overflowed(self) -> Bool[Array, ""]:
@@ -193,9 +194,7 @@ class Accumulator:
         return jnp.asarray(state.buffer.overflowed if state.buffer else False)
 
     def __post_init__(self) -> None:
-        # Flax's checkpoints look inside no unknown pytree. Importing it here would take a second.
-        if serialization := sys.modules.get("flax.serialization"):
-            serialization.register_serialization_state(Accumulator, _leaves, _restored, True)
+        storing.register_with_flax(Accumulator)
 
     def __repr__(self) -> str:
         spec = self._spec
@@ -259,23 +258,16 @@ def _needed_capacity(spec: Spec, capacity: int | None) -> int | None:
     return capacity if ranked else None
 
 
-def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], Spec]:
+def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], storing.Static]:
     fields = stored_fields(acc._spec)
-    return [(jax.tree_util.DictKey(name), getattr(acc._state, name)) for name in fields], acc._spec
+    children = [(jax.tree_util.DictKey(name), getattr(acc._state, name)) for name in fields]
+    return children, storing.Static(acc._spec, acc._template)
 
 
-def _unflatten(spec: Spec, children: Any) -> Accumulator:
-    return Accumulator(spec, State(**dict(zip(stored_fields(spec), children, strict=True))))
-
-
-def _leaves(acc: Accumulator) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(acc)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
-
-
-def _restored(like: Accumulator, stored: dict[str, Any]) -> Accumulator:
-    leaves = sys.modules["flax.serialization"].from_state_dict(_leaves(like), stored)
-    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+def _unflatten(static: storing.Static, children: Any) -> Accumulator:
+    state = State(**dict(zip(stored_fields(static.spec), children, strict=True)))
+    state = storing.free_to_move(state) if static.template else state
+    return Accumulator(static.spec, state, static.template)
 
 
 jax.tree_util.register_pytree_with_keys(Accumulator, _flatten, _unflatten)
