@@ -9,6 +9,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
+from jaxmetrics._src.core.packing import unpack
 from jaxmetrics._src.sampling import uniform
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
 from jaxmetrics._src.sampling.categories import binomial, cell_counts
@@ -19,10 +20,8 @@ KEY = jnp.array([7, 11], jnp.uint32)
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def uniform_draws(n, length, replicates):
-    def draw(number):
-        return uniform.uniform_counts(replicate_keys(KEY, number), n, length)
-
-    return jax.vmap(draw)(jnp.arange(replicates))
+    keys = replicate_keys(KEY, jnp.arange(replicates))
+    return unpack(uniform.uniform_counts(keys, n, length), length)
 
 
 def assert_follows(sample, distribution):

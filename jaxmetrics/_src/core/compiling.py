@@ -1,10 +1,13 @@
 """How kernels are compiled: keyed by value, in a bounded cache, on any kind of mesh."""
 
+import enum
 import functools
+import math
 import os
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +20,7 @@ from jaxmetrics._src.core import backends
 Result = TypeVar("Result")
 
 _PROGRAMS_KEPT = 128
+_SMALL = 2**15  # Unoptimised code passes over so many numbers in a few milliseconds.
 
 
 @dataclass(frozen=True)
@@ -34,44 +38,95 @@ def bind(function: Callable[..., Any], **options: Hashable) -> HashablePartial:
     return HashablePartial(function, tuple(sorted(options.items())))
 
 
+class Effort(enum.Enum):
+    """How hard a CPU's compiler should work on a kernel."""
+
+    FULL = enum.auto()
+    # For one that runs once beside a loop over replicates, in whose time its own is lost.
+    SET_UP = enum.auto()
+
+
 def run(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
     """Call `kernel(static, *arrays)`, compiled."""
-    return _jitted(kernel, static, arrays)(*arrays)
+    return _find(kernel, static, arrays, Effort.FULL).jitted(*arrays)
 
 
-def compiled(
+def run_set_up(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
+    return _find(kernel, static, arrays, Effort.SET_UP).jitted(*arrays)
+
+
+def compiling(
     kernel: Callable[..., Result], static: Hashable, *arrays: Any
 ) -> Callable[..., Result]:
-    """`run` for arrays like these, to be called from threads that lack this one's JAX settings."""
-    executable, x64 = _jitted(kernel, static, arrays).lower(*arrays).compile(), jax.enable_x64.value
+    """`run` for arrays like these, which starts to compile now, beside whatever the caller does.
+
+    The result may be called from threads that lack this one's JAX settings.
+    """
+    program, x64 = _find(kernel, static, arrays, Effort.FULL), jax.enable_x64.value
+    if backends.is_tracing():
+        return program.jitted
+    traced = program.jitted.trace(*arrays)  # JAX gives the same trace under the same settings.
+    placed = tuple(x.sharding if _is_committed(x) else None for x in jax.tree.leaves(arrays))
+    key = traced.jaxpr, placed, jax.default_device.value
+    if key not in program.executables:
+        pool = ThreadPoolExecutor(1)
+        program.executables[key] = pool.submit(traced.lower().compile)
+        pool.shutdown(wait=False)
+    executable = program.executables[key]
 
     def call(*arrays: Any) -> Result:
         with jax.enable_x64(x64):
-            return executable(*arrays)
+            return executable.result()(*arrays)
 
     return call
 
 
-def _jitted(kernel: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...]) -> Any:
+class _Program(NamedTuple):
+    jitted: Any
+    executables: dict[Hashable, Future[Any]]
+
+
+def _find(kernel: Callable[..., Any], static: Hashable, arrays: Any, effort: Effort) -> _Program:
     leaves, structure = jax.tree.flatten(arrays)
     shapes = tuple(getattr(x, "shape", ()) for x in leaves)
-    return _program(kernel, static, backends.platform_of(leaves), structure, shapes)
+    # JAX takes compiler options only for the outermost program.
+    chosen = None if backends.is_tracing() else effort
+    return _program(kernel, static, backends.platform_of(leaves), chosen, shapes, structure)
 
 
 @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
 def _program(
-    kernel: Callable[..., Any], static: Hashable, platform: str | None, *signature: Hashable
-) -> Any:
+    kernel: Callable[..., Any],
+    static: Hashable,
+    platform: str | None,
+    effort: Effort | None,
+    shapes: tuple[tuple[int, ...], ...],
+    structure: Hashable,
+) -> _Program:
     # JAX holds an executable for as long as its function lives, so one function per signature
     # lets this cache free it.
-    del signature
-
     def program(*arrays: Any) -> Any:
         with backends.platform(platform):
             return _with_auto_axes(functools.partial(kernel, static), arrays)
 
     program.__name__ = kernel.__name__
-    return jax.jit(program)
+    options = None
+    if effort and platform == backends.CPU:
+        small = max(map(math.prod, shapes), default=0) <= _SMALL
+        options = _cpu_options(optimised=effort is Effort.FULL or not small)
+    return _Program(jax.jit(program, compiler_options=options), {})
+
+
+def _cpu_options(*, optimised: bool) -> dict[str, Any]:
+    """The one place for compiler options, which spare a half to four fifths of the compiling."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if optimised else 0}
+    if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def _is_committed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.committed
 
 
 def _with_auto_axes(function: Callable[..., Any], arrays: tuple[Any, ...]) -> Any:
@@ -101,7 +156,7 @@ def run_light(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> 
     with np.errstate(all="ignore"):
         result = kernel(static, *jax.device_get(arrays))
     # Results stay beside data that was put on one device, and are free to move otherwise.
-    placed = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and x.committed]
+    placed = [x for x in jax.tree.leaves(arrays) if _is_committed(x)]
     devices = set().union(*(x.devices() for x in placed))
     return jax.device_put(result, devices.pop() if len(devices) == 1 else None)
 

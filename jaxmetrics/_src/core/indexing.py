@@ -6,10 +6,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, Integer, Real, Shaped
 
 from jaxmetrics._src.core.backends import by_platform
-from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.sums import linear_map, segment_sums
 
-_TRIANGLE = np.tri(32, dtype=np.float32).T
+_SPAN = 16
 
 
 def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array, "..."]:
@@ -40,6 +39,14 @@ def take_weights(x: Shaped[Array, " rows"], indices: Int[Array, "*n"]) -> Shaped
     return by_platform(x, indices, cpu=on_cpu, accelerator=on_accelerator)
 
 
+def take_along_rows(
+    x: Shaped[Array, "replicates rows"], indices: Int[Array, "*n"]
+) -> Shaped[Array, "replicates *n"]:
+    """The same entries of each replicate. One flat gather is quicker than a batched one."""
+    starts = np.arange(0, x.size, x.shape[1], dtype=np.int32).reshape(-1, *(1,) * indices.ndim)
+    return take(x.ravel(), indices[None] + starts)
+
+
 def add_at(
     x: Integer[Array, " n"], indices: Int[Array, " k"], added: Array
 ) -> Integer[Array, " n"]:
@@ -53,16 +60,29 @@ def invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
 
 def prefix_sums(x: Real[Array, " rows"]) -> Real[Array, " rows"]:
     """`jnp.cumsum` of finite numbers."""
-    if len(x) <= len(_TRIANGLE):
-        return jnp.cumsum(x)
-    return by_platform(x, cpu=_by_matmuls, accelerator=jnp.cumsum)
+    return sums_before(x) + x
 
 
-def _by_matmuls(x: Array) -> Array:
-    blocks = pad_rows(x, len(_TRIANGLE)).reshape(-1, len(_TRIANGLE))
-    inside = jnp.dot(blocks, _TRIANGLE.astype(x.dtype), precision=lax.Precision.HIGHEST)
-    before = jnp.pad(jnp.cumsum(inside[:-1, -1]), (1, 0))
-    return (inside + before[:, None]).ravel()[: len(x)]
+def sums_before(x: Real[Array, "*k rows"], *, reverse: bool = False) -> Real[Array, "*k rows"]:
+    """For each of some finite numbers, the sum of those before it, or with `reverse` after it."""
+
+    def by_scan(x: Array) -> Array:
+        shift = [(0, 0, 0)] * (x.ndim - 1) + [(-1, 1, 0) if reverse else (1, -1, 0)]
+        return lax.cumsum(lax.pad(x, x.dtype.type(0), shift), x.ndim - 1, reverse)
+
+    def by_matmuls(x: Array) -> Array:
+        """A CPU runs these three times faster."""
+        length = x.shape[-1]
+        if length <= 4 * _SPAN:
+            triangle = np.tri(length, k=-1, dtype=x.dtype)
+            return jnp.dot(x, triangle if reverse else triangle.T, precision=lax.Precision.HIGHEST)
+        spans = lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - 1) + [(0, -length % _SPAN, 0)])
+        spans = spans.reshape(*x.shape[:-1], -1, _SPAN)
+        inside, end = by_matmuls(spans), 0 if reverse else _SPAN - 1
+        outside = by_matmuls(inside[..., end] + spans[..., end])
+        return lax.collapse(inside + outside[..., None], x.ndim - 1)[..., :length]
+
+    return by_platform(x, cpu=by_matmuls, accelerator=by_scan)
 
 
 def ranks_among(mask: Bool[Array, " rows"]) -> Int[Array, " rows"]:

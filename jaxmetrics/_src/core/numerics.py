@@ -26,7 +26,20 @@ def namespace(x: Any) -> ModuleType:
 def ratio(numerator: ArrayLike, denominator: ArrayLike, undefined: ArrayLike = np.nan) -> Array:
     """Divide, giving `undefined` for a zero denominator and no NaN in the gradient."""
     zero = denominator == 0
-    return jnp.where(zero, undefined, numerator / jnp.where(zero, 1, denominator))
+    return jnp.where(zero, undefined, divide(numerator, jnp.where(zero, 1, denominator)))
+
+
+@jax.jit  # Traced once for each shape, not once for each use.
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """A quotient that is exactly 1 for equal numbers, and no more than 1 for a part of a whole.
+
+    A GPU's division is off by up to two roundings, and a CPU may multiply by a reciprocal.
+    """
+    quotient = jnp.true_divide(numerator, denominator)
+    near, part, whole = lax.stop_gradient((quotient, numerator, denominator))
+    part, whole = (jnp.abs(jnp.asarray(x, near.dtype)) for x in (part, whole))
+    at_one = (part == whole) | ((part < whole) & (jnp.abs(near) > 1))
+    return quotient + jnp.where(at_one, jnp.sign(near) - near, 0)
 
 
 def nan_unless(defined: Bool[Array, "*leading"], tree: Any) -> Any:

@@ -1,20 +1,39 @@
 """Where samplers and summaries meet: a resample counts units, and each row belongs to one."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Integer
+from jax import lax
+from jaxtyping import Array, Float, Int, Integer, UInt32
 
+from jaxmetrics._src.core.backends import written_out
 from jaxmetrics._src.core.indexing import take, take_weights
-from jaxmetrics._src.core.numerics import along_rows
+from jaxmetrics._src.core.numerics import along_rows, pad_rows
+from jaxmetrics._src.core.packing import LANES, crossed, pack, unpack
 from jaxmetrics._src.core.sums import segment_sums, total
 
 
 class Resamples(NamedTuple):
+    """The same counts in several forms, of which the compiler keeps those that are read."""
+
     counts: Integer[Array, "replicates units"]  # How often each unit was drawn.
     rows: Int[Array, "replicates rows"] | None = None  # The draws themselves, if asked for.
+    # These two are None where a unit stands for many rows that are alike, and has a large count.
+    packed: UInt32[Array, "replicates blocks"] | None = None
+    by_unit: UInt32[Array, "groups lane_major"] | None = None  # A word holds 8 replicates.
+
+    @classmethod
+    def of(cls, counts: Integer[Array, "replicates units"], rows: Array | None = None) -> Self:
+        """From counts that are 1 on average."""
+        packed = written_out(pack(counts))
+        return cls.of_packed(packed, counts.shape[1])._replace(counts=counts, rows=rows)
+
+    @classmethod
+    def of_packed(cls, packed: UInt32[Array, "replicates blocks"], units: int) -> Self:
+        by_unit = crossed(pad_rows(packed, LANES).reshape(-1, LANES, packed.shape[1]))
+        return cls(unpack(packed, units), None, packed, written_out(lax.collapse(by_unit, 1)))
 
 
 @jax.tree_util.register_dataclass

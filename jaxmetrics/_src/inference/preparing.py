@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxmetrics._src.core.compiling import run
+from jaxmetrics._src.core.compiling import run_set_up
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.units import Units
@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(study: Study) -> Prepared:
-    return run(_prepare, study.design, study.families, study.ids)
+    return run_set_up(_prepare, study.design, study.families, study.ids)
 
 
 def _prepare(design: Design, families: list[list[Batch]], ids: dict[str, Batch]) -> Prepared:

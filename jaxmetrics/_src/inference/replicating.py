@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,14 +16,15 @@ from jaxtyping import Array, Float, Int, UInt32
 from tqdm.auto import tqdm
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.compiling import compiled, is_traced, run
+from jaxmetrics._src.core.compiling import compiling, run, run_light
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
 from jaxmetrics._src.core.loops import in_chunks, in_turn
-from jaxmetrics._src.core.numerics import flat
+from jaxmetrics._src.core.numerics import flat, namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.plan import ByTerm, Plan
-from jaxmetrics._src.inference.preparing import Prepared
+from jaxmetrics._src.inference.preparing import Family, Prepared
 from jaxmetrics._src.inference.study import Design
+from jaxmetrics._src.summaries.sums import Features
 
 # A thread is started for no less work than this many full chunks.
 _LEAST_CHUNKS = 4
@@ -50,36 +52,56 @@ class Schedule:
 def replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Float[Array, "at_least_n_resamples models outputs"]:
-    if schedule.progress and is_traced((prepared, key)):
-        raise ValueError("progress=True cannot show a bar inside jit or vmap. Leave it out there.")
-    if schedule.mesh is not None and not backends.is_tracing():
+    return upcoming_replicates(design, prepared, key, schedule)()
+
+
+def upcoming_replicates(
+    design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
+) -> Callable[[], Array]:
+    """Start to compile `replicates`, and give the function that computes them."""
+    if backends.is_tracing():
+        if schedule.progress:
+            raise ValueError(
+                "progress=True cannot show a bar inside jit or vmap. Leave it out there."
+            )
+
+        def at_once(prepared: Prepared, key: Array) -> Array:
+            batch = _divided(design, prepared, schedule, traced=True)[2]
+            static = design, schedule.mesh, schedule.n_resamples, batch
+            return run(_replicates, static, prepared, key, np.int32(0))
+
+        return lambda: backends.by_platform(prepared, key, cpu=at_once, accelerator=at_once)
+
+    if schedule.mesh is not None:
         everywhere = NamedSharding(schedule.mesh, PartitionSpec())
         prepared, key = jax.device_put((prepared, key), everywhere)
-    stepped = functools.partial(_in_steps, design, schedule)
     with backends.platform(backends.platform_of(jax.tree.leaves(prepared))):
-        return backends.by_platform(prepared, key, cpu=stepped, accelerator=stepped)
-
-
-def _in_steps(design: Design, schedule: Schedule, prepared: Prepared, key: Array) -> Array:
-    threads, steps, batch = _divided(design, prepared, schedule, backends.is_tracing())
-    total = schedule.n_resamples
-    count = math.ceil(total / steps)
+        threads, steps, batch = _divided(design, prepared, schedule, traced=False)
+    count = math.ceil(schedule.n_resamples / steps)
     static = design, schedule.mesh, count, batch
+    program = functools.partial(
+        compiling(_replicates, static, prepared, key, np.int32(0)), prepared, key
+    )
     if steps == 1 and not schedule.progress:
-        return run(_replicates, static, prepared, key, np.int32(0))
+        return functools.partial(program, np.int32(0))
+    return functools.partial(_in_steps, program, schedule, count, threads)
 
-    program = compiled(_replicates, static, prepared, key, np.int32(0))
 
+def _in_steps(program: Callable[..., Array], schedule: Schedule, count: int, threads: int) -> Array:
     def step(first: int) -> Array:
-        return program(prepared, key, np.int32(first)).block_until_ready()
+        return program(np.int32(first)).block_until_ready()
 
-    parts = []
+    parts, total = [], schedule.n_resamples
     bar = tqdm(total=total, unit="replicate", disable=not schedule.progress)
     with bar, ThreadPoolExecutor(threads) as pool:
         for part in pool.map(step, range(0, total, count)):
             parts.append(part)
             bar.update(min(len(part), total - bar.n))
-    return jnp.concatenate(parts)
+    return run_light(_joined, None, parts)
+
+
+def _joined(_: None, parts: list[Any]) -> Any:
+    return namespace(parts[0]).concatenate(parts)
 
 
 def _divided(
@@ -88,7 +110,7 @@ def _divided(
     """The threads, the steps that they share, and the most replicates in a chunk."""
     total, budget, families = schedule.n_resamples, backends.budget(), prepared.families
     weights = families[0].units[0].weights
-    work = weights.shape[1] + sum(term.summary.table_size for term in design.plans[0].terms)
+    work = _work(design, families[0])
     held = max(work, *(cells(family.prepared, axis=1) for family in families))
     models = sum(family.size for family in families)
     batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
@@ -102,6 +124,16 @@ def _divided(
     if schedule.progress:
         steps *= math.ceil(total * held * models / (budget.step * threads))
     return threads, steps, batch
+
+
+def _work(design: Design, family: Family) -> int:
+    """The numbers that a replicate passes over. Sums that are ready by the unit skip the rows."""
+    terms, rows = design.plans[0].terms, [design.sampler.size]
+    for i, ready in family.ready.items():
+        parts = jax.tree.leaves(ready, lambda x: isinstance(x, Features))
+        if parts and not any(isinstance(x, Features) for x in parts):
+            rows.append(family.units[terms[i].scope].weights.shape[1])
+    return max(rows) + sum(term.summary.table_size for term in terms)
 
 
 def _replicates(

@@ -15,18 +15,22 @@ _PARITY = np.uint32(0x1BD11BDA)
 _REPLICATES = np.uint32(0xB0075742)
 
 
-def threefry(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+def threefry(
+    key: UInt32[Array, "2 *keys"], first: ArrayLike, second: ArrayLike
+) -> tuple[Array, Array]:
     """Two random words for each pair of counters: Threefry-2x32-20 (Salmon et al., 2011).
 
     It is the cipher behind `jax.random`, which on a CPU runs the rounds as a loop over memory.
     Unrolled, they fuse with the code that uses the bits.
     """
-    return _cipher(key, *jnp.broadcast_arrays(jnp.uint32(first), jnp.uint32(second)))
+    return _cipher(key, jnp.uint32(first), jnp.uint32(second))
 
 
 @jax.jit  # Traced once for each shape, not once for each use.
 def _cipher(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    shape = np.broadcast_shapes(key.shape[1:], x.shape, y.shape)
+    x, y, low, high = (jnp.broadcast_to(word, shape) for word in (x, y, *key))
+    schedule = (low, high, low ^ high ^ _PARITY)
     x, y = lax.add(x, schedule[0]), lax.add(y, schedule[1])
     for step in range(1, 6):
         for distance in _ROTATIONS[(step - 1) % 2]:

@@ -37,7 +37,7 @@ class BlockSampler(Sampler):
     def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
         draw = jax.vmap(one_at_a_time(self._counts_and_picks), (0, None))
         counts, picks = draw(replicate_keys(key, numbers), frame.n_units)
-        return Resamples(counts, take(frame.details, picks) if self.lists_rows else None)
+        return Resamples.of(counts, take(frame.details, picks) if self.lists_rows else None)
 
     def _counts_and_picks(
         self, key: UInt32[Array, " 2"], count: Int[Array, ""]

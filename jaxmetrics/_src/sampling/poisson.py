@@ -38,7 +38,9 @@ class PoissonSampler(Sampler):
         return Frame(jnp.int32(self.length), details=population.ids["tickets"])
 
     def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
-        return Resamples(written_out(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers)))
+        return Resamples.of(
+            written_out(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers))
+        )
 
 
 def tickets(

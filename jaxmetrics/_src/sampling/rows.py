@@ -58,9 +58,9 @@ def draw_units(
 ) -> Resamples:
     """Uniform draws from the first `count` of `size` units."""
     if size > _FEW_UNITS and not listed:
-        return Resamples(jax.vmap(lambda key: uniform_counts(key, count, size))(keys))
+        return Resamples.of_packed(uniform_counts(keys, count, size), size)
     counts, picks = draw_one_by_one(keys, count, size, jnp.int32(0), jnp.maximum(count, 1))
-    return Resamples(counts, picks if listed else None)
+    return Resamples.of(counts, picks if listed else None)
 
 
 def draw_one_by_one(

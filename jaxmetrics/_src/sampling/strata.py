@@ -46,8 +46,8 @@ class StratifiedSampler(Sampler):
         keys = replicate_keys(key, numbers)
         counts, picks = draw_one_by_one(keys, frame.n_units, self.size, *frame.details)
         if not self.lists_rows or frame.of_row is None:
-            return Resamples(counts)
-        return Resamples(counts, take(invert(frame.of_row), picks[:, frame.of_row]))
+            return Resamples.of(counts)
+        return Resamples.of(counts, take(invert(frame.of_row), picks[:, frame.of_row]))
 
     def stratum_totals(self, frame: Frame, x: Array) -> Array:
         start, _ = frame.details

@@ -4,13 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.numerics import ratio, safe_scale, working_float
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.lanes import weights_in_lanes
+from jaxmetrics._src.summaries.lanes import add_up
 from jaxmetrics._src.summaries.pairs import (
     Blocks,
     Pairs,
@@ -19,6 +22,7 @@ from jaxmetrics._src.summaries.pairs import (
     count_sorted_pairs,
 )
 from jaxmetrics._src.summaries.ranking import Ranking, run_starts, sort_with_labels
+from jaxmetrics._src.summaries.runs import Layout, Runs, grand_total, selection
 
 
 class Score(NamedTuple):
@@ -55,15 +59,13 @@ class AreaUnderRoc(Summary):
 
     def for_replicates(self, prepared: tuple[RankedLabels, Array], units: Units) -> Any:
         ranked, unit = prepared
-        units = replace(units, weights=units.weights * unit).arranged(ranked.ranking.order)
-        return Blocks.of(*ranked, units.weights), units
+        if units.weighted:
+            units = replace(units, weights=units.weights * unit)
+        return Blocks.of(*ranked, units.weights), Layout.of(units, ranked.ranking.order)
 
-    def replicates(self, ready: tuple[Blocks, Units], drawn: Resamples) -> Score:
-        def replicate(counts: Array) -> Score:
-            pairs, support = count_pairs_in_blocks(ready[0], weights_in_lanes(ready[1], counts))
-            return Score(area(pairs), support)
-
-        return jax.vmap(replicate)(drawn.counts)
+    def replicates(self, ready: tuple[Blocks, Layout], drawn: Resamples) -> Score:
+        pairs, support = count_pairs_in_blocks(ready[0], ready[1].weights(drawn))
+        return Score(area(pairs), support)
 
     def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
         labels, keys = inputs
@@ -84,11 +86,28 @@ class AveragePrecision(Summary):
         ranking, positive = prepared
         weights = ranking.arrange_weights(weights)
         positives = weights * positive
-        hits, misses = ranking.at_or_above(positives), ranking.at_or_above(weights - positives)
+        hits, misses = jax.vmap(ranking.at_or_above)(jnp.stack([positives, weights - positives]))
         # Summing the shortfall makes a perfect ranking exactly 1.
-        shortfall = total(positives * ratio(misses, hits + misses, 0))
-        found = total(positives * ratio(hits, hits + misses, 0))
+        shares = ratio(jnp.stack([hits, misses]), (hits + misses)[None], 0)
+        found, shortfall = total(positives[None] * shares)
         return Score(ratio(found, found + shortfall), total(positives))
+
+    def for_replicates(self, prepared: RankedLabels, units: Units) -> tuple[Runs, Array, Layout]:
+        ranking, positive = prepared
+        return Runs.of(ranking), selection(positive > 0), Layout.of(units, ranking.order)
+
+    def replicates(self, ready: tuple[Runs, Array, Layout], drawn: Resamples) -> Score:
+        runs, positive, layout = ready
+        weights = layout.weights(drawn)
+        hits, misses = (runs.sweep(weights.only(x), downward=True) for x in (positive, ~positive))
+        right, wrong, tiny = hits.after_ties(), misses.after_ties(), np.finfo(working_float()).tiny
+        admitted = [lax.max(x, tiny) for x in map(lax.add, right, wrong)]
+        positives = hits.weights.by_lane()
+        found, shortfall = (
+            grand_total(add_up(map(lax.mul, positives, map(lax.div, x, admitted))))
+            for x in (right, wrong)
+        )
+        return Score(ratio(found, found + shortfall), hits.total)
 
     def unweighted(self, weights: Array, /, *inputs: Any) -> Score:
         labels, keys = inputs

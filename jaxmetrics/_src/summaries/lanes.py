@@ -1,46 +1,45 @@
-"""Rows cut into short blocks, so that a replicate's slow steps run once a block, not once a row.
+"""Features of the units in blocks of 8, to be summed under the counts of many resamples.
 
 A sum over the lanes of a block is unrolled. It compiles to one vectorised pass that also unpacks
 the counts, which are drawn in blocks of the same size, so no array of all the weights is made.
 """
 
 import functools
-import operator
 from collections.abc import Iterable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Integer, Shaped
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Shaped, UInt32
 
-from jaxmetrics._src.core.backends import written_out
-from jaxmetrics._src.core.numerics import pad_rows
-from jaxmetrics._src.core.units import Units
-
-LANES = 8
-
-
-def lanes(x: Shaped[Array, "rows *k"]) -> Shaped[Array, "lanes *k blocks"]:
-    return jnp.moveaxis(pad_rows(x, LANES).reshape(-1, LANES, *x.shape[1:]), 0, -1)
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.packing import LANES, in_blocks, lane
+from jaxmetrics._src.core.units import Resamples
 
 
-def staggered(x: Shaped[Array, "*k blocks"]) -> Shaped[Array, "*k more_blocks"]:
+def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:
     """Padded to an odd number of cache lines, or lanes read together would evict one another."""
-    line = 64 // x.dtype.itemsize
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, (line - x.shape[-1]) % (2 * line))])
+    by_lane, line = in_blocks(x.T).transpose(2, 0, 1), 64 // x.dtype.itemsize
+    return jnp.pad(by_lane, [(0, 0), (0, 0), (0, (line - by_lane.shape[-1]) % (2 * line))])
 
 
-def weights_in_lanes(
-    units: Units, counts: Integer[Array, " units"]
-) -> Float[Array, "lanes blocks"]:
-    """Weights that had to be gathered are written out first, since a gather is not vectorised."""
-    by_lane = lanes(units.weigh(counts))
-    return by_lane if units.of_row is None else written_out(by_lane)
+def dot(
+    drawn: Resamples, features: Float[Array, "lanes k more_blocks"]
+) -> Float[Array, "replicates k blocks"]:
+    """The sum over the lanes of counts times `staggered` features."""
+    if drawn.packed is None:
+        counts = in_blocks(drawn.counts.astype(features.dtype)).swapaxes(1, 2)
+        by_lane = jnp.split(counts, LANES, axis=1)
+    else:
+        by_lane = unpacked(drawn.packed[:, None])
+    return add_up(map(lax.mul, by_lane, jnp.split(features[..., : by_lane[0].shape[2]], LANES)))
 
 
-def dot(weights: Iterable[Array], shares: Iterable[Array]) -> Float[Array, "*k blocks"]:
-    """The sum over the lanes of weights times `staggered` shares."""
+def unpacked(counts: UInt32[Array, "*k"]) -> list[Float[Array, "*k"]]:
+    # Through a signed integer, which a CPU converts in one step.
+    signed = (lax.convert_element_type(lane(counts, i), np.int32) for i in range(LANES))
+    return [lax.convert_element_type(x, working_float()) for x in signed]
 
-    def product(weight: Array, share: Array) -> Array:
-        share = share[..., : len(weight)]
-        return jnp.broadcast_to(weight, share.shape) * share
 
-    return functools.reduce(operator.add, map(product, weights, shares))
+def add_up(by_lane: Iterable[Array]) -> Array:
+    return functools.reduce(lax.add, by_lane)

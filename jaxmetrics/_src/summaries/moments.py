@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.numerics import Digits, DoubleFloat, in_safe_units, ratio, smallest_safe
+from jaxmetrics._src.core.backends import budget
+from jaxmetrics._src.core.numerics import (
+    Digits,
+    DoubleFloat,
+    along_rows,
+    in_safe_units,
+    ratio,
+    smallest_safe,
+)
+from jaxmetrics._src.core.packing import unpack
 from jaxmetrics._src.core.sums import sum_rows
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
@@ -96,27 +105,43 @@ class CentredMoments(Mergeable):
         deviations = _less(prepared[0], centre)
         # The columns go first, where weights by cell have theirs.
         parts = (jnp.moveaxis(x, -1, 1) for x in (deviations, _outer(deviations)))
-        return prepared, units, centre, Features.of(units, jnp.ones_like(units.weights), *parts)
+        return prepared, units, centre, Features.after_weight(units, *parts)
 
     def replicates(self, ready: Any, drawn: Resamples) -> Moments:
         prepared, units, centre, features = ready
 
         # One pass about the full data's centre serves, unless the replicate lies far from it:
         # one that missed an outlier, say, or drew a single value.
-        def replicate(sums: list[Array], counts: Array) -> Moments:
+        def quickly(sums: list[Array]) -> tuple[Array, Moments]:
             first, second = (jnp.moveaxis(x, 0, -1) for x in sums[1:])
             quick = _recentred(sums[0], first, second, centre, prepared[1])
             lost = jnp.diagonal(second) > _CANCELLATION_ALLOWED * jnp.diagonal(quick.products)
+            return lost.any(), quick
 
-            def centre_afresh(carry: tuple[Array, Moments]) -> tuple[Array, Moments]:
-                # The weights depend on the carry so that the compiler leaves this work in the loop.
-                weights = jnp.where(carry[0], units.weigh(counts), 0)
-                return jnp.zeros_like(carry[0]), self.finish(prepared, weights)
+        # Those are done again by the row, as many at a time as a chunk of rows has room for.
+        at_once = min(len(drawn.counts), max(budget().chunk // len(units.weights), 1))
 
-            # Under vmap a cond always runs both branches, but a loop is skipped if none needs it.
-            return lax.while_loop(lambda carry: carry[0], centre_afresh, (lost.any(), quick))[1]
+        def centre_afresh(carry: tuple[Array, Moments]) -> tuple[Array, Moments]:
+            start = jnp.argmax(carry[0])
 
-        return jax.vmap(replicate)(features.sums(drawn.counts), drawn.counts)
+            def part(x: Array) -> Array:
+                return lax.dynamic_slice_in_dim(x, start, at_once)
+
+            # Unpacked only here, so that no array of all the counts is made for a rare case.
+            packed, lost = drawn.packed, part(carry[0])
+            counts = part(drawn.counts) if packed is None else unpack(part(packed), units.size)
+            counts = jnp.where(lost[:, None], counts, 0)  # Or the compiler lifts it from the loop.
+            afresh = jax.vmap(lambda x: self.finish(prepared, units.weigh(x)))(counts)
+
+            def updated(old: Array, new: Array) -> Array:
+                new = jnp.where(along_rows(lost, new), new, part(old))
+                return lax.dynamic_update_slice_in_dim(old, new, start, 0)
+
+            return jax.tree.map(updated, carry, (jnp.zeros_like(lost), afresh))
+
+        # Under vmap a cond always runs both branches, but a loop is skipped if none needs it.
+        start = jax.vmap(quickly)(features.sums(drawn))
+        return lax.while_loop(lambda carry: carry[0].any(), centre_afresh, start)[1]
 
     def voided(self, statistics: Moments, intact: Array) -> Moments:
         mean = jax.tree.map(lambda x: jnp.where(_like(intact, x), x, jnp.nan), statistics.mean)

@@ -1,34 +1,49 @@
 """The weight of positive-negative pairs that scores put in the right and the wrong order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, UInt32
 
-from jaxmetrics._src.core.backends import written_out
-from jaxmetrics._src.core.indexing import take, take_weights
+from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.summaries.lanes import LANES, dot, lanes, staggered
+from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.summaries.lanes import add_up
 from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.runs import Runs, Weights, grand_total, selection
 
 
 class Pairs(NamedTuple):
     """A tied pair counts half in each."""
 
-    right: Float[Array, ""]
-    wrong: Float[Array, ""]
+    right: Float[Array, "*replicates"]
+    wrong: Float[Array, "*replicates"]
 
 
+@jax.custom_jvp
 def count_pairs(
     ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
 ) -> Pairs:
-    positives, negatives = weights * positive, weights * (1 - positive)
-    return Pairs(
-        jnp.sum(positives * ranking.midranks(negatives)),
-        jnp.sum(negatives * ranking.midranks(positives)),
-    )
+    return _pairs_and_slopes(ranking, positive, weights)[0]
+
+
+@count_pairs.defjvp
+def _tangents(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Pairs, Pairs]:
+    """The slopes are at hand, so no prefix sum or gather need be transposed."""
+    pairs, slopes = _pairs_and_slopes(*primals)
+    return pairs, Pairs(*(slopes * tangents[-1][None]).sum(axis=1))
+
+
+def _pairs_and_slopes(ranking: Ranking, positive: Array, weights: Array) -> tuple[Pairs, Array]:
+    members = jnp.stack([positive, 1 - positive])
+    own = members * weights[None]
+    others_below = jax.vmap(ranking.midranks)(own[::-1])
+    # A row's weight makes pairs of one kind with the other class below it, and of the other above.
+    others_above = total(own)[::-1, None] - others_below
+    slopes = members * others_below + (members * others_above)[::-1]
+    return Pairs(*total(own * others_below)), slopes
 
 
 def count_sorted_pairs(
@@ -38,62 +53,41 @@ def count_sorted_pairs(
     through = jnp.cumsum(negative, dtype=jnp.int32)
     below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
 
-    def total(first: Array, second: Array) -> Array:
-        return jnp.where(positive, first + second, 0).sum(dtype=working_float()) / 2
+    def halved(first: Array, second: Array) -> Array:
+        return total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
 
-    return Pairs(total(below, through), total(through[-1] - below, through[-1] - through))
+    return Pairs(halved(below, through), halved(through[-1] - below, through[-1] - through))
 
 
 class Blocks(NamedTuple):
-    """A ranking in `staggered` lanes, for counting the pairs with one class above the other.
+    """A ranking in blocks, for counting the pairs with one class above the other.
 
-    That upper class is the lowest row's, so that a ranking with no error either way counts 0. A
-    block's head is the rows whose run of ties began in an earlier block, and its tail those whose
-    run ends in a later one.
+    That upper class is the lowest row's, so that a ranking with no error either way counts 0.
     """
 
+    runs: Runs
     upper_is_positive: Bool[Array, ""]
-    members: Int[Array, "lanes 6 more_blocks"]  # Of each class: all rows, the head and the tail.
-    halves: Int[Array, "pairs more_blocks"]  # Twice what each pair within a block counts.
-    edges: Int[Array, "2 blocks"]  # Where the head's run began, and where the tail's ends.
+    upper: UInt32[Array, " blocks"]
 
     @classmethod
     def of(
         cls, ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
     ) -> "Blocks":
-        lowest = take(positive, jnp.argmax(weights > 0))
-        upper, first, last = map(lanes, (positive == lowest, ranking.first, ranking.last))
-        begins, ends = first // LANES, last // LANES
-        block = lax.broadcasted_iota(first.dtype, first.shape, 1)
-        parts = True, begins < block, ends > block
-        members = jnp.stack([side & part for side in (upper, ~upper) for part in parts], axis=1)
-        later, earlier = np.tril_indices(LANES, -1)
-        halves = jnp.where(first[later] == first[earlier], 1, jnp.where(upper[later], 2, 0))
-        halves = jnp.where(upper[later] != upper[earlier], halves, 0)
-        members, halves = (staggered(x.astype(jnp.int8)) for x in (members, halves))
-        return cls(lowest > 0, members, halves, jnp.stack([begins[0], ends[-1]]))
+        lowest = take(positive, jnp.argmax(ranking.arrange(weights) > 0))
+        return cls(Runs.of(ranking), lowest > 0, selection(positive == lowest))
 
 
 def count_pairs_in_blocks(
-    blocks: Blocks, weights: Float[Array, "lanes blocks"]
-) -> tuple[Pairs, Float[Array, ""]]:
-    """`count_pairs` with its prefix sum and gathers over blocks, and the positives' weight."""
-    by_lane, halves = jnp.unstack(weights), iter(blocks.halves.astype(weights.dtype))
-    inside = dot(by_lane[1:], (dot(by_lane[:later], halves) for later in range(1, LANES)))
-    inside, totals = written_out((inside, dot(by_lane, blocks.members.astype(weights.dtype))))
-    upper, upper_head, upper_tail, lower, lower_head, lower_tail = totals
-
-    through = jnp.cumsum(lower)
-    before = through - lower
-    below_head = take_weights(through - lower_tail, blocks.edges[0])
-    through_tail = take_weights(before + lower_head, blocks.edges[1])
-    # A tie with an earlier block counts half and not whole, and one with a later block half too.
-    tied = upper_head * (below_head - before) + upper_tail * (through_tail - through)
-    above = written_out(upper * before + (inside + tied) / 2).sum()
-
-    rest = jnp.maximum(upper.sum() * through[-1] - above, 0)
+    blocks: Blocks, weights: Weights
+) -> tuple[Pairs, Float[Array, " replicates"]]:
+    """`count_pairs` in each replicate, and the positives' weight."""
+    upper, lower = weights.only(blocks.upper), blocks.runs.sweep(weights.only(~blocks.upper))
+    twice_below = map(lax.add, lower.before_ties(), lower.after_ties())
+    above = grand_total(add_up(map(lax.mul, upper.by_lane(), twice_below))) / 2
+    of_upper, of_lower = grand_total(upper.by_block()), lower.total
+    rest = jnp.maximum(of_upper * of_lower - above, 0)
     right, wrong, positives = (
         jnp.where(blocks.upper_is_positive, first, second)
-        for first, second in ((above, rest), (rest, above), (upper.sum(), through[-1]))
+        for first, second in ((above, rest), (rest, above), (of_upper, of_lower))
     )
     return Pairs(right, wrong), positives

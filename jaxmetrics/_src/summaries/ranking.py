@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
-from jaxmetrics._src.core.indexing import invert, prefix_sums, take, take_weights
+from jaxmetrics._src.core.indexing import invert, sums_before, take, take_weights
 from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
 
 
@@ -86,9 +86,16 @@ class Ranking(NamedTuple):
 
     def midranks(self, weights: Real[Array, " rows"]) -> Float[Array, " rows"]:
         """The weight below each row, plus half the weight that ties with it, its own included."""
-        through = prefix_sums(weights)
-        before = jnp.concatenate([jnp.zeros_like(through[:1]), through])
-        return (take_weights(before, self.first) + take_weights(through, self.last)) / 2
+        before = sums_before(weights)
+        return (take_weights(before, self.first) + take_weights(before + weights, self.last)) / 2
+
+    def balance(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """The weight below each row less that above it: twice its midrank about their mean.
+
+        The weight of its own run plays no part, so however large that is, nothing cancels.
+        """
+        below, above = sums_before(weights), sums_before(weights, reverse=True)
+        return take_weights(below, self.first) - take_weights(above, self.last)
 
     def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        return take_weights(prefix_sums(weights[::-1]), len(weights) - 1 - self.first)
+        return take_weights(sums_before(weights, reverse=True) + weights, self.first)

@@ -1,17 +1,18 @@
 """Summaries that are weighted sums over the rows."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Integer
+from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.backends import written_out
 from jaxmetrics._src.core.compiling import HashablePartial
+from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
@@ -23,13 +24,17 @@ from jaxmetrics._src.core.numerics import (
     ratio,
     working_float,
 )
+from jaxmetrics._src.core.packing import lane_total
 from jaxmetrics._src.core.sums import BLOCK, segment_sums, sum_rows, total
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.lanes import dot, lanes, staggered
+from jaxmetrics._src.summaries.lanes import dot, staggered
 
 # Beyond these, a matmul repays the cost of writing out the weights.
 _FEW_FEATURES = 16
+# A matmul passes over this many cells of a table in less time than a scatter takes for one entry.
+_CELLS_PER_ENTRY = 8
+_MOST_CELLS = 2**24
 
 
 @jax.tree_util.register_dataclass
@@ -39,30 +44,46 @@ class Features:
 
     table: Array  # (lanes, features, more blocks) if they are few, and else (units, features).
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    # A first part, of ones, is left out of the table, since its sum is that of the counts.
+    counts_first: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, units: Units, *parts: Array) -> "Features":
         x = flat([units.totals(part) for part in parts], leading=1)
-        table = staggered(lanes(x)) if x.shape[1] <= _FEW_FEATURES else x
+        table = staggered(x) if x.shape[1] <= _FEW_FEATURES else x
         return cls(table, tuple(part.shape[1:] for part in parts))
 
-    def sums(self, counts: Integer[Array, "replicates units"]) -> list[Array]:
-        """`sum_rows` of each part, for each resample."""
-        sums = jax.vmap(self._sums)(counts.astype(working_float()))
-        parts = jnp.split(sums, np.cumsum([math.prod(x) for x in self.shapes[:-1]], dtype=int), 1)
-        return [x.reshape(len(x), *shape) for x, shape in zip(parts, self.shapes, strict=True)]
+    @classmethod
+    def after_weight(cls, units: Units, *parts: Array) -> "Features":
+        """`of`, with the weight itself as a first part."""
+        if units.weighted or units.of_row is not None or units.weights.shape != (units.size,):
+            return cls.of(units, jnp.ones_like(units.weights), *parts)
+        return replace(cls.of(units, *parts), counts_first=True)
 
-    def _sums(self, weights: Float[Array, " units"]) -> Float[Array, " features"]:
+    def sums(self, drawn: Resamples) -> list[Array]:
+        """`sum_rows` of each part, for each resample."""
         if self.table.ndim == 3:
-            return total(written_out(dot(lanes(weights), self.table)))
-        block = min(BLOCK, len(weights))
+            sums = total(written_out(dot(drawn, self.table)))
+        else:
+            sums = self._by_matmul(drawn.counts.astype(working_float()))
+        parts = jnp.split(sums, np.cumsum([math.prod(x) for x in self.shapes[:-1]], dtype=int), 1)
+        parts = [x.reshape(len(x), *shape) for x, shape in zip(parts, self.shapes, strict=True)]
+        if not self.counts_first:
+            return parts
+        counts = drawn.counts if drawn.packed is None else lane_total(drawn.packed)
+        return [counts.sum(axis=1).astype(sums.dtype), *parts]
+
+    def _by_matmul(self, weights: Float[Array, "replicates units"]) -> Float[Array, "replicates k"]:
+        block = min(BLOCK, len(self.table))
         totals = jnp.einsum(
-            "br,brk->bk",
-            pad_rows(weights, block).reshape(-1, block),
+            "rbu,buk->rkb",
+            jnp.pad(weights, [(0, 0), (0, -len(self.table) % block)]).reshape(
+                len(weights), -1, block
+            ),
             pad_rows(self.table, block).reshape(-1, block, self.table.shape[1]),
             precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
         )
-        return total(totals.T)
+        return total(totals)
 
 
 def total_weight(weights: Float[Array, "rows *columns"]) -> Float[Array, "*columns"]:
@@ -94,7 +115,7 @@ class Sums(Mergeable):
         return Features.of(units, prepared)
 
     def replicates(self, ready: Features, drawn: Resamples) -> Float[Array, "replicates *k"]:
-        return ready.sums(drawn.counts)[0]
+        return ready.sums(drawn)[0]
 
 
 @dataclass(frozen=True)
@@ -124,7 +145,7 @@ class TotalWeight(Mergeable):
         """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
         if ready is None:
             return jnp.ones(len(drawn.counts), working_float())
-        return flat(ready.sums(drawn.counts), leading=1).sum(axis=1)
+        return flat(ready.sums(drawn), leading=1).sum(axis=1)
 
 
 class Entries(NamedTuple):
@@ -149,10 +170,41 @@ class Histogram(Mergeable):
         return self.entries(*inputs)
 
     def finish(self, prepared: Entries, weights: Array) -> Float[Array, "*shape"]:
-        cells, amounts = prepared
-        added = jnp.broadcast_to(along_rows(weights, cells), cells.shape)
-        added = added if amounts is None else added * amounts
-        return segment_sums(added.ravel(), cells.ravel(), self.table_size).reshape(self.shape)
+        return _binned(prepared, weights, self.table_size).reshape(self.shape)
+
+    def unweighted(self, weights: Array, /, *inputs: Any) -> Float[Array, "*shape"]:
+        """Integers count exactly, so they need no blocks."""
+        cells, amounts = prepared = self.prepare(weights, *inputs)
+        if amounts is not None or cells.size >= 2**31:
+            return self.finish(prepared, weights)
+        added = jnp.broadcast_to(along_rows(weights > 0, cells), cells.shape).astype(jnp.int32)
+        counts = add_at(jnp.zeros(self.table_size, jnp.int32), cells.ravel(), added.ravel())
+        return counts.astype(weights.dtype).reshape(self.shape)
+
+    def for_replicates(self, prepared: Entries, units: Units) -> Any:
+        """A group or a sequence gets a table of its own, so that a replicate costs by the unit."""
+        size = units.size * self.table_size
+        if size > min(_CELLS_PER_ENTRY * prepared.cells.size, _MOST_CELLS) or units.size == len(
+            units.weights
+        ):
+            return super().for_replicates(prepared, units)
+        starts = units.counts(jnp.arange(0, size, self.table_size, dtype=jnp.int32))
+        own = prepared._replace(cells=prepared.cells + starts[:, None])
+        tables = _binned(own, units.weights, size).reshape(units.size, *self.shape)
+        return Features.of(Units(jnp.ones_like(tables, shape=units.size), None, units.size), tables)
+
+    def replicates(self, ready: Any, drawn: Resamples) -> Float[Array, "replicates *shape"]:
+        if isinstance(ready, Features):
+            return ready.sums(drawn)[0]
+        return super().replicates(ready, drawn)
+
+
+def _binned(entries: Entries, weights: Array, size: int) -> Float[Array, " size"]:
+    cells, amounts = entries
+    added = jnp.broadcast_to(along_rows(weights, cells), cells.shape)
+    return segment_sums(
+        (added if amounts is None else added * amounts).ravel(), cells.ravel(), size
+    )
 
 
 class ErrorTotals(NamedTuple):
@@ -178,10 +230,10 @@ class ErrorPowers(Mergeable):
         return ErrorTotals(total_weight(weights), sum_rows(weights, prepared[0]), prepared[1])
 
     def for_replicates(self, prepared: tuple[Array, Array], units: Units) -> tuple[Features, Array]:
-        return Features.of(units, jnp.ones_like(units.weights), prepared[0]), prepared[1]
+        return Features.after_weight(units, prepared[0]), prepared[1]
 
     def replicates(self, ready: tuple[Features, Array], drawn: Resamples) -> ErrorTotals:
-        return jax.vmap(lambda x: ErrorTotals(x[0], x[1], ready[1]))(ready[0].sums(drawn.counts))
+        return jax.vmap(lambda x: ErrorTotals(x[0], x[1], ready[1]))(ready[0].sums(drawn))
 
     def voided(self, statistics: ErrorTotals, intact: Array) -> ErrorTotals:
         return statistics._replace(total=nan_unless(intact, statistics.total))
