@@ -1,134 +1,34 @@
-"""How often 95% intervals hold the true value, and how often equal models are told apart.
+"""How often 95% intervals hold the true value, how wide they are, and how often tests mislead.
 
 The data is simulated, so the true values are known. Everything is seeded, and nothing is timed.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import integrate, stats
+from scipy import stats
 
 import jaxmetrics as jm
-from benchmarks.timing import device, environment, markdown_table, options
-from jaxmetrics._src.inference.intervals import IntervalRule, interval
-
-PREVALENCE = 0.3
-ERROR_SCALE = 0.5
-SHARED_WITHIN_GROUP = 0.5  # The correlation between two rows of a group.
-GROUP_SIZES = (2, 4, 6, 8, 10)
-TARGET = (92, 97)
-DATA_SETS_AT_ONCE = 10
-
-Noise = Callable[[], np.ndarray]  # Each call gives a new standard normal value for each row.
-
-
-@dataclass(frozen=True)
-class Classifier:
-    """Normal scores, shifted for the positives, with the threshold half way between."""
-
-    auroc: float = 0.85
-    metrics: tuple[str, ...] = ("auroc", "average_precision", "mcc", "f1")
-    label: str = ""
-
-    @property
-    def shift(self) -> float:
-        return np.sqrt(2) * stats.norm.ppf(self.auroc)
-
-    def truth(self, noise: Noise) -> np.ndarray:
-        return (noise() < stats.norm.ppf(PREVALENCE)).astype(np.int32)
-
-    def prediction(self, truth: np.ndarray, noise: Noise) -> np.ndarray:
-        return self.shift * (truth - 0.5) + noise()
-
-    def true_values(self) -> dict[str, float]:
-        def above(threshold: float) -> tuple[float, float]:
-            hits, misses = stats.norm.sf(threshold, [self.shift / 2, -self.shift / 2])
-            return PREVALENCE * hits, (1 - PREVALENCE) * misses
-
-        def precision_at(recall: float) -> float:
-            tp, fp = above(stats.norm.isf(recall, self.shift / 2))
-            return tp / (tp + fp)
-
-        tp, fp = above(0)
-        called = tp + fp
-        spreads = PREVALENCE * (1 - PREVALENCE) * called * (1 - called)
-        return {
-            "auroc": self.auroc,
-            "average_precision": integrate.quad(precision_at, 0, 1)[0],
-            "mcc": (tp - PREVALENCE * called) / np.sqrt(spreads),
-            "f1": 2 * tp / (PREVALENCE + called),
-        }
-
-
-@dataclass(frozen=True)
-class Regressor:
-    """Standard normal truth, and errors that are normal or have the heavier tails of a Laplace."""
-
-    heavy_tails: bool = False
-    metrics: tuple[str, ...] = ("spearman", "mse", "r2")
-    label: str = ""
-
-    def truth(self, noise: Noise) -> np.ndarray:
-        return noise()
-
-    def prediction(self, truth: np.ndarray, noise: Noise) -> np.ndarray:
-        if self.heavy_tails:  # A sum of two products of normals is exactly Laplace.
-            return truth + ERROR_SCALE * (noise() * noise() + noise() * noise()) / np.sqrt(2)
-        return truth + ERROR_SCALE * noise()
-
-    def true_values(self) -> dict[str, float]:
-        values = {"mse": ERROR_SCALE**2, "r2": 1 - ERROR_SCALE**2}
-        if not self.heavy_tails:
-            values["spearman"] = 6 / np.pi * np.arcsin(0.5 / np.hypot(1, ERROR_SCALE))
-        return values
-
-
-Model = Classifier | Regressor
-
-USUAL = (Classifier(), Regressor())
-HARD = (
-    Classifier(0.95, ("auroc",), " of 0.95"),
-    Classifier(0.99, ("auroc",), " of 0.99"),
-    Regressor(True, ("mse",), ", Laplace errors"),
+from benchmarks.populations import (
+    Classifier,
+    Forecaster,
+    Groups,
+    Guesser,
+    Regressor,
+    Rows,
+    Runs,
+    Series,
+    Strata,
 )
-COMPARED = (Classifier(metrics=("auroc", "mcc")), Regressor(metrics=("mse",)))
+from benchmarks.timing import device, environment, markdown_table, options
 
-
-@dataclass(frozen=True)
-class Design:
-    """`size` independent rows, or `size` groups of correlated rows."""
-
-    size: int
-    clustered: bool = False
-    pass_groups: bool = False
-
-    def __str__(self) -> str:
-        if not self.clustered:
-            return f"{self.size:,} rows"
-        return f"{self.size} groups" + ("" if self.pass_groups else ", ignored")
-
-    @property
-    def is_halved(self) -> bool:
-        """Whether half of the data sets will do, where they are costly and the answer is plain."""
-        return self.size >= 1000 or (self.clustered and not self.pass_groups)
-
-    @property
-    def ids(self) -> np.ndarray:
-        sizes = np.resize(GROUP_SIZES, self.size) if self.clustered else 1
-        return np.repeat(np.arange(self.size), sizes)
-
-    @property
-    def groups(self) -> np.ndarray | None:
-        return self.ids if self.pass_groups else None
-
-    def noise(self, rng: np.random.Generator, data_sets: int) -> np.ndarray:
-        shared = SHARED_WITHIN_GROUP if self.clustered else 0
-        common = rng.normal(size=(data_sets, self.size))[:, self.ids]
-        return np.sqrt(shared) * common + np.sqrt(1 - shared) * rng.normal(size=common.shape)
+METHODS = ("expanded", "bca")
+Ends = tuple[np.ndarray, np.ndarray]
 
 
 class Effort(NamedTuple):
@@ -137,176 +37,259 @@ class Effort(NamedTuple):
     seed: int
 
 
-class Tally(NamedTuple):
-    """Percentages of the data sets. An undefined interval does not hold the true value."""
-
-    held: dict[str, float]  # By method. The others are for BCa.
-    too_low: float
-    too_high: float
-    degenerate: float
-    spread: float  # The median standard error, as a percentage of the estimate's true one.
+class Case(NamedTuple):
+    label: str
+    model: Any
+    metrics: tuple[str, ...]
+    design: Rows
+    share: float = 1  # Of the data sets, where they are costly.
 
 
-def simulated(model: Model, design: Design, effort: Effort, models: int = 1) -> Iterator[tuple]:
-    """Keys, truth and each model's predictions, for a few data sets at a time."""
-    rng = np.random.default_rng([effort.seed, design.size, design.clustered])
-    noise = functools.partial(design.noise, rng, DATA_SETS_AT_ONCE)
-    for _ in range(effort.data_sets // (2 if design.is_halved else 1) // DATA_SETS_AT_ONCE):
-        keys = rng.integers(2**32, size=(DATA_SETS_AT_ONCE, 2), dtype=np.uint32)
-        truth = model.truth(noise)
-        yield keys, truth, *(model.prediction(truth, noise) for _ in range(models))
+RANKED, FITTED = ("auroc", "average_precision", "mcc", "f1"), ("spearman", "r2", "mse")
+SIZES = (Rows(30), Rows(100), Rows(1000))
+CLUSTERED = (Groups(6), Groups(10), Groups(20), Groups(50), Groups(50, passed=False))
 
 
-def functions(metrics: tuple[str, ...]) -> list[Callable]:
+def usual(design: Rows) -> list[Case]:
+    share = 0.5 if design.size >= 1000 else 1
     return [
-        functools.partial(getattr(jm, name), **({"threshold": 0} if name in ("mcc", "f1") else {}))
-        for name in metrics
+        Case("", Classifier(), RANKED, design, share),
+        Case("", Regressor(), FITTED, design, share),
+        Case("of 0.95", Classifier(0.95), RANKED[:1], design, share),
+        Case("of 0.99", Classifier(0.99), RANKED[:1], design, share),
+        Case("with Laplace errors", Regressor(heavy_tails=True), ("mse",), design, share),
     ]
+
+
+CASES = {
+    "rows": [case for design in SIZES for case in usual(design)],
+    "groups": [case for design in CLUSTERED for case in usual(design)[:2]],
+    "proportions": [
+        Case(
+            "of 0.9",
+            Classifier(stats.norm.cdf(2**0.5 * stats.norm.ppf(0.9))),
+            ("recall",),
+            Rows(27),
+        ),
+        *(
+            Case(f"of {rate}", Guesser(2, rate), ("accuracy",), Rows(size))
+            for size, rate in [(30, 0.5), (30, 0.9), (60, 0.02), (1000, 0.997)]
+        ),
+    ],
+    "runs": [
+        Case("", Runs(), ("mean",), design)
+        for design in (Rows(3), Rows(5), Rows(10), Strata(3), Strata(5))
+    ],
+    "time": [
+        Case("", Regressor(), ("mse",), Series(2000, None), 0.25),
+        Case("", Regressor(), ("mse",), Series(2000), 0.5),
+        Case("", Runs(), ("mean",), Series(2000), 0.5),
+    ],
+    "bias": [
+        *(
+            Case(f"of {gap}", Forecaster(gap), ("calibration_error",), Rows(1000), 0.25)
+            for gap in (0, 0.03, 0.1)
+        ),
+        Case("of 1,000 classes", Guesser(1000, 0.7), ("macro_f1",), Rows(50_000), 0.1),
+    ],
+}
+COMPARED = [
+    Case("", model, metrics, design)
+    for design in (Rows(30), Rows(100), Groups(10))
+    for model, metrics in [(Classifier(), ("auroc", "mcc")), (Regressor(), ("mse",))]
+] + [Case("", Runs(), ("mean",), Rows(5))]
+
+
+def functions(metrics: tuple[str, ...], model: Any = None) -> dict[str, Callable]:
+    def function(name: str) -> Callable:
+        if isinstance(model, Guesser):
+            bound = partial(jm.f1, average="macro") if name == "macro_f1" else jm.accuracy
+            return partial(bound, num_classes=model.classes)
+        decides = name in ("mcc", "f1", "recall", "accuracy")
+        return partial(getattr(jm, name), threshold=0) if decides else getattr(jm, name)
+
+    return {name: function(name) for name in metrics}
+
+
+def simulated(study: Callable, draw: Callable, case: Case, effort: Effort) -> Any:
+    """`study(key, *data)` of many data sets, stacked. `draw(noise)` makes several at a time."""
+    rng = np.random.default_rng([effort.seed, *f"{case.model} {case.design}".encode()])
+    at_once = 1 if case.design.size > 10_000 else 10
+
+    def chunks() -> Iterator:
+        for _ in range(max(1, round(effort.data_sets * case.share / at_once))):
+            keys = rng.integers(2**32, size=(at_once, 2), dtype=np.uint32)
+            yield jax.device_get(study(keys, *draw(partial(case.design.noise, rng, at_once))))
+
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *chunks())
+
+
+def for_each(function: Callable) -> Callable:
+    return jax.jit(jax.vmap(function))
+
+
+def summary(ends: Ends, true: Any) -> tuple[float, float]:
+    """The percentage of intervals that hold `true`, which NaN does not, and their mean width."""
+    low, high = ends
+    held = (low <= np.float32(true)) & (np.float32(true) <= high)
+    return 100 * held.reshape(len(held), -1).all(axis=1).mean(), np.nanmean(high - low)
+
+
+def columns(ends: dict[str, Ends], true: Any) -> list[str]:
+    (held, width), (bca_held, bca_width) = (summary(ends[method], true) for method in METHODS)
+    others = {name: summary(x, true) for name, x in ends.items() if name not in METHODS}
+    peers = "; ".join(f"{name}: {x:.1f}, {width / own:.2f}" for name, (x, own) in others.items())
+    return [f"{held:.1f}", f"{bca_held:.1f}", f"{width:.3g}", f"{width / bca_width:.2f}", peers]
+
+
+HEADER = ["metric", "data", "default holds", "BCa holds", "width", "width / BCa's"]
+HEADER += ["another: holds, width / its"]
+
+
+def wilson(hits: Any, trials: Any) -> tuple[Any, Any]:
+    z = stats.norm.ppf(0.975)
+    half = z * (hits * (trials - hits) / trials + z**2 / 4) ** 0.5
+    return tuple((hits + z**2 / 2 + side * half) / (trials + z**2) for side in (-1, 1))
+
+
+def peers(
+    name: str, design: Rows, key: Any, data: tuple, metric: Callable, replicates: int
+) -> dict:
+    """The ends by the textbook's method, where it has one, or from an accumulator."""
+    if type(design) is not Rows:
+        return {}
+    if name == "auroc":
+        found = jm.delong(*data)
+        return {"DeLong": (found.low, found.high)}
+    if name in ("recall", "accuracy"):
+        trials = data[0].sum() if name == "recall" else design.size
+        return {"Wilson": wilson(metric(*data) * trials, trials)}
+    if name == "mean":
+        half = stats.t.ppf(0.975, design.size - 1) * data[0].std(ddof=1) / design.size**0.5
+        return {"Student": (data[0].mean() - half, data[0].mean() + half)}
+    if name in ("macro_f1", "calibration_error"):
+        acc = jm.Accumulator.create({name: metric}, *data, n_resamples=replicates, key=key)
+        found = acc.update(*data).intervals()[name]
+        return {"accumulated": (found.low, found.high)}
+    return {}
 
 
 @functools.cache
-def bootstrapper(metrics: tuple[str, ...], design: Design, replicates: int) -> Callable:
-    def one(key, *data):
-        options = {"n_resamples": replicates, "groups": design.groups}
-        return jm.bootstrap(key, functions(metrics), *data, **options)
+def bootstrapper(metrics: tuple[str, ...], guesser: Any, design: Rows, replicates: int) -> Callable:
+    named = functions(metrics, guesser)
 
-    return jax.jit(jax.vmap(one))
+    def study(key, *data):
+        ends = {name: peers(name, design, key, data, x, replicates) for name, x in named.items()}
+        for method in METHODS:
+            found = jm.bootstrap(
+                key, named, *data, n_resamples=replicates, method=method, **design.options
+            )
+            for name, x in found.items():
+                ends[name][method] = x.low, x.high
+        return ends
+
+    return for_each(study)
 
 
-@jax.jit
-@jax.vmap
-def ends_by_method(bca: jm.Interval) -> dict[str, tuple[jax.Array, jax.Array]]:
-    """The other methods need only the replicates, so these are drawn once."""
-    others = (
-        interval(IntervalRule(m, 0.95), bca.estimate, bca.replicates)
-        for m in ("percentile", "basic")
+def coverage(case: Case, effort: Effort) -> Iterator[list[str]]:
+    guesser = Guesser(case.model.classes, 1) if isinstance(case.model, Guesser) else None
+    study = bootstrapper(case.metrics, guesser, case.design, effort.replicates)
+    ends, true = simulated(study, case.model.data, case, effort), case.model.true_values()
+    for name in case.metrics:
+        yield [f"{name} {case.label}".strip(), str(case.design), *columns(ends[name], true[name])]
+
+
+def contestants(models: list[Any], noise: Callable) -> tuple:
+    """The truth, if there is one, and each model's predictions of it."""
+    if isinstance(models[0], Runs):
+        return None, *(noise() for _ in models)
+    truth = models[0].truth(noise)
+    return truth, *(model.prediction(truth, noise) for model in models)
+
+
+def compared(case: Case, effort: Effort, key: Any, truth: Any, predictions: tuple, **more) -> list:
+    board = jm.compare(
+        key,
+        functions(case.metrics),
+        truth,
+        dict(enumerate(predictions)),
+        n_resamples=effort.replicates,
+        **case.design.options,
+        **more,
     )
-    return {x.method: (x.low, x.high) for x in (bca, *others)}
+    return list(board.differences.values())
 
 
-delong_of_each = jax.jit(jax.vmap(jm.delong))
+def differences(case: Case, effort: Effort) -> Iterator[list[str]]:
+    """The coverage of a better model's gain over the case's own."""
 
-
-def coverage(model: Model, design: Design, effort: Effort) -> dict[str, Tally]:
-    bootstrap = bootstrapper(model.metrics, design, effort.replicates)
-
-    def study(keys, *data):
-        found = bootstrap(keys, *data)
-        ends = {name: ends_by_method(x) for name, x in found.items()}
-        if "auroc" in found and not design.clustered:
-            normal = delong_of_each(*data)
-            ends["auroc"]["delong"] = normal.low, normal.high
-        return {n: (ends[n], x.estimate, x.std_error, x.degenerate) for n, x in found.items()}
-
-    outcomes = joined(study(*chunk) for chunk in simulated(model, design, effort))
-    true = model.true_values()
-    return {name + model.label: tally(true[name], *outcomes[name]) for name in model.metrics}
-
-
-def joined(chunks: Iterator):
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(jax.device_get, chunks))
-
-
-def tally(true: float, ends, estimates, std_errors, degenerate) -> Tally:
-    return Tally(
-        {m: 100 * np.mean((low <= true) & (true <= high)) for m, (low, high) in ends.items()},
-        100 * np.mean(ends["bca"][1] < true),
-        100 * np.mean(ends["bca"][0] > true),
-        100 * np.mean(degenerate),
-        100 * np.nanmedian(std_errors) / np.nanstd(estimates),
-    )
-
-
-def false_findings(model: Model, design: Design, effort: Effort) -> dict[str, list[float]]:
-    """Among five equal models, the percentages of p-values under 0.05: of a pair, and of any."""
-
-    @jax.jit
-    @jax.vmap
+    @for_each
     def study(key, truth, *predictions):
-        models = dict(zip("abcde", predictions, strict=True))
-        options = {"n_resamples": effort.replicates, "groups": design.groups}
-        board = jm.compare(key, functions(model.metrics), truth, models, **options)
-        return [
-            {name: (d.p_value, d.p_adjusted, d.low, d.high) for name, d in pair.items()}
-            for pair in board.differences.values()
-        ]
+        found = {m: compared(case, effort, key, truth, predictions, method=m)[0] for m in METHODS}
+        return {n: {m: (x[n].low, x[n].high) for m, x in found.items()} for n in case.metrics}
 
-    pairs, rates = joined(study(*chunk) for chunk in simulated(model, design, effort, 5)), {}
-    for name in model.metrics:
-        p, adjusted, low, high = np.stack([pair[name] for pair in pairs], axis=-1)
-        findings = p < 0.05, (low > 0) | (high < 0), (p < 0.05).any(1), (adjusted < 0.05).any(1)
-        rates[name] = [100 * found.mean() for found in findings]
-    return rates
+    for pair in [(0.85, 0.95), (0.95, 0.99)]:
+        worse, better = models = [Classifier(auroc) for auroc in pair]
+        ends = simulated(study, partial(contestants, models), case, effort)
+        for name in case.metrics:
+            gain = better.true_values()[name] - worse.true_values()[name]
+            label = f"{name}, at AUROCs of {pair[1]} and {pair[0]}"
+            yield [label, str(case.design), *columns(ends[name], gain)]
 
 
-def report(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"## {title}\n\n{markdown_table(header, rows)}\n", flush=True)
+def rates(p: np.ndarray, adjusted: np.ndarray) -> list[str]:
+    """From p-values by data set and pair."""
+    findings = p < 0.05, p < 0.001, (adjusted < 0.05).any(axis=1)
+    return [f"{100 * x.mean():.2f}" for x in findings]
 
 
-def report_coverage(title: str, models, designs, effort: Effort) -> list[list[str]]:
-    """Print the table, and return the rows that explain where BCa falls outside the target."""
-    columns = [
-        {name: x for model in models for name, x in coverage(model, design, effort).items()}
-        for design in designs
-    ]
+def p_values(pairs: list, metrics: tuple[str, ...]) -> dict[str, tuple]:
+    def stacked(name: str, field: str) -> jax.Array:
+        return jax.numpy.stack([getattr(pair[name], field) for pair in pairs])
 
-    def row(label: str, name: str, methods: tuple[str, ...]) -> list[str]:
-        return [label, *(" / ".join(f"{c[name].held[m]:.1f}" for m in methods) for c in columns)]
+    return {name: (stacked(name, "p_value"), stacked(name, "p_adjusted")) for name in metrics}
 
-    rows = [row(name, name, ("bca", "percentile", "basic")) for name in columns[0]]
-    rows += [
-        row(f"{name}, by DeLong", name, ("delong",))
-        for name, x in columns[0].items()
-        if "delong" in x.held
-    ]
-    report(f"{title}: BCa / percentile / basic", ["metric", *map(str, designs)], rows)
-    return [
-        [name, str(design), *(f"{value:.1f}" for value in (x.held["bca"], *x[1:]))]
-        for design, column in zip(designs, columns, strict=True)
-        for name, x in column.items()
-        if not TARGET[0] <= x.held["bca"] <= TARGET[1]
-    ]
+
+def false_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
+    """Among five equal models."""
+
+    @for_each
+    def study(key, truth, *predictions):
+        return p_values(compared(case, effort, key, truth, predictions), case.metrics)
+
+    found = simulated(study, partial(contestants, [case.model] * 5), case, effort)
+    for name in case.metrics:
+        yield [name, str(case.design), *rates(*found[name])]
+
+
+def parts() -> dict[str, tuple[str, list[str], Callable, list[Case]]]:
+    """Each table's title, header, source of rows, and cases."""
+    findings = ["metric", "data", "a pair's p < 0.05", "< 0.001", "any adjusted p < 0.05"]
+    return {
+        **{name: (f"Coverage: {name}", HEADER, coverage, cases) for name, cases in CASES.items()},
+        "differences": ("Coverage: paired differences", HEADER, differences, COMPARED[:-1:2]),
+        "compare": ("False findings among five equal models", findings, false_findings, COMPARED),
+    }
 
 
 def main() -> None:
+    tables = parts()
     parser = options(__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=["rows", "groups", "compare"], help="run one part")
+    parser.add_argument("--data-sets", type=int, default=2000)
+    parser.add_argument("--only", choices=tables, nargs="+", help="run these parts")
     arguments = parser.parse_args()
-    effort = Effort(*((20, 99) if arguments.quick else (2000, 999)), arguments.seed)
-    grouped, ignored = Design(50, True, True), Design(50, True)
-    parts = {
-        "rows": (USUAL + HARD, [Design(30), Design(100), Design(1000)]),
-        "groups": (USUAL, [Design(10, True, True), Design(20, True, True), grouped, ignored]),
-        "compare": (COMPARED, [Design(30), Design(100), grouped, ignored]),
-    }
-    if arguments.quick:
-        parts = dict.fromkeys(["rows", "compare"], (COMPARED[1:], [Design(30)]))
-    if arguments.only:
-        parts = {name: part for name, part in parts.items() if name == arguments.only}
+    effort = Effort(*((20, 99) if arguments.quick else (arguments.data_sets, 999)), arguments.seed)
     print(environment(device()[1]))
     print(
-        f"{effort.data_sets:,} data sets (half as many at 1,000 rows and with groups ignored), "
-        f"{effort.replicates:,} replicates of each.\n"
+        f"{effort.data_sets:,} data sets, or fewer from 1,000 rows, with {effort.replicates:,} "
+        "replicates of each. Rates are in percent.\n"
     )
-
-    misses = []
-    for name in ("rows", "groups"):
-        if name in parts:
-            misses += report_coverage(f"Coverage by {name}", *parts[name], effort)
-    if misses:
-        header = ["metric", "data", "held", "too low", "too high", "degenerate", "std error / true"]
-        report(f"Where BCa holds less than {TARGET[0]}% or more than {TARGET[1]}%", header, misses)
-    if "compare" in parts:
-        models, designs = parts["compare"]
-        rows = [
-            [name, str(design), *(f"{rate:.1f}" for rate in rates)]
-            for design in designs
-            for model in models
-            for name, rates in false_findings(model, design, effort).items()
-        ]
-        header = ["a pair's p", "a pair's interval", "any p", "any adjusted p"]
-        report("False findings among five equal models", ["metric", "data", *header], rows)
+    for name in arguments.only or (["runs", "compare"] if arguments.quick else tables):
+        title, header, rows_of, cases = tables[name]
+        chosen = cases[-1:] if arguments.quick else cases
+        rows = itertools.chain.from_iterable(rows_of(case, effort) for case in chosen)
+        print(f"## {title}\n\n{markdown_table(header, rows)}\n", flush=True)
 
 
 if __name__ == "__main__":

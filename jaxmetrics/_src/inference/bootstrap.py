@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Function, Metrics
-from jaxmetrics._src.inference.intervals import IntervalRule, Method
+from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
 from jaxmetrics._src.inference.replicating import Schedule
 from jaxmetrics._src.inference.running import resample
 from jaxmetrics._src.inference.study import UNNAMED, RowArguments
@@ -22,6 +22,9 @@ class _Options(TypedDict, total=False):
     mask: PerRow | None
     strata: PerRow | None
     groups: PerRow | None
+    block_size: int | None
+    simultaneous: bool
+    alternative: Alternative
     batch: int | None
     mesh: Mesh | None
     progress: bool
@@ -49,6 +52,9 @@ def bootstrap(
     mask: PerRow | None = None,
     strata: PerRow | None = None,
     groups: PerRow | None = None,
+    block_size: int | None = None,
+    simultaneous: bool = False,
+    alternative: Alternative = "two-sided",
     batch: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
@@ -63,17 +69,21 @@ def bootstrap(
         metrics: One function, a list of them, or a dict of name to function. Bind options with
             `functools.partial`. A JAX function of your own is given the counts if it has a
             parameter named `sample_weight`. Otherwise it is given the drawn rows, which rules out
-            `mask`, `groups`, `sample_weight` and `method="bca"`.
+            `mask`, `groups`, `sample_weight`, and the methods `"expanded"` and `"bca"`.
         *data: The arguments of every metric, such as `y_true, y_pred`.
         n_resamples: The number of replicates.
         confidence_level: The share of data sets in which the interval should hold the true value.
-        method: `"bca"`, `"percentile"` or `"basic"`. `"auto"` is BCa for this package's metrics
-            and percentile for your own.
+        method: `"expanded"` is BCa, widened where few units, few mistakes or a bias make that too
+            narrow. `"bca"`, `"percentile"` and `"basic"` are the textbook's. `"auto"` is
+            `"expanded"`, but percentile for a plain function of your own.
         sample_weight: Multiplies each row's count. A row is one observation whatever its weight.
         mask: False for rows that do not exist.
         strata: An id for each row. Every replicate keeps the size of each stratum.
         groups: An id for each row. Rows that share one are drawn together, within strata if both
             are given.
+        block_size: For rows in time order: draw circular blocks of this many consecutive rows.
+        simultaneous: Make all the entries of each metric, such as a curve's, hold at once.
+        alternative: `"less"` gives only an upper limit, and `"greater"` only a lower one.
         batch: The most replicates that run at once on a device. It changes no resample.
         mesh: Devices to spread the replicates over. It changes no resample.
         progress: Show a bar, and let Ctrl-C stop the run. Not under `jit` or `vmap`.
@@ -89,7 +99,7 @@ def bootstrap(
     0.87 up to 1.00
     """
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
-    rows = RowArguments(sample_weight, mask, strata, groups)
-    rule = IntervalRule.checked(method, confidence_level)
-    (intervals,), _ = resample(key, metrics, {UNNAMED: data}, [], rows, schedule, rule)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    rule = IntervalRule.checked(method, confidence_level, None, alternative, simultaneous)
+    (intervals,) = resample(key, metrics, {UNNAMED: data}, [], rows, schedule, rule).scores
     return intervals if isinstance(metrics, Sequence | Mapping) else next(iter(intervals.values()))

@@ -2,24 +2,25 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.inference.intervals import IntervalRule, Method
+from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
 from jaxmetrics._src.inference.replicating import Schedule
 from jaxmetrics._src.inference.running import resample
 from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.inputs.tables import entry_names
 from jaxmetrics._src.results.types import Comparison, Differences, Scores
 
 
 def compare(
     key: Key,
     metrics: Metrics,
-    y_true: Data,
-    predictions: Mapping[str, Data],
+    y_true: Data | None,
+    predictions: Mapping[str, Data] | Any,
     baseline: str | None = None,
     correction: Literal["holm"] | None = "holm",
     *,
@@ -30,26 +31,32 @@ def compare(
     mask: PerRow | None = None,
     strata: PerRow | None = None,
     groups: PerRow | None = None,
+    block_size: int | None = None,
+    simultaneous: bool = False,
+    alternative: Alternative = "two-sided",
     batch: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
 ) -> Comparison:
     """Score several models on the same resamples, and test their differences.
 
-    Over the B defined differences d of a pair, the p-value is
-    `min(1, 2 (1 + min(#{d <= 0}, #{d >= 0})) / (B + 1))`, whatever `method`. The options that are
-    not described here are those of `bootstrap`.
+    By the default method, a p-value is below alpha exactly when the `1 - alpha` interval leaves
+    out zero. By the others it is `min(1, 2 (1 + min(#{d <= 0}, #{d >= 0})) / (B + 1))` over the B
+    defined differences d. The options that are not described here are those of `bootstrap`.
 
     Args:
-        y_true: The truth, shared by the models.
-        predictions: Each model's `y_pred`, by name.
+        y_true: The truth, shared by the models, or None for metrics of one argument.
+        predictions: Each model's `y_pred`, by name: a dict, or a pandas, polars or Arrow table.
         baseline: A model to compare each of the others with. By default all pairs are compared.
         correction: `"holm"` adjusts the p-values over the pairs, for each metric apart. With
-            `None`, `p_adjusted` is `p_value`. Intervals are never adjusted.
+            `None`, `p_adjusted` is `p_value`. It leaves the intervals as they are.
+        simultaneous: Make all the differences of each metric hold at once. By the default method
+            `p_value` is then adjusted to match, and `p_adjusted` is the same.
 
     Returns:
         `scores[model][metric]`, an `Interval`, and `differences[b, a][metric]`, which holds b less
         a with `p_value` and `p_adjusted`. Either order of a pair can be looked up.
+        `ranks[model][metric]` is the model's place.
 
     >>> y_true = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
     >>> models = {"old": [2.0, 0.0, 5.0, 3.0, 8.0, 4.0], "new": [1.5, 2.0, 3.0, 3.5, 5.0, 6.5]}
@@ -58,23 +65,29 @@ def compare(
     -1.58, p = 0.0002
     """
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
-    if not isinstance(predictions, Mapping) or not predictions:
-        raise ValueError("predictions must be a dict of model name to y_pred, and not empty.")
-    names = list(predictions)
+    if not (names := entry_names(predictions)):
+        raise ValueError(
+            "predictions must be a dict of model name to y_pred, or a table with a column for each "
+            "model, and not empty."
+        )
+    if len(set(names)) < len(names):
+        raise ValueError(f"Two columns of predictions have one name: {names}. Rename one.")
     pairs = [(b, a) for a, b in itertools.combinations(range(len(names)), 2)]
     if baseline is not None:
         if baseline not in names:
             raise ValueError(f"baseline is {baseline!r}, but must be one of the models: {names}.")
         pairs = [(b, names.index(baseline)) for b, name in enumerate(names) if name != baseline]
 
-    models = {name: (y_true, y_pred) for name, y_pred in predictions.items()}
-    rows = RowArguments(sample_weight, mask, strata, groups)
-    rule = IntervalRule.checked(method, confidence_level, correction)
-    scores, differences = resample(key, metrics, models, pairs, rows, schedule, rule)
+    truth = () if y_true is None else (y_true,)
+    models = {name: (*truth, predictions[name]) for name in names}
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
+    scores, differences, directions = resample(key, metrics, models, pairs, rows, schedule, rule)
     return Comparison(
         Scores(dict(zip(names, scores, strict=True))),
         Differences(
             {(names[b], names[a]): x for (b, a), x in zip(pairs, differences, strict=True)}
         ),
         correction,
+        _directions=directions,
     )

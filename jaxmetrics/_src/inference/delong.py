@@ -1,15 +1,17 @@
 """DeLong's interval and test for an AUROC, or for the difference of two on the same rows."""
 
 import statistics
+from typing import Any
 
 import jax.numpy as jnp
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.compiling import run
-from jaxmetrics._src.core.limits import check_level
+from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.types import Data, Label, PerRow
+from jaxmetrics._src.inference.intervals import SIDES, Alternative
 from jaxmetrics._src.inputs.arguments import Arguments, observed
 from jaxmetrics._src.inputs.batch import Batch, check_mask_fits, read_batch
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -20,6 +22,8 @@ from jaxmetrics._src.inputs.tasks import classification_task
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.ranking import Ranking
 
+_MOST_FACTORS = 1100  # Each is at most a half, so that no float can hold a product of more.
+
 
 def delong(
     y_true: Data,
@@ -27,6 +31,7 @@ def delong(
     y_pred_other: Data | None = None,
     *,
     confidence_level: float = 0.95,
+    alternative: Alternative = "two-sided",
     mask: PerRow | None = None,
     from_logits: bool = False,
     pos_label: Label | None = None,
@@ -44,8 +49,11 @@ def delong(
     The result has `estimate`, `low`, `high`, `std_error`, `p_value` and `degenerate`, and prints
     and exports as an `Interval` does. The ends are clipped to the possible values. With a class
     absent all are NaN, and with one row in a class all but the estimate. If the variance is 0,
-    as for a perfect ranking, `degenerate` is true, the interval is a point, and the p-value is 1
-    for no difference and otherwise 0, however few the rows.
+    as for a perfect ranking, `degenerate` is true and the interval is a point. The p-value is then
+    1 for no difference, the exact chance of such a ranking for one model, and NaN for a pair.
+
+    `alternative="greater"` tests for an AUROC above 0.5, or a difference above 0, and gives only a
+    lower limit. `"less"` is the reverse.
 
     >>> truth = [0, 0, 0, 0, 1, 1, 1, 1]
     >>> jm.delong(truth, [1, 2, 3, 6, 4, 5, 7, 8])
@@ -54,6 +62,7 @@ def delong(
     0.25 [-0.03, 0.53] (95% DeLong, p 0.083)
     """
     level = check_level("confidence_level", confidence_level)
+    check_choice("alternative", alternative, SIDES)
     given = {"y_true": y_true, "y_pred": y_pred}
     if y_pred_other is not None:
         given["y_pred_other"] = y_pred_other
@@ -73,11 +82,11 @@ def delong(
     needs = (tuple(range(len(given))),)
     check_mask_fits(inputs, arguments.mask)
     batch = read_batch([task.truth(), *inputs], needs, None, arguments.mask)
-    return run(_delong, level, padded(batch, coarse_bucket))
+    return run(_delong, (level, alternative), padded(batch, coarse_bucket))
 
 
-def _delong(level: float, batch: Batch) -> DeLong:
-    rows = batch.rows()
+def _delong(static: tuple[float, str], batch: Batch) -> DeLong:
+    (level, alternative), rows = static, batch.rows()
     labels, *keys = rows.values
     # A bad value leaves no rows, so that every field is NaN.
     positive, negative = (rows.mask & rows.valid[0] & (labels == label) for label in (1, 0))
@@ -87,10 +96,28 @@ def _delong(level: float, batch: Batch) -> DeLong:
     std_error = jnp.sqrt(variance + _mean_placement(won, negative, positive)[1])
 
     null, least = (0.0, -1.0) if others else (0.5, 0.0)
-    margin = -statistics.NormalDist().inv_cdf((1 - level) / 2) * std_error
-    low, high = (jnp.clip(end, least, 1) for end in (estimate - margin, estimate + margin))
-    z = ratio(jnp.abs(estimate - null), std_error, jnp.where(estimate == null, 0, jnp.inf))
-    return DeLong(estimate, low, high, std_error, 2 * ndtr(-z), std_error == 0, "delong", level)
+    sides, gain = SIDES[alternative], estimate - null
+    margin = -statistics.NormalDist().inv_cdf((1 - level) / len(sides)) * std_error
+    low, high = (
+        jnp.clip(estimate + side * (margin if side in sides else 2 + 0 * margin), least, 1)
+        for side in (-1, 1)
+    )
+    towards = jnp.abs(gain) if len(sides) == 2 else -sides[0] * gain
+    # With no variance the normal approximation has nothing to go on.
+    exact = jnp.nan if others else _chance_of_separation(positive, negative, estimate.dtype)
+    tail = jnp.where(std_error == 0, jnp.where(towards > 0, exact, 1), ndtr(-towards / std_error))
+    p = jnp.minimum(1, len(sides) * tail)
+    return DeLong(
+        estimate, low, high, std_error, p, std_error == 0, "delong", level, alternative=alternative
+    )
+
+
+def _chance_of_separation(positive: Array, negative: Array, dtype: Any) -> Float[Array, ""]:
+    """That all of one class rank above all of the other, if every order is equally likely."""
+    m, n = (flags.sum().astype(dtype) for flags in (positive, negative))
+    # As a product, since the logarithms of large factorials would cancel.
+    steps = jnp.arange(1, _MOST_FACTORS + 1, dtype=dtype)
+    return jnp.prod(jnp.where(steps <= jnp.minimum(m, n), steps / (jnp.maximum(m, n) + steps), 1))
 
 
 def _pairs_won(
@@ -102,7 +129,8 @@ def _pairs_won(
     negatives_below, positives_below = (
         ranking.midranks(ranking.arrange(members).astype(int)) for members in (negative, positive)
     )
-    return jnp.where(positive, negatives_below, positive.sum() - positives_below)
+    positives = positive.sum().astype(positives_below.dtype)
+    return jnp.where(positive, negatives_below, positives - positives_below)
 
 
 def _mean_placement(

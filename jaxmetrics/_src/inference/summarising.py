@@ -1,6 +1,7 @@
 """From every model's replicates to intervals, of the models and of their differences."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,45 +11,49 @@ from jaxtyping import Float, Int
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import flat, namespace
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inference.intervals import IntervalRule, agree, interval
+from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.inference.evidence import Evidence, Shape, Size
+from jaxmetrics._src.inference.intervals import Inference, IntervalRule
+from jaxmetrics._src.inference.replicated import Replicated, agree
 from jaxmetrics._src.results.types import Difference, Interval
 
 
 def summarise(
     static: tuple[tuple[IntervalRule, ...], int],
     estimates: list[Any],
-    accelerations: list[Any],
+    evidence: list[Evidence],
     replicates: Float[AnyArray, "at_least_n_resamples models outputs"],
     pairs: Int[AnyArray, "pairs 2"] | None,
 ) -> list[list[Any]]:
     """Each metric's intervals: of each model, and then of each pair's first less its second."""
     rules, n_resamples = static
-    xp, by_metric, start = namespace(replicates), [], 0
-    for rule, values, acceleration in zip(rules, estimates, accelerations, strict=True):
+    by_metric, start = [], 0
+    for rule, values, known in zip(rules, estimates, evidence, strict=True):
         estimate = flat(values, leading=1)
         drawn = replicates[:n_resamples, :, start : start + estimate.shape[1]]
         models, start = len(estimate), start + estimate.shape[1]
-        own, paired = (None, None) if acceleration is None else xp.split(acceleration, [models])
-        by_metric.append(_shaped_like(values, interval(rule, estimate, drawn, own)))
+        size, shape = known.unpacked(estimate.shape[1], 0 if pairs is None else len(pairs))
+        own = Inference(
+            rule, Replicated.of(estimate, drawn), size, Shape(*(x[:models] for x in shape))
+        )
+        by_metric.append(_shaped_like(values, own.interval, rule.traits))
         if pairs is not None:
-            # A difference carries the rounding of the scores that it was taken from.
-            magnitude = abs(estimate[pairs]).max(axis=1)
-            estimate, drawn = _differences(estimate, pairs), _differences(drawn, pairs)
-            tested = _tested(rule, interval(rule, estimate, drawn, paired, magnitude))
-            by_metric[-1] += _shaped_like(values, tested)
+            tested = _tested(own, Shape(*(x[models:] for x in shape)), pairs)
+            by_metric[-1] += _shaped_like(values, tested, rule.traits)
     return [list(of_model) for of_model in zip(*by_metric, strict=True)]
 
 
-def _shaped_like(values: Any, table: Interval) -> list[Any]:
+def _shaped_like(values: Any, table: Interval, traits: Traits) -> list[Any]:
     """For each row of a table of intervals by output, the container that the metric returns."""
     leaves, structure = jax.tree.flatten(values)
     ends = list(itertools.accumulate(cells(x, 1) for x in leaves))
 
     def part(row: int, like: Any, end: int) -> Interval:
         outputs = slice(end - cells(like, 1), end)
-        return jax.tree.map(
+        found = jax.tree.map(
             lambda x: x[..., row, outputs].reshape(x.shape[:-2] + like.shape[1:]), table
         )
+        return replace(found, entry_names=traits.entry_names) if like.ndim > 1 else found
 
     return [
         jax.tree.unflatten(structure, [part(row, *x) for x in zip(leaves, ends, strict=True)])
@@ -62,13 +67,22 @@ def _differences(x: Any, pairs: Any) -> Any:
     return xp.where(agree(first, second) & xp.isfinite(first), 0, first - second)
 
 
-def _tested(rule: IntervalRule, table: Interval) -> Difference:
-    xp, d = namespace(table.replicates), table.replicates
-    rarer = xp.minimum(*(side.sum(axis=0, dtype=d.dtype) for side in (d <= 0, d >= 0)))
-    defined = (len(d) - table.n_undefined).astype(d.dtype)
-    p: Any = xp.minimum(1, 2 * (1 + rarer) / (defined + 1))
-    p = xp.where(xp.isnan(table.estimate) | (defined == 0), np.nan, p)
-    return Difference(**vars(table), p_value=p, p_adjusted=_holm(p) if rule.correction else p)
+def _tested(scores: Inference, shape: Shape, pairs: Any) -> Difference:
+    rule, xp = scores.rule, namespace(pairs)
+    first, second = (scores.drawn.estimate[pairs[:, i]] for i in (0, 1))
+    estimate, replicates = (
+        _differences(x, pairs) for x in (scores.drawn.estimate, scores.drawn.replicates)
+    )
+    # A difference carries the rounding of the scores that it was taken from.
+    drawn = Replicated.of(estimate, replicates, xp.maximum(abs(first), abs(second)))
+    # It is as uncertain as the one of them that has less data.
+    size = Size(*(x[pairs].min(axis=1) for x in scores.size))
+    paired = Inference(rule, drawn, size, shape, (first, second))
+    p = paired.p_value
+    # The p-values of simultaneous intervals are adjusted already, and for more than the pairs.
+    adjusted = rule.simultaneous and rule.method == "expanded"
+    holm = _holm(p) if rule.correction and not adjusted else p
+    return Difference(**vars(paired.interval), p_value=p, p_adjusted=holm)
 
 
 def _holm(p: Float[AnyArray, "pairs outputs"]) -> Any:

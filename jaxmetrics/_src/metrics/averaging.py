@@ -16,7 +16,7 @@ from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
 from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
 from jaxmetrics._src.inputs.options import DecisionOptions
 from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.sources import keep_rows
@@ -46,8 +46,20 @@ def with_stand_in(
     return Recipe(value(empty=_checked(zero_division)), use, traits=traits, replicate=replicate)
 
 
-def overall(formula: CountFormula, task: Task, zero_division: float, traits: Traits) -> Recipe:
-    """The recipe of a formula that takes the counts of all classes together."""
+def overall(
+    formula: CountFormula,
+    task: Task,
+    zero_division: float,
+    traits: Traits,
+    of_trials: Callable[[Array], Array] | None = None,
+) -> Recipe:
+    """The recipe of a formula that takes the counts of all classes together.
+
+    `of_trials` gives its `trials` from the classes' shares of the truth.
+    """
+    if of_trials:
+        counted = bind(_overall_trials, formula=of_trials, kind=task.kind)
+        traits = replace(traits, trials=Trials(counted, "decisions"))
     if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     value = functools.partial(bind, _overall_value, formula=formula, kind=task.kind)
@@ -63,6 +75,14 @@ def _overall_value(totals: Array, *, formula: CountFormula, kind: str, empty: fl
     # In range for products of four counts, whatever the unit of the weights.
     totals = totals / safe_scale(totals.ravel(), headroom=16)
     return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
+
+
+def _overall_trials(totals: Array, *, formula: Callable[[Array], Array], kind: str) -> Array:
+    if kind == "multilabel":
+        shares, parts = jax.vmap(bind(_overall_trials, formula=formula, kind="binary"))(totals).T
+        return least_trials(shares, parts / len(totals))
+    support = Counts.of(totals, kind).support
+    return formula(ratio(support, support.sum()))
 
 
 def averaged(
@@ -83,7 +103,12 @@ def averaged(
         return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
-    traits = SHARE
+    # A share of the rows that are in its denominator counts each of them once.
+    once = set(formula(Counts(*np.eye(4)))[1].tolist()) == {0, 1} and average in ("binary", None)
+    counted = bind(
+        _averaged_trials, formula=formula, kind=task.kind, picked=task.picked, average=average
+    )
+    traits = replace(SHARE, trials=Trials(counted, "proportion" if once else "decisions"))
     if average is None:
         by_column = task.kind == "multilabel" and task.picked is None
         traits = replace(traits, entry_names=task.names, by_column=by_column)
@@ -120,6 +145,23 @@ def _averaged_value(
     # As in scikit-learn, classes count equally if none that has a value has any support.
     weighted = _mean_of_defined(values, counts.support)
     return jnp.where(jnp.isnan(weighted), macro, weighted)
+
+
+def _averaged_trials(
+    totals: Array, *, formula: CountFormula, kind: str, picked: Picked, average: Average
+) -> Array:
+    """A class's trials are its denominator, in units of the outcome that counts most in it."""
+    counts = Counts.of(totals, kind)
+    if picked is not None:
+        counts = jax.tree.map(lambda x: x[np.array(picked)], counts)
+    most = float(formula(Counts(*np.eye(4)))[1].max())
+    shares = ratio(formula(counts)[1] / most, counts.support + counts.fp + counts.tn, 0)
+    if average in ("binary", None):
+        return trials(shares[1] if average else shares)
+    if average == "micro":
+        return trials(shares.sum())
+    parts = counts.support if average == "weighted" else (shares > 0).astype(shares.dtype)
+    return least_trials(shares, ratio(parts, parts.sum(), 1))
 
 
 def _row_values(

@@ -1,7 +1,7 @@
 """AUROC in constant memory, with hard bounds on the exact value."""
 
 import functools
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from jaxmetrics._src.metrics.ranking import (
     average_over_classes,
     normalisation_checks,
     ranking_traits,
+    roc_trials,
+    trials_over_classes,
 )
 from jaxmetrics._src.summaries.areas import Score
 from jaxmetrics._src.summaries.columns import indicators
@@ -66,7 +68,7 @@ def binned_auroc(
     return Recipe(
         bind(_bounds, average=average),
         histogram.of(*reads),
-        traits=ranking_traits(task, average),
+        traits=ranking_traits(task, average, roc_trials, _trials),
         estimate=bind(_estimate, average=average),
         checks=normalisation_checks(task),
     )
@@ -74,6 +76,14 @@ def binned_auroc(
 
 def _estimate(histogram: Array, *, average: Average) -> Array:
     return _bounds(histogram, average=average).estimate
+
+
+def _trials(histogram: Array, *, average: Average, **options: Any) -> Array:
+    weights = histogram.sum(axis=(0, -1) if average == "micro" else -1)
+    prevalence = ratio(weights[..., 1], weights.sum(axis=-1))
+    return trials_over_classes(
+        Score(prevalence, prevalence, prevalence), average=average, **options
+    )
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from jaxmetrics._src.core.compiling import bind, is_traced
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.requested import as_metric, check_real, name_of, unchanged
-from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.engine.traits import PROPORTION, Traits
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.options import flag
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
@@ -97,8 +97,9 @@ class Defined(Metric):
         traits = replace(
             self.traits, by_column=has_columns and formula is None and len(leaves) == 1
         )
-        if formula is None and traits.bounds == _UNBOUNDED and all(x.dtype == bool for x in leaves):
-            traits = replace(traits, bounds=SHARE.bounds)
+        of_booleans = formula is None and all(x.dtype == bool for x in leaves)
+        if of_booleans and traits.bounds in (_UNBOUNDED, PROPORTION.bounds):
+            traits = replace(traits, bounds=PROPORTION.bounds, trials=PROPORTION.trials)
         value = bind(_of_means, formula=formula, structure=structure, shapes=shapes)
         return Recipe(value, use, traits=traits)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from dataclasses import replace
 from typing import Literal, Unpack
 
 import jax.numpy as jnp
@@ -15,7 +16,15 @@ from jaxmetrics._src.core.numerics import ratio, root
 from jaxmetrics._src.core.types import Average, Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import CORRELATION, SHARE, Traits
+from jaxmetrics._src.engine.traits import (
+    CORRELATION,
+    PROPORTION,
+    SHARE,
+    Traits,
+    Trials,
+    least_trials,
+    trials,
+)
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import DecisionOptions, ScoreOptions, flag
@@ -44,11 +53,13 @@ def accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> 
     task = classification_task(y_true, y_pred, options, decides=True)
     reads = task.truth(), task.decisions()
     if task.kind == "multilabel":
-        return Recipe(bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=SHARE)
+        return Recipe(
+            bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=PROPORTION
+        )
     if task.kind == "binary" or y_true.call.first_format:
-        return overall(_accuracy, task, math.nan, SHARE)
+        return overall(_accuracy, task, math.nan, PROPORTION)
     # Two numbers serve, where the counts of each token of a vocabulary would be half a million.
-    return Recipe(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=SHARE)
+    return Recipe(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=PROPORTION)
 
 
 def _accuracy(c: Counts) -> tuple[Array, Array]:
@@ -85,7 +96,7 @@ def top_k_accuracy(
     else:
         keys = InputSpec(y_pred, bind(row_keys))
         hits = RowMeans(bind(_is_in_top, k=k)).of(task.truth(), keys)
-    return Recipe(bind(first_mean), hits, traits=SHARE)
+    return Recipe(bind(first_mean), hits, traits=PROPORTION)
 
 
 def _always(truth: Array, decision: Array) -> tuple[Array]:
@@ -110,7 +121,12 @@ def balanced_accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOpti
     0.583
     """
     task = classification_task(y_true, y_pred, options, decides=True)
-    return overall(_balanced_accuracy, task, math.nan, SHARE)
+    return overall(_balanced_accuracy, task, math.nan, SHARE, _rarest_class)
+
+
+def _rarest_class(shares: Array) -> Array:
+    present = (shares > 0).astype(shares.dtype)
+    return least_trials(shares, ratio(present, present.sum(), 1))
 
 
 def _balanced_accuracy(c: Counts) -> tuple[Array, Array]:
@@ -283,7 +299,12 @@ def mcc(
     0.167
     """
     task = classification_task(y_true, y_pred, options, decides=True)
-    return overall(_mcc, task, zero_division, CORRELATION)
+    return overall(_mcc, task, zero_division, CORRELATION, _mixed_pairs)
+
+
+def _mixed_pairs(shares: Array) -> Array:
+    """All rows are trials if the classes are balanced, and fewer as one class takes over."""
+    return trials(jnp.minimum(1, 2 * jnp.sum(shares * (1 - shares))))
 
 
 def _mcc(c: Counts) -> tuple[Array, Array]:
@@ -314,7 +335,7 @@ def cohen_kappa(
     picks = not flag(options, "multilabel")
     task = classification_task(y_true, y_pred, options, decides=True, picks=picks)
     if task.picked is None and (weights is None or task.kind != "multiclass"):
-        return overall(_cohen_kappa, task, zero_division, CORRELATION)
+        return overall(_cohen_kappa, task, zero_division, CORRELATION, _mixed_pairs)
     value = functools.partial(bind, _weighted_kappa, picked=task.picked, power=_POWERS[weights])
     return with_stand_in(value, zero_division, _matrix(task), CORRELATION)
 
@@ -360,8 +381,19 @@ def confusion_matrix(
         entry_names=None if multilabel else task.names,
         by_column=multilabel and task.picked is None,
     )
+    if normalize:
+        counted = bind(_matrix_trials, picked=task.picked, normalize=normalize)
+        traits = replace(traits, trials=Trials(counted, "proportion"))
     value = functools.partial(bind, _picked_matrix, picked=task.picked, normalize=normalize)
     return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
+
+
+def _matrix_trials(matrix: Array, *, picked: Picked, normalize: str) -> Array:
+    shares = ratio(matrix, matrix.sum((-2, -1), keepdims=True))
+    shares = _picked_matrix(shares, picked=picked, normalize=None, empty=0.0)
+    return trials(
+        jnp.broadcast_to(shares.sum(_SUMMED_AXES[normalize], keepdims=True), shares.shape)
+    )
 
 
 def _matrix(task: Task) -> Use:

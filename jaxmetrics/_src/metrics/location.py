@@ -14,7 +14,7 @@ from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits
 from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.options import ValueOptions
 from jaxmetrics._src.inputs.readers import InputSpec
@@ -36,15 +36,15 @@ def mean(x: Data, **options: Unpack[ValueOptions]) -> Recipe:
     3.0
     """
     moments = CentredMoments().of(InputSpec(x, bind(all_digits)))
-    return Recipe(bind(_mean, shape=x.shape[1:]), moments, traits=_traits(x))
+    return Recipe(bind(_mean, shape=x.shape[1:]), moments, traits=_traits(x, PROPORTION))
 
 
 def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
     return nan_unless(moments.weight > 0, (moments.mean.rounded * moments.scale).reshape(shape))
 
 
-def _traits(x: Observed) -> Traits:
-    traits = SHARE if x.values.dtype == bool else Traits(higher_is_better=True)
+def _traits(x: Observed, of_booleans: Traits = SHARE) -> Traits:
+    traits = of_booleans if x.values.dtype == bool else Traits(higher_is_better=True)
     return replace(traits, by_column=x.ndim == 2)
 
 

@@ -133,7 +133,7 @@ def calibration_error(
         bind(_mean_gap),
         gaps.of(task.truth(), task.scores(_claims, n_bins=n_bins)),
         ColumnWeights().of(task.truth()),
-        traits=replace(LOSS, bounds=SHARE.bounds),
+        traits=replace(LOSS, bounds=SHARE.bounds, is_distance=True),
     )
 
 

@@ -1,6 +1,6 @@
 """Metrics of how well scores rank the positive rows above the negative ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count
-from jaxmetrics._src.core.numerics import weighted_average, working_float
+from jaxmetrics._src.core.numerics import ratio, weighted_average, working_float
 from jaxmetrics._src.core.types import Average, Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import InputSpec
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
@@ -38,7 +38,7 @@ def auroc(
     0.833
     """
     task = classification_task(y_true, y_pred, options)
-    return _ranking_recipe(AreaUnderRoc(), task, average, normalisation_checks(task))
+    return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, normalisation_checks(task))
 
 
 @metric
@@ -54,14 +54,14 @@ def average_precision(
     0.917
     """
     task = classification_task(y_true, y_pred, options, average="binary")
-    return _ranking_recipe(AveragePrecision(), task, average)
+    return _ranking_recipe(AveragePrecision(), _top_trials, task, average)
 
 
 def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*classes"]:
     """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
     if average == "macro":
         return score.value.mean()
-    return weighted_average(*score) if average == "weighted" else score.value
+    return weighted_average(score.value, score.support) if average == "weighted" else score.value
 
 
 def normalisation_checks(task: Task) -> list[InputSpec]:
@@ -69,13 +69,43 @@ def normalisation_checks(task: Task) -> list[InputSpec]:
     return [InputSpec(task.y_pred, bind(check_normalised))] * needed
 
 
-def ranking_traits(task: Task, average: Average) -> Traits:
+def roc_trials(prevalence: Array) -> Array:
+    """Near 1, Newcombe's (2006) variance is that of four trials for each row of a rare class."""
+    return jnp.minimum(1, 4 * jnp.minimum(prevalence, 1 - prevalence))
+
+
+def _top_trials(prevalence: Array) -> Array:
+    """The positive rows, and as many places at the top."""
+    return jnp.minimum(1, 2 * prevalence)
+
+
+def trials_over_classes(
+    score: Score, *, share: Callable[[Array], Array], average: Average, size: int
+) -> Array:
+    """`share` gives the share of a class's rows that are its trials, from its prevalence."""
+    assert score.prevalence is not None
+    shares = share(score.prevalence)
+    if average in ("macro", "weighted"):
+        parts = score.support if average == "weighted" else jnp.ones_like(shares)
+        return least_trials(shares, ratio(parts, parts.sum()))
+    return trials(shares * size if average == "micro" else shares)
+
+
+def ranking_traits(
+    task: Task, average: Average, share: Callable[[Array], Array], of: Any = trials_over_classes
+) -> Traits:
+    counted = bind(of, share=share, average=average, size=task.size)
+    traits = replace(SHARE, trials=Trials(counted, "ranks"))
     by_class = average is None and task.kind != "binary"
-    return replace(SHARE, entry_names=task.names, by_column=True) if by_class else SHARE
+    return replace(traits, entry_names=task.names, by_column=True) if by_class else traits
 
 
 def _ranking_recipe(
-    column: Summary, task: Task, average: Average, checks: Sequence[InputSpec] = ()
+    column: Summary,
+    share: Callable[[Array], Array],
+    task: Task,
+    average: Average,
+    checks: Sequence[InputSpec] = (),
 ) -> Recipe:
     average = task.average(average)
     reads = task.truth(), task.scores(ranking_keys)
@@ -91,7 +121,9 @@ def _ranking_recipe(
     else:
         summary = OneVsRest(column)
     value = bind(average_over_classes, average=average)
-    return Recipe(value, summary.of(*reads), traits=ranking_traits(task, average), checks=checks)
+    return Recipe(
+        value, summary.of(*reads), traits=ranking_traits(task, average, share), checks=checks
+    )
 
 
 def _row_scores(present: Array, labels: Array, keys: Any, *, column: Summary) -> Array:

@@ -57,3 +57,21 @@ class Sampler(abc.ABC):
     def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, "#units"]:
         """For each unit, the sum over the units that can be drawn in its place."""
         return x.sum(keepdims=True)
+
+    @property
+    def unit(self) -> str:
+        """What a table calls the parts of the data that are independent."""
+        return "rows"
+
+    @property
+    def run_length(self) -> int:
+        """How many of the frame's units make one such part."""
+        return 1
+
+    def independent(self, frame: Frame, x: Float[Array, " units"]) -> tuple[Array, Array, Any]:
+        """From values that sum to 0: each independent part's total, and how much that part counts.
+
+        The third is the factor by which their variance falls short, as the parts are not quite
+        independent.
+        """
+        return x, self.observed(frame).astype(x.dtype), 1

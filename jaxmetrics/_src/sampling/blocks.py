@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
 from jaxmetrics._src.core.backends import one_at_a_time, written_out
-from jaxmetrics._src.core.indexing import add_at, ranks_among, take
+from jaxmetrics._src.core.indexing import add_at, prefix_sums, ranks_among, take
+from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
@@ -29,6 +30,14 @@ class BlockSampler(Sampler):
     def size(self) -> int:
         return self.length
 
+    @property
+    def unit(self) -> str:
+        return "blocks"
+
+    @property
+    def run_length(self) -> int:
+        return self.block_size
+
     def frame(self, population: Population) -> Frame:
         mask = population.mask
         rows = jnp.argsort(~mask).astype(jnp.int32) if self.lists_rows else None
@@ -38,6 +47,21 @@ class BlockSampler(Sampler):
         draw = jax.vmap(one_at_a_time(self._counts_and_picks), (0, None))
         counts, picks = draw(replicate_keys(key, numbers), frame.n_units)
         return Resamples.of(counts, take(frame.details, picks) if self.lists_rows else None)
+
+    def independent(self, frame: Frame, x: Array) -> tuple[Array, Array, Array]:
+        """The totals of all n runs, of which `block_size` count as one.
+
+        Cutting the series loses the dependence across the cuts. Runs of half the length lose
+        twice as much, which tells how much it is (Politis and Romano, 1995).
+        """
+        before, observed = prefix_sums(x) - x, self.observed(frame).astype(x.dtype)
+        starts, circle = jnp.arange(self.length, dtype=jnp.int32), jnp.maximum(frame.n_units, 1)
+        long, short = self.block_size, self.block_size // 2
+        whole, half = (
+            observed * (take(before, (starts + run) % circle) - before) for run in (long, short)
+        )
+        shortfall = (1 - ratio(jnp.sum(half**2), jnp.sum(whole**2), 1)) * long / (long - short)
+        return whole, observed / long, jnp.maximum(shortfall, 1)
 
     def _counts_and_picks(
         self, key: UInt32[Array, " 2"], count: Int[Array, ""]

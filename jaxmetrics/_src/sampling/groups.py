@@ -22,6 +22,10 @@ class GroupSampler(Sampler):
     def size(self) -> int:
         return self.room
 
+    @property
+    def unit(self) -> str:
+        return "groups"
+
     def frame(self, population: Population) -> Frame:
         of_row, count = numbered(population.ids["groups"], population.mask)
         return Frame(count, of_row)

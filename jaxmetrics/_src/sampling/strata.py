@@ -29,6 +29,10 @@ class StratifiedSampler(Sampler):
     def size(self) -> int:
         return self.units.size
 
+    @property
+    def unit(self) -> str:
+        return self.units.unit
+
     def frame(self, population: Population) -> Frame:
         mask, frame = population.mask, self.units.frame(population)
         assert frame.of_row is not None

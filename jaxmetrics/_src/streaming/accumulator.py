@@ -2,14 +2,20 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxmetrics._src.core.compiling import is_traced, run, run_light
-from jaxmetrics._src.core.limits import MAX_CELLS, MAX_RESAMPLES, MAX_ROWS, check_count
+from jaxmetrics._src.core.limits import (
+    MAX_CELLS,
+    MAX_RESAMPLES,
+    MAX_ROWS,
+    check_choice,
+    check_count,
+)
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
@@ -165,20 +171,29 @@ class Accumulator:
         """
         check_state(self._spec, self._checked_state())
 
-    def intervals(self, confidence_level: float = 0.95) -> Intervals:
-        """The percentile `Interval` of each metric, from the Poisson bootstrap.
+    def intervals(
+        self,
+        confidence_level: float = 0.95,
+        *,
+        method: Literal["auto", "expanded", "percentile", "basic"] = "auto",
+    ) -> Intervals:
+        """The `Interval` of each metric, from the Poisson bootstrap.
 
         Every row counts in every replicate an independent Poisson(1) number of times, the same
         for all metrics. The ends are NaN after a merge of accumulators that shared a key.
+
+        The default method is `bootstrap`'s `"expanded"`, without the allowances for skew and heavy
+        tails, which need the rows.
         """
         if self._spec.n_resamples is None:
             raise ValueError(
                 "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
             )
-        rules = (IntervalRule.checked("percentile", confidence_level),) * len(self._spec.distinct)
-        values, drawn = run(computing.estimates_and_replicates, self._spec, self._checked_state())
-        static = rules, self._spec.n_resamples
-        (found,) = run_light(summarise, static, values, [None] * len(rules), drawn, None)
+        check_choice("method", method, ("auto", "expanded", "percentile", "basic"))
+        rule = IntervalRule.checked(method, confidence_level)
+        rules = tuple(rule.of_metric(recipe.traits) for recipe in layout_of(self._spec).recipes)
+        arrays = run(computing.estimates_and_replicates, self._spec, self._checked_state())
+        (found,) = run_light(summarise, (rules, self._spec.n_resamples), *arrays, None)
         return Intervals(self._by_name(found))
 
     def reset(self) -> "Accumulator":

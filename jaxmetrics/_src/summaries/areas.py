@@ -30,6 +30,7 @@ class Score(NamedTuple):
 
     value: Float[Array, "*classes"]
     support: Float[Array, "*classes"]
+    prevalence: Float[Array, "*classes"] | None = None  # Their share. Only `finish` gives it.
 
 
 class RankedLabels(NamedTuple):
@@ -55,7 +56,8 @@ class AreaUnderRoc(Summary):
     def finish(self, prepared: tuple[RankedLabels, Array], weights: Array) -> Score:
         (ranking, positive), unit = prepared
         weights = ranking.arrange_weights(weights) * unit
-        return Score(area(count_pairs(ranking, positive, weights)), total(weights * positive))
+        value, support = area(count_pairs(ranking, positive, weights)), total(weights * positive)
+        return Score(value, support, ratio(support, total(weights)))
 
     def for_replicates(self, prepared: tuple[RankedLabels, Array], units: Units) -> Any:
         ranked, unit = prepared
@@ -90,7 +92,8 @@ class AveragePrecision(Summary):
         # Summing the shortfall makes a perfect ranking exactly 1.
         shares = ratio(jnp.stack([hits, misses]), (hits + misses)[None], 0)
         found, shortfall = total(positives[None] * shares)
-        return Score(ratio(found, found + shortfall), total(positives))
+        support = total(positives)
+        return Score(ratio(found, found + shortfall), support, ratio(support, total(weights)))
 
     def for_replicates(self, prepared: RankedLabels, units: Units) -> tuple[Runs, Array, Layout]:
         ranking, positive = prepared

@@ -1,0 +1,51 @@
+"""How much wider intervals must be for a whole family of them to hold at once."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.inference.distributions import normal_cdf, normal_quantile
+from jaxmetrics._src.inference.replicated import Replicated, ascending
+from jaxmetrics._src.results.entries import FEW_UNITS
+
+
+class Families(NamedTuple):
+    """The sup-t band: each replicate's greatest standardised deviation within a family.
+
+    It is never wider than Bonferroni's, which is also used for a small sample, since so few units
+    cannot show how the entries go together.
+    """
+
+    greatest: Any  # `(families, n_resamples)`, ascending.
+    members: Any  # `(families, 1)`: how many entries are defined.
+    sides: tuple[int, ...]  # The ends that are bounded.
+
+    @classmethod
+    def of(cls, drawn: Replicated, n_units: Any, sides: tuple[int, ...], count: int) -> "Families":
+        """The entries, in their order, are cut into `count` families."""
+        xp = namespace(drawn.ordered)
+        deviations = (drawn.replicates - drawn.mean[None]) / drawn.std_error[None]
+        deviations = abs(deviations) if len(sides) == 2 else -sides[0] * deviations
+        deviations = xp.where(xp.isfinite(deviations), deviations, -np.inf)
+        greatest = deviations.reshape(len(deviations), count, -1).max(axis=2).T
+        defined = ~xp.isnan(drawn.estimate)
+        few = (defined & (n_units < FEW_UNITS)).reshape(count, -1).any(axis=1, keepdims=True)
+        members = defined.reshape(count, -1).sum(axis=1, keepdims=True, dtype=greatest.dtype)
+        return cls(ascending(xp.where(few, np.inf, greatest)), xp.maximum(members, 1), sides)
+
+    def tail(self, level: float) -> Any:
+        """The chance that one end of one entry may miss."""
+        xp, n_resamples = namespace(self.greatest), self.greatest.shape[1]
+        alone, place = (1 - level) / len(self.sides), math.ceil(level * (n_resamples + 1)) - 1
+        if place >= n_resamples:
+            return alone / self.members
+        return xp.clip(normal_cdf(-self.greatest[:, place, None]), alone / self.members, alone)
+
+    def p_values(self, p: Any) -> Any:
+        """For one family, from the p-values of its entries alone."""
+        xp, greatest = namespace(p), self.greatest[0]
+        z = -normal_quantile(xp.clip(xp.nan_to_num(p) / len(self.sides), 1e-30, 1 - 1e-6))
+        beyond = (len(greatest) - xp.searchsorted(greatest, z)).astype(p.dtype)
+        return xp.clip((1 + beyond) / (len(greatest) + 1), p, xp.minimum(1, self.members * p))
