@@ -43,9 +43,33 @@ from jaxmetrics._src.metrics.operating_points import (
     recall_at_specificity,
     specificity_at_recall,
 )
-from jaxmetrics._src.metrics.probabilities import brier, calibration_error, log_loss, perplexity
+from jaxmetrics._src.metrics.probabilities import (
+    brier,
+    calibration_curve,
+    calibration_error,
+    log_loss,
+    perplexity,
+)
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
-from jaxmetrics._src.metrics.regression import mae, mse, pearson, r2, rmse, spearman
+from jaxmetrics._src.metrics.regression import (
+    kendall,
+    mae,
+    mape,
+    median_absolute_error,
+    mse,
+    pearson,
+    r2,
+    rmse,
+    spearman,
+)
+from jaxmetrics._src.metrics.retrieval import (
+    average_precision_at_k,
+    mrr,
+    ndcg,
+    pass_at_k,
+    precision_at_k,
+    recall_at_k,
+)
 from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
 
@@ -80,13 +104,24 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "perplexity",
     "brier",
     "calibration_error",
+    "calibration_curve",
     # Regression
     "mse",
     "rmse",
     "mae",
+    "mape",
+    "median_absolute_error",
     "r2",
     "pearson",
     "spearman",
+    "kendall",
+    # Lists
+    "ndcg",
+    "mrr",
+    "precision_at_k",
+    "recall_at_k",
+    "average_precision_at_k",
+    "pass_at_k",
     # Any values
     "mean",
     "interquartile_mean",

@@ -24,6 +24,7 @@ from tests import oracles
 
 CLASSES = 4
 COLUMNS = 3
+CANDIDATES = 7
 POSITIONS = 2
 
 WAPE = jm.define_metric(
@@ -36,7 +37,15 @@ AT_CUTS = (
     jm.precision_at_recall,
     jm.enrichment_factor,
 )
-RANKED = (jm.auroc, jm.average_precision, jm.spearman, jm.interquartile_mean, *AT_CUTS)
+RANKED = (
+    jm.auroc,
+    jm.average_precision,
+    jm.spearman,
+    jm.interquartile_mean,
+    jm.kendall,
+    jm.median_absolute_error,
+    *AT_CUTS,
+)
 SMOOTH = (jm.log_loss, jm.brier, jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.mean)
 
 
@@ -176,11 +185,29 @@ def _curves():
     yield _with_oracle(jm.specificity_at_recall, recall=0.75)
     yield _with_oracle(jm.precision_at_recall, recall=targets)
     yield _with_oracle(jm.enrichment_factor, fraction=0.3)
+    yield _with_oracle(jm.auroc, max_fpr=0.3)
+    yield _with_oracle(jm.calibration_curve, n_bins=4)
 
 
 def _class_curves():
     yield _with_oracle(jm.recall_at_specificity, specificity=(0.5, 0.8), average="weighted")
     yield _with_oracle(jm.precision_at_recall, recall=0.5, average=None)
+    for average in ("macro", "weighted"):
+        oracle = functools.partial(oracles.one_vs_one, average=average)
+        yield _case(jm.auroc, oracle, multi_class="ovo", average=average)
+
+
+def _robust(**options):
+    for metric in (jm.kendall, jm.mape, jm.median_absolute_error):
+        yield _with_oracle(metric, **options)
+
+
+def _retrieval():
+    for metric in (jm.ndcg, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k):
+        yield _with_oracle(metric, k=3)
+    yield _with_oracle(jm.ndcg)
+    yield _with_oracle(jm.mrr)
+    yield _with_oracle(jm.mrr, k=2)
 
 
 def _regression(*multioutputs):
@@ -279,6 +306,15 @@ def _real(rng, rows, *columns):
     return y, y + np.round(4 * rng.normal(size=y.shape)) / 4
 
 
+def _queries(rng, rows):
+    relevance = rng.integers(1, 4, (rows, CANDIDATES)) * (rng.random((rows, CANDIDATES)) < 0.3)
+    return relevance, np.round(2 * rng.normal(size=relevance.shape) + relevance) / 2
+
+
+def _attempts(rng, rows):
+    return ((rng.random((rows, CANDIDATES)) < rng.random((rows, 1))).astype(int),)
+
+
 def _above(threshold, score=np.asarray):
     return lambda x: (score(x) > threshold).astype(int)
 
@@ -357,6 +393,13 @@ _TASKS = {
         lambda rng, rows: _real(rng, rows, COLUMNS),
         _regression("raw_values", "variance_weighted", (1.0, 0.0, 3.0)),
     ),
+    "robust": (_real, _robust()),
+    "robust_columns": (
+        lambda rng, rows: _real(rng, rows, COLUMNS),
+        _robust(multioutput="raw_values"),
+    ),
+    "retrieval": (_queries, _retrieval()),
+    "attempts": (_attempts, [_with_oracle(jm.pass_at_k, k=3)]),
     "values": (lambda rng, rows: _real(rng, rows)[:1], _LOCATION),
     "value_columns": (lambda rng, rows: _real(rng, rows, COLUMNS)[:1], _LOCATION),
     "own": (_real, _own()),

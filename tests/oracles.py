@@ -4,8 +4,11 @@ Each takes clean arrays and positive weights `w`. Binary labels are 0/1 and scor
 """
 
 import functools
+import itertools
+import math
 
 import numpy as np
+import pytrec_eval
 from scipy import stats
 from sklearn import metrics as sk
 
@@ -133,8 +136,18 @@ def _ranked(of_column):
 
 
 @_ranked
-def auroc(y, scores, w):
-    return np.nan if _constant(y) else sk.roc_auc_score(y, scores, sample_weight=w)
+def auroc(y, scores, w, max_fpr=None):
+    return np.nan if _constant(y) else sk.roc_auc_score(y, scores, sample_weight=w, max_fpr=max_fpr)
+
+
+def one_vs_one(y, scores, w, *, average):
+    """scikit-learn takes no weights here, so its binary areas are put together as it does."""
+    areas, weights = [], []
+    for a, b in itertools.permutations(np.unique(y), 2):
+        pair = (y == a) | (y == b)
+        areas.append(auroc(y[pair] == a, scores[pair, a], w[pair]))
+        weights.append(w[pair].sum() if average == "weighted" else 1)
+    return np.average(areas, weights=weights) if areas else np.nan
 
 
 @_ranked
@@ -200,6 +213,13 @@ def calibration_error(y, p, w, *, n_bins=15):
     return np.abs(np.bincount(bins, w * (y - p))).sum() / w.sum()
 
 
+def calibration_curve(y, p, w, *, n_bins=10):
+    if p.ndim == 2:
+        y, p = y == p.argmax(axis=1), p.max(axis=1)
+    bins = np.searchsorted(np.arange(1, n_bins) / n_bins, p)
+    return [np.bincount(bins, w * x, n_bins) / np.bincount(bins, w, n_bins) for x in (y, p)]
+
+
 def _over_outputs(of_column):
     def oracle(y, predicted, w, *, multioutput="uniform_average"):
         values = per_column(of_column)(y, predicted, w)
@@ -236,6 +256,19 @@ def mae(y, predicted, w):
 
 
 @_over_outputs
+def mape(y, predicted, w):
+    return sk.mean_absolute_percentage_error(y, predicted, sample_weight=w)
+
+
+@_over_outputs
+def median_absolute_error(y, predicted, w):
+    """Tenths are made whole, or rounding would decide whether scikit-learn finds exactly half."""
+    tenths = np.round(10 * w)
+    w = tenths if np.allclose(10 * w, tenths, 1e-12, 0) else w / w.mean()
+    return sk.median_absolute_error(y, predicted, sample_weight=w)
+
+
+@_over_outputs
 def r2(y, predicted, w):
     return np.nan if _constant(y) else sk.r2_score(y, predicted, sample_weight=w)
 
@@ -262,6 +295,44 @@ def spearman(y, predicted, w):
         return (np.cumsum(tied) - tied / 2)[run]
 
     return _correlation(y, predicted, w, stats.spearmanr, midranks)
+
+
+@_over_outputs
+def kendall(y, predicted, w):
+    if _constant(y) or _constant(predicted):
+        return np.nan
+    if _constant(w):
+        return stats.kendalltau(y, predicted).statistic
+    return stats.weightedtau(y, predicted, False, w.__getitem__, additive=False).statistic
+
+
+def _by_trec_eval(measure):
+    def oracle(relevance, scores, w, *, k=None, present=None):
+        """trec_eval breaks a tie by name, and these names put the less relevant first."""
+        present = np.ones(scores.shape, bool) if present is None else present
+        judged, run = {}, {}
+        for i, kept in enumerate(present):
+            names = [f"{99 - x:02}-{j}" for j, x in enumerate(relevance[i, kept])]
+            ranks = stats.rankdata(scores[i, kept])  # It would narrow the scores to float32.
+            judged[str(i)] = dict(zip(names, relevance[i, kept].tolist(), strict=True))
+            run[str(i)] = dict(zip(names, ranks.tolist(), strict=True))
+        cut = k or scores.shape[1]
+        name = measure if measure == "recip_rank" else f"{measure}_{cut}"
+        found = pytrec_eval.RelevanceEvaluator(judged, {name}).evaluate(run)
+        values = np.array([found[i][name] for i in run])
+        return np.average(values * (values >= 1 / cut if name == measure else 1), weights=w)
+
+    return oracle
+
+
+ndcg, mrr, precision_at_k, recall_at_k, average_precision_at_k = map(
+    _by_trec_eval, ("ndcg_cut", "recip_rank", "P", "recall", "map_cut")
+)
+
+
+def pass_at_k(passed, w, *, k):
+    chances = [1 - math.comb(len(x) - sum(x), k) / math.comb(len(x), k) for x in passed]
+    return np.average(chances, weights=w)
 
 
 def mean(x, w):

@@ -41,6 +41,9 @@ def spread(x, places):
     "own",
     "named",
     "tokens",
+    "curves",
+    "robust",
+    "retrieval",
 )
 def test_padded_batches_on_four_devices_match_the_oracle(task):
     rows = 80

@@ -36,7 +36,8 @@ def arrangements(task):
 
 @over_tasks(
     [
-        *(TASKS[name].core() for name in ("binary", "regression", "values", "own")),
+        *(TASKS[name].core() for name in ("binary", "regression", "values", "own", "curves")),
+        TASKS["robust"],
         TASKS["multiclass"].core().where(lambda case: not case.needs_buffer),
     ]
 )

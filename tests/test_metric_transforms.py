@@ -47,7 +47,17 @@ def test_x64_gives_float64_precision(task, place):
 
 
 @sampled(
-    "binary_logits", "multiclass", "multilabel", "multioutput", "values", "own", "named", "tokens"
+    "binary_logits",
+    "multiclass",
+    "multilabel",
+    "multioutput",
+    "values",
+    "own",
+    "named",
+    "tokens",
+    "curves",
+    "robust",
+    "retrieval",
 )
 def test_jit_scan_and_vmap_match_the_oracle_and_bad_values_give_nan(task):
     sets = [[*padded(task, seed), WEIGHTS.copy()] for seed in range(4)]
@@ -134,7 +144,9 @@ def test_each_shard_inside_shard_map(task):
     task.check(jax.tree.map(lambda x: x[0], results), expected)
 
 
-@sampled("binary", "regression", "own", "named", "tokens", "pixels")
+@sampled(
+    "binary", "regression", "own", "named", "tokens", "pixels", "curves", "robust", "retrieval"
+)
 def test_replicates_match_the_oracle(task):
     data = task.data(ROWS)
     plan, batch = read(*described(task.functions(), *data))

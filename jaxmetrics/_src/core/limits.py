@@ -35,6 +35,15 @@ def check_level(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) <= 1):
+        raise ValueError(
+            f"{name} must be a number above 0 and at most 1, and static under jit; got {value!r}. "
+            f"For 5% pass {name}=0.05."
+        )
+    return float(value)
+
+
 def check_number(name: str, value: Any, *, finite: bool = False) -> float | jax.Array:
     """Return one number as a `float`, or as it is if it is a JAX scalar, which may be traced."""
     if isinstance(value, jax.Array) and value.ndim == 0:

@@ -1,6 +1,5 @@
 """Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind, is_traced
-from jaxmetrics._src.core.limits import MAX_ROWS, check_count
+from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_fraction
 from jaxmetrics._src.core.numerics import weighted_average
 from jaxmetrics._src.core.types import Average, Data
 from jaxmetrics._src.engine.builtin import metric
@@ -117,15 +116,6 @@ def enrichment_factor(
     fraction = check_fraction("fraction", fraction)
     task = classification_task(y_true, y_pred, options, average="binary")
     return _recipe(Enrichment(fraction), task, average, Traits((0.0, 1 / fraction), True))
-
-
-def check_fraction(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) <= 1):
-        raise ValueError(
-            f"{name} must be a number above 0 and at most 1, and static under jit; got {value!r}. "
-            f"For 5% pass {name}=0.05."
-        )
-    return float(value)
 
 
 def _checked_targets(name: str, given: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.limits import check_cells, check_count
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
-from jaxmetrics._src.engine.builtin import metric
+from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits
 from jaxmetrics._src.inputs.options import ScoreOptions
@@ -164,3 +164,52 @@ def _gap_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
 
 def _mean_gap(gaps: Float[Array, "labels bins"], weight: Array) -> Float[Array, ""]:
     return ratio(jnp.abs(gaps).sum(axis=1), weight).mean()
+
+
+class CalibrationCurve(NamedTuple):
+    """What `calibration_curve` returns. Both are NaN for an empty bin.
+
+    Attributes:
+        observed: How often the event happened, in each bin.
+        predicted: The mean probability that it was given there.
+    """
+
+    observed: Array
+    predicted: Array
+
+
+@metric_returning(CalibrationCurve)
+def calibration_curve(
+    y_true: Data, y_pred: Data, *, n_bins: int = 10, **options: Unpack[ScoreOptions]
+) -> Recipe:
+    """The observed frequency and the mean probability in each bin, for a reliability diagram.
+
+    Bins and classes are those of `calibration_error`. Multilabel: a curve for each label.
+
+    >>> observed, predicted = jm.calibration_curve([0, 1, 1], [0.125, 0.375, 0.75], n_bins=2)
+    >>> print(observed, predicted)
+    [0.5 1. ] [0.25 0.75]
+    """
+    task = classification_task(y_true, y_pred, options, average="binary")
+    n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
+    shape = (task.size, n_bins, 3) if task.kind == "multilabel" else (n_bins, 3)
+    check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
+    bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
+    claims = task.scores(_claims, n_bins=n_bins)
+    return Recipe(bind(_curve), bins.of(task.truth(), claims), traits=Traits(SHARE.bounds))
+
+
+def _curve_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
+    """A bin holds the weight of its misses, that of its hits, and the sum of its probabilities."""
+    happened, p, bins = (
+        x.reshape(len(labels), -1)
+        for x in (jnp.equal(labels, claims.label), claims.probability, claims.bin)
+    )
+    first = 3 * (n_bins * jnp.arange(p.shape[1], dtype=jnp.int32)[None] + bins)
+    cells = jnp.stack([first + happened.astype(jnp.int32), first + 2], axis=-1)
+    return Entries(cells, jnp.stack([jnp.ones_like(p), p], axis=-1))
+
+
+def _curve(bins: Float[Array, "*labels bins 3"]) -> CalibrationCurve:
+    misses, hits, probabilities = jnp.unstack(bins, axis=-1)
+    return CalibrationCurve(ratio(hits, hits + misses), ratio(probabilities, hits + misses))

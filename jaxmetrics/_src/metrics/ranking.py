@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.limits import MAX_ROWS, check_count
+from jaxmetrics._src.core.limits import (
+    MAX_ROWS,
+    check_cells,
+    check_choice,
+    check_count,
+    check_fraction,
+)
 from jaxmetrics._src.core.numerics import ratio, weighted_average, working_float
 from jaxmetrics._src.core.types import Average, Data
 from jaxmetrics._src.engine.builtin import metric
@@ -22,23 +29,62 @@ from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
-from jaxmetrics._src.summaries.means import ListMeans, first_mean, with_ones
+from jaxmetrics._src.summaries.means import ListMeans, mean_if_all_defined, with_ones
+from jaxmetrics._src.summaries.roc_variants import ClassPairs, OneVsOne, PartialAreaUnderRoc
 
 
 @metric
 def auroc(
-    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
+    y_true: Data,
+    y_pred: Data,
+    *,
+    average: Average = "auto",
+    max_fpr: float | None = None,
+    multi_class: Literal["ovr", "ovo"] = "ovr",
+    **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The exact area under the ROC curve.
 
     It is the chance that a positive row scores above a negative one, a tie counting half, and
     NaN if either class is absent. With several classes, each is ranked against the rest.
 
+    As in scikit-learn, `max_fpr` keeps the curve up to that false positive rate, scaled so that
+    chance still scores 0.5. `multi_class="ovo"` averages over the pairs of classes that occur.
+
     >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.833
     """
     task = classification_task(y_true, y_pred, options)
-    return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, normalisation_checks(task))
+    check_choice("multi_class", multi_class, ("ovr", "ovo"))
+    max_fpr = 1.0 if max_fpr is None else check_fraction("max_fpr", max_fpr)
+    checks = normalisation_checks(task)
+    if multi_class == "ovo" and task.kind != "binary":
+        return _one_vs_one(task, average, max_fpr, checks)
+    if max_fpr == 1:
+        return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, checks)
+    recipe = _ranking_recipe(PartialAreaUnderRoc(max_fpr), roc_trials, task, average, checks)
+    bounds = (1 - max_fpr) / (2 - max_fpr), 1.0
+    recipe.traits = replace(recipe.traits, bounds=bounds, trials=None)
+    return recipe
+
+
+def _one_vs_one(
+    task: Task, average: Average, max_fpr: float, checks: Sequence[InputSpec]
+) -> Recipe:
+    if task.kind == "multilabel" or max_fpr < 1:
+        raise ValueError("multi_class='ovo' goes with neither multilabel nor max_fpr. Use 'ovr'.")
+    check_choice("average, with multi_class='ovo',", average, ("auto", "macro", "weighted"))
+    check_cells("The pairs of classes", task.size**2, "Use multi_class='ovr'.")
+    pairs = OneVsOne(task.size).of(task.truth(), task.scores(ranking_keys))
+    formula = bind(_over_pairs, weighted=average == "weighted")
+    return Recipe(formula, pairs, traits=SHARE, checks=checks)
+
+
+def _over_pairs(pairs: ClassPairs, *, weighted: bool) -> Float[Array, ""]:
+    first, second = pairs.support[:, None], pairs.support[None]
+    occurs = (first > 0) & (second > 0) & ~np.eye(len(first), dtype=bool)
+    weights = jnp.where(occurs, first + second, 0) if weighted else occurs
+    return weighted_average(pairs.areas.ravel(), weights.ravel())
 
 
 @metric
@@ -113,7 +159,7 @@ def _ranking_recipe(
         average, summary = None, column
     elif average == "samples":
         of_rows = ListMeans(bind(_row_scores, column=column))
-        return Recipe(bind(_mean_of_all_rows), of_rows.of(*reads), traits=SHARE)
+        return Recipe(bind(mean_if_all_defined), of_rows.of(*reads), traits=SHARE)
     elif average == "micro":
         size = task.y_pred.values.size
         check_count("The number of scores that average='micro' ranks", size, least=0, most=MAX_ROWS)
@@ -134,7 +180,3 @@ def _row_scores(present: Array, labels: Array, keys: Any, *, column: Summary) ->
 
     values = jax.vmap(of_row)(present.astype(working_float()), labels, keys)
     return with_ones(jnp.nan_to_num(values), jnp.isnan(values))
-
-
-def _mean_of_all_rows(totals: Float[Array, " 3"]) -> Float[Array, ""]:
-    return jnp.where(totals[2] > 0, jnp.nan, first_mean(totals))

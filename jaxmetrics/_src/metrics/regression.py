@@ -24,6 +24,8 @@ from jaxmetrics._src.inputs.values import all_digits
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.correlations import RankCorrelation, correlation
+from jaxmetrics._src.summaries.errors import MedianError, RelativeErrors
+from jaxmetrics._src.summaries.inversions import KendallTau
 from jaxmetrics._src.summaries.moments import CentredMoments, Moments
 from jaxmetrics._src.summaries.sums import ErrorPowers, ErrorTotals
 
@@ -102,6 +104,46 @@ def _mae(errors: ErrorTotals) -> Float[Array, " columns"]:
 
 
 @metric
+def mape(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    multioutput: Multioutput = "uniform_average",
+    **options: Unpack[ValueOptions],
+) -> Recipe:
+    """The mean absolute error relative to the truth, as a fraction and not in percent.
+
+    As in scikit-learn, a truth of 0 is taken as float64's epsilon, which makes the result huge.
+
+    >>> print(f"{jm.mape([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
+    0.321
+    """
+    errors = RelativeErrors().of(*_both(y_true, y_pred, _VALUES))
+    return regression_recipe(_mae, LOSS, multioutput, errors)
+
+
+@metric
+def median_absolute_error(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    multioutput: Multioutput = "uniform_average",
+    **options: Unpack[ValueOptions],
+) -> Recipe:
+    """The median of the absolute errors.
+
+    Where exactly half the weight lies below a gap between two errors, it is their mean. It moves
+    in steps as the weights change, so every row's `influence` is 0.
+
+    >>> print(f"{jm.median_absolute_error([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
+    1.500
+    """
+    summary = MedianError() if y_true.ndim == 1 else EachColumn(MedianError())
+    errors = summary.of(*_both(y_true, y_pred, _VALUES))
+    return regression_recipe(jnp.atleast_1d, LOSS, multioutput, errors)
+
+
+@metric
 def r2(
     y_true: Data,
     y_pred: Data,
@@ -177,6 +219,26 @@ def spearman(
     return regression_recipe(
         jnp.atleast_1d, CORRELATION, multioutput, summary.of(*_both(y_true, y_pred, bind(ranked)))
     )
+
+
+@metric
+def kendall(
+    y_true: Data,
+    y_pred: Data,
+    *,
+    multioutput: Multioutput = "uniform_average",
+    **options: Unpack[ValueOptions],
+) -> Recipe:
+    """Kendall's tau-b: concordant less discordant pairs, scaled so that ties do not shrink it.
+
+    A pair weighs the product of its rows' weights. It is NaN if either argument is constant.
+
+    >>> print(f"{jm.kendall([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
+    0.667
+    """
+    summary = KendallTau() if y_true.ndim == 1 else EachColumn(KendallTau())
+    pairs = summary.of(*_both(y_true, y_pred, bind(ranked)))
+    return regression_recipe(jnp.atleast_1d, CORRELATION, multioutput, pairs)
 
 
 def _both(y_true: Observed, y_pred: Observed, reader: HashablePartial) -> list[InputSpec]:

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import prefix_sums, take, take_weights
-from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.numerics import pad_rows, ratio
 from jaxmetrics._src.summaries.areas import RankedLabels, Score
 from jaxmetrics._src.summaries.base import Summary
+
+_BLOCK = 16
 
 
 def sums_before(weights: Float[Array, " rows"]) -> Float[Array, " cuts"]:
@@ -81,11 +84,25 @@ class BestPrecision(_AtCuts):
         hits, false_alarms = (sums_before(x[::-1])[::-1] for x in sweep[:2])
         places = jnp.arange(len(missed), dtype=jnp.int32)
         precision = jnp.where(sweep.cuts == places, ratio(hits, hits + false_alarms, 0), 0)
-        so_far = lax.cummax(lax.stop_gradient(precision))
-        best = take_weights(so_far, last_within(missed, self.allowed))
-        # The value is read where it was first reached, so that its slope is one threshold's.
-        value = take_weights(precision, jnp.searchsorted(so_far, best).astype(jnp.int32))
-        return Score(jnp.where(missed[-1] > 0, value, jnp.nan), missed[-1])
+        best = _greatest_through(precision, last_within(missed, self.allowed))
+        return Score(jnp.where(missed[-1] > 0, best, jnp.nan), missed[-1])
+
+
+def _greatest_through(
+    x: Float[Array, " places"], last: Int[Array, "*targets"]
+) -> Float[Array, "*targets"]:
+    """`cummax(x)[last]`, which is in the block of `last` or in the best block before that one.
+
+    A running maximum over the blocks alone is several times faster, and has a cheap gradient.
+    """
+    so_far = lax.cummax(pad_rows(lax.stop_gradient(x), _BLOCK).reshape(-1, _BLOCK).max(axis=1))
+    own = last // _BLOCK
+    best = jnp.searchsorted(so_far, take_weights(so_far, jnp.maximum(own - 1, 0)))
+    starts = _BLOCK * jnp.stack([best.astype(own.dtype), own], axis=-1)
+    places = jax.vmap(lambda i: jnp.minimum(starts + i, last[..., None]))(
+        np.arange(_BLOCK, dtype=np.int32)
+    )
+    return take_weights(x, places).max(axis=(0, -1))
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,11 @@ def first_mean(sums: Float[Array, "*columns k"]) -> Float[Array, ""]:
     return means_of(sums)[..., 0].mean()
 
 
+def mean_if_all_defined(sums: Float[Array, " 3"]) -> Float[Array, ""]:
+    """Of a value, and a feature that marks the rows which have none."""
+    return jnp.where(sums[2] > 0, jnp.nan, first_mean(sums))
+
+
 @dataclass(frozen=True)
 class RowMeans(Sums):
     """`features` gives a tuple of arrays, each with a number for each row or each cell.

@@ -151,8 +151,8 @@ class TotalWeight(Mergeable):
 class Entries(NamedTuple):
     """Where each row adds to a histogram, and how much for each unit of its weight."""
 
-    cells: Int[Array, "rows entries"]
-    amounts: Float[Array, "rows entries"] | None = None
+    cells: Int[Array, "rows *entries"]
+    amounts: Float[Array, "rows *entries"] | None = None
 
 
 @dataclass(frozen=True)
