@@ -33,7 +33,7 @@ def regression(rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _data_for(metric: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    if metric in ("r2", "spearman"):
+    if metric in ("r2", "spearman", "mse", "defined_mse"):
         return regression(rows)
     truth, probability = classification(rows)
     return truth, probability > 0.5 if metric == "mcc" else probability
@@ -63,7 +63,11 @@ def jaxmetrics_bootstrap(rows, replicates, metric, method="percentile", units=No
     import jaxmetrics as jm
 
     truth, prediction = _data_for(metric, rows)
-    function, options = getattr(jm, metric), {"n_resamples": replicates, "method": method}
+    options = {"n_resamples": replicates, "method": method}
+    if metric == "defined_mse":
+        metric, function = "mse", jm.define_metric("mse", lambda y, p: (y - p) ** 2)
+    else:
+        function = getattr(jm, metric)
     if units == "strata":
         options["strata"] = truth
     if units == "groups":
@@ -72,6 +76,52 @@ def jaxmetrics_bootstrap(rows, replicates, metric, method="percentile", units=No
     def work():
         result = jm.bootstrap(0, function, truth, prediction, **options)
         return _answer(metric, result.estimate, result.low, result.high)
+
+    return work
+
+
+def _printed(result, scores) -> Answer:
+    """The default intervals may differ between releases, so only the estimates are compared."""
+    str(result)
+    return Answer({name: float(x.estimate) for name, x in scores.items()}, {})
+
+
+def jaxmetrics_few_metrics(rows, replicates, task, group_size=None) -> Work:
+    import jaxmetrics as jm
+
+    options = {"n_resamples": replicates}
+    if group_size:
+        options["groups"] = np.random.default_rng(2).permutation(rows) // group_size
+    data, metrics = {
+        "classification": (classification(rows), [jm.auroc, jm.f1, jm.mcc, jm.log_loss]),
+        "regression": (regression(rows), [jm.r2, jm.mae, jm.spearman]),
+        "additive": (classification(rows), [jm.accuracy, jm.f1, jm.brier, jm.log_loss]),
+    }[task]
+
+    def work():
+        result = jm.bootstrap(0, metrics, *data, **options)
+        return _printed(result, result)
+
+    return work
+
+
+def jaxmetrics_leaderboard(rows, replicates, data_sets, metrics) -> Work:
+    """Three models on data sets of up to `rows` rows, whose sizes span a factor of 100."""
+    import jaxmetrics as jm
+
+    functions = [getattr(jm, name) for name in metrics]
+    sizes = np.geomspace(rows, max(rows // 100, 100), data_sets).round().astype(int)
+    tasks = [
+        (
+            classification(n)[0],
+            {model: classification(n, seed)[1] for seed, model in enumerate("abc")},
+        )
+        for n in sizes
+    ]
+
+    def work():
+        boards = (jm.compare(0, functions, *task, n_resamples=replicates) for task in tasks)
+        return _numbered(_printed(board, board.scores["a"]).estimates for board in boards)
 
     return work
 

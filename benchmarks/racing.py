@@ -5,26 +5,51 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from benchmarks import contestants
+from benchmarks import contestants, release
 from benchmarks.contestants import Answer, Work
-from benchmarks.timing import Timing, measure
+from benchmarks.timing import Timing, in_fresh_process, measure
 
 
 class Contestant(NamedTuple):
     label: str
     make: Callable[[int, int], Work]
     needs: tuple[str, ...] = ()
+    released: bool = False  # It is run on the last release, and not on the working tree.
+    cached: bool = False  # An earlier process has filled the compilation cache.
 
     @property
     def missing(self) -> list[str]:
-        return [package for package in self.needs if not any(metadata.distributions(name=package))]
+        absent = [x for x in self.needs if not any(metadata.distributions(name=x))]
+        return absent + ["the git history"] * (self.released and not release.is_available())
+
+    @property
+    def as_released(self) -> "Contestant":
+        return self._replace(label=release.LABEL, released=True, cached=False)
+
+    def run_apart(self, *sizes: int) -> Timing:
+        work = partial(self.run, *sizes)
+        if self.released:
+            return in_fresh_process(release.with_release, work)
+        if not self.cached:
+            return in_fresh_process(work)
+        with TemporaryDirectory() as folder:
+            in_fresh_process(_with_cache, folder, work)
+            return in_fresh_process(_with_cache, folder, work)
 
     def run(self, rows: int, replicates: int, repeats: int) -> Timing:
         # rapidstats overflows its threads' stacks on long runs.
         os.environ["RUST_MIN_STACK"] = str(2**30)
         return measure(self.make(rows, replicates), repeats)
+
+
+def _with_cache(folder: str, work: Callable[[], Timing]) -> Timing:
+    import jaxmetrics as jm
+
+    jm.enable_compilation_cache(folder)
+    return work()
 
 
 def ours(metric: str, label: str = "jaxmetrics", **options: str) -> Contestant:

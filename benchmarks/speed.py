@@ -24,6 +24,7 @@ A ratio is the other's time over that of jaxmetrics (of the plain bootstrap, for
 Each contestant ran in a process of its own, from NumPy input, with percentile intervals unless
 stated. Cold is the first call, with compiling and without imports. Warm is the median of later
 calls. Compiling is cold less warm. The targets are set for a CPU.
+The release is taken from the git history. A row that says `printed` has the default intervals.
 Estimates agreed to 1e-5, and the peers' intervals to within their sampling error."""
 
 
@@ -55,11 +56,21 @@ class Race(NamedTuple):
     base: Contestant
     rivals: list[Rival]
     repeats: int = 3
+    processes: int = 1  # The one with the median first call counts.
     between_options: bool = False  # Both sides are jaxmetrics, and their intervals may differ.
 
 
 def _faster(ratio: float, phase: Literal["cold", "warm"] = "warm") -> tuple[Target]:
     return (Target(phase, "at least", ratio),)
+
+
+def _release(base: Contestant, *targets: Target) -> Rival:
+    return Rival(base.as_released, targets)
+
+
+def _beats(warm: float) -> tuple[Target, ...]:
+    """No peer may be quicker on a first call."""
+    return _faster(warm) + _faster(1, "cold")
 
 
 def _costs(ratio: float, phase: Literal["warm", "compiling"] = "warm") -> tuple[Target]:
@@ -74,7 +85,7 @@ def races(on_cpu: bool) -> dict[str, Race]:
         loop = sklearn("scikit-learn loop", partial(contestants.sklearn_loop, only_auroc=True))
         few = max(50, 2_000_000 // rows)
         rivals = [
-            Rival(rapidstats("auroc"), _faster(20), 20_000_000 // rows),
+            Rival(rapidstats("auroc"), _beats(40), 20_000_000 // rows),
             Rival(RAPIDSTATS_POISSON, (), 50_000_000 // rows),
             Rival(SCIPY_AUROC, (), few),
             Rival(loop, (), few),
@@ -99,7 +110,50 @@ def races(on_cpu: bool) -> dict[str, Race]:
         ("autopeptideml", "scipy", "scikit-learn"),
     )
     models = Contestant("20 models, all pairs", partial(contestants.jaxmetrics_compare, models=20))
-    return {
+    few = partial(contestants.jaxmetrics_few_metrics, task="classification")
+    five = "auroc", "average_precision", "f1", "mcc", "log_loss"
+    board = partial(contestants.jaxmetrics_leaderboard, data_sets=1, metrics=five[:3])
+
+    def first_call(title, make, cached=False):
+        base = Contestant("jaxmetrics", make, cached=cached)
+        title += ", {rows:,} rows, printed" + ", in a second process with the cache" * cached
+        rivals = [_release(base, *_faster(6 if cached else 2.5, "cold"))]
+        return Race(title, 1_000, 9_999, base, rivals, repeats=0, processes=3)
+
+    def against_release(title, rows, replicates, make, targets, repeats=3):
+        base = Contestant("jaxmetrics", make)
+        return Race(title, rows, replicates, base, [_release(base, *targets)], repeats)
+
+    beside_release = {
+        "first-bootstrap": first_call("AUROC, F1, MCC and log loss", few),
+        "first-regression": first_call("R², MAE and Spearman", partial(few, task="regression")),
+        "first-compare": first_call("`compare` of 3 models by 3 metrics", board),
+        "cached": first_call("AUROC, F1, MCC and log loss", few, cached=True),
+        "leaderboard": against_release(
+            "`compare` of 3 models by 5 metrics, on 20 data sets of 200 to {rows:,} rows, printed",
+            20_000,
+            9_999,
+            partial(board, data_sets=20, metrics=five),
+            _faster(3, "cold"),
+            repeats=0,
+        ),
+        "groups": against_release(
+            f"Accuracy, F1, Brier and log loss in groups of 50, {sized}, printed",
+            100_000,
+            9_999,
+            partial(few, task="additive", group_size=50),
+            _faster(8),
+            repeats=1,
+        ),
+        "many-models": against_release(
+            f"`compare` of 16 models' AUROCs, {sized}",
+            10_000,
+            2_000,
+            partial(contestants.jaxmetrics_compare, models=16),
+            _faster(2),
+        ),
+    }
+    beside_peers = {
         "auroc-10k": auroc(10_000, 9_999),
         "auroc-100k": auroc(100_000, 2_000 if on_cpu else 10_000),
         "mcc": Race(
@@ -107,31 +161,31 @@ def races(on_cpu: bool) -> dict[str, Race]:
             100_000,
             9_999,
             ours("mcc"),
-            [Rival(rapidstats("mcc", "rapidstats' confusion matrix"), _faster(30), 2_000)],
+            [Rival(rapidstats("mcc", "rapidstats' confusion matrix"), _beats(30), 2_000)],
         ),
         "r2": Race(
-            f"R², {sized}", 100_000, 2_000, ours("r2"), [Rival(rapidstats("r2"), _faster(1.5))]
+            f"R², {sized}", 100_000, 2_000, ours("r2"), [Rival(rapidstats("r2"), _beats(6))]
         ),
         "spearman": Race(
             f"Spearman, {sized}",
             10_000,
             9_999,
             ours("spearman"),
-            [Rival(scipy("spearman", "scipy.stats.bootstrap, vectorised"), _faster(15), 500)],
+            [Rival(scipy("spearman", "scipy.stats.bootstrap, vectorised"), _beats(40), 500)],
         ),
         "report": Race(
             f"`bootstrap_evaluate`, {sized}",
             10_000,
             1_000,
             report,
-            [Rival(report_loop, _faster(100), 100), Rival(autopeptideml, (), 100)],
+            [Rival(report_loop, _beats(100), 100), Rival(autopeptideml, (), 100)],
         ),
         "first-call": Race(
             f"The first `bootstrap_evaluate`, {sized}",
             1_000,
             1_000,
             report,
-            [Rival(report_loop, _faster(5, "cold"))],
+            [Rival(report_loop, _faster(15, "cold"))],
             repeats=0,
         ),
         "single": Race(
@@ -139,7 +193,7 @@ def races(on_cpu: bool) -> dict[str, Race]:
             1_000_000,
             0,
             Contestant("jaxmetrics", contestants.jaxmetrics_auroc),
-            [Rival(sklearn("scikit-learn", contestants.sklearn_auroc), _faster(3))],
+            [Rival(sklearn("scikit-learn", contestants.sklearn_auroc), _beats(6))],
         ),
         "lengths": Race(
             "`evaluate` on {rows:,} data sets of 100, 104, 108... rows",
@@ -148,6 +202,19 @@ def races(on_cpu: bool) -> dict[str, Race]:
             Contestant("jaxmetrics", contestants.jaxmetrics_evaluate),
             [Rival(sklearn("scikit-learn", contestants.sklearn_evaluate), _faster(2, "cold"))],
             repeats=1,
+        ),
+    }
+    for race in beside_peers.values():
+        race.rivals.append(_release(race.base))
+    return {
+        **beside_peers,
+        **beside_release,
+        "defined": options(
+            "MSE",
+            "mse",
+            100_000,
+            2_000,
+            Rival(ours("defined_mse", "by `define_metric`"), _costs(1.3)),
         ),
         "bca": options("AUROC", "auroc", 10_000, 9_999, bca("auroc")),
         "bca-mcc": options("MCC", "mcc", 10_000, 9_999, bca("mcc")),
@@ -166,11 +233,12 @@ def races(on_cpu: bool) -> dict[str, Race]:
 
 
 def _shrunk(race: Race) -> Race:
-    """The race at a tiny size, where no target applies."""
+    """The race at a tiny size, where no target applies and the release has no process of its own."""
     return race._replace(
         rows=3 if race.base.make is contestants.jaxmetrics_evaluate else 300,
         replicates=min(race.replicates, 30),
-        rivals=[Rival(rival.contestant) for rival in race.rivals],
+        rivals=[Rival(rival.contestant) for rival in race.rivals if not rival.contestant.released],
+        processes=1,
         repeats=min(race.repeats, 1),
     )
 
@@ -196,8 +264,11 @@ def _run(race: Race, isolated: bool) -> Iterator[list[str]]:
 
     def run(contestant: Contestant, replicates: int) -> Timing:
         print(f"{title}: {contestant.label}", file=sys.stderr)
-        work = partial(contestant.run, race.rows, replicates, race.repeats)
-        return timing.in_fresh_process(work) if isolated else work()
+        sizes = race.rows, replicates, race.repeats
+        if not isolated:
+            return contestant.run(*sizes)
+        times = [contestant.run_apart(*sizes) for _ in range(race.processes)]
+        return sorted(times, key=lambda time: time.cold)[len(times) // 2]
 
     base = run(race.base, race.replicates)
     for contestant, targets, timed_on in race.rivals:
@@ -235,7 +306,7 @@ def main() -> None:
     chosen = [_shrunk(known[name]) if args.quick else known[name] for name in args.only]
 
     tables: dict[bool, list[list[str]]] = {False: [], True: []}
-    for race in chosen:
+    for race in (race for race in chosen if race.rivals):
         tables[race.between_options] += _run(race, isolated=not args.quick)
 
     peers = [rival.contestant for race in chosen for rival in race.rivals]

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.types import AnyArray
 
 
@@ -29,12 +30,18 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike, undefined: ArrayLike = n
     return jnp.where(zero, undefined, divide(numerator, jnp.where(zero, 1, denominator)))
 
 
-@jax.jit  # Traced once for each shape, not once for each use.
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     """A quotient that is exactly 1 for equal numbers, and no more than 1 for a part of a whole.
 
-    A GPU's division is off by up to two roundings, and a CPU may multiply by a reciprocal.
+    A GPU's own division is off by up to two roundings. The correction is harmless anywhere, and is
+    left out only where it is known not to be needed.
     """
+    exact = backends.platform.value == backends.CPU
+    return (jnp.true_divide if exact else _corrected_division)(numerator, denominator)
+
+
+@jax.jit  # Traced once for each shape, not once for each use.
+def _corrected_division(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     quotient = jnp.true_divide(numerator, denominator)
     near, part, whole = lax.stop_gradient((quotient, numerator, denominator))
     part, whole = (jnp.abs(jnp.asarray(x, near.dtype)) for x in (part, whole))

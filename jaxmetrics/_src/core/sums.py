@@ -19,8 +19,10 @@ _LONGEST_BLOCK = 2**22
 
 def total(x: Shaped[Array, "*k rows"]) -> Shaped[Array, "*k"]:
     """The sum along the last axis, as a tree of short runs."""
-    while x.shape[-1] > _SHORT_RUN:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _SHORT_RUN)])
+    # So few numbers in all XLA adds as a tree itself, and a barrier would cost more than the sum.
+    while x.shape[-1] > _SHORT_RUN and x.size > BLOCK:
+        if more := -x.shape[-1] % _SHORT_RUN:
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, more)])
         # The barrier keeps the compiler from joining the runs into one again.
         x = written_out(x.reshape(*x.shape[:-1], -1, _SHORT_RUN).sum(axis=-1))
     return x.sum(axis=-1)

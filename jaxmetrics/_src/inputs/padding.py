@@ -44,7 +44,11 @@ def coarse_bucket(length: int) -> int:
 
 
 def fine_bucket(length: int) -> int:
-    """For work that passes over the rows many times: past 4,096, at most an eighth is padding."""
+    """For work that passes over the rows many times, where padding costs time and saves programs.
+
+    Up to 2,048 rows it may double the length, up to 16,384 add a quarter, and then an eighth.
+    """
     octave = 1 << (length - 1).bit_length()
-    step = max(octave // (16 if length > 4096 else 4), 64)
+    parts = next((n for most, n in ((2048, 1), (4096, 4), (16384, 8)) if length <= most), 16)
+    step = max(octave // parts, 64)
     return -(-length // step) * step

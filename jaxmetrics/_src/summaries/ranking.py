@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
@@ -36,12 +37,17 @@ def sort_with_labels(
     is_upper = positions >= len(words) - upper.sum(dtype=jnp.int32)
     packed = jnp.where(
         is_upper,
-        lax.sort(jnp.where(upper, packed, 0), is_stable=False),
-        lax.sort(jnp.where(lower, packed, ~jnp.uint32(0)), is_stable=False),
+        _sorted_if_any(upper, packed, np.uint32(0)),
+        _sorted_if_any(lower, packed, ~np.uint32(0)),
     )
     words = jnp.where(is_upper, (packed >> 1) | TOP_BIT, packed >> 1)
     labels = (packed & 1).astype(labels.dtype)
     return SortKeys(words[:, None], presorted=True), labels, is_lower | is_upper
+
+
+def _sorted_if_any(members: Bool[Array, " rows"], words: Array, filler: np.uint32) -> Array:
+    """Scores of one sign need only one of the sorts. A stable one is the quicker on a CPU."""
+    return lax.cond(members.any(), lax.sort, lambda x: x, jnp.where(members, words, filler))
 
 
 def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
@@ -52,9 +58,10 @@ def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
 def run_bounds(starts: Bool[Array, " rows"]) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
     """The first and last position of each row's run."""
     positions = jnp.arange(len(starts), dtype=jnp.int32)
-    first = lax.cummax(jnp.where(starts, positions, 0))
-    last = lax.cummin(jnp.where(jnp.roll(starts, -1), positions, len(starts)), reverse=True)
-    return first, last
+    # Read backwards, the ends are starts too, so one scan finds both.
+    both = jnp.stack([starts, jnp.roll(starts, -1)[::-1]])
+    first, from_the_end = lax.cummax(jnp.where(both, positions[None], 0), axis=1)
+    return first, len(starts) - 1 - from_the_end[::-1]
 
 
 class Ranking(NamedTuple):

@@ -154,8 +154,9 @@ class Sweep(NamedTuple):
         """
         offered = written_out(self.running[0] + self.weights.only(passed).by_block())
         value = written_out(take_along_rows(offered, self.runs.edges[side]))
-        bounds, step = jnp.broadcast_to(self.runs.bounds[side], value.shape), -1 if side else 1
-        spread = []
+        # No value is negative, but without this the compiler gives each lane's test its own kernel.
+        bounds = jnp.where(value < 0, 0, self.runs.bounds[side][None])
+        spread, step = [], -1 if side else 1
         for number, own in zip(range(LANES)[::step], at_bounds, strict=True):
             is_bound = lax.ne(lax.bitwise_and(bounds, np.uint32(FULL << 4 * number)), np.uint32(0))
             spread.append(value := lax.select(is_bound, own, value))
