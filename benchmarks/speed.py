@@ -233,7 +233,7 @@ def races(on_cpu: bool) -> dict[str, Race]:
 
 
 def _shrunk(race: Race) -> Race:
-    """The race at a tiny size, where no target applies and the release has no process of its own."""
+    """The race at a tiny size, in this process, where no target or release applies."""
     return race._replace(
         rows=3 if race.base.make is contestants.jaxmetrics_evaluate else 300,
         replicates=min(race.replicates, 30),

@@ -11,6 +11,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.sampling import categories
 from jaxmetrics._src.sampling.bits import replicate_keys
@@ -118,3 +119,15 @@ def test_a_mesh_takes_data_that_is_committed_elsewhere():
     for place in devices[3], jax.NamedSharding(other, jax.P("rows")):
         found = call(jax.device_put(values, place), mesh=mesh).replicates
         np.testing.assert_allclose(found, expected, 1e-6)
+
+
+def test_ratios_are_exact_at_0_and_1_however_a_device_divides(monkeypatch):
+    """Multiplying by the reciprocal stands in for a GPU's division, which misses 1 as often."""
+    monkeypatch.setattr(jnp, "true_divide", lambda a, b: a * backends.written_out(1 / b))
+    whole = RNG.uniform(1, 1e6, 1234).astype(np.float32)
+    assert (on_accelerator(jnp.true_divide, whole, whole) != 1).any()
+    for multiple in -1, 0, 1:
+        assert (on_accelerator(ratio, multiple * whole, whole) == multiple).all()
+    assert (on_accelerator(ratio, np.nextafter(whole, 0), whole) <= 1).all()
+    slopes = on_accelerator(jax.grad(lambda *x: ratio(*x).sum(), (0, 1)), whole, whole)
+    np.testing.assert_allclose(slopes, [1 / whole, -1 / whole], 1e-6)

@@ -1,6 +1,7 @@
 """Each fast kernel against the plain version."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import pytest
 from jaxmetrics._src.core.indexing import sums_before
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
+from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
 from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.confusion import outcomes
 from jaxmetrics._src.summaries.correlations import RankCorrelation
 from jaxmetrics._src.summaries.sums import Features
 
@@ -28,7 +30,8 @@ def fast_and_plain(summary, sorted_and_unweighted, scores, other, weights, count
     prepared = summary.prepare(weights, first, keys(scores, sorted_and_unweighted))
     drawn = Resamples.of(counts)
     fast = summary.replicates(summary.for_replicates(prepared, units), drawn)
-    return fast, Summary.replicates(summary, (prepared, units), drawn)
+    plain = Summary.replicates(summary, (prepared, units), drawn)
+    return fast, plain._replace(prevalence=None) if isinstance(plain, Score) else plain
 
 
 def weights_of(rng):
@@ -89,3 +92,28 @@ def test_sums_of_features(shape):
         lambda x, w: Features.of(Units(weights[0], None, ROWS), x).sums(Resamples.of(w))[0]
     )(x, counts)
     np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)
+
+
+@pytest.mark.parametrize("classes", [7, 300])
+def test_histograms_of_whole_counts_and_by_group(classes):
+    rng = np.random.default_rng(0)
+    labels, mask = rng.integers(classes, size=(2, ROWS)), rng.random(ROWS) < 0.9
+    summary, groups = (
+        outcomes(SimpleNamespace(kind="multiclass", size=classes)),
+        np.arange(ROWS) % 50,
+    )
+
+    @jax.jit
+    def both(labels, weights, counts):
+        prepared, units = summary.prepare(weights, *labels), Units(weights, jnp.array(groups), 50)
+        ready, drawn = summary.for_replicates(prepared, units), Resamples.of(counts)
+        assert isinstance(ready, Features)
+        fast = summary.unweighted(weights, *labels), summary.replicates(ready, drawn)
+        plain = (
+            summary.finish(prepared, weights),
+            Summary.replicates(summary, (prepared, units), drawn),
+        )
+        return fast, plain
+
+    found = both(labels, mask.astype(np.float32), rng.poisson(1, (3, 50)))
+    jax.tree.map(np.testing.assert_array_equal, *found)

@@ -121,12 +121,12 @@ class Plan:
         weights = self.weights(rows)
         return self.finish(self.prepare(rows, weights, terms), weights)
 
-    def unweighted(self, rows: Rows) -> ByTerm:
+    def unweighted(self, rows: Rows, terms: Iterable[int] | None = None) -> ByTerm:
         """`statistics`, for weights that are only masks."""
         weights = self.weights(rows)
         return {
             i: x.summary.unweighted(weights[x.scope], *self._inputs(x, rows))
-            for i, x in enumerate(self.terms)
+            for i, x in self._chosen(range(len(self.terms)) if terms is None else terms)
         }
 
     def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:

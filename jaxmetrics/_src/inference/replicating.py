@@ -173,4 +173,9 @@ def _chunk(
 
     families = zip(design.plans, prepared.families, strict=True)
     by_model = [in_turn(functools.partial(score, plan), x.ready, x.valid) for plan, x in families]
+    if len({x.shape[1:] for x in by_model}) > 1:
+        raise ValueError(
+            "The models' metrics differ in shape. "
+            "Give all the predictions the same classes or columns."
+        )
     return jnp.concatenate(by_model).swapaxes(0, 1)

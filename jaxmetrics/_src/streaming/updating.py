@@ -96,13 +96,14 @@ def update(spec: Spec, state: State, batch: Batch) -> State:
         )
     positions = max(len(x) for x in layout.plan.weights(rows)) // batch.length
     step = max(_EXACT_ROWS // positions, 1)
+    weighted = any(x.weights for x in batch.filters)
     for start in range(0, batch.length, step):
         values, weights, mask, drawn = jax.tree.map(
             lambda x, start=start: x[start : start + step],
             (rows.values, rows.weights, rows.mask, tickets),
         )
         part = rows._replace(values=values, weights=weights, mask=mask)
-        sums = layout.merge(sums, _summarise(spec, part))
+        sums = layout.merge(sums, _summarise(spec, part, weighted=weighted))
         if bootstrap and spec.n_resamples:
             added = poisson_replicates(layout.plan, layout.summed, part, drawn, spec.n_resamples)
             merge = jax.vmap(lambda x, y: layout.merge(x, layout.to_states(y)))
@@ -134,9 +135,11 @@ def poisson_replicates(
     )
 
 
-def _summarise(spec: Spec, rows: Rows) -> dict[str, Any]:
+def _summarise(spec: Spec, rows: Rows, *, weighted: bool = True) -> dict[str, Any]:
     layout = layout_of(spec)
-    statistics = layout.plan.statistics(rows, layout.summed)
+    statistics = (layout.plan.statistics if weighted else layout.plan.unweighted)(
+        rows, layout.summed
+    )
     for i, _, summary in layout.mergeable:
         flags = [rows.intact[j] for j in layout.plan.terms[i].inputs if rows.intact[j].ndim]
         if flags and summary.keeps_void_columns:

@@ -1,6 +1,7 @@
 """True and false positives and negatives of every class."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -9,6 +10,8 @@ from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.inputs.tasks import Task
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums
+
+_SMALL_MATRIX = 2**16
 
 
 class Counts(NamedTuple):
@@ -37,10 +40,23 @@ class Counts(NamedTuple):
         return self.tp + self.fn
 
 
+@dataclass(frozen=True)
+class _Outcomes(Histogram):
+    def unweighted(self, weights: Array, /, *inputs: Any) -> Float[Array, "4 classes"]:
+        """A matrix takes one entry for each row and not two, which pays while it stays small."""
+        size = self.shape[1]
+        if size**2 > min(len(weights), _SMALL_MATRIX):
+            return super().unweighted(weights, *inputs)
+        whole = Histogram(bind(_matrix_entries, size=size), (size, size))
+        table = whole.unweighted(weights, *inputs)
+        right, wrong = jnp.diagonal(table), jnp.where(jnp.eye(size, dtype=bool), 0, table)
+        return jnp.stack([right, wrong.sum(axis=1), wrong.sum(axis=0), right])
+
+
 def outcomes(task: Task) -> Summary:
-    """The summary of truth and decisions behind `Counts`. It never holds classes² numbers."""
+    """The summary of truth and decisions behind `Counts`. It holds 4 numbers for each class."""
     if task.kind == "multiclass":
-        return Histogram(bind(_outcome_entries, size=task.size), (4, task.size))
+        return _Outcomes(bind(_outcome_entries, size=task.size), (4, task.size))
     return Sums(bind(two_by_two))
 
 
