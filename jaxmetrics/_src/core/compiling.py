@@ -48,11 +48,11 @@ class Effort(enum.Enum):
 
 def run(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
     """Call `kernel(static, *arrays)`, compiled."""
-    return _find(kernel, static, arrays, Effort.FULL).jitted(*arrays)
+    return _called(_find(kernel, static, arrays, Effort.FULL).jitted, arrays)
 
 
 def run_set_up(kernel: Callable[..., Result], static: Hashable, *arrays: Any) -> Result:
-    return _find(kernel, static, arrays, Effort.SET_UP).jitted(*arrays)
+    return _called(_find(kernel, static, arrays, Effort.SET_UP).jitted, arrays)
 
 
 def compiling(
@@ -76,9 +76,15 @@ def compiling(
 
     def call(*arrays: Any) -> Result:
         with jax.enable_x64(x64):
-            return executable.result()(*arrays)
+            return _called(executable.result(), arrays)
 
     return call
+
+
+def _called(program: Callable[..., Result], arrays: tuple[Any, ...]) -> Result:
+    """A seed, an index or data read on the host is meant to go to the device, so no guard minds."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return program(*arrays)
 
 
 class _Program(NamedTuple):

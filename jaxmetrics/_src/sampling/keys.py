@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from jaxmetrics._src.core.compiling import run
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.sampling.bits import derived_key
 
@@ -21,12 +22,12 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
         return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            return _two_words(jax.random.key_data(key))
+            words = jax.random.key_data(key)
+            return words if len(words) == 2 else run(_hashed, None, words)
         if key.dtype == np.uint32 and key.shape in ((2,), (4,)):  # Legacy: Threefry's, or rbg's.
-            return key if len(key) == 2 else _two_words(jnp.asarray(key))
+            return key if len(key) == 2 else run(_hashed, None, key)
         if jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
-            high = key >> 31 >> 1 if key.dtype.itemsize > 4 else jnp.where(key < 0, -1, 0)
-            return jnp.stack([jnp.asarray(word).astype(jnp.uint32) for word in (high, key)])
+            return run(_of_seed, None, key) if isinstance(key, jax.Array) else key_words(int(key))
     shape = f" of shape {key.shape}" if hasattr(key, "shape") else ""
     raise ValueError(
         f"key must be one PRNG key or an integer seed, got a {type(key).__name__}{shape}. "
@@ -34,7 +35,12 @@ def key_words(key: Key) -> UInt32[AnyArray, " 2"]:
     )
 
 
-def _two_words(words: UInt32[Array, " words"]) -> UInt32[Array, " 2"]:
+def _of_seed(_: None, seed: Array) -> UInt32[Array, " 2"]:
+    high = seed >> 31 >> 1 if seed.dtype.itemsize > 4 else jnp.where(seed < 0, -1, 0)
+    return jnp.stack([word.astype(jnp.uint32) for word in (high, seed)])
+
+
+def _hashed(_: None, words: UInt32[Array, " words"]) -> UInt32[Array, " 2"]:
     """Other generators' keys are hashed, since under `vmap` some draw from the first key only."""
     first, *rest = jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2)
     return functools.reduce(lambda key, pair: derived_key(key, *pair), rest, first)
