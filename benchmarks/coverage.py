@@ -90,7 +90,7 @@ CASES = {
             Case(f"of {gap}", Forecaster(gap), ("calibration_error",), Rows(1000), 0.25)
             for gap in (0, 0.03, 0.1)
         ),
-        Case("of 1,000 classes", Guesser(1000, 0.7), ("macro_f1",), Rows(50_000), 0.1),
+        Case("of 1,000 classes", Guesser(1000, 0.7), ("macro_f1",), Rows(50_000), 0.05),
     ],
 }
 COMPARED = [
@@ -193,7 +193,8 @@ def bootstrapper(metrics: tuple[str, ...], guesser: Any, design: Rows, replicate
 
 def coverage(case: Case, effort: Effort) -> Iterator[list[str]]:
     guesser = Guesser(case.model.classes, 1) if isinstance(case.model, Guesser) else None
-    study = bootstrapper(case.metrics, guesser, case.design, effort.replicates)
+    replicates = effort.replicates // (5 if case.design.size > 10_000 else 1)
+    study = bootstrapper(case.metrics, guesser, case.design, replicates)
     ends, true = simulated(study, case.model.data, case, effort), case.model.true_values()
     for name in case.metrics:
         yield [f"{name} {case.label}".strip(), str(case.design), *columns(ends[name], true[name])]
@@ -262,12 +263,37 @@ def false_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
         yield [name, str(case.design), *rates(*found[name])]
 
 
+def bands(case: Case, effort: Effort) -> Iterator[list[str]]:
+    """How often a band holds the whole ROC curve."""
+    curve = partial(jm.recall_at_specificity, specificity=SPECIFICITIES)
+
+    @for_each
+    def study(key, *data):
+        found = partial(jm.bootstrap, key, curve, *data, n_resamples=effort.replicates)
+        both = (found(simultaneous=x, **case.design.options) for x in (True, False))
+        return [(x.low, x.high) for x in both]
+
+    true = case.model.true_values()["roc"]
+    ends = simulated(study, case.model.data, case, effort)
+    (held, width), (pointwise, narrower) = (summary(x, true) for x in ends)
+    yield [str(case.design), f"{held:.1f}", f"{pointwise:.1f}", f"{width / narrower:.2f}"]
+
+
 def parts() -> dict[str, tuple[str, list[str], Callable, list[Case]]]:
     """Each table's title, header, source of rows, and cases."""
     findings = ["metric", "data", "a pair's p < 0.05", "< 0.001", "any adjusted p < 0.05"]
     return {
         **{name: (f"Coverage: {name}", HEADER, coverage, cases) for name, cases in CASES.items()},
         "differences": ("Coverage: paired differences", HEADER, differences, COMPARED[:-1:2]),
+        "bands": (
+            f"Whole ROC curves, at {len(SPECIFICITIES)} points",
+            ["data", "the band holds", "pointwise intervals hold", "width / theirs"],
+            bands,
+            [
+                Case("", Classifier(), (), x, 0.5)
+                for x in (Rows(100), Rows(300), Rows(1000), Groups(50))
+            ],
+        ),
         "compare": ("False findings among five equal models", findings, false_findings, COMPARED),
     }
 

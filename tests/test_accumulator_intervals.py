@@ -79,7 +79,7 @@ def test_the_interval_is_the_percentiles_and_has_the_textbook_width():
     acc = means(0)
     for _ in range(10):  # Equal batches would show if two updates shared their draws.
         acc = acc.update(X)
-    result = acc.intervals(confidence_level=0.9)["mean"]
+    result = acc.intervals(confidence_level=0.9, method="percentile")["mean"]
     assert (result.method, result.confidence_level) == ("percentile", 0.9)
     assert result.estimate == acc.compute()["mean"]
     np.testing.assert_allclose(
@@ -88,6 +88,11 @@ def test_the_interval_is_the_percentiles_and_has_the_textbook_width():
     assert result.std_error == pytest.approx(X.std() / np.sqrt(600), rel=0.07)
     with pytest.raises(ValueError, match="confidence_level"):
         acc.intervals(95)
+    with pytest.raises(ValueError, match="method"):
+        acc.intervals(method="bca")
+    default = acc.intervals(confidence_level=0.9)["mean"]
+    assert (default.method, default.n_units) == ("expanded", 600)
+    assert default.high - default.low == pytest.approx(result.high - result.low, rel=0.03)
 
 
 def test_a_replicate_that_drew_no_row_is_undefined():

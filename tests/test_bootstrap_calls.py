@@ -80,7 +80,7 @@ def test_results_keep_the_caller_s_order_and_share_resamples():
     metrics = [hit_rate, jm.mcc, error_rate, jm.accuracy]
     result = jax.jit(lambda *data: bootstrap(0, metrics, *data, method="auto"))(Y, SCORE)
     assert list(result) == ["hit_rate", "mcc", "error_rate", "accuracy"]
-    assert [x.method for x in result.values()] == ["percentile", "bca", "percentile", "bca"]
+    assert [x.method for x in result.values()] == ["percentile", "expanded"] * 2
     np.testing.assert_allclose(result["hit_rate"].replicates, result["accuracy"].replicates, 1e-6)
     np.testing.assert_allclose(
         1 - result["error_rate"].replicates, result["accuracy"].replicates, 1e-6

@@ -11,7 +11,9 @@ from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import compiling
-from jaxmetrics._src.inference.intervals import IntervalRule, interval
+from jaxmetrics._src.inference.evidence import Evidence
+from jaxmetrics._src.inference.intervals import Inference, IntervalRule
+from jaxmetrics._src.inference.replicated import Replicated
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
@@ -128,6 +130,17 @@ def test_each_value_of_a_metric_gets_its_own_acceleration():
     assert both.high[0] > np.quantile(both.replicates[:, 0], 0.985)
 
 
+def interval(rule, estimate, replicates):
+    """Of chosen replicates, with no acceleration."""
+    xp = jnp if isinstance(estimate, jax.Array) else np
+    size, shape = Evidence(xp.ones((1, 1, 3), "f"), xp.ones((1, 1, 2), "f")).unpacked(
+        estimate.size, 0
+    )
+    drawn = Replicated.of(estimate.reshape(1, -1), replicates.reshape(len(replicates), 1, -1))
+    found = Inference(rule, drawn, size, shape).interval
+    return jax.tree.map(lambda x: x.reshape(x.shape[:-2] + estimate.shape), found)
+
+
 @both_libraries
 def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones(run):
     nan, inf = np.nan, np.inf
@@ -144,7 +157,7 @@ def test_intervals_leave_out_undefined_replicates_and_keep_infinite_ones(run):
 @both_libraries
 def test_bca_does_not_shrink_to_the_last_replicate_of_a_biased_metric(estimate, held, run):
     replicates = jnp.asarray(stats.norm.ppf(np.linspace(0, 1, 1001)[1:-1]))
-    found = run(interval, IntervalRule("bca", 0.95), jnp.array(estimate), replicates, jnp.zeros(()))
+    found = run(interval, IntervalRule("bca", 0.95), jnp.array(estimate), replicates)
     assert np.isfinite([found.low, found.high]).tolist() == [held, held]
     assert ("BCa undefined" in str(found)) != held
 
@@ -161,8 +174,12 @@ def test_resamples_with_one_class_are_counted_unless_stratified():
 def test_a_perfect_classifier_is_degenerate():
     y = np.arange(50) % 2
     metrics = [jm.auroc, jm.average_precision, jm.accuracy, jm.mcc, jm.f1]
-    for found in jm.bootstrap(0, metrics, y, 0.1 + 0.6 * y + np.arange(50) / 500).values():
+    perfect = functools.partial(jm.bootstrap, 0, metrics, y, 0.1 + 0.6 * y + np.arange(50) / 500)
+    for found in perfect(method="bca").values():
         assert (found.low, found.high, found.std_error, found.degenerate) == (1, 1, 0, True)
+    for found in perfect().values():
+        assert (found.high, found.std_error, found.degenerate) == (1, 0, True)
+        assert 0.85 < found.low < 0.93
 
 
 def test_a_constant_that_rounding_hides_is_degenerate():
@@ -184,7 +201,7 @@ def test_a_million_rows():
 def test_a_replicate_of_weightless_rows_is_undefined():
     found = jm.bootstrap(0, jm.precision, [1, 1, 0], [1, 1, 1], sample_weight=[1, 0, 0])
     assert found.n_undefined / 9999 == pytest.approx(8 / 27, abs=0.02)
-    assert found.low == found.high == 1
+    assert found.n_units == 1 and np.isnan([found.low, found.high]).all()
 
 
 def test_binned_auroc_is_resampled_by_its_estimate():

@@ -1,5 +1,7 @@
 """DeLong's test against its definition over all pairs of rows."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,10 +69,31 @@ def test_a_model_against_itself_has_no_difference():
 @pytest.mark.parametrize("rows", [14, 82, 110, 194])
 def test_no_variance_gives_a_point_that_is_marked(rows):
     truth = np.arange(rows) % 2
-    for scores, value, p in [(truth, 1, 0), (-truth, 0, 0), (0 * truth, 0.5, 1)]:
+    exact = 2 / math.comb(rows, rows // 2)
+    for scores, value, p in [(truth, 1, exact), (-truth, 0, exact), (0 * truth, 0.5, 1)]:
         result = jm.delong(truth, scores.astype(float))
-        np.testing.assert_array_equal(fields(result), [value, value, value, 0, p])
+        np.testing.assert_array_equal(fields(result)[:4], [value, value, value, 0])
+        np.testing.assert_allclose(result.p_value, p, rtol=1e-5, atol=1e-37)
         assert "degenerate" in str(result)
+
+
+def test_no_variance_is_not_taken_for_certainty():
+    truth, scores = [0, 0, 1, 1], np.array([0.1, 0.2, 0.3, 0.4])
+    for alternative in ("two-sided", "greater", "less"):
+        exact = stats.mannwhitneyu(scores[2:], scores[:2], alternative=alternative).pvalue
+        assert jm.delong(truth, scores, alternative=alternative).p_value == pytest.approx(exact)
+    assert np.isnan(jm.delong(truth, scores, -scores).p_value)
+
+
+def test_one_side_takes_half_the_p_value_and_the_end_of_a_narrower_interval():
+    truth, *models = sample(0, 1)
+    both = jm.delong(truth, *models, confidence_level=0.9)
+    greater, less = (jm.delong(truth, *models, alternative=x) for x in ("greater", "less"))
+    assert (greater.low, less.high) == pytest.approx((both.low, both.high), abs=1e-6)
+    assert (less.low, greater.high) == (-1, 1)
+    assert greater.p_value + less.p_value == pytest.approx(1)
+    toward = greater if both.estimate > 0 else less
+    assert toward.p_value == pytest.approx(both.p_value / 2)
 
 
 def test_too_few_of_a_class_is_undefined():

@@ -95,7 +95,9 @@ def test_bca_sums_influence_over_a_group():
 def test_bca_within_strata_is_scipy_s_for_several_samples():
     rng = np.random.default_rng(0)
     samples = rng.exponential(size=15) ** 2, rng.exponential(size=30) - 50
-    ours = jm.bootstrap(0, jm.mean, np.concatenate(samples), strata=np.arange(45) < 15)
+    ours = jm.bootstrap(
+        0, jm.mean, np.concatenate(samples), strata=np.arange(45) < 15, method="bca"
+    )
 
     def mean(a, b, axis):
         return (a.mean(axis) + 2 * b.mean(axis)) / 3

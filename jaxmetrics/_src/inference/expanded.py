@@ -185,7 +185,8 @@ class Expanded:
         # If nothing varies, nothing shows that the observations of a unit are independent either.
         units = size.effective * xp.fmin(size.trials / size.observations, 1)
         constant = _pulled(estimate, self.bounds, z**2 / (units[None] + z**2), side)
-        constant = xp.where(self.drawn.degenerate[None], constant, np.nan)
+        bounded = math.isfinite(self.bounds[1] - self.bounds[0])
+        constant = xp.where(self.drawn.degenerate[None] & bounded, constant, np.nan)
         if self.traits.trials is None:
             return constant
 

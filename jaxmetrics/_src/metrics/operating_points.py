@@ -1,6 +1,6 @@
 """Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -15,10 +15,11 @@ from jaxmetrics._src.core.numerics import weighted_average
 from jaxmetrics._src.core.types import Average, Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits
+from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.metrics.ranking import trials_over_classes
 from jaxmetrics._src.summaries.areas import Score
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
@@ -48,7 +49,9 @@ def recall_at_specificity(
     """
     targets = _checked_targets("specificity", specificity)
     task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(RocPoints(_allowed(targets), falling=True), task, average, SHARE, targets)
+    return _recipe(
+        RocPoints(_allowed(targets), falling=True), task, average, SHARE, targets, _positives
+    )
 
 
 @metric
@@ -70,7 +73,9 @@ def specificity_at_recall(
     """
     targets = _checked_targets("recall", recall)
     task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(RocPoints(_allowed(targets), falling=False), task, average, SHARE, targets)
+    return _recipe(
+        RocPoints(_allowed(targets), falling=False), task, average, SHARE, targets, _negatives
+    )
 
 
 @metric
@@ -93,7 +98,7 @@ def precision_at_recall(
     """
     targets = _checked_targets("recall", recall)
     task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(BestPrecision(_allowed(targets)), task, average, SHARE, targets)
+    return _recipe(BestPrecision(_allowed(targets)), task, average, SHARE, targets, _positives)
 
 
 @metric
@@ -138,10 +143,28 @@ def _allowed(targets: np.ndarray) -> Any:
     return tuple(allowed.tolist()) if allowed.ndim else float(allowed)
 
 
+def _positives(prevalence: Array) -> Array:
+    return prevalence
+
+
+def _negatives(prevalence: Array) -> Array:
+    return 1 - prevalence
+
+
 def _recipe(
-    column: Summary, task: Task, average: Average, traits: Traits, targets: Any = None
+    column: Summary,
+    task: Task,
+    average: Average,
+    traits: Traits,
+    targets: Any = None,
+    trials: Callable[[Array], Array] | None = None,
 ) -> Recipe:
+    """`trials` gives their share of the rows, from the prevalence."""
     average = task.average(average)
+    if trials:
+        over = None if task.kind == "binary" else average
+        counted = bind(trials_over_classes, share=trials, average=over, size=task.size)
+        traits = replace(traits, trials=Trials(counted, "decisions"))
     if average == "samples":
         raise ValueError("A threshold is set over rows, so average='samples' does not apply.")
     if np.ndim(targets):

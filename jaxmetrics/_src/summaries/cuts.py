@@ -70,7 +70,8 @@ class RocPoints(_AtCuts):
         gained, spent = (positives, negatives) if self.falling else (negatives, positives)
         cuts = take(sweep.cuts, last_within(spent, self.allowed))
         share = ratio(take_weights(gained, cuts), gained[-1])
-        return Score(jnp.where(spent[-1] > 0, jnp.minimum(share, 1), jnp.nan), positives[-1])
+        value = jnp.where(spent[-1] > 0, jnp.minimum(share, 1), jnp.nan)
+        return Score(value, positives[-1], ratio(positives[-1], positives[-1] + negatives[-1]))
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class BestPrecision(_AtCuts):
         places = jnp.arange(len(missed), dtype=jnp.int32)
         precision = jnp.where(sweep.cuts == places, ratio(hits, hits + false_alarms, 0), 0)
         best = _greatest_through(precision, last_within(missed, self.allowed))
-        return Score(jnp.where(missed[-1] > 0, best, jnp.nan), missed[-1])
+        prevalence = ratio(hits[0], hits[0] + false_alarms[0])
+        return Score(jnp.where(missed[-1] > 0, best, jnp.nan), missed[-1], prevalence)
 
 
 def _greatest_through(
