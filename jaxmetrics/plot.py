@@ -3,7 +3,7 @@
 Each function draws on `ax`, or on a new figure, and returns the `Axes`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,19 @@ from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Result, Scores
 
 try:
-    from matplotlib import pyplot
-    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
+
+    from jaxmetrics._src.plotting import canvas
+    from jaxmetrics._src.plotting.classifiers import calibration, precision_recall, roc
 except ImportError as error:
     raise ImportError("jaxmetrics.plot needs matplotlib. Install jaxmetrics[plot].") from error
 
-__all__ = ["curves", "forest", "replicates"]
+__all__ = ["calibration", "curves", "forest", "precision_recall", "replicates", "roc"]
 
-# Keeps matplotlib from reading a name such as $x$ as mathematics.
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MOST_ROWS = 200
 _MOST_BINS = 60
+_PANELS_IN_A_ROW = 3
 
 
 def forest(
@@ -41,8 +41,8 @@ def forest(
     Args:
         result: What `bootstrap` or `delong` returns, the `scores` or `differences` of a
             comparison, or a dict of names to intervals. A whole comparison shows its scores.
-        metric: The one metric to show. By default all share the axis.
-        ax: Where to draw.
+        metric: The one metric to show. By default each gets a panel, and the first is returned.
+        ax: Where to draw. All the metrics then share it.
 
     >>> from jaxmetrics import plot
     >>> ax = plot.forest({"model": jm.delong([0, 0, 1, 1], [1, 3, 2, 4])})
@@ -52,15 +52,41 @@ def forest(
     entries = entries_of(_parts(result, metric), _MOST_ROWS + 1)
     if len(entries) > _MOST_ROWS:
         raise ValueError(f"result has over {_MOST_ROWS} intervals. Choose a metric, or fewer.")
+    if ax is not None:
+        return _forest(entries, ax)
+    by_metric: dict[Hashable, list[Entry]] = {}
+    for entry in entries:
+        by_metric.setdefault(entry.part.metric, []).append(entry)
+    # The names in a plain dict of intervals may be of models, which belong on one axis.
+    of_metrics = isinstance(result, Result) or all(entry.who for entry in entries)
+    groups = list(by_metric.values()) if of_metrics else [entries]
+    labels = [_labels(group)[0] for group in groups]
+    alike = all(x == labels[0] for x in labels)
+    rows = -(-len(groups) // _PANELS_IN_A_ROW) if alike else len(groups)
+    columns = -(-len(groups) // rows)
+    letters = max(len(x) for own in labels for x in own)
+    letters += columns * max(len(_remark(entry)) for entry in entries)
+    width = (4.8 if columns == 1 else 3.2 * columns) + 0.07 * letters
+    heights = [max(map(len, groups))] * rows if alike else list(map(len, groups))
+    panels = canvas.new_panels((width, rows + 0.32 * sum(heights)), rows, columns)
+    panels[0].get_gridspec().set_height_ratios(heights)  # type: ignore[union-attr]
+    for number, (group, panel) in enumerate(zip(groups, panels, strict=False)):
+        _forest(group, panel).tick_params(labelleft=number % columns == 0)
+        if columns > 1:
+            panel.set_xlabel(panel.get_xlabel().replace(" with ", "\nwith "), **canvas.LITERAL)
+    for unused in panels[len(groups) :]:
+        unused.remove()
+    return panels[0]
+
+
+def _forest(entries: Sequence[Entry], ax: Axes) -> Axes:
     labels, subject = _labels(entries)
     remarks = [_remark(entry) for entry in entries]
-    letters = max(map(len, labels)) + max(map(len, remarks))
-    ax = _axes(ax, figsize=(4.8 + 0.07 * letters, 1 + 0.32 * len(entries)))
     numbers = np.array([entry.numbers for entry in entries], float)
     rows = np.arange(len(entries))
     (dots,) = ax.plot(numbers[:, 0], rows, "o", zorder=3)
     if any("p_adjusted" in entry.fields for entry in entries):
-        ax.axvline(0, color="0.5", linewidth=1, linestyle="--")
+        ax.axvline(0, **canvas.REFERENCE)
     ax.update_datalim([(x, 0) for x in numbers[np.isfinite(numbers)]], updatey=False)
     ax.autoscale_view()
     left, right = sorted(ax.get_xlim())
@@ -69,16 +95,24 @@ def forest(
     if np.isinf(numbers).any():
         ax.set_xlim(left, right)
 
-    ax.set_yticks(rows, labels, **_LITERAL)
+    ax.set_yticks(rows, labels, **canvas.LITERAL)
     ax.set_ylim(len(entries) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
-    ax.set_xlabel(f"{subject} with {_kinds(entries)} interval", **_LITERAL)
+    adjusted = any(
+        "simultaneous" not in x.fields
+        and x.fields.get("p_adjusted", 0) > x.fields.get("p_value", 0)
+        for x in entries
+    )
+    caveat = "\n(p-values are adjusted, intervals are not)" * adjusted
+    ax.set_xlabel(f"{subject} with {_kinds(entries)} interval{caveat}", **canvas.LITERAL)
     ax.grid(axis="x", color="0.9")
     ax.set_axisbelow(True)
     margin = ax.get_yaxis_transform()
     for row, remark in enumerate(remarks):
         if remark:
-            ax.text(1.02, row, remark, transform=margin, va="center", size="small", **_LITERAL)
+            ax.text(
+                1.02, row, remark, transform=margin, va="center", size="small", **canvas.LITERAL
+            )
     return ax
 
 
@@ -106,7 +140,7 @@ def replicates(
             "result has an interval of several numbers. Take one, for example class 0 with "
             "jax.tree.map(lambda x: x[..., 0], interval)."
         )
-    ax = _axes(ax, figsize=(6.4, 3.6))
+    ax = canvas.axes(ax, figsize=(6.4, 3.6))
     labels, subject = _labels(entries)
     handles, legend = [], []
     for entry, label in zip(entries, labels, strict=True):
@@ -123,8 +157,8 @@ def replicates(
         handles.append(outline)
         legend.append(f"{label} ({notes})" if label and notes else label or notes)
     if any(legend):
-        _legend(ax, handles, legend)
-    ax.set_xlabel(f"{subject} (dashed: {_kinds(entries)} interval)", **_LITERAL)
+        canvas.legend(ax, handles, legend)
+    ax.set_xlabel(f"{subject} (dashed: {_kinds(entries)} interval)", **canvas.LITERAL)
     ax.set_ylabel("replicates")
     return ax
 
@@ -158,18 +192,23 @@ def curves(
                 f"x has shape {np.shape(x)}, but {name!r} has {shape[0]} rounds. "
                 "Pass one position for each round."
             )
-    ax = _axes(ax, figsize=(6.4, 4))
+    ax = canvas.axes(ax, figsize=(6.4, 4))
     lines = []
-    for band in bands.values():
+    for number, band in enumerate(bands.values()):
         rounds = np.arange(len(band["estimate"])) if x is None else np.asarray(x)
-        (line,) = ax.plot(rounds, band["estimate"], marker="o" if len(rounds) == 1 else "")
+        (line,) = ax.plot(
+            rounds,
+            band["estimate"],
+            marker="o" if len(rounds) == 1 else "",
+            linestyle=canvas.style(number)["linestyle"],
+        )
         color = line.get_color()
         ax.fill_between(rounds, band["low"], band["high"], color=color, alpha=0.2, linewidth=0)
         lines.append(line)
     if x is None:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         ax.set_xlabel("round")
-    _legend(ax, lines, map(one_line, bands))
+    canvas.legend(ax, lines, map(one_line, bands))
     return ax
 
 
@@ -228,18 +267,3 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
         return np.linspace(distinct[0], distinct[-1], _MOST_BINS + 1)
     width = step * np.ceil(span / step / _MOST_BINS)
     return distinct[0] - step / 2 + width * np.arange((span + step / 2) // width + 2)
-
-
-def _axes(ax: Axes | None, figsize: tuple[float, float]) -> Axes:
-    if ax is None:
-        ax = pyplot.figure(figsize=figsize, layout="constrained").add_subplot()
-        ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _legend(ax: Axes, handles: Sequence[Artist], names: Iterable[str]) -> None:
-    # The names go in afterwards, because matplotlib drops one that begins with an underscore.
-    legend = ax.legend(handles, ["name"] * len(handles), frameon=False)
-    for handle, text, name in zip(handles, legend.get_texts(), names, strict=True):
-        handle.set_label(name)
-        text.set(text=name, **_LITERAL)

@@ -18,7 +18,7 @@ LAYERS = [
     {"results"},
     {"inference", "delong"},
     {"streaming", "experiments"},
-    {"compat"},
+    {"compat", "plotting"},
     {"public"},
 ]
 FILES = {

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from sklearn import calibration
+from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics import plot
+from jaxmetrics._src.metrics import drawn
+from tests.catalogue import TASKS
 from tests.handmade import AWKWARD_NAMES, comparison, interval, named
 
 
@@ -47,14 +51,34 @@ def test_a_forest_of_scores_runs_from_the_top_in_the_callers_order():
 
 
 def test_results_in_a_dict_keep_their_names():
-    assert "val: old.auroc" in ticks(plot.forest({"val": comparison().scores}))
+    assert "val: old.auroc" in ticks(
+        plot.forest({"val": comparison().scores}, ax=Figure().add_subplot())
+    )
 
 
 def test_a_forest_of_differences_shows_zero_and_the_adjusted_p_values():
     ax = plot.forest(comparison().differences, "auroc")
     assert ax.get_xlim()[0] < 0
     assert {"new vs old", "p adjusted <0.001"} <= drawn_text(ax)
-    assert ticks(plot.forest(comparison().differences)) == ["new vs old: mcc", "new vs old: auroc"]
+
+
+def test_each_metric_has_a_panel_unless_the_caller_gives_the_axes():
+    first = plot.forest(comparison())
+    mcc, auroc = first.figure.axes
+    assert first is mcc and ticks(mcc) == ["old", "new"]
+    assert auroc.get_xlabel().startswith("auroc") and spans(auroc) == [[0.81, 0.89], [0.93, 0.97]]
+    shared = plot.forest(comparison().differences, ax=Figure().add_subplot())
+    assert ticks(shared) == ["new vs old: mcc", "new vs old: auroc"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "said"),
+    [({}, True), ({"p_adjusted": 0.01}, False), ({"simultaneous": True}, False)],
+)
+def test_unadjusted_intervals_beside_adjusted_p_values_are_pointed_out(changed, said):
+    gap = comparison().differences["new", "old"]["auroc"]
+    gap = replace(gap, **{"p_value": 0.01, "p_adjusted": 0.03} | changed)
+    assert ("intervals are not" in plot.forest({"gap": gap}).get_xlabel()) == said
 
 
 def test_a_forest_draws_what_is_not_finite_or_misses_its_estimate():
@@ -130,4 +154,58 @@ def test_a_metrics_name_stays_text_on_the_axis():
 def test_bad_input_is_refused_before_a_figure_opens(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
+    assert not pyplot.get_fignums()
+
+
+TRUTH, SCORES = TASKS["binary"].data(200)
+WEIGHTS = np.arange(200) % 3 + 1.0
+
+
+def band_at(ax, x):
+    corners = ax.collections[0].get_paths()[0].vertices
+    heights = corners[np.isclose(corners[:, 0], x), 1]
+    return heights.min(), heights.max()
+
+
+def test_the_roc_curve_is_exact_and_its_band_is_of_that_line():
+    models = {"$a$": SCORES, "_b": 1 - SCORES}
+    ax = plot.roc(0, TRUTH, models, sample_weight=WEIGHTS, n_resamples=200)
+    for line, scores in zip(ax.lines, models.values(), strict=False):
+        fpr, tpr, _ = sk.roc_curve(TRUTH, scores, sample_weight=WEIGHTS, drop_intermediate=False)
+        np.testing.assert_allclose(line.get_data(), [fpr, tpr], atol=1e-6)
+    heights = drawn.roc_line(TRUTH, SCORES, sample_weight=WEIGHTS)
+    on_line = np.interp(drawn.FALSE_POSITIVE_RATES, *ax.lines[0].get_data())
+    np.testing.assert_allclose(heights, on_line, atol=1e-5)
+    low, high = band_at(ax, 0.2)
+    assert low < heights[20] < high < low + 0.4
+    area = sk.roc_auc_score(TRUTH, SCORES, sample_weight=WEIGHTS)
+    assert any(text.startswith(f"$a$: {area:.3f} [") for text in drawn_text(ax))
+    assert ax.lines[2].get_xydata().tolist() == [[0, 0], [1, 1]]
+
+
+def test_the_area_under_the_drawn_steps_is_the_average_precision():
+    labels = np.where(TRUTH, "ill", "well")
+    ax = plot.precision_recall(0, labels, SCORES, pos_label="ill", n_resamples=200)
+    recall, precision = ax.lines[0].get_data()
+    assert ax.lines[0].get_drawstyle() == "steps-pre"
+    assert np.diff(recall) @ precision[1:] == pytest.approx(
+        sk.average_precision_score(TRUTH, SCORES)
+    )
+    on_steps = precision[np.searchsorted(recall, drawn.RECALLS - 1e-9)]
+    np.testing.assert_allclose(drawn.precision_line(TRUTH, SCORES), on_steps, 1e-6)
+    assert ax.lines[1].get_ydata()[0] == pytest.approx(TRUTH.mean())
+
+
+def test_the_calibration_plot_leaves_out_empty_bins():
+    ax = plot.calibration(0, TRUTH, SCORES / 2, n_bins=8, n_resamples=200, simultaneous=True)
+    observed, predicted = calibration.calibration_curve(TRUTH, SCORES / 2, n_bins=8)
+    np.testing.assert_allclose(ax.lines[0].get_data(), [predicted, observed], 1e-5)
+    low, high = band_at(ax, predicted[1])
+    assert low < observed[1] < high
+    assert "Bands are simultaneous" in drawn_text(ax)
+
+
+def test_a_curve_of_several_classes_is_refused_before_a_figure_opens():
+    with pytest.raises(ValueError, match="one class against the rest"):
+        plot.roc(0, *TASKS["multiclass"].data())
     assert not pyplot.get_fignums()

@@ -1,0 +1,98 @@
+"""What the catalogue's small data cannot show of curves, ranked lists and Kendall's tau."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import calibration
+from sklearn import metrics as sk
+
+import jaxmetrics as jm
+from tests import oracles
+from tests.catalogue import TASKS
+from tests.together import together
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("weight", [1.0, 0.1])
+def test_a_share_reaches_the_target_that_it_equals(dtype, weight):
+    truth, scores, targets = np.arange(200) % 2, np.arange(200.0), np.arange(101) / 100
+    found = jm.recall_at_specificity(
+        truth, scores, specificity=targets.astype(dtype), sample_weight=np.full(200, weight)
+    )
+    np.testing.assert_allclose(found, np.minimum(1.01 - targets, 1), 1e-5)
+
+
+@pytest.mark.parametrize("k", [4, 30])
+def test_padded_lists_match_trec_eval(k):
+    rng = np.random.default_rng(0)
+    relevance = rng.integers(0, 4, (50, 24)) * (rng.random((50, 24)) < 0.4)
+    # Scores that tie, that only float64 tells apart, and whose low bits look like a NaN.
+    close = 1 + np.array([0, 1, 2, 2**31, 2**32 - 1, 2**32 - 2]) * 2.0**-52
+    scores = rng.choice([*close, *-close, 0.0, -0.0, -np.inf], relevance.shape)
+    present = rng.random(relevance.shape) < rng.random((50, 1))
+    present[:, 5] = True
+    metrics = jm.ndcg, jm.mrr, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k
+    spoiled = np.where(present, relevance, -1), np.where(present, scores, np.nan)
+    found = together({f.__name__: partial(f, k=k) for f in metrics}, *spoiled, mask=present)
+    for name, value in found.items():
+        expected = getattr(oracles, name)(relevance, scores, None, k=k, present=present)
+        assert value == pytest.approx(expected, 1e-5), name
+
+
+def test_the_head_of_a_list_is_found_without_sorting_it():
+    lists = np.zeros((8, 999), np.float32)
+    program = jax.jit(partial(jm.ndcg, k=10)).lower(lists, lists).compile().as_text()
+    sorts = [line for line in program.splitlines() if " sort(" in line]
+    assert sorts and not any("999]" in line for line in sorts)
+
+
+def test_each_problem_uses_its_own_samples():
+    passed, mask = np.array([[1, 0, 0, 1], [0, 1, 0, 0]]), np.array([[1, 1, 1, 0], [1, 1, 1, 1]])
+    assert jm.pass_at_k(passed, k=2, mask=mask) == pytest.approx((2 / 3 + 1 / 2) / 2)
+    assert np.isnan(jm.pass_at_k(passed, k=4, mask=mask))
+
+
+@pytest.mark.parametrize(("rows", "digits"), [(3000, 1), (3000, 9), (140_000, 3)])
+def test_kendall_through_several_levels(rows, digits):
+    x, noise = np.random.default_rng(0).normal(size=(2, rows))
+    x, y = np.round([x, x + noise], digits)
+    assert jm.kendall(x, y) == pytest.approx(stats.kendalltau(x, y).statistic, abs=2e-6)
+
+
+def test_kendall_survives_one_overwhelming_weight():
+    x, y, weights = np.array([[0, 0, 1, 2], [0, 1, 0, 2], [1e12, 1, 1, 1]])
+    assert jm.kendall(x, y, sample_weight=weights) == pytest.approx(0.5)
+
+
+def test_options_of_scikit_learn():
+    truth, scores = TASKS["multiclass"].data()
+    options = {"multi_class": "ovo", "average": "weighted"}
+    expected = sk.roc_auc_score(truth, scores, **options)
+    assert jm.auroc(truth, scores, **options) == pytest.approx(expected, 1e-5)
+    truth, scores = TASKS["binary"].data()
+    expected = calibration.calibration_curve(truth, scores, n_bins=4)
+    np.testing.assert_allclose(jm.calibration_curve(truth, scores, n_bins=4), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jm.recall_at_specificity([0, 1], [0, 1], specificity=90), "For 90%"),
+        (lambda: jm.precision_at_recall([0, 1], [0, 1], recall=[]), "from 0 to 1"),
+        (lambda: jax.jit(lambda x: jm.specificity_at_recall([0], [0], recall=x))(0.5), "static"),
+        (lambda: jm.enrichment_factor([0, 1], [0, 1], fraction=0), "above 0"),
+        (lambda: jm.auroc([0, 1], [0, 1], max_fpr=5), "at most 1"),
+        (lambda: jm.auroc([0], [[1.0, 0, 0]], multi_class="ovo", average=None), "'weighted'"),
+        (lambda: jm.ndcg([0, 1], [0.2, 0.4]), r"must be \(queries, candidates\)"),
+        (lambda: jm.ndcg([[1, -1]], [[0.2, 0.4]]), "negative relevance"),
+        (lambda: jm.recall_at_k([[1, 0]], [[0.2, 0.4]], k=0), "k must be"),
+        (lambda: jm.pass_at_k([[1, 0]], k=3), "with 2 samples"),
+        (lambda: jm.pass_at_k([[0.5, 0]], k=1), "other than 0 or 1"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
