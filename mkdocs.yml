@@ -8,6 +8,9 @@ theme: readthedocs
 nav:
   - index.md
   - metrics.md
+  - data.md
+  - curves-and-retrieval.md
+  - own-metrics.md
   - intervals.md
   - comparing-models.md
   - training-loops.md
