@@ -18,6 +18,7 @@ from jaxmetrics._src.inference.bootstrap import bootstrap
 from jaxmetrics._src.inference.compare import compare
 from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
+from jaxmetrics._src.inference.subgroups import subgroups
 from jaxmetrics._src.metrics.binned import binned_auroc
 from jaxmetrics._src.metrics.custom import define_metric, derive, python_metric
 from jaxmetrics._src.metrics.decisions import (
@@ -135,6 +136,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "Interval",
     "influence",
     "compare",
+    "subgroups",
     "delong",
     # Training loops
     "Accumulator",

@@ -28,7 +28,7 @@ class _State(nnx.metrics.MetricState):
     def get_value(self, **options: Any) -> Any:
         return jax.tree.leaves(self.get_raw_value())
 
-    def replace(self, value: Any) -> Any:
+    def replace(self, value: Any) -> Any:  # type: ignore[override]
         structure = jax.tree.structure(self.get_raw_value())
         return super().replace(jax.tree.unflatten(structure, jax.tree.leaves(value)))
 

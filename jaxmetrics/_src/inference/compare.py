@@ -1,6 +1,5 @@
 """Paired comparison of several models on the same resamples."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,10 +9,10 @@ from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
 from jaxmetrics._src.inference.replicating import Schedule
-from jaxmetrics._src.inference.running import resample
+from jaxmetrics._src.inference.running import pairs_of, resample
 from jaxmetrics._src.inference.study import RowArguments
 from jaxmetrics._src.inputs.tables import entry_names
-from jaxmetrics._src.results.types import Comparison, Differences, Scores
+from jaxmetrics._src.results.types import Comparison
 
 
 def compare(
@@ -72,22 +71,10 @@ def compare(
         )
     if len(set(names)) < len(names):
         raise ValueError(f"Two columns of predictions have one name: {names}. Rename one.")
-    pairs = [(b, a) for a, b in itertools.combinations(range(len(names)), 2)]
-    if baseline is not None:
-        if baseline not in names:
-            raise ValueError(f"baseline is {baseline!r}, but must be one of the models: {names}.")
-        pairs = [(b, names.index(baseline)) for b, name in enumerate(names) if name != baseline]
-
+    pairs = pairs_of(names, baseline, "models")
     truth = () if y_true is None else (y_true,)
     models = {name: (*truth, predictions[name]) for name in names}
     rows = RowArguments(sample_weight, mask, strata, groups, block_size)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
-    scores, differences, directions = resample(key, metrics, models, pairs, rows, schedule, rule)
-    return Comparison(
-        Scores(dict(zip(names, scores, strict=True))),
-        Differences(
-            {(names[b], names[a]): x for (b, a), x in zip(pairs, differences, strict=True)}
-        ),
-        correction,
-        _directions=directions,
-    )
+    found = resample(key, metrics, models, pairs, rows, schedule, rule)
+    return found.comparison(names, pairs, correction)

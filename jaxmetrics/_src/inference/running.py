@@ -1,5 +1,6 @@
 """The steps that `bootstrap` and `compare` share."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,14 +20,38 @@ from jaxmetrics._src.inference.preparing import prepare
 from jaxmetrics._src.inference.replicating import Schedule, upcoming_replicates
 from jaxmetrics._src.inference.study import RowArguments, describe_models, read_study
 from jaxmetrics._src.inference.summarising import summarise
-from jaxmetrics._src.results.types import Intervals
+from jaxmetrics._src.results.types import Comparison, Differences, Intervals, Scores
 from jaxmetrics._src.sampling.keys import key_words
+
+_LEAST_RESAMPLES = 50  # Pairs too many even for so few are refused before they are listed.
 
 
 class Resampled(NamedTuple):
     scores: list[Intervals]  # Of each model.
     differences: list[Intervals]  # Of each pair's first model less its second.
     directions: tuple[tuple[str, bool], ...]  # Whether higher is better, for the metrics that know.
+
+    def comparison(
+        self, names: Sequence[Any], pairs: Sequence[tuple[int, int]], correction: str | None
+    ) -> Comparison:
+        named = ((names[b], names[a]) for b, a in pairs)
+        return Comparison(
+            Scores(dict(zip(names, self.scores, strict=True))),
+            Differences(dict(zip(named, self.differences, strict=True))),
+            correction,
+            _directions=self.directions,
+        )
+
+
+def pairs_of(names: Sequence[Any], baseline: Any, what: str) -> list[tuple[int, int]]:
+    """The places of each pair to compare: all of them, or each other name and the baseline."""
+    if baseline is None:
+        check_cells(f"The pairs of {what}", len(names) ** 2 * _LEAST_RESAMPLES, "Pass a baseline.")
+        return [(b, a) for a, b in itertools.combinations(range(len(names)), 2)]
+    if baseline not in names:
+        raise ValueError(f"baseline is {baseline!r}, but must be one of the {what}: {names}.")
+    place = names.index(baseline)
+    return [(b, place) for b in range(len(names)) if b != place]
 
 
 def resample(
@@ -41,7 +66,7 @@ def resample(
     words, named = key_words(key), named_metrics(metrics)
 
     def check_size(outputs: int) -> None:
-        size = schedule.n_resamples * (len(models) + len(pairs)) * outputs
+        size = schedule.n_resamples * (max(len(models), rows.n_subgroups) + len(pairs)) * outputs
         check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
 
     check_size(len(named))
@@ -66,7 +91,7 @@ def resample(
     directions = ((name, x.traits.higher_is_better) for name, x in zip(named, rules, strict=True))
     return Resampled(
         [results[place] for place in study.places],
-        results[len(models) :],
+        results[len(study.places) :],
         tuple((name, higher) for name, higher in directions if higher is not None),
     )
 

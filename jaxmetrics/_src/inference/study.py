@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import check_count
@@ -13,6 +14,7 @@ from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.metric import Metric, arguments_of
 from jaxmetrics._src.engine.plan import Plan, read
 from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.inference.subsets import Subsets, subsets_of
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch, read_batch
 from jaxmetrics._src.inputs.columns import Column, common_length
@@ -39,6 +41,11 @@ class RowArguments(NamedTuple):
     strata: PerRow | None = None
     groups: PerRow | None = None
     block_size: int | None = None
+    by: np.ndarray | None = None  # Each row's subgroup, numbered from 0, or -1 if it is masked.
+
+    @property
+    def n_subgroups(self) -> int:
+        return 1 if self.by is None else int(self.by.max()) + 1
 
     @property
     def given(self) -> list[str]:
@@ -63,6 +70,7 @@ class Study(NamedTuple):
     families: list[list[Batch]]  # Models of one family share a compiled program.
     ids: dict[str, Batch]
     places: list[int]  # Where each model stands when the families are laid end to end.
+    subsets: Subsets | None = None  # If the one model's subgroups stand in for models.
 
 
 def describe_models(
@@ -99,6 +107,8 @@ def read_study(models: Mapping[Any, Model], rows: RowArguments | None = None) ->
     length = common_length(
         [*(x.recipes[0].inputs[0].column for x in models.values()), *columns.values()]
     )
+    if rows.by is not None:
+        common_length([recipes[0].inputs[0].column, Column("by", rows.by)])
     ids = {
         name: read_batch([InputSpec(column, bind(ranked))], ((0,),), None, arguments.mask)
         for name, column in columns.items()
@@ -118,8 +128,13 @@ def read_study(models: Mapping[Any, Model], rows: RowArguments | None = None) ->
     in_order = [i for members in families.values() for i in members]
     # One row can stand for all of its kind only if it is one observation, and they weigh the same.
     alike = all(x.uniform and x.axes == 1 for x in filters)
-    sampler = _sampler(plans, columns, rows.block_size, length, batches[0].length, masked, alike)
+    sampler = _sampler(plans, columns, rows, length, batches[0].length, masked, alike)
     design = Design(tuple(plan for plan, *_ in families), sampler)
+    if rows.by is not None:
+        codes = np.pad(rows.by, (0, batches[0].length - length), constant_values=-1)
+        subsets = subsets_of(codes, rows.n_subgroups, sampler, plan.opaque)
+        design = replace(design, plans=design.plans * len(subsets.tables))
+        return Study(design, [batches], ids, subsets.places, subsets._replace(places=[]))
     members = [[batches[i] for i in family] for family in families.values()]
     return Study(design, members, ids, [in_order.index(i) for i in range(len(plans))])
 
@@ -138,31 +153,31 @@ def blaming(model: Any) -> Iterator[None]:
 def _sampler(
     plans: Sequence[Plan],
     ids: Mapping[str, Column],
-    block_size: int | None,
+    rows: RowArguments,
     real: int,
     length: int,
     masked: bool,
     alike: bool,
 ) -> Sampler:
     """`real` of the `length` rows are not padding."""
-    if block_size is not None:
+    if rows.block_size is not None:
         if ids:
             raise ValueError(
                 f"block_size does not work with {' or '.join(ids)}. Blocks are for one series in "
                 "time order; for several independent series, pass groups alone."
             )
-        block_size = check_count("block_size", block_size, most=max(real, 1))
+        block_size = check_count("block_size", rows.block_size, most=max(real, 1))
         return BlockSampler(length, block_size, lists_rows=plans[0].opaque)
     room = {
         name: 1 << int(x.values.max(initial=0)).bit_length() if x.on_host else length
         for name, x in ids.items()
     }
-    levels = [n for plan in plans for n in plan.levels]
+    levels = [*(n for plan in plans for n in plan.levels), rows.n_subgroups]
     quicker = CategorySampler.if_quicker(levels, room.get("strata", 1), real)
     if quicker and alike and "groups" not in ids:
         return quicker
     listed = any(term.summary.needs_draws for term in plans[0].terms)
-    units: Sampler = RowSampler(length, masked, plans[0].opaque, listed)
+    units: Sampler = RowSampler(length, masked, plans[0].opaque or rows.by is not None, listed)
     if "groups" in ids:
         units = GroupSampler(min(fine_bucket(room["groups"]), length))
     elif "strata" in ids:
