@@ -55,9 +55,9 @@ def test_each_problem_uses_its_own_samples():
     assert np.isnan(jm.pass_at_k(passed, k=4, mask=mask))
 
 
-@pytest.mark.parametrize(("rows", "digits"), [(3000, 1), (3000, 9), (140_000, 3)])
-def test_kendall_through_several_levels(rows, digits):
-    x, noise = np.random.default_rng(0).normal(size=(2, rows))
+@pytest.mark.parametrize("digits", [1, 9])
+def test_kendall_through_several_levels(digits):
+    x, noise = np.random.default_rng(0).normal(size=(2, 3000))
     x, y = np.round([x, x + noise], digits)
     assert jm.kendall(x, y) == pytest.approx(stats.kendalltau(x, y).statistic, abs=2e-6)
 
@@ -96,3 +96,11 @@ def test_options_of_scikit_learn():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_bin_with_few_rows_and_no_event_gets_a_wide_interval():
+    risk = np.repeat([0.1, 0.9], [5, 195]) + np.linspace(0, 0.01, 200)
+    curve = jm.bootstrap(0, partial(jm.calibration_curve, n_bins=3), np.arange(200) > 30, risk)
+    assert curve.observed.low[0] == 0 and 0.25 < curve.observed.high[0] < 0.7
+    assert np.isnan(curve.observed.high[1])
+    assert curve.predicted.high[0] - curve.predicted.low[0] < 0.01

@@ -15,7 +15,7 @@ from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
-from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits
+from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits, Trials, trials
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
 from jaxmetrics._src.inputs.scores import (
@@ -196,7 +196,15 @@ def calibration_curve(
     check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
     claims = task.scores(_claims, n_bins=n_bins)
-    return Recipe(bind(_curve), bins.of(task.truth(), claims), traits=Traits(SHARE.bounds))
+    traits = Traits(SHARE.bounds, trials=Trials(bind(_rows_of_bins), "decisions"))
+    return Recipe(bind(_curve), bins.of(task.truth(), claims), traits=traits)
+
+
+def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 2"]:
+    """A bin's rows are the trials of its frequency. Its mean probability counts nothing."""
+    rows = bins[..., 0] + bins[..., 1]
+    observed = trials(ratio(rows, rows.sum(axis=-1, keepdims=True)))
+    return jnp.stack([observed, jnp.full_like(observed, jnp.nan)])
 
 
 def _curve_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:

@@ -175,7 +175,9 @@ def _draw(
     labels = [str(line.get_label()) for line in lines]
     for number, curve in enumerate(curves, len(lines)):
         style = canvas.style(number)
-        points = {"marker": canvas.marker(number), "markersize": 4} if marked else {}
+        points: dict[str, Any] = (
+            {"marker": canvas.marker(number), "markersize": 4} if marked else {}
+        )
         lines += ax.plot(curve.x, curve.y, drawstyle=drawstyle, gid=summary, **style, **points)
         band = np.array([curve.band_x, curve.band.low, curve.band.high])
         x, low, high = band[:, ~np.isnan(curve.band_x)]
