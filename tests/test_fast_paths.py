@@ -15,6 +15,7 @@ from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Scor
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.confusion import outcomes
 from jaxmetrics._src.summaries.correlations import RankCorrelation
+from jaxmetrics._src.summaries.cuts import RocPoints
 from jaxmetrics._src.summaries.sums import Features
 
 ROWS = 5003  # The last block is not full.
@@ -47,7 +48,15 @@ def counts_of(rng):
 @pytest.mark.parametrize("distinct", [1, 2, 30, 700, 3000, 10**9])
 @pytest.mark.parametrize("simple", [False, True], ids=["weighted", "sorted"])
 @pytest.mark.parametrize(
-    "summary", [AreaUnderRoc(), AveragePrecision(), RankCorrelation()], ids=str
+    "summary",
+    [
+        AreaUnderRoc(),
+        AveragePrecision(),
+        RankCorrelation(),
+        RocPoints((0.0, 0.013, 0.5, 0.9, 1.0), falling=True),
+        RocPoints(0.3, falling=False),
+    ],
+    ids=str,
 )
 def test_ranks_in_blocks_with_runs_of_ties_of_any_length(summary, simple, distinct):
     rng = np.random.default_rng(distinct)

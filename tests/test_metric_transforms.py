@@ -158,7 +158,7 @@ def test_replicates_match_the_oracle(task):
         rows = batch.rows()
         prepared = plan.prepare(rows, plan.weights(rows))
         ready = plan.for_replicates(prepared, plan.units(rows, None, ROWS))
-        statistics = plan.replicates(ready, Resamples(counts))
+        statistics = plan.replicates(ready, Resamples.of(counts))
         return jax.vmap(lambda x: plan.values(x, rows.valid))(statistics)
 
     with strict():

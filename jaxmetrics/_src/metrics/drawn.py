@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import classification_task
 from jaxmetrics._src.summaries.areas import RankedLabels
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.cuts import Sweep, last_within, sums_before
+from jaxmetrics._src.summaries.cuts import Sweep, last_within, running_totals
 
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 101)
 RECALLS = FALSE_POSITIVE_RATES[1:]
@@ -38,7 +38,7 @@ class _Corners(Summary):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> tuple[Array, Array, Array]:
         sweep = Sweep.of(prepared, weights, falling=True)
-        return sums_before(sweep.positives), sums_before(sweep.negatives), sweep.cuts
+        return running_totals(sweep.positives), running_totals(sweep.negatives), sweep.cuts
 
 
 @metric

@@ -9,23 +9,37 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxmetrics._src.core.backends import written_out
 from jaxmetrics._src.core.indexing import prefix_sums, take, take_weights
-from jaxmetrics._src.core.numerics import pad_rows, ratio
+from jaxmetrics._src.core.numerics import pad_rows, ratio, working_float
+from jaxmetrics._src.core.packing import LANES
+from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.areas import RankedLabels, Score
 from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.runs import Layout, selection
+from jaxmetrics._src.summaries.tallies import Tally
 
 _BLOCK = 16
 
 
-def sums_before(weights: Float[Array, " rows"]) -> Float[Array, " cuts"]:
+def running_totals(weights: Float[Array, " rows"]) -> Float[Array, " cuts"]:
     """The weight before each row, and at last that of all."""
     return jnp.pad(prefix_sums(weights), (1, 0))
 
 
 def last_within(sums: Float[Array, " cuts"], shares: Any) -> Int[Array, "*targets"]:
-    """The last place at which `sums_before` is at most each share of the whole, up to rounding."""
-    limits = np.asarray(shares, sums.dtype) * (1 + 4 * jnp.finfo(sums.dtype).eps) * sums[-1]
-    return jnp.searchsorted(sums[1:], limits, side="right").astype(jnp.int32)
+    """The last place whose running total is at most each share of the whole, up to rounding."""
+    return jnp.searchsorted(sums[1:], _lenient(shares) * sums[-1], side="right").astype(jnp.int32)
+
+
+def _lenient(shares: Any) -> Any:
+    return np.asarray(shares, working_float()) * (1 + 4 * np.finfo(working_float()).eps)
+
+
+def _cuts(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
+    first = len(ranking.last) - 1 - ranking.last[::-1] if falling else ranking.first
+    return jnp.pad(first, (0, 1), constant_values=len(first))
 
 
 class Sweep(NamedTuple):
@@ -38,12 +52,10 @@ class Sweep(NamedTuple):
     @classmethod
     def of(cls, ranked: RankedLabels, weights: Array, *, falling: bool) -> "Sweep":
         ranking, positive = ranked
-        weights, first = ranking.arrange_weights(weights), ranking.first
+        weights = ranking.arrange_weights(weights)
         if falling:
             weights, positive = weights[::-1], positive[::-1]
-            first = len(first) - 1 - ranking.last[::-1]
-        cuts = jnp.pad(first, (0, 1), constant_values=len(first))
-        return cls(weights * positive, weights * (1 - positive), cuts)
+        return cls(weights * positive, weights * (1 - positive), _cuts(ranking, falling))
 
 
 @dataclass(frozen=True)
@@ -66,12 +78,39 @@ class RocPoints(_AtCuts):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         sweep = Sweep.of(prepared, weights, falling=self.falling)
-        positives, negatives = sums_before(sweep.positives), sums_before(sweep.negatives)
+        positives, negatives = running_totals(sweep.positives), running_totals(sweep.negatives)
         gained, spent = (positives, negatives) if self.falling else (negatives, positives)
         cuts = take(sweep.cuts, last_within(spent, self.allowed))
-        share = ratio(take_weights(gained, cuts), gained[-1])
-        value = jnp.where(spent[-1] > 0, jnp.minimum(share, 1), jnp.nan)
+        value = _share_gained(take_weights(gained, cuts), gained[-1], spent[-1])
         return Score(value, positives[-1], ratio(positives[-1], positives[-1] + negatives[-1]))
+
+    def for_replicates(self, prepared: RankedLabels, units: Units) -> tuple[Array, Array, Layout]:
+        ranking, positive = prepared
+        cuts, filler = _cuts(ranking, self.falling), -len(positive) % LANES
+        # The rows that fill up the last block are the first that a falling threshold passes.
+        cuts = (
+            jnp.pad(cuts + filler, (filler, 0))
+            if self.falling
+            else jnp.pad(cuts, (0, filler), "edge")
+        )
+        return cuts, selection(positive > 0), Layout.of(units, ranking.order)
+
+    def replicates(self, ready: tuple[Array, Array, Layout], drawn: Resamples) -> Score:
+        cuts, positive, layout = ready
+        weights = layout.weights(drawn)
+        positives, negatives = (
+            Tally.of(weights.only(x), falling=self.falling) for x in (positive, ~positive)
+        )
+        gained, spent = (positives, negatives) if self.falling else (negatives, positives)
+        places = spent.last_within(_lenient(self.allowed).reshape(1, -1) * spent.total[:, None])
+        value = _share_gained(
+            gained.at(written_out(take(cuts, places))), gained.total[:, None], spent.total[:, None]
+        )
+        return Score(value.reshape(-1, *np.shape(self.allowed)), positives.total)
+
+
+def _share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
+    return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
 
 
 @dataclass(frozen=True)
@@ -80,9 +119,9 @@ class BestPrecision(_AtCuts):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         sweep = Sweep.of(prepared, weights, falling=False)
-        missed = sums_before(sweep.positives)
+        missed = running_totals(sweep.positives)
         # Summed from the top, since a difference from the total would lose the few rows there.
-        hits, false_alarms = (sums_before(x[::-1])[::-1] for x in sweep[:2])
+        hits, false_alarms = (running_totals(x[::-1])[::-1] for x in sweep[:2])
         places = jnp.arange(len(missed), dtype=jnp.int32)
         precision = jnp.where(sweep.cuts == places, ratio(hits, hits + false_alarms, 0), 0)
         best = _greatest_through(precision, last_within(missed, self.allowed))
@@ -115,7 +154,10 @@ class Enrichment(_AtCuts):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         sweep = Sweep.of(prepared, weights, falling=True)
-        hits, seen = sums_before(sweep.positives), sums_before(sweep.positives + sweep.negatives)
+        hits, seen = (
+            running_totals(sweep.positives),
+            running_totals(sweep.positives + sweep.negatives),
+        )
         top = self.allowed * seen[-1]
         straddling = jnp.searchsorted(seen[1:-1], top).astype(jnp.int32)
         start = take(sweep.cuts, straddling)

@@ -19,7 +19,7 @@ from jaxmetrics._src.core.numerics import safe_scale
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.correlations import correlation
-from jaxmetrics._src.summaries.cuts import sums_before
+from jaxmetrics._src.summaries.cuts import running_totals
 from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order
 
 # Long tiles make few levels, but a level's table holds a tile and more for each row.
@@ -104,9 +104,11 @@ class KendallTau(Summary):
 
     def finish(self, prepared: Crossed, weights: Array) -> Float[Array, ""]:
         weights = take_weights(weights, prepared.order) * prepared.unit
-        before = sums_before(weights)
+        before = running_totals(weights)
         lower_x = take_weights(before, prepared.x_places)
-        lower_y = take_weights(sums_before(take_weights(weights, prepared.by_y)), prepared.y_places)
+        lower_y = take_weights(
+            running_totals(take_weights(weights, prepared.by_y)), prepared.y_places
+        )
         same_x_lower_y = take_weights(before, prepared.xy_places) - lower_x
         untied, untied_x, untied_y = (
             total(weights * x) for x in (lower_y - same_x_lower_y, lower_x, lower_y)

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.sums import segment_sums, total
 from jaxmetrics._src.summaries.areas import RankedLabels, Score
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.cuts import Sweep, sums_before
+from jaxmetrics._src.summaries.cuts import Sweep, running_totals
 from jaxmetrics._src.summaries.ranking import Ranking
 
 
@@ -28,7 +28,7 @@ class PartialAreaUnderRoc(Summary):
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         sweep = Sweep.of(prepared, weights, falling=True)
-        hits, false_alarms = (take_weights(sums_before(x), sweep.cuts) for x in sweep[:2])
+        hits, false_alarms = (take_weights(running_totals(x), sweep.cuts) for x in sweep[:2])
         missed, fpr = 1 - ratio(hits, hits[-1], 0), ratio(false_alarms, false_alarms[-1], 0)
         widths = jnp.diff(jnp.where(fpr < self.max_fpr, fpr, self.max_fpr))
         kept = jnp.where(fpr[1:] <= self.max_fpr, 1, ratio(widths, jnp.diff(fpr), 0))
