@@ -1,5 +1,6 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -21,6 +22,41 @@ try:
     import flax.nnx  # noqa: F401
 except ImportError:  # Flax can lag behind the newest JAX.
     collect_ignore = ["jaxmetrics/nnx.py"]
+
+
+# Tests of the numbers, which must hold under the compiler settings that users have.
+_VALUES = {
+    "test_accumulator_intervals.py",
+    "test_accumulator_splits.py",
+    "test_bootstrap_values.py",
+    "test_first_call.py",
+    "test_known_faults.py",
+    "test_large_data.py",
+    "test_metric_properties.py",
+    "test_releases.py",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--part",
+        choices=["values", "plumbing"],
+        help="the tests of values, with XLA's defaults; or all the others, compiled in haste",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("part") == "plumbing":
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+        if jax.__version_info__ < (0, 11):  # Its older code generator is several times quicker.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("part"):
+        items[:] = [item for item in items if (item.path.name in _VALUES) == (part == "values")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,10 @@
 """Check a bare install, with no extras, from outside the checkout."""
 
+import contextlib
 import importlib
 import importlib.util
+import io
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -30,3 +33,9 @@ for extra, use in needs_extra.items():
         assert f"[{extra}]" in str(error), error
     else:
         raise AssertionError(f"The {extra} extra was not needed.")
+
+readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+code, shown = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", readme, re.S).groups()
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    exec(code, {})
+assert printed.getvalue() == shown, printed.getvalue()

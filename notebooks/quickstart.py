@@ -19,6 +19,9 @@ import jaxmetrics as jm
 
 N_RESAMPLES = 10_000
 
+# Compiled programs are kept on disk, so the next run of this script starts sooner.
+jm.enable_compilation_cache("build/compiled")
+
 
 def report(title, metrics, y_true, y_pred):
     seconds = []
@@ -36,7 +39,8 @@ def report(title, metrics, y_true, y_pred):
 # ## Is the tumour malignant?
 #
 # Metrics take the truth first. Given probabilities, the decision metrics call a row positive
-# above 0.5. All the metrics of one call see the same resamples.
+# above 0.5. All the metrics of one call see the same resamples. The default interval is BCa,
+# expanded where there are few rows or, as here, few mistakes.
 
 # %%
 features, benign = load_breast_cancer(return_X_y=True)

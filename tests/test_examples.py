@@ -12,6 +12,7 @@ pytestmark = pytest.mark.examples
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.py"))
+OFFLINE = [x for x in NOTEBOOKS if x.name != "language_model.py"]  # That one downloads a model.
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGE_BREAK = "\f"
 
@@ -43,7 +44,7 @@ def test_page_prints_the_output_that_it_shows(page, tmp_path):
         assert printed == expected or not expected
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+@pytest.mark.parametrize("notebook", OFFLINE, ids=lambda notebook: notebook.name)
 def test_notebook_runs(notebook, tmp_path):
     run(notebook, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} <= {"build"}
