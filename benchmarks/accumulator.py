@@ -286,7 +286,7 @@ def retrieval_rows(shape: tuple[int, int], repeats: int) -> list[list[str]]:
 
 def print_large_batches(quick: bool, with_metrax: bool) -> None:
     rows = language_rows(
-        (2, 4, 100) if quick else (4, 128, 128_256), 1 if quick else 9, with_metrax
+        (2, 4, 100) if quick else (2, 128, 128_256), 1 if quick else 7, with_metrax
     )
     rows += vision_rows((2, 8, 8) if quick else (8, 500, 500), 1 if quick else 25, with_metrax)
     rows += retrieval_rows((20, 30) if quick else (10_000, 1_000), 1 if quick else 3)
