@@ -73,8 +73,8 @@ for (later, earlier), gap in board.differences.items():
 #
 # DeLong's test needs no resampling, and makes a second opinion on a difference of AUROCs. It takes
 # the difference to be normal. The replicates show that this one is not: both models are nearly
-# perfect, so a few rows decide it. When the two methods disagree, as here, the honest reading is
-# that the test set is too small to tell the models apart.
+# perfect, so a few rows decide it. The bootstrap's interval is lopsided for that reason. By both
+# methods, the test set is too small to tell the models apart.
 
 # %%
 best, second = ranked[:2]

@@ -1,6 +1,7 @@
 """What the catalogue's small data cannot show of curves, ranked lists and Kendall's tau."""
 
 from functools import partial
+from operator import attrgetter
 
 import jax
 import numpy as np
@@ -104,3 +105,18 @@ def test_a_bin_with_few_rows_and_no_event_gets_a_wide_interval():
     assert curve.observed.low[0] == 0 and 0.25 < curve.observed.high[0] < 0.7
     assert np.isnan(curve.observed.high[1])
     assert curve.predicted.high[0] - curve.predicted.low[0] < 0.01
+
+
+@pytest.mark.parametrize("name", ["curves", "class_curves", "robust_columns", "retrieval"])
+def test_default_intervals_by_group_hold_the_oracles_values(name):
+    task = TASKS[name]
+    data, groups = task.data(), np.arange(64) // 2
+    found = dict(jm.bootstrap(0, task.functions(), *data, n_resamples=200, groups=groups))
+    estimate, low, high = (
+        jax.tree.map(attrgetter(end), found, is_leaf=lambda x: isinstance(x, jm.Interval))
+        for end in ("estimate", "low", "high")
+    )
+    task.check(estimate, task.expected(*data))
+    assert jax.tree.all(
+        jax.tree.map(lambda a, b, c: np.all((a <= b) & (b <= c)), low, estimate, high)
+    )

@@ -64,8 +64,8 @@ def auroc(
         return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, checks)
     recipe = _ranking_recipe(PartialAreaUnderRoc(max_fpr), roc_trials, task, average, checks)
     bounds = (1 - max_fpr) / (2 - max_fpr), 1.0
-    recipe.traits = replace(recipe.traits, bounds=bounds, trials=None)
-    return recipe
+    traits = replace(recipe.traits, bounds=bounds, trials=None)
+    return Recipe(recipe.formulas["value"], *recipe.uses, traits=traits, checks=checks)
 
 
 def _one_vs_one(
