@@ -50,8 +50,9 @@ def test_a_resample_with_a_zero_denominator_is_undefined_unless_it_is_given_a_va
     found = jm.bootstrap(0, metrics, truth, truth, method="percentile")
     assert found["default"].n_undefined / 9999 == pytest.approx(0.99**300, abs=0.01)
     assert (found["default"].low, found["zero"].low, found["zero"].n_undefined) == (1, 0, 0)
-    acc = jm.Accumulator.create(jm.recall, truth, truth, n_resamples=999, key=0)
-    assert acc.update(truth, truth).intervals()["recall"].n_undefined > 25
+    for name, metric in metrics.items():
+        acc = jm.Accumulator.create(metric, truth, truth, n_resamples=999, key=0)
+        assert (acc.update(truth, truth).intervals()["recall"].n_undefined > 25) == (name != "zero")
 
 
 def test_a_function_decides_what_nan_means():

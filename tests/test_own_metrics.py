@@ -49,6 +49,8 @@ def test_a_value_that_a_function_reads_from_outside_is_read_afresh():
     derived = jm.derive("scaled", lambda mean: factor * mean, jm.mean)
     for factor in (2.0, 3.0):
         assert (defined([1.0, 3.0]), derived([1.0, 3.0])) == (3 * factor, 2 * factor)
+        acc = jm.Accumulator.create({"a": defined, "b": derived}, Y).update([1.0, 3.0])
+        assert acc.scalars() == {"a": 3 * factor, "b": 2 * factor}
 
 
 def test_a_masked_row_may_be_one_on_which_per_row_is_undefined():

@@ -31,21 +31,24 @@ def real_values(x: AnyArray, checks: Checks) -> DoubleFloat:
 def all_digits(x: AnyArray, checks: Checks, *, scale_free: bool = False) -> Digits:
     """Finite values as `(rows, columns)`, exactly."""
     xp, dtype = namespace(x), working_float()
-    wide = checks.numbers(x)
+    fits = is_floating(x) and x.dtype.itemsize <= dtype.itemsize
+    wide = x.astype(dtype) if fits else checks.numbers(x)
     checks.reject(xp.isinf(wide), "an infinite value", "Remove such rows, or mask them.")
-    high: Any = wide.astype(dtype)
+    high: Any = wide.astype(dtype, copy=False)
+    low = rest = xp.zeros_like(high) if xp is jnp else np.zeros(x.shape, dtype)
     if x.dtype.kind in "iu" and x.dtype.itemsize >= 4:
         # Both parts of the integer convert exactly, which the whole may not.
         small = x & 0xFFF
         low = ((x - small).astype(wide.dtype) - high) + small.astype(wide.dtype)
-    else:
-        low = wide - high if xp is np else jnp.zeros_like(high)
-    if xp is np:
-        checks.reject(np.isinf(high), f"a value too large for {dtype}", _RESCALE)
+    elif wide.dtype != dtype:
+        low = wide - high
+    if wide.dtype != dtype:
+        checks.reject(xp.isinf(high), f"a value too large for {dtype}", _RESCALE)
+        rest = low - low.astype(dtype)
     if scale_free:
         _reject_underflow(x, checks)
-    rest = low - low.astype(dtype) if xp is np else jnp.zeros_like(high)
-    high, low, rest = (part.astype(dtype).reshape(len(x), -1) for part in (high, low, rest))
+    parts = (part.astype(dtype, copy=False).reshape(len(x), -1) for part in (high, low, rest))
+    high, low, rest = parts
     return Digits(DoubleFloat(high, low), rest)
 
 

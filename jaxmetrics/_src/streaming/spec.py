@@ -1,6 +1,7 @@
 """What an accumulator was created for, as plain values that compare, hash and pickle."""
 
 import functools
+import inspect
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, replace
@@ -12,11 +13,12 @@ import numpy as np
 from jaxmetrics._src.core.compiling import is_traced
 from jaxmetrics._src.engine.builtin import Builtin
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.requested import name_of
+from jaxmetrics._src.engine.requested import name_of, unchanged
 from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
 from jaxmetrics._src.metrics.named import On
+from jaxmetrics._src.summaries.functions import CallersFunction
 
 # What the first checkpoints could hold. An accumulator of nothing else keeps their very tree.
 _FIRST_METRICS = {
@@ -38,11 +40,12 @@ class Tracked:
     text: str  # The same in every process, so a checkpoint goes by it.
     identity: Hashable  # Its functions, which tell two of the caller's with one name apart.
     metric: Metric = field(compare=False)
+    details: Hashable = field(compare=False)  # What changes its programs, but not what is stored.
 
     @classmethod
     def of(cls, metric: Metric) -> "Tracked":
         metric = _frozen(metric)
-        return cls(_text(metric), _identity(metric), metric)
+        return cls(_text(metric), _identity(metric), metric, _details(metric))
 
     @property
     def fits_first_format(self) -> bool:
@@ -80,6 +83,10 @@ class Spec:
     precision: str
     first_format: bool
     by_cell: bool = False  # Each column has a weight of its own, which takes a larger state.
+    details: Hashable = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "details", tuple(x.details for _, x in self.metrics))
 
     @functools.cached_property
     def distinct(self) -> list[Tracked]:
@@ -136,6 +143,13 @@ def _identity(metric: Metric) -> Hashable:
         x for x in leaves if not isinstance(x, Metric) and (callable(x) or isinstance(x, Traits))
     )
     return *own, *map(_identity, metric.parts)
+
+
+def _details(metric: Metric) -> Hashable:
+    """Whether `zero_division` was bound, and what the caller's functions now read from outside."""
+    own = [] if isinstance(metric, Builtin) else [getattr(metric, x.name) for x in fields(metric)]
+    read = CallersFunction.of(unchanged, *filter(inspect.isfunction, own))[0].with_closure()
+    return "zero_division" in metric.options, read.fingerprint, *map(_details, metric.parts)
 
 
 def _changed_options(metric: Metric) -> dict[str, Any]:
