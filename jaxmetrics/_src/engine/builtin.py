@@ -91,6 +91,8 @@ def metric_returning(
 
         @functools.wraps(describe)
         def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            if len(args) == len(_DESCRIPTIONS[call].data_names):  # Binding them takes a while.
+                return Builtin(call.__name__, call)(*args, **kwargs)
             given = signature.bind(*args, **kwargs)
             return Builtin(call.__name__, call)(*given.args, **given.kwargs)
 

@@ -168,7 +168,7 @@ def read(recipes: Sequence[Recipe], arguments: Arguments) -> tuple[Plan, Batch]:
     plan, specs, operands = Plan.of(recipes)
     check_mask_fits(specs, arguments.mask)
     batch = read_batch(specs, plan.needs, arguments.sample_weight, arguments.mask)
-    return plan, replace(batch, operands=operands)
+    return plan, replace(batch, operands=operands) if operands else batch
 
 
 def compute(recipes: Sequence[Recipe], arguments: Arguments) -> list[Any]:

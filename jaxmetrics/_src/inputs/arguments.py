@@ -1,5 +1,6 @@
 """The data of one call, which its metrics share: converted once, and looked up by name."""
 
+import functools
 import numbers
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ class Arguments:
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_rows(self, sample_weight: PerRow | None, mask: PerRow | None) -> Self:
+        if sample_weight is None and mask is None:
+            return self
         weights, mask = self.optional("sample_weight", sample_weight), self.optional("mask", mask)
         return replace(self, sample_weight=weights, mask=mask)
 
@@ -38,7 +41,7 @@ class Arguments:
     def given(self) -> list[str]:
         return ["sample_weight="] * bool(self.sample_weight) + ["mask="] * bool(self.mask)
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[Column]:
         columns = [self._column(*pair) for pair in zip(self.names, self.data, strict=True)]
         for column in columns:

@@ -192,7 +192,7 @@ def _unless_empty(spec: InputSpec, column: Column) -> InputSpec:
     """One masked row stands for none, since reductions need something to reduce."""
     if not len(column.values):
         column = replace(column, values=pad_rows(column.values, 1), missing=None)
-    return replace(spec, column=column)
+    return spec if column is spec.column else replace(spec, column=column)
 
 
 def _read_filter(

@@ -5,6 +5,7 @@ against the array API. Host data is read on the host, in its own precision, befo
 for the device. A JAX array is read inside the compiled program.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -78,7 +79,7 @@ class InputSpec:
     operands: tuple[Any, ...] = ()  # Options that may be traced, and never cause a compilation.
     levels: int | None = None  # Set if it reads one integer in range(levels) an observation.
 
-    @property
+    @functools.cached_property
     def identity(self) -> Hashable:
         operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
         scope = self.column.scope.identity if isinstance(self.column, Observed) else None

@@ -5,10 +5,11 @@ positions in the row, such as tokens, and a metric sees them all as one long axi
 A last axis of labels or outputs makes columns, and one column of one observation is a cell.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxmetrics._src.inputs.columns import Column, common_length
@@ -25,12 +26,12 @@ class Scope:
     weights: tuple[Column, ...] = ()
     ignore_index: int | None = None
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """A mask or weights may have any leading part of it."""
         return self.truth.shape[: self.axes + self.has_columns]
 
-    @property
+    @functools.cached_property
     def identity(self) -> Hashable:
         names = (tuple(x.name for x in own) for own in (self.masks, self.weights))
         return self.truth.name, self.axes, self.has_columns, self.ignore_index, *names
@@ -74,7 +75,8 @@ class Observed(Column):
     ) -> "Observed":
         tail = column.shape[scope.axes :]
         tail = () if tail == (1,) and not keep_single else tail
-        return replace(cls.by_row(column, scope, call), axes=scope.axes, tail=tail)
+        given, depth = (column.name, column.values, column.missing), len(scope.shape)
+        return cls(*given, scope=scope, axes=scope.axes, tail=tail, depth=depth, call=call)
 
     @property
     def shape(self) -> tuple[int, ...]:

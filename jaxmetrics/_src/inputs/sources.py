@@ -62,6 +62,8 @@ class Request:
             x = x.astype(np.float32)  # A CPU would copy half precision to reshape it.
         value = apply_reader(checks, self.reader, x.reshape(-1, *self.tail), operands)
         value = with_sort_keys(value, checks, streaming=self.streaming)
+        if self.axes == 1:
+            return value, checks
 
         def by_row(x: AnyArray) -> AnyArray:
             return x.reshape(*leading, *x.shape[1:])

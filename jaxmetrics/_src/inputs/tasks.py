@@ -128,8 +128,13 @@ def classification_task(
     pos_label, listed = options.get("pos_label"), checked_labels(options.get("labels"))
     pos_label = None if pos_label is None else checked_label("pos_label", pos_label)
     size = _size(y_pred, options.get("num_classes"))
-    task = Task(y_true, y_pred, from_logits=flag(options, "from_logits"), pos_label=pos_label)
-    task = replace(task, threshold=options.get("threshold"))
+    task = Task(
+        y_true,
+        y_pred,
+        from_logits=flag(options, "from_logits"),
+        pos_label=pos_label,
+        threshold=options.get("threshold"),
+    )
     has_positive = average in ("auto", "binary")
     if flag(options, "multilabel"):
         if y_true.ndim == 1:

@@ -14,7 +14,8 @@ from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch, check_mask_fits, read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.scopes import Observed, Scope
 from jaxmetrics._src.inputs.tables import entry
 from jaxmetrics._src.streaming.layout import layout_of
 from jaxmetrics._src.streaming.spec import Argument, Spec
@@ -125,19 +126,28 @@ def read_columns(
     """Read them as the layout read its stand-ins."""
     layout, named = layout_of(spec), {column.name: column for column in columns}
     common_length(columns)
-    inputs = [replace(x, column=_in_place_of(x.column, named)) for x in layout.inputs]
+    scopes = {x.identity: _rebound(x, named) for x in layout.scopes}
+    stand_ins = {id(x.column): x.column for x in layout.inputs}
+    given = {key: _in_place_of(x, named, scopes) for key, x in stand_ins.items()}
+    inputs = [InputSpec(given[id(x.column)], x.reader, x.operands, x.levels) for x in layout.inputs]
     if not spec.scalars:
         check_mask_fits(inputs, mask)
     batch = read_batch(
         inputs, layout.plan.needs, sample_weight, mask, streaming=True, by_cell=spec.by_cell
     )
-    return replace(batch, operands=layout.operands)
+    return replace(batch, operands=layout.operands) if layout.operands else batch
 
 
-def _in_place_of(stand_in: Any, named: Mapping[str, Column]) -> Observed:
-    old = stand_in.scope
-    masks, weights = (tuple(named[x.name] for x in own) for own in (old.masks, old.weights))
-    scope = replace(old, truth=named[old.truth.name], masks=masks, weights=weights)
+def _rebound(scope: Scope, named: Mapping[str, Column]) -> Scope:
+    masks, weights = (tuple(named[x.name] for x in own) for own in (scope.masks, scope.weights))
+    truth = named[scope.truth.name]
+    return Scope(truth, scope.axes, scope.has_columns, masks, weights, scope.ignore_index)
+
+
+def _in_place_of(
+    stand_in: Any, named: Mapping[str, Column], scopes: Mapping[Any, Scope]
+) -> Observed:
+    scope = scopes[stand_in.scope.identity]
     column = named[stand_in.name]
     column = column.squeezed() if column.ndim > stand_in.values.ndim else column
     if column.shape[: stand_in.depth] != scope.shape[: stand_in.depth]:
@@ -147,7 +157,8 @@ def _in_place_of(stand_in: Any, named: Mapping[str, Column]) -> Observed:
         )
     same = stand_in.axes > 1 or column.shape[1:] == stand_in.values.shape[1:]
     tail = stand_in.tail if same else column.shape[1:]
-    return replace(stand_in, values=column.values, missing=column.missing, scope=scope, tail=tail)
+    given = column.name, column.values, column.missing
+    return Observed(*given, scope=scope, axes=stand_in.axes, tail=tail, depth=stand_in.depth)
 
 
 def _check_arguments(spec: Spec, columns: Sequence[Column]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxmetrics._src.engine.plan import ByTerm, Plan
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed, scope_of
+from jaxmetrics._src.inputs.scopes import Observed, Scope, scope_of
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.means import DefinedMeans
@@ -40,18 +40,21 @@ class StoredLayout:
         """For each metric."""
         return [not self.summed.keys() >= set(formula.terms) for formula in self.plan.formulas]
 
-    @property
+    @functools.cached_property
     def reading(self) -> Hashable:
         """Equal for two layouts that read a batch in the same way."""
         terms = tuple((type(x.summary), *x[1:]) for x in self.plan.terms)
         return terms, tuple(spec.identity for spec in self.inputs)
 
     @functools.cached_property
+    def scopes(self) -> list[Scope]:
+        return list({x.identity: x for x in (scope_of(x.column) for x in self.inputs)}.values())
+
+    @functools.cached_property
     def free_axes(self) -> dict[str, int]:
         """How many leading axes of each argument may change in length from batch to batch."""
         free: dict[str, int] = {}
-        scopes = {x.identity: x for x in (scope_of(spec.column) for spec in self.inputs)}
-        for place, scope in enumerate(scopes.values()):
+        for place, scope in enumerate(self.scopes):
             axes = 1 if place in self.buffered_weights else scope.axes
             own = (x.column for x in self.inputs if scope_of(x.column).identity == scope.identity)
             for x in (*own, *scope.masks, *scope.weights):

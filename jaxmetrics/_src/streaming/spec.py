@@ -88,6 +88,10 @@ class Spec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "details", tuple(x.details for _, x in self.metrics))
 
+    def __hash__(self) -> int:
+        """Every update hashes it several times, and these parts are quick and nearly enough."""
+        return hash((len(self.metrics), self.metrics[0][1].text, self.arguments, self.capacity))
+
     @functools.cached_property
     def distinct(self) -> list[Tracked]:
         """The metrics in their stored order, which ignores the caller's order."""
