@@ -15,6 +15,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from benchmarks.populations import (
+    SPECIFICITIES,
     Classifier,
     Forecaster,
     Groups,
