@@ -3,7 +3,6 @@
 The data is simulated, so the true values are known. Everything is seeded, and nothing is timed.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -48,6 +47,7 @@ class Case(NamedTuple):
 
 RANKED, FITTED = ("auroc", "average_precision", "mcc", "f1"), ("spearman", "r2", "mse")
 SIZES = (Rows(30), Rows(100), Rows(1000))
+SUBGROUPS = (30, 70, 200)
 CLUSTERED = (Groups(6), Groups(10), Groups(20), Groups(50), Groups(50, passed=False))
 
 
@@ -113,20 +113,13 @@ def functions(metrics: tuple[str, ...], model: Any = None) -> dict[str, Callable
 
 
 def simulated(study: Callable, draw: Callable, case: Case, effort: Effort) -> Any:
-    """`study(key, *data)` of many data sets, stacked. `draw(noise)` makes several at a time."""
+    """`study(seed, *data)` of many data sets, stacked. `draw(noise)` makes one."""
     rng = np.random.default_rng([effort.seed, *f"{case.model} {case.design}".encode()])
-    at_once = 1 if case.design.size > 10_000 else 10
-
-    def chunks() -> Iterator:
-        for _ in range(max(1, round(effort.data_sets * case.share / at_once))):
-            keys = rng.integers(2**32, size=(at_once, 2), dtype=np.uint32)
-            yield jax.device_get(study(keys, *draw(partial(case.design.noise, rng, at_once))))
-
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *chunks())
-
-
-def for_each(function: Callable) -> Callable:
-    return jax.jit(jax.vmap(function))
+    found = [
+        jax.device_get(study(int(rng.integers(2**31)), *draw(lambda: case.design.noise(rng, 1)[0])))
+        for _ in range(max(1, round(effort.data_sets * case.share)))
+    ]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
 
 
 def summary(ends: Ends, true: Any) -> tuple[float, float]:
@@ -175,9 +168,8 @@ def peers(
     return {}
 
 
-@functools.cache
-def bootstrapper(metrics: tuple[str, ...], guesser: Any, design: Rows, replicates: int) -> Callable:
-    named = functions(metrics, guesser)
+def bootstrapper(metrics: tuple[str, ...], model: Any, design: Rows, replicates: int) -> Callable:
+    named = functions(metrics, model)
 
     def study(key, *data):
         ends = {name: peers(name, design, key, data, x, replicates) for name, x in named.items()}
@@ -189,13 +181,12 @@ def bootstrapper(metrics: tuple[str, ...], guesser: Any, design: Rows, replicate
                 ends[name][method] = x.low, x.high
         return ends
 
-    return for_each(study)
+    return study
 
 
 def coverage(case: Case, effort: Effort) -> Iterator[list[str]]:
-    guesser = Guesser(case.model.classes, 1) if isinstance(case.model, Guesser) else None
     replicates = effort.replicates // (5 if case.design.size > 10_000 else 1)
-    study = bootstrapper(case.metrics, guesser, case.design, replicates)
+    study = bootstrapper(case.metrics, case.model, case.design, replicates)
     ends, true = simulated(study, case.model.data, case, effort), case.model.true_values()
     for name in case.metrics:
         yield [f"{name} {case.label}".strip(), str(case.design), *columns(ends[name], true[name])]
@@ -225,7 +216,6 @@ def compared(case: Case, effort: Effort, key: Any, truth: Any, predictions: tupl
 def differences(case: Case, effort: Effort) -> Iterator[list[str]]:
     """The coverage of a better model's gain over the case's own."""
 
-    @for_each
     def study(key, truth, *predictions):
         found = {m: compared(case, effort, key, truth, predictions, method=m)[0] for m in METHODS}
         return {n: {m: (x[n].low, x[n].high) for m, x in found.items()} for n in case.metrics}
@@ -246,8 +236,8 @@ def rates(p: np.ndarray, adjusted: np.ndarray) -> list[str]:
 
 
 def p_values(pairs: list, metrics: tuple[str, ...]) -> dict[str, tuple]:
-    def stacked(name: str, field: str) -> jax.Array:
-        return jax.numpy.stack([getattr(pair[name], field) for pair in pairs])
+    def stacked(name: str, field: str) -> np.ndarray:
+        return np.stack([getattr(pair[name], field) for pair in pairs])
 
     return {name: (stacked(name, "p_value"), stacked(name, "p_adjusted")) for name in metrics}
 
@@ -255,7 +245,6 @@ def p_values(pairs: list, metrics: tuple[str, ...]) -> dict[str, tuple]:
 def false_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
     """Among five equal models."""
 
-    @for_each
     def study(key, truth, *predictions):
         return p_values(compared(case, effort, key, truth, predictions), case.metrics)
 
@@ -264,11 +253,24 @@ def false_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
         yield [name, str(case.design), *rates(*found[name])]
 
 
+def subgroup_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
+    """Among subgroups in which the model is equally good."""
+    by = np.repeat(np.arange(len(SUBGROUPS)), SUBGROUPS)
+
+    def study(key, *data):
+        metrics = functions(case.metrics)
+        gaps = jm.subgroups(key, metrics, *data, by=by, n_resamples=effort.replicates)
+        return p_values(list(gaps.differences.values()), case.metrics)
+
+    found = simulated(study, case.model.data, case, effort)
+    for name in case.metrics:
+        yield [name, f"{', '.join(map(str, SUBGROUPS))} rows", *rates(*found[name])]
+
+
 def bands(case: Case, effort: Effort) -> Iterator[list[str]]:
     """How often a band holds the whole ROC curve."""
     curve = partial(jm.recall_at_specificity, specificity=SPECIFICITIES)
 
-    @for_each
     def study(key, *data):
         found = partial(jm.bootstrap, key, curve, *data, n_resamples=effort.replicates)
         both = (found(simultaneous=x, **case.design.options) for x in (True, False))
@@ -295,6 +297,12 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list[Case]]]:
                 for x in (Rows(100), Rows(300), Rows(1000), Groups(50))
             ],
         ),
+        "subgroups": (
+            "False findings among equal subgroups",
+            findings,
+            subgroup_findings,
+            [case._replace(design=Rows(sum(SUBGROUPS))) for case in COMPARED[:2]],
+        ),
         "compare": ("False findings among five equal models", findings, false_findings, COMPARED),
     }
 
@@ -310,13 +318,15 @@ def main() -> None:
     print(environment(device()[1]))
     print(
         f"{effort.data_sets:,} data sets, or fewer from 1,000 rows, with {effort.replicates:,} "
-        "replicates of each. Rates are in percent.\n"
+        "replicates of each. Rates are in percent."
     )
     for name in arguments.only or (["runs", "compare"] if arguments.quick else tables):
         title, header, rows_of, cases = tables[name]
         chosen = cases[-1:] if arguments.quick else cases
         rows = itertools.chain.from_iterable(rows_of(case, effort) for case in chosen)
-        print(f"## {title}\n\n{markdown_table(header, rows)}\n", flush=True)
+        print(f"\n## {title}\n\n{markdown_table(header, [])}")
+        for row in rows:
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """How much wider intervals must be for a whole family of them to hold at once."""
 
 import math
+import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.inference.distributions import normal_cdf, normal_quantile
 from jaxmetrics._src.inference.replicated import Replicated, ascending
 from jaxmetrics._src.results.entries import FEW_UNITS
+
+_TAIL = 0.01  # About as far out as the ends of a band lie.
+_TAIL_Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 
 
 class Families(NamedTuple):
@@ -26,7 +30,11 @@ class Families(NamedTuple):
     def of(cls, drawn: Replicated, n_units: Any, sides: tuple[int, ...], count: int) -> "Families":
         """The entries, in their order, are cut into `count` families."""
         xp = namespace(drawn.ordered)
-        deviations = (drawn.replicates - drawn.mean[None]) / drawn.std_error[None]
+        # Each side has a scale of its own, or a skewed entry's long tail would widen them all.
+        shares = xp.stack([xp.full_like(drawn.estimate, x) for x in (_TAIL, 0.5, 1 - _TAIL)])
+        low, median, high = drawn.quantiles(shares)[:, None]
+        deviations = drawn.replicates - median
+        deviations = _TAIL_Z * deviations / xp.where(deviations < 0, median - low, high - median)
         deviations = abs(deviations) if len(sides) == 2 else -sides[0] * deviations
         deviations = xp.where(xp.isfinite(deviations), deviations, -np.inf)
         greatest = deviations.reshape(len(deviations), count, -1).max(axis=2).T
