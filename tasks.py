@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "coverage")
+BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "studies", "coverage")
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
 
 # Each task's extras, and its commands as arguments to Python.

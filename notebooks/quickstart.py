@@ -17,7 +17,6 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxmetrics as jm
 
-jm.enable_compilation_cache()  # A second run of this script loads what the first compiled.
 N_RESAMPLES = 10_000
 
 # Compiled programs are kept on disk, so the next run of this script starts sooner.

@@ -35,7 +35,8 @@ def all_digits(x: AnyArray, checks: Checks, *, scale_free: bool = False) -> Digi
     wide = x.astype(dtype) if fits else checks.numbers(x)
     checks.reject(xp.isinf(wide), "an infinite value", "Remove such rows, or mask them.")
     high: Any = wide.astype(dtype, copy=False)
-    low = rest = xp.zeros_like(high) if xp is jnp else np.zeros(x.shape, dtype)
+    zeros: Any = xp.zeros_like(high) if xp is jnp else np.zeros(x.shape, dtype)
+    low = rest = zeros
     if x.dtype.kind in "iu" and x.dtype.itemsize >= 4:
         # Both parts of the integer convert exactly, which the whole may not.
         small = x & 0xFFF
