@@ -1,5 +1,6 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,10 @@ with jaxtyping.install_import_hook(_CHECKED, "tests.shapes.check"):
     import jaxmetrics
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Most of the tests' time is Python's tracing and lowering. These spare some, and change no program.
+gc.set_threshold(200_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 try:
     import flax.nnx  # noqa: F401

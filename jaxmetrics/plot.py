@@ -213,6 +213,8 @@ def curves(
 
 
 def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]:
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
     if isinstance(result, Comparison):
         result = result.scores
     elif isinstance(result, Mapping) and not isinstance(result, Result):

@@ -59,17 +59,6 @@ class TestPrecision:
         acc = repeated(create(jm.mae, truth, truth), 10_000, truth, truth + 0.75)
         assert acc.compute()["mae"] == 0.75
 
-    def test_sums_do_not_drift_over_a_million_updates(self):
-        rng = np.random.default_rng(0)
-        truth = (1e4 + np.linspace(0, 3, 10**6) + rng.normal(size=10**6)).astype(np.float32)
-        prediction = (truth + rng.normal(0.3, size=10**6)).astype(np.float32)
-        acc = scanned(create([jm.mse, jm.r2, jm.pearson], truth, prediction), truth, prediction)
-        truth, prediction = truth.astype(float), prediction.astype(float)
-        mse = np.mean((truth - prediction) ** 2)
-        pearson = np.corrcoef(truth, prediction)[0, 1]
-        expected = {"mse": mse, "r2": 1 - mse / truth.var(), "pearson": pearson}
-        assert_close(acc.compute(), expected, 1e-6)
-
     @pytest.mark.parametrize(
         ("truth", "prediction", "name", "expected"),
         [

@@ -35,7 +35,7 @@ def test_a_new_process_finishes_the_epoch_with_the_same_result(tmp_path, uninter
     checkpointing.save(tmp_path / "halfway", {"regression": checkpointing.halfway()["regression"]})
     command = [sys.executable, "-m", "tests.checkpointing", "finish", tmp_path / "halfway"]
     # With XLA's defaults and a time limit, since this update can hang LLVM: see `derived_key`.
-    variables = os.environ | {"XLA_FLAGS": ""}
+    variables = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     output = subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=300)
     results = json.loads(output.splitlines()[-1])
     assert len(results) == 8

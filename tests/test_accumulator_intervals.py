@@ -92,7 +92,7 @@ def test_the_interval_is_the_percentiles_and_has_the_textbook_width():
         acc.intervals(method="bca")
     default = acc.intervals(confidence_level=0.9)["mean"]
     assert (default.method, default.n_units) == ("expanded", 600)
-    assert default.high - default.low == pytest.approx(result.high - result.low, rel=0.03)
+    assert default.high - default.low == pytest.approx(float(result.high - result.low), rel=0.03)
 
 
 def test_a_replicate_that_drew_no_row_is_undefined():

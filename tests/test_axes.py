@@ -11,6 +11,7 @@ from scipy import special
 import jaxmetrics as jm
 from tests import oracles
 from tests.accumulating import scanned
+from tests.breadth import LONG
 from tests.catalogue import COLUMNS, TASKS
 from tests.resamples import counts
 from tests.together import together
@@ -85,6 +86,8 @@ def by_column(task):
     """The cases that are a metric of each column, or their plain mean."""
     mixing = ("micro", "weighted", "samples", "variance_weighted", "(1.0", "zero_division")
     whole = (jm.accuracy, jm.perplexity, jm.binned_auroc)
+    usual = task.core().cases
+    task = task.where(lambda x: LONG or x in usual or x.metric in (jm.f1, jm.auroc, jm.r2))
     return task.where(lambda x: x.metric not in whole and not any(w in x.name for w in mixing))
 
 

@@ -89,11 +89,11 @@ def test_one_side_takes_half_the_p_value_and_the_end_of_a_narrower_interval():
     truth, *models = sample(0, 1)
     both = jm.delong(truth, *models, confidence_level=0.9)
     greater, less = (jm.delong(truth, *models, alternative=x) for x in ("greater", "less"))
-    assert (greater.low, less.high) == pytest.approx((both.low, both.high), abs=1e-6)
+    np.testing.assert_allclose([greater.low, less.high], [both.low, both.high], atol=1e-6)
     assert (less.low, greater.high) == (-1, 1)
     assert greater.p_value + less.p_value == pytest.approx(1)
     toward = greater if both.estimate > 0 else less
-    assert toward.p_value == pytest.approx(both.p_value / 2)
+    assert toward.p_value == pytest.approx(float(both.p_value) / 2)
 
 
 def test_too_few_of_a_class_is_undefined():

@@ -83,3 +83,38 @@ def test_wide_host_data_is_not_padded_to_many_times_its_size():
     tracemalloc.stop()
     assert value == pytest.approx(4)
     assert peak < 30 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        partial(jm.recall_at_specificity, specificity=0.9),
+        jm.enrichment_factor,
+        jm.calibration_curve,
+    ],
+)
+def test_a_curve_does_not_guess_which_of_two_labels_is_scored(metric):
+    with pytest.raises(ValueError, match="pos_label"):
+        metric([1, 1, 2, 2], [0.1, 0.2, 0.8, 0.9])
+
+
+def test_each_model_may_bring_its_own_mask():
+    scores = {"score": np.array([1.0, 1.0, 1.0, 5.0]), "site": np.array([0, 1, 2, 3])}
+    models = {name: scores | {"done": np.arange(4) < n} for name, n in [("all", 4), ("half", 2)]}
+    for groups in (None, "site"):
+        board = jm.compare(0, [jm.on(jm.mean, "score")], None, models, mask="done", groups=groups)
+        found = [x["mean"] for x in board.scores.values()]
+        assert [(x.estimate, x.n_units) for x in found] == [(2, 4), (1, 2)]
+
+
+def test_a_subgroup_with_no_positive_row_has_no_recall():
+    truth, site = np.array([0, 0, 0, 1, 1, 0]), list("aaabbb")
+    gaps = jm.subgroups(0, [jm.recall], truth, truth, by=site, n_resamples=99)
+    assert np.isnan(gaps.scores["a"]["recall"].estimate)
+    assert np.isnan(gaps.differences["b", "a"]["recall"].estimate)
+    assert gaps.scores["b"]["recall"].estimate == 1
+
+
+@pytest.mark.parametrize("metric", [jm.kendall, jm.spearman, jm.pearson])
+def test_a_perfect_correlation_is_exactly_one(metric):
+    assert {float(metric(np.arange(n), np.arange(n))) for n in range(2, 30)} == {1}

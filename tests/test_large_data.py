@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
+from tests.accumulating import assert_close, scanned
 from tests.breadth import over_tasks
 from tests.catalogue import TASKS
 from tests.together import together
@@ -54,7 +55,10 @@ def test_every_metric(task):
         0, functions, *data, sample_weight=weights[rows], n_resamples=2, method="percentile"
     )
     task = task.where(lambda case: not case.is_bounds)
-    task.check({name: x.estimate for name, x in found.items()}, expected)
+    estimates = jax.tree.map(
+        lambda x: x.estimate, dict(found), is_leaf=lambda x: isinstance(x, jm.Interval)
+    )
+    task.check(estimates, expected)
 
 
 @pytest.mark.parametrize("place", [0, ROWS // 2, -1])
@@ -77,3 +81,16 @@ def test_a_long_group_is_summed_as_accurately_as_short_ones():
     x, groups = np.full(ROWS, 0.1, np.float32), np.arange(ROWS) % 2
     found = jm.bootstrap(0, jm.mae, x, 0 * x, groups=groups, sample_weight=x, n_resamples=4)
     np.testing.assert_allclose(found.replicates, 0.1, 2e-5)
+
+
+def test_sums_do_not_drift_over_a_million_updates():
+    rng = np.random.default_rng(0)
+    truth = (1e4 + np.linspace(0, 3, ROWS) + rng.normal(size=ROWS)).astype(np.float32)
+    prediction = (truth + rng.normal(0.3, size=ROWS)).astype(np.float32)
+    acc = jm.Accumulator.create([jm.mse, jm.r2, jm.pearson], truth, prediction)
+    acc = scanned(acc, truth, prediction)
+    truth, prediction = truth.astype(float), prediction.astype(float)
+    mse = np.mean((truth - prediction) ** 2)
+    pearson = np.corrcoef(truth, prediction)[0, 1]
+    expected = {"mse": mse, "r2": 1 - mse / truth.var(), "pearson": pearson}
+    assert_close(acc.compute(), expected, 1e-6)

@@ -87,13 +87,14 @@ def test_old_programs_are_freed():
     alive = weakref.ref(kernel)
     del kernel
     for static in range(compiling._PROGRAMS_KEPT):
-        compiling._program(len, static)
+        compiling._find(len, static, (), compiling.Effort.FULL)
     gc.collect()
     assert alive() is None
 
 
 def test_the_catalogue_holds_every_metric():
     public = {getattr(jm, name) for name in jm.__all__}
+    public -= {jm.on, jm.define_metric, jm.derive, jm.python_metric}  # These make metrics.
     metrics = {f for f in public if f.__module__.startswith("jaxmetrics._src.metrics.")}
     assert metrics == {case.metric for _, case in CASES if inspect.isfunction(case.metric)}
 

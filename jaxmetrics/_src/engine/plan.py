@@ -92,6 +92,15 @@ class Plan:
     def opaque(self) -> bool:
         return any(term.summary.opaque for term in self.terms)
 
+    def without_stand_ins(self) -> "Plan":
+        """An estimate is undefined wherever a replicate would be."""
+
+        def changed(formula: Formula) -> Formula:
+            stages = dict(formula.stages)
+            return formula._replace(stages=(*(stages | {"estimate": stages["replicate"]}).items(),))
+
+        return replace(self, formulas=tuple(map(changed, self.formulas)))
+
     def weights(self, rows: Rows) -> list[Array]:
         """Of each scope's observations."""
         return [_observations(*pair) for pair in zip(rows.weights, self.scope_axes, strict=True)]

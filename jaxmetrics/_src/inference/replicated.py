@@ -46,7 +46,9 @@ class Replicated(NamedTuple):
     def point(self) -> Any:
         """What the replicates all are, if they are `degenerate`."""
         xp, least = namespace(self.ordered), self.ordered[..., 0]
-        return xp.where(agree(least, self.estimate, self.magnitude), self.estimate, least)
+        # The estimate is summed in longer runs than a replicate, and so is rounded more.
+        magnitude = xp.maximum(self.magnitude, 16 * abs(self.estimate))
+        return xp.where(agree(least, self.estimate, magnitude), self.estimate, least)
 
     def count_below(self) -> Any:
         """The replicates below the estimate, a tie counting half."""

@@ -23,6 +23,7 @@ from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readers import InputSpec
 from jaxmetrics._src.inputs.scopes import Scope
+from jaxmetrics._src.inputs.tables import entry_names
 from jaxmetrics._src.sampling.base import Sampler
 from jaxmetrics._src.sampling.blocks import BlockSampler
 from jaxmetrics._src.sampling.categories import CategorySampler
@@ -83,10 +84,16 @@ def describe_models(
         with blaming(name):
             return Model(arguments, [metric.recipe(arguments) for metric in metrics])
 
+    # A mask from a model's own table may differ from the others', so it cannot say which rows exist.
+    tables = (entry_names(own[-1]) or () for own in data.values())
+    own_masks = len(data) > 1 and isinstance(rows.mask, str) and any(rows.mask in x for x in tables)
     models, counts = {}, set()
     for name, own in data.items():
         arguments = replace(arguments_of(metrics, own), seen=seen)
-        models[name] = described(name, arguments.with_rows(rows.sample_weight, rows.mask))
+        arguments = arguments.with_rows(rows.sample_weight, rows.mask)
+        if own_masks and arguments.mask:
+            arguments = replace(arguments, mask=None, own_masks=(arguments.mask,))
+        models[name] = described(name, arguments)
         counts.add(sum(map(len, seen.values())))
     if len(counts) == 1:
         return models
@@ -133,7 +140,7 @@ def read_study(models: Mapping[Any, Model], rows: RowArguments | None = None) ->
     if rows.by is not None:
         codes = np.pad(rows.by, (0, batches[0].length - length), constant_values=-1)
         subsets = subsets_of(codes, rows.n_subgroups, sampler, plan.opaque)
-        design = replace(design, plans=design.plans * len(subsets.tables))
+        design = replace(design, plans=(plan.without_stand_ins(),) * len(subsets.tables))
         return Study(design, [batches], ids, subsets.places, subsets._replace(places=[]))
     members = [[batches[i] for i in family] for family in families.values()]
     return Study(design, members, ids, [in_order.index(i) for i in range(len(plans))])

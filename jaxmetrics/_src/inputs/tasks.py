@@ -117,6 +117,7 @@ def classification_task(
     decides: bool = False,
     picks: bool = False,
     average: Average = "macro",
+    scores_label_1: bool = False,
 ) -> Task:
     """The task of a metric with these options.
 
@@ -124,6 +125,7 @@ def classification_task(
         decides: The metric needs only decisions, so y_pred may hold labels.
         picks: The metric can leave classes out, so the option `labels` need not list them all.
         average: If it is "binary", or "auto" with two classes, one class must be the positive.
+        scores_label_1: Without `pos_label`, one column of scores is that of label 1.
     """
     pos_label, listed = options.get("pos_label"), checked_labels(options.get("labels"))
     pos_label = None if pos_label is None else checked_label("pos_label", pos_label)
@@ -147,9 +149,9 @@ def classification_task(
         task = _of_columns(task, size, listed)
     else:
         pair = listed if listed and len(listed) == 2 else found_classes(y_true)
-        # One column of scores does not say which class it speaks of, and scikit-learn's default
-        # of 1 holds only for the metrics of its own that take scores.
-        default = "one" if y_pred.ndim == 2 or not decides else None
+        # One column of scores does not say which class it speaks of. Of labels 1 and 2,
+        # scikit-learn takes 1 for one metric and 2 for others, so the rest must be told.
+        default = "one" if y_pred.ndim == 2 or scores_label_1 else None
         task = _binary(task, pair, default if has_positive else "greater")
     if listed is None or (task.kind == "binary" and has_positive):
         return task

@@ -99,7 +99,7 @@ def average_precision(
     >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.917
     """
-    task = classification_task(y_true, y_pred, options, average="binary")
+    task = classification_task(y_true, y_pred, options, average="binary", scores_label_1=True)
     return _ranking_recipe(AveragePrecision(), _top_trials, task, average)
 
 

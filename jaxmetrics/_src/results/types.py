@@ -153,7 +153,7 @@ class Interval(Estimate):
 
     >>> result = jm.bootstrap(0, jm.auroc, [0, 0, 1, 1], [1, 2, 3, 4], strata=[0, 0, 1, 1])
     >>> result
-    1.000 [1.000, 1.000] (95% BCa, degenerate)
+    1.00 [0.51, 1.00] (95% expanded, 4 rows, degenerate)
     >>> result.to_dict()["n_resamples"]
     9999
     """

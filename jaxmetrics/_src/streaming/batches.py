@@ -171,8 +171,8 @@ def _check_arguments(spec: Spec, columns: Sequence[Column]) -> None:
             raise ValueError(
                 f"{column.name} has shape {column.shape}, but this accumulator was created for "
                 f"({shape}). Only the number of rows may change between batches, and that of "
-                "positions if no metric keeps them: reshape the batch, or create the accumulator "
-                "from one like it."
+                "positions if no metric keeps them: reshape the batch, pad it under a mask, or "
+                "create the accumulator from one like it."
             )
     dtypes = zip(spec.arguments, columns, strict=True)
     given = tuple(x._replace(dtype=Argument.of(column).dtype) for x, column in dtypes)

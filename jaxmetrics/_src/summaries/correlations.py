@@ -20,7 +20,9 @@ from jaxmetrics._src.summaries.runs import ByLane, Layout, Runs, Weights, grand_
 
 
 def correlation(xy: Array, xx: Array, yy: Array) -> Array:
-    return jnp.clip(ratio(xy, root(xx) * root(yy)), -1, 1)
+    # Two roots would round a perfect correlation off 1. The mean has their product's slope there.
+    spread = jnp.where(xx == yy, xx / 2 + yy / 2, root(xx) * root(yy))
+    return jnp.clip(ratio(xy, spread), -1, 1)
 
 
 class _InBlocks(NamedTuple):
