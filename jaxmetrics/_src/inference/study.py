@@ -84,7 +84,7 @@ def describe_models(
         with blaming(name):
             return Model(arguments, [metric.recipe(arguments) for metric in metrics])
 
-    # A mask from a model's own table may differ from the others', so it cannot say which rows exist.
+    # Masks from the models' own tables may differ, so none of them says which rows exist.
     tables = (entry_names(own[-1]) or () for own in data.values())
     own_masks = len(data) > 1 and isinstance(rows.mask, str) and any(rows.mask in x for x in tables)
     models, counts = {}, set()
