@@ -35,6 +35,8 @@ _FEW_FEATURES = 16
 # A matmul passes over this many cells of a table in less time than a scatter takes for one entry.
 _CELLS_PER_ENTRY = 8
 _MOST_CELLS = 2**24
+# A CPU that fuses the scaling of more errors into their sum takes up to five times as long.
+_MOST_FUSED = 2**15
 
 
 @jax.tree_util.register_dataclass
@@ -227,7 +229,10 @@ class ErrorPowers(Mergeable):
         return jnp.abs(errors) ** self.power, scale
 
     def finish(self, prepared: tuple[Array, Array], weights: Array) -> ErrorTotals:
-        return ErrorTotals(total_weight(weights), sum_rows(weights, prepared[0]), prepared[1])
+        powers, scale = prepared
+        if powers.size > _MOST_FUSED:
+            powers = written_out(powers)
+        return ErrorTotals(total_weight(weights), sum_rows(weights, powers), scale)
 
     def for_replicates(self, prepared: tuple[Array, Array], units: Units) -> tuple[Features, Array]:
         return Features.after_weight(units, prepared[0]), prepared[1]
