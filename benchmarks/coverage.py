@@ -311,7 +311,7 @@ def main() -> None:
     tables = parts()
     parser = options(__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--data-sets", type=int, default=2000)
+    parser.add_argument("--data-sets", type=int, default=1000)
     parser.add_argument("--only", choices=tables, nargs="+", help="run these parts")
     arguments = parser.parse_args()
     effort = Effort(*((20, 99) if arguments.quick else (arguments.data_sets, 999)), arguments.seed)

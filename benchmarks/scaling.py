@@ -108,7 +108,7 @@ def _print_memory(rows: int, counts: tuple[int, ...]) -> None:
     for replicates in counts:
         peak = timing.in_fresh_process(_peak_gib, rows, replicates)
         table.append([f"{replicates:,}", f"{peak:.2f} GiB", "met" if peak < 1.5 else "MISSED"])
-    print(f"\nAUROC and log loss on {rows:,} rows, with the default BCa intervals:\n")
+    print(f"\nAUROC and log loss on {rows:,} rows, with the default intervals:\n")
     header = ["replicates", "peak host memory of the whole process", "target: under 1.5 GiB"]
     print(timing.markdown_table(header, table))
 

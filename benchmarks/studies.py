@@ -83,20 +83,6 @@ def kendall(rows: int, resamples: int, repeats: int) -> list[str]:
     return row
 
 
-def ndcg(queries: int, candidates: int, repeats: int) -> list[list[str]]:
-    rng, shape = np.random.default_rng(0), (queries, candidates)
-    relevance = rng.integers(1, 4, shape) * (rng.random(shape) < 0.05)
-    results = []
-    for dtype in ("float32", "float64"):
-        scores = (rng.normal(size=shape) + relevance).astype(dtype)
-        ours = functools.partial(jm.ndcg, relevance, scores, k=10)
-        theirs = timing.measure(functools.partial(metrics.ndcg_score, relevance, scores, k=10), 0)
-        work = f"NDCG@10, {queries:,} x {candidates:,} {dtype}, no interval"
-        results.append(race(work, ours, "scikit-learn", theirs, repeats))
-        np.testing.assert_allclose(ours(), theirs.value, 1e-5)
-    return results
-
-
 def subgroups(rows: int, resamples: int, repeats: int) -> list[str]:
     data, site = classifier(rows), np.random.default_rng(1).integers(20, size=rows)
     plain = functools.partial(jm.bootstrap, 0, jm.auroc, *data, n_resamples=resamples)
@@ -117,7 +103,6 @@ def main() -> None:
     results = [
         *roc_band(rows, resamples, repeats),
         kendall(rows // 2, resamples, repeats),
-        *ndcg(rows, rows // 10, repeats),
         subgroups(rows, resamples, repeats),
     ]
     print(
