@@ -53,7 +53,7 @@ class Expanded:
 
         end = xp.fmax(end, self._unseen_mistakes(z, side))
         if self.traits.is_distance and self.scores is None:
-            end = xp.where(side < 0, xp.fmax(end, -self._least_distance(z)), end)
+            end = xp.fmax(end, side * self._distance(z, side))
         if self.traits.trials and self.traits.trials.kind == "proportion" and self.scores is None:
             end = xp.fmin(end, self._most_for_a_proportion(z, side))
         end = xp.maximum(xp.minimum(end, side * _bound(self.bounds, side)), estimate)
@@ -210,13 +210,12 @@ class Expanded:
         end = side * self._wilson(centre, z**2 / (trials + z**2), side)
         return xp.where((size.effective > 0.999 * size.observations)[None], end, np.nan)
 
-    def _least_distance(self, z: Any) -> Any:
-        """Noise alone makes a distance. A resample has twice the noise, and so sqrt(2) times it."""
-        drawn = self.drawn
-        bias = self._xp.maximum(drawn.mean - drawn.estimate, 0) / (math.sqrt(2) - 1)
-        return (drawn.estimate - bias)[None] - z * self._xp.sqrt(self._widening) * self._spread[
-            None
-        ]
+    def _distance(self, z: Any, side: Any) -> Any:
+        """Noise adds to a distance in quadrature, and a resample adds as much again."""
+        xp, estimate = self._xp, self.drawn.estimate[None]
+        end = xp.maximum(estimate + side * z * xp.sqrt(self._widening) * self._spread[None], 0)
+        noise = xp.maximum(self.drawn.mean[None] ** 2 - estimate**2, 0)
+        return xp.where(side < 0, xp.sqrt(xp.maximum(end**2 - noise, 0)), end)
 
     @property
     def bounds(self) -> tuple[float, float]:
