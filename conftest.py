@@ -16,6 +16,7 @@ _CHECKED = [f"jaxmetrics._src.{x.name}" for x in _LAYERS if x.name != "compat"]
 
 with jaxtyping.install_import_hook(_CHECKED, "tests.shapes.check"):
     import jaxmetrics
+    from jaxmetrics._src.core import compiling
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -48,20 +49,29 @@ def pytest_addoption(parser):
         choices=["values", "plumbing"],
         help="the tests of values, with XLA's defaults; or all the others, compiled in haste",
     )
+    parser.addoption("--slow", action="store_true", help="of a part, the tests that it leaves out")
 
 
 def pytest_configure(config):
     if config.getoption("part") == "plumbing":
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
-        if jax.__version_info__ < (0, 11):  # Its older code generator is several times quicker.
-            flags = os.environ.get("XLA_FLAGS", "")
-            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        # The package's own options would turn the optimiser on again.
+        hasty = compiling._cpu_options(optimised=False)
+        compiling._cpu_options = lambda optimised: hasty
+        flags = hasty | {"xla_cpu_parallel_codegen_split_count": 1}
+        words = (f"--{name}={value}".lower() for name, value in flags.items())
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *words])
 
 
 def pytest_collection_modifyitems(config, items):
-    if part := config.getoption("part"):
-        items[:] = [item for item in items if (item.path.name in _VALUES) == (part == "values")]
+    def chosen(item):
+        part = "values" if item.path.name in _VALUES else "plumbing"
+        slow = item.get_closest_marker("slow") is not None
+        return (part, slow) == (config.getoption("part"), config.getoption("slow"))
+
+    if config.getoption("part"):
+        items[:] = filter(chosen, items)
 
 
 @pytest.fixture(autouse=True)

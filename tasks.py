@@ -12,11 +12,13 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "studies", "coverage")
+PARTS = ("values", "plumbing")
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
 
 # Each task's extras, and its commands as arguments to Python.
 TASKS = {
-    "test": ("test", [f"{PYTEST} --part values", f"{PYTEST} --part plumbing"]),
+    "test": ("test", [f"{PYTEST} --part {part}" for part in PARTS]),
+    "slow": ("test", [f"{PYTEST} --part {part} --slow" for part in PARTS]),
     "quickstart": ("quickstart", ["notebooks/quickstart.py"]),
     "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
     "docs": ("dev", ["-m mkdocs build --strict"]),

@@ -31,6 +31,7 @@ def uninterrupted():
     return results
 
 
+@pytest.mark.slow
 def test_a_new_process_finishes_the_epoch_with_the_same_result(tmp_path, uninterrupted):
     checkpointing.save(tmp_path / "halfway", {"regression": checkpointing.halfway()["regression"]})
     command = [sys.executable, "-m", "tests.checkpointing", "finish", tmp_path / "halfway"]

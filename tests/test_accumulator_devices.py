@@ -58,6 +58,7 @@ def test_two_of_four_devices_are_empty():
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.slow
 def test_reducing_at_every_step_counts_each_row_once(check_vma):
     step = on_devices(update_and_reduce, check_vma=check_vma)
     acc = create(n_resamples=400, key=0)
@@ -95,6 +96,7 @@ def test_devices_draw_apart_and_a_shared_key_is_noticed_after_reducing():
     ],
     ids=["reduced twice", "merged then reduced", "reduced then merged", "as a carry"],
 )
+@pytest.mark.slow
 def test_rows_brought_in_from_outside_count_once(go_on):
     acc = create().update(*BATCHES[0]).update(*BATCHES[1])
     assert_close(on_devices(go_on)(acc, *BATCHES[2]).compute(), EXPECTED)

@@ -99,6 +99,7 @@ def of_one_column(case, data, weights, column):
 
 
 @pytest.mark.parametrize("name", ["multilabel", "multioutput", "value_columns"])
+@pytest.mark.slow
 def test_each_column_uses_its_own_cells_at_every_entry_point(name):
     task = by_column(TASKS[name])
     data = task.data(60)

@@ -45,6 +45,7 @@ def test_arrays_on_a_cpu_take_its_branch_beside_a_gpu(monkeypatch):
         ([jm.mcc], {"strata": TRUTH, "method": "basic"}),
     ],
 )
+@pytest.mark.slow
 def test_an_accelerator_s_branch_gives_the_same_intervals(metrics, options, monkeypatch):
     def intervals():
         return jm.bootstrap(0, metrics, TRUTH, SCORES, n_resamples=199, **options)

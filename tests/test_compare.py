@@ -89,6 +89,7 @@ def test_two_models_by_cells_agree_with_the_rows():
     np.testing.assert_allclose([cells.low, cells.high], [rows.low, rows.high], atol=4.5e-4)
 
 
+@pytest.mark.slow
 def test_under_jit_a_void_model_spoils_no_other_pair():
     @jax.jit
     def compare(scores):

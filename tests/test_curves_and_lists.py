@@ -74,7 +74,7 @@ def test_options_of_scikit_learn():
     expected = sk.roc_auc_score(truth, scores, **options)
     assert jm.auroc(truth, scores, **options) == pytest.approx(expected, 1e-5)
     truth, scores = TASKS["binary"].data()
-    expected = calibration.calibration_curve(truth, scores, n_bins=4)
+    expected = calibration.calibration_curve(truth, scores, n_bins=4, strategy="uniform")
     np.testing.assert_allclose(jm.calibration_curve(truth, scores, n_bins=4), expected, 1e-5)
 
 
@@ -108,6 +108,7 @@ def test_a_bin_with_few_rows_and_no_event_gets_a_wide_interval():
 
 
 @pytest.mark.parametrize("name", ["curves", "class_curves", "robust_columns", "retrieval"])
+@pytest.mark.slow
 def test_default_intervals_by_group_hold_the_oracles_values(name):
     task = TASKS[name]
     data, groups = task.data(), np.arange(64) // 2

@@ -53,6 +53,7 @@ def operations(text, inside="main"):
         (compared, "regression"),
     ],
 )
+@pytest.mark.slow
 def test_lowering_for_accelerators(entry, name):
     task = TASKS[name].core()
     data = [jnp.asarray(x) for x in task.data(ROWS)]

@@ -42,6 +42,7 @@ def arrangements(task):
         TASKS["multiclass"].core().where(lambda case: not case.needs_buffer),
     ]
 )
+@pytest.mark.slow
 def test_every_metric(task):
     pool, weights, orders = arrangements(task)
     functions = task.functions()
@@ -83,6 +84,7 @@ def test_a_long_group_is_summed_as_accurately_as_short_ones():
     np.testing.assert_allclose(found.replicates, 0.1, 2e-5)
 
 
+@pytest.mark.slow
 def test_sums_do_not_drift_over_a_million_updates():
     rng = np.random.default_rng(0)
     truth = (1e4 + np.linspace(0, 3, ROWS) + rng.normal(size=ROWS)).astype(np.float32)

@@ -198,7 +198,9 @@ def test_the_area_under_the_drawn_steps_is_the_average_precision():
 
 def test_the_calibration_plot_leaves_out_empty_bins():
     ax = plot.calibration(0, TRUTH, SCORES / 2, n_bins=8, n_resamples=200, simultaneous=True)
-    observed, predicted = calibration.calibration_curve(TRUTH, SCORES / 2, n_bins=8)
+    observed, predicted = calibration.calibration_curve(
+        TRUTH, SCORES / 2, n_bins=8, strategy="uniform"
+    )
     np.testing.assert_allclose(ax.lines[0].get_data(), [predicted, observed], 1e-5)
     low, high = band_at(ax, predicted[1])
     assert low < observed[1] < high

@@ -94,6 +94,7 @@ def test_columns_device_arrays_and_hard_predictions():
     )
 
 
+@pytest.mark.slow
 def test_counting_goes_on_past_float32():
     ones = np.ones(20_000_001, np.uint8)
     assert jm.evaluate(ones, ones, "class")["tp"] == 20_000_001
