@@ -106,15 +106,15 @@ def test_small_strata_get_welchs_interval():
 def test_a_calibrated_model_may_have_no_calibration_error():
     interval = functools.partial(jm.bootstrap, 0, jm.calibration_error, n_resamples=199)
     rng, at_zero, held = np.random.default_rng(2), 0, 0
-    for chance in rng.random((20, 1000)):
+    for chance in rng.random((200, 1000)):
         truth = rng.random(1000) < chance
         calibrated = interval(truth, chance)
-        assert calibrated.low < calibrated.estimate <= calibrated.high < 0.08
+        assert calibrated.low < calibrated.estimate <= calibrated.high < calibrated.estimate + 0.03
         at_zero += calibrated.low == 0
         not_so = interval(truth, chance**2)
         assert not_so.low > 0.08
         held += not_so.low < 1 / 6 < not_so.high
-    assert min(at_zero, held) >= 18
+    assert min(at_zero, held) >= 185
 
 
 def test_a_bias_beyond_all_the_replicates_is_taken_off():

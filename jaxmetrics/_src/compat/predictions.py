@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -10,14 +11,16 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.core.types import Data, Key
-from jaxmetrics._src.engine.plan import compute
+from jaxmetrics._src.engine.plan import Plan, values_of
 from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.preparing import prepare
 from jaxmetrics._src.inference.replicating import Schedule, replicates
 from jaxmetrics._src.inference.study import UNNAMED, Model, read_study
 from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.batch import read_batch
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
-from jaxmetrics._src.inputs.readers import BadValueError
+from jaxmetrics._src.inputs.readers import BadValueError, InputSpec
+from jaxmetrics._src.inputs.scopes import Observed, Scope
 from jaxmetrics._src.metrics.decisions import accuracy, confusion_matrix, f1, mcc, precision, recall
 from jaxmetrics._src.metrics.probabilities import log_loss
 from jaxmetrics._src.metrics.ranking import auroc
@@ -68,8 +71,11 @@ def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> di
     """
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        arguments, recipes = _model(data, pred_task)
-        values = compute(recipes, arguments)
+        plan, specs = _planned(pred_task, tuple((x.name, x.values.dtype) for x in data))
+        scope = Scope(data[0])
+        columns = {x.name: Observed.by_observation(x, scope) for x in data}
+        specs = [replace(x, column=columns[x.column.name]) for x in specs]
+        values = values_of(plan, read_batch(specs, plan.needs))
     flat = np.concatenate([np.ravel(np.asarray(value)) for value in values])
     flat = np.where(np.isnan(flat), 0.0, flat).tolist()
     return {name: flat[place] for name, place in _PLACES[pred_task].items()}
@@ -114,6 +120,13 @@ def _model(data: list[Column], pred_task: str) -> Model:
     # No classes are learnt from the data, since a report's are always 0 and 1.
     arguments = Arguments(tuple(data), tuple(x.name for x in data), seen=None)
     return Model(arguments, [metric.recipe(arguments) for metric in _METRICS[pred_task].values()])
+
+
+@functools.lru_cache(maxsize=32)
+def _planned(pred_task: str, dtypes: tuple[tuple[str, Any], ...]) -> tuple[Plan, list[InputSpec]]:
+    """For data of these dtypes. On a small data set, planning takes as long as all the rest."""
+    stand_ins = [Column(name, np.zeros(1, dtype)) for name, dtype in dtypes]
+    return Plan.of(_model(stand_ins, pred_task).recipes)[:2]
 
 
 def _summary(values: np.ndarray, ci: float) -> dict[str, float]:

@@ -182,7 +182,10 @@ def read(recipes: Sequence[Recipe], arguments: Arguments) -> tuple[Plan, Batch]:
 
 def compute(recipes: Sequence[Recipe], arguments: Arguments) -> list[Any]:
     """The value of each metric on all the rows."""
-    plan, batch = read(recipes, arguments)
+    return values_of(*read(recipes, arguments))
+
+
+def values_of(plan: Plan, batch: Batch) -> list[Any]:
     return run(_values, plan, batch if plan.opaque else padded(batch, coarse_bucket))
 
 

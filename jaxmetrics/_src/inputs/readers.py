@@ -106,7 +106,9 @@ def negative_range(negatives: Sequence[tuple[Negatives, AnyArray]]) -> tuple[Any
     least, most = top, NO_LABEL
     for (where, codes), mask in negatives:
         xp = namespace(mask)
-        counted = where & along_rows(mask, where)
-        least = xp.minimum(least, xp.where(counted, codes, top).min())
-        most = xp.maximum(most, xp.where(counted, codes, NO_LABEL).max())
+        # By arithmetic, since NumPy's `where` stalls on labels that follow no pattern.
+        counted = (where & along_rows(mask, where)).astype(np.int32)
+        kept, others = codes * counted, 1 - counted
+        least = xp.minimum(least, (kept + top * others).min())
+        most = xp.maximum(most, (kept + NO_LABEL * others).max())
     return least, most
