@@ -97,7 +97,8 @@ class Plan:
 
         def changed(formula: Formula) -> Formula:
             stages = dict(formula.stages)
-            return formula._replace(stages=(*(stages | {"estimate": stages["replicate"]}).items(),))
+            stages["estimate"] = stages["replicate"]
+            return formula._replace(stages=tuple(stages.items()))
 
         return replace(self, formulas=tuple(map(changed, self.formulas)))
 
