@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Integer, UInt32
 
 from jaxmetrics._src.core.backends import by_platform, written_out
@@ -73,7 +74,7 @@ def draw_one_by_one(
     """The counts and the picks of `count` draws, each from a range of units of its own."""
 
     def draw(
-        dtype: type, key: Array, count: Array, start: Array, span: Array
+        dtype: DTypeLike, key: Array, count: Array, start: Array, span: Array
     ) -> tuple[Array, Array]:
         draws = jnp.arange(size, dtype=jnp.int32)
         picks = written_out(start + below(threefry(key, draws, 0), span))
