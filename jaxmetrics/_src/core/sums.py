@@ -69,7 +69,7 @@ def linear_map(
 
 
 def _in_floats(terms: Array, segments: Array, size: int) -> Array:
-    # A large table gets long blocks, or its copies would outgrow the rows.
+    # Short blocks drift least, but each has a copy of the table, so a large table gets long ones.
     block = min(max(_SHORT_RUN, min(8 * size, BLOCK), size), _LONGEST_BLOCK, len(terms))
     if block <= BLOCK or terms.dtype == jnp.float64:
         return total(_by_block(terms, segments, size, block))

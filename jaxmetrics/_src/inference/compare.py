@@ -60,8 +60,8 @@ def compare(
     >>> y_true = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
     >>> models = {"old": [2.0, 0.0, 5.0, 3.0, 8.0, 4.0], "new": [1.5, 2.0, 3.0, 3.5, 5.0, 6.5]}
     >>> gain = jm.compare(0, [jm.mae], y_true, models).differences["new", "old"]["mae"]
-    >>> print(f"{gain.estimate:.2f}, p = {gain.p_value:.2f}")
-    -1.58, p = 0.01
+    >>> print(f"{gain.estimate:.2f}, p = {gain.p_value:.4f}")
+    -1.58, p = 0.0101
     """
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
     if not (names := entry_names(predictions)):

@@ -1,7 +1,6 @@
 """How much wider intervals must be for a whole family of them to hold at once."""
 
 import math
-import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from jaxmetrics._src.inference.replicated import Replicated, ascending
 from jaxmetrics._src.results.entries import FEW_UNITS
 
 _TAIL = 0.01  # About as far out as the ends of a band lie.
-_TAIL_Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
+_TAIL_Z = float(normal_quantile(np.array(1 - _TAIL)))
 
 
 class Families(NamedTuple):
