@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.released import record
+from tests.released import record, record_tables
 
 RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/values.json"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -26,21 +26,25 @@ def unpickled(release):
     return pickle.loads((release / "results.pickle").read_bytes())
 
 
-@every_release
-@pytest.mark.parametrize("name", record.WORK)
-def test_a_stored_accumulator_finishes_its_epoch(release, name):
+def assert_finishes_its_epoch(program, name, release, expected):
     stored = np.load(release / f"{name.replace(' ', '_')}.npz")
-    fresh = record.halfway(name)
+    fresh = program.halfway(name)
     ours = record.stored(fresh)
     assert {k: (x.shape, x.dtype) for k, x in ours.items()} == {
         k: (x.shape, x.dtype) for k, x in stored.items()
     }
     restored = jax.tree.unflatten(jax.tree.structure(fresh), [stored[key] for key in ours])
     for acc in (restored, fresh):
-        found = record.finished(acc, name)
-        for metric, expected in recorded(release)[name].items():
-            for actual, value in zip(found[metric], expected, strict=True):
+        found = program.finished(acc, name)
+        for metric, values in expected.items():
+            for actual, value in zip(found[metric], values, strict=True):
                 np.testing.assert_allclose(actual, value, 1e-5, 1e-6, err_msg=metric)
+
+
+@every_release
+@pytest.mark.parametrize("name", record.WORK)
+def test_a_stored_accumulator_finishes_its_epoch(release, name):
+    assert_finishes_its_epoch(record, name, release, recorded(release)[name])
 
 
 @every_release
@@ -66,3 +70,35 @@ def test_the_same_program_gives_the_same_results(release):
     # Of 999 replicates, an end is good to about a tenth of a standard error.
     for field in ("low", "high", "std_error"):
         assert (abs(after[field] - before[field]) < 0.5 * before["std_error"]).all()
+
+
+SINCE_TABLES = [release for release in RELEASES if (release / "tables.json").exists()]
+since_tables = pytest.mark.parametrize("release", SINCE_TABLES, ids=lambda path: path.name)
+
+
+@since_tables
+@pytest.mark.parametrize("name", record_tables.WORK)
+def test_a_stored_accumulator_of_tables_tokens_or_cells_finishes_its_epoch(release, name):
+    expected = json.loads((release / "tables.json").read_text())[name]
+    assert_finishes_its_epoch(record_tables, name, release, expected)
+
+
+@since_tables
+def test_pickled_ranks_subgroups_and_bands_open_whole(release):
+    results = pickle.loads((release / "tables.pickle").read_bytes())
+    for name, printed in json.loads((release / "tables.json").read_text())["printed"].items():
+        assert str(results[name]) == printed
+        assert str(jax.jit(lambda x: x)(results[name])) == printed
+    assert str(results["comparison"].ranks) == str(results["ranks"])
+    assert results["calibration"].observed.shape == (3,)
+
+
+@since_tables
+def test_the_same_program_of_subgroups_and_bands_gives_the_same_results(release):
+    then = pickle.loads((release / "tables.pickle").read_bytes())
+    for name, result in record_tables.results().items():
+        before, after = then[name].to_pandas(), result.to_pandas()
+        assert list(after.columns) == list(before.columns)
+        np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
+        if name != "ranks":
+            np.testing.assert_allclose(after["std_error"], before["std_error"], 0.15)
