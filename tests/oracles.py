@@ -308,18 +308,24 @@ def kendall(y, predicted, w):
 
 def _by_trec_eval(measure):
     def oracle(relevance, scores, w, *, k=None, present=None):
-        """trec_eval breaks a tie by name, and these names put the less relevant first."""
+        """trec_eval breaks a tie by name, and these names put the less relevant first.
+
+        A candidate with a score of -inf is judged, but is not in the run.
+        """
         present = np.ones(scores.shape, bool) if present is None else present
         judged, run = {}, {}
         for i, kept in enumerate(present):
             names = [f"{99 - x:02}-{j}" for j, x in enumerate(relevance[i, kept])]
             ranks = stats.rankdata(scores[i, kept])  # It would narrow the scores to float32.
             judged[str(i)] = dict(zip(names, relevance[i, kept].tolist(), strict=True))
-            run[str(i)] = dict(zip(names, ranks.tolist(), strict=True))
+            listed = zip(names, ranks.tolist(), scores[i, kept], strict=True)
+            run[str(i)] = {name: rank for name, rank, score in listed if score != -np.inf}
         cut = k or scores.shape[1]
         name = measure if measure == "recip_rank" else f"{measure}_{cut}"
-        found = pytrec_eval.RelevanceEvaluator(judged, {name}).evaluate(run)
-        values = np.array([found[i][name] for i in run])
+        answered = {i: documents for i, documents in run.items() if documents}
+        found = pytrec_eval.RelevanceEvaluator(judged, {name}).evaluate(answered)
+        # A query with no answer scores 0, as with trec_eval's option -c.
+        values = np.array([found[i][name] if i in answered else 0 for i in run])
         return np.average(values * (values >= 1 / cut if name == measure else 1), weights=w)
 
     return oracle

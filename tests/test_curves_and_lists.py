@@ -4,6 +4,7 @@ from functools import partial
 from operator import attrgetter
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -14,6 +15,19 @@ import jaxmetrics as jm
 from tests import oracles
 from tests.catalogue import TASKS
 from tests.together import together
+
+OF_LISTS = jm.ndcg, jm.mrr, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k
+
+
+def cut_at(k):
+    return {f.__name__: partial(f, k=k) for f in OF_LISTS}
+
+
+def assert_match_trec_eval(found, relevance, scores, k, present=None):
+    assert len(found) == len(OF_LISTS)
+    for name, value in found.items():
+        expected = getattr(oracles, name)(relevance, scores, None, k=k, present=present)
+        assert value == pytest.approx(expected, 1e-5), name
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -35,12 +49,61 @@ def test_padded_lists_match_trec_eval(k):
     scores = rng.choice([*close, *-close, 0.0, -0.0, -np.inf], relevance.shape)
     present = rng.random(relevance.shape) < rng.random((50, 1))
     present[:, 5] = True
-    metrics = jm.ndcg, jm.mrr, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k
     spoiled = np.where(present, relevance, -1), np.where(present, scores, np.nan)
-    found = together({f.__name__: partial(f, k=k) for f in metrics}, *spoiled, mask=present)
-    for name, value in found.items():
-        expected = getattr(oracles, name)(relevance, scores, None, k=k, present=present)
-        assert value == pytest.approx(expected, 1e-5), name
+    found = together(cut_at(k), *spoiled, mask=present)
+    assert_match_trec_eval(found, relevance, scores, k, present)
+
+
+def incomplete_run():
+    """Queries that retrieve from none to all of their candidates, with scores exact in 8 bits."""
+    rng = np.random.default_rng(0)
+    relevance = rng.integers(0, 4, (30, 12))
+    retrieved = rng.random(relevance.shape) < np.linspace(0, 1, 30)[:, None]
+    scores = np.where(retrieved, rng.integers(-4, 4, relevance.shape), -np.inf)
+    scores[-1, 0] = np.inf
+    return relevance, scores, rng.random(relevance.shape) < 0.8
+
+
+@pytest.mark.parametrize(
+    ("hold", "dtype"),
+    [
+        (np.asarray, np.longdouble),
+        *(
+            (hold, dtype)
+            for hold in (np.asarray, jnp.asarray)
+            for dtype in (np.float64, np.float32, np.float16, jnp.bfloat16, jnp.float8_e5m2)
+        ),
+    ],
+)
+def test_what_was_not_retrieved_is_relevant_but_never_found(hold, dtype):
+    relevance, scores, _ = incomplete_run()
+    with jax.enable_x64(hold is jnp.asarray and dtype is np.float64):
+        found = together(cut_at(5), relevance, hold(scores.astype(dtype)))
+    assert_match_trec_eval(jax.device_get(found), relevance, scores, 5)
+
+
+@pytest.mark.parametrize(("hold", "k"), [(np.asarray, 5), (jnp.asarray, 20)])
+def test_an_accumulator_never_finds_what_was_not_retrieved(hold, k):
+    relevance, scores, present = incomplete_run()
+    acc = jm.Accumulator.create(cut_at(k), relevance, scores, cell_masks=True)
+    for rows in np.split(np.arange(30), 2):
+        acc = acc.update(hold(relevance[rows]), hold(scores[rows]), mask=hold(present[rows]))
+    assert_match_trec_eval(acc.compute(), relevance, scores, k, present)
+
+
+@pytest.mark.parametrize(
+    ("lowest", "recall"),
+    [
+        (np.float64(-np.inf), 0),
+        (np.finfo(np.float64).min, 1),
+        (np.finfo(np.float32).min, 1),
+        (np.array(-6, jnp.float4_e2m1fn), 1),
+        (np.int32(-(2**31)), 1),
+        (np.uint8(0), 1),
+    ],
+)
+def test_every_score_but_minus_infinity_is_retrieved(lowest, recall):
+    assert jm.recall_at_k([[1, 1]], np.full((1, 2), lowest), k=10) == recall
 
 
 def test_the_head_of_a_list_is_found_without_sorting_it():

@@ -1,21 +1,22 @@
 """Metrics of lists: the candidates that are ranked for a query, or the attempts at a problem."""
 
 from collections.abc import Callable
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count
-from jaxmetrics._src.core.numerics import ratio, working_float
+from jaxmetrics._src.core.numerics import namespace, ratio, working_float
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE
+from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import RowOptions
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
@@ -23,6 +24,13 @@ from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.scores import row_keys
 from jaxmetrics._src.summaries.lists import first_relevant_rank, leading_grades
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
+
+
+class _Ranking(NamedTuple):
+    """What the scores say: the order of the candidates, and which of them have a rank at all."""
+
+    keys: SortKeys
+    retrieved: AnyArray
 
 
 @metric
@@ -34,7 +42,8 @@ def ndcg(
     Both arguments are `(queries, candidates)`, and the result is the mean over the queries. The
     gain is the relevance itself, as in trec_eval and scikit-learn. A `mask` of the same shape pads
     the lists. A query with nothing relevant scores 0. Among equal scores the less relevant
-    candidate comes first, so a tie never helps.
+    candidate comes first, so a tie never helps. A score of `-inf` marks a candidate that was not
+    retrieved: it counts among the relevant, and is never found, whatever `k` is.
 
     >>> print(f"{jm.ndcg([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=2):.3f}")
     0.696
@@ -42,11 +51,11 @@ def ndcg(
     return _over_queries(_ndcg, relevance, scores, MAX_ROWS if k is None else k)
 
 
-def _ndcg(present: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, " queries"]:
+def _ndcg(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, " queries"]:
     k = min(k, grades.shape[1])
     discounts = (1 / np.log2(np.arange(k) + 2)).astype(grades.dtype)[None]
     ideal, _ = lax.top_k(grades, k)
-    found = leading_grades(present, grades, keys, k)
+    found = leading_grades(ranked, grades, keys, k)
     return jnp.minimum(ratio(total(found * discounts), total(ideal * discounts), 0), 1)
 
 
@@ -56,7 +65,8 @@ def mrr(
 ) -> Recipe:
     """The mean reciprocal rank of the first relevant candidate, which counts 0 past rank `k`.
 
-    A candidate is relevant if its relevance is above 0. Lists and ties are treated as by `ndcg`.
+    A candidate is relevant if its relevance is above 0, and is never found if its score is `-inf`.
+    Lists and ties are treated as by `ndcg`.
 
     >>> print(jm.mrr([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]]))
     0.75
@@ -64,9 +74,10 @@ def mrr(
     return _over_queries(_reciprocal_rank, relevance, scores, MAX_ROWS if k is None else k)
 
 
-def _reciprocal_rank(present: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    rank = first_relevant_rank(present, grades > 0, keys)
-    return jnp.where((grades > 0).any(axis=1) & (rank <= k), 1 / rank.astype(grades.dtype), 0)
+def _reciprocal_rank(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
+    findable = ranked & (grades > 0)
+    rank = first_relevant_rank(ranked, findable, keys)
+    return jnp.where(findable.any(axis=1) & (rank <= k), 1 / rank.astype(grades.dtype), 0)
 
 
 @metric
@@ -75,7 +86,8 @@ def precision_at_k(
 ) -> Recipe:
     """The relevant candidates among the first `k`, over `k` even if the list is shorter.
 
-    A candidate is relevant if its relevance is above 0. Lists and ties are treated as by `ndcg`.
+    A candidate is relevant if its relevance is above 0, and is never found if its score is `-inf`.
+    Lists and ties are treated as by `ndcg`.
 
     >>> print(jm.precision_at_k([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=2))
     0.5
@@ -83,15 +95,16 @@ def precision_at_k(
     return _over_queries(_precision, relevance, scores, k)
 
 
-def _precision(present: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    return total(_hits(present, grades, keys, k)) / k
+def _precision(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
+    return total(_hits(ranked, grades, keys, k)) / k
 
 
 @metric
 def recall_at_k(relevance: Data, scores: Data, *, k: int, **options: Unpack[RowOptions]) -> Recipe:
     """The share of a query's relevant candidates that are among the first `k`.
 
-    A candidate is relevant if its relevance is above 0. Lists and ties are treated as by `ndcg`.
+    A candidate is relevant if its relevance is above 0, and is never found if its score is `-inf`.
+    Lists and ties are treated as by `ndcg`.
 
     >>> print(jm.recall_at_k([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=2))
     0.75
@@ -99,8 +112,8 @@ def recall_at_k(relevance: Data, scores: Data, *, k: int, **options: Unpack[RowO
     return _over_queries(_recall, relevance, scores, k)
 
 
-def _recall(present: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    return _per_relevant(_hits(present, grades, keys, k), grades)
+def _recall(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
+    return _per_relevant(_hits(ranked, grades, keys, k), grades)
 
 
 @metric
@@ -109,8 +122,8 @@ def average_precision_at_k(
 ) -> Recipe:
     """The mean, over all of a query's relevant candidates, of the precision at each one's rank.
 
-    One past rank `k` counts 0, as in trec_eval's `map_cut`, so a query with more than `k` relevant
-    candidates cannot reach 1. Lists and ties are treated as by `ndcg`.
+    One past rank `k`, or with a score of `-inf`, counts 0, as in trec_eval's `map_cut`. So a query
+    with more than `k` relevant candidates cannot reach 1. Lists and ties are treated as by `ndcg`.
 
     >>> relevance, scores = [[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]]
     >>> print(jm.average_precision_at_k(relevance, scores, k=2))
@@ -119,14 +132,14 @@ def average_precision_at_k(
     return _over_queries(_average_precision, relevance, scores, k)
 
 
-def _average_precision(present: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    hits = _hits(present, grades, keys, k)
+def _average_precision(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
+    hits = _hits(ranked, grades, keys, k)
     ranks = 1 + lax.broadcasted_iota(hits.dtype, hits.shape, 1)
     return _per_relevant(hits * jnp.cumsum(hits, axis=1) / ranks, grades)
 
 
-def _hits(present: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, "queries k"]:
-    return (leading_grades(present, grades, keys, min(k, grades.shape[1])) > 0).astype(grades.dtype)
+def _hits(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, "queries k"]:
+    return (leading_grades(ranked, grades, keys, min(k, grades.shape[1])) > 0).astype(grades.dtype)
 
 
 def _per_relevant(credit: Array, grades: Array) -> Float[Array, " queries"]:
@@ -138,14 +151,30 @@ def _over_queries(
 ) -> Recipe:
     _check_lists(relevance, "(queries, candidates)")
     features = bind(_features, of_queries=of_queries, k=check_count("k", k, most=MAX_ROWS))
-    reads = InputSpec(relevance, bind(_grades)), InputSpec(scores, bind(row_keys))
+    reads = InputSpec(relevance, bind(_grades)), InputSpec(scores, bind(_ranking))
     return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
 
 
 def _features(
-    present: Array, grades: Array, keys: SortKeys, *, of_queries: Callable[..., Array], k: int
+    present: Bool[Array, "queries candidates"],
+    grades: Float[Array, "queries candidates"],
+    ranking: _Ranking,
+    *,
+    of_queries: Callable[..., Array],
+    k: int,
 ) -> Float[Array, "queries 2"]:
-    return with_ones(of_queries(present, jnp.where(present, grades, 0), keys, k))
+    """Padding loses its rank and its relevance. What was not retrieved loses only its rank."""
+    ranked = present & ranking.retrieved
+    return with_ones(of_queries(ranked, jnp.where(present, grades, 0), ranking.keys, k))
+
+
+def _ranking(x: AnyArray, checks: Checks) -> _Ranking:
+    keys = row_keys(x, checks)
+    if not is_floating(x):
+        return _Ranking(keys, namespace(x).ones_like(x, bool))
+    # The narrowest floats have no infinity, and would round it to one of their own values.
+    wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    return _Ranking(keys, wide != -np.inf)
 
 
 def _grades(x: AnyArray, checks: Checks) -> AnyArray:
