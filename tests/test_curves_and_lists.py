@@ -12,6 +12,7 @@ from sklearn import calibration
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
+from jaxmetrics._src.core import backends
 from tests import oracles
 from tests.catalogue import TASKS
 from tests.together import together
@@ -111,6 +112,31 @@ def test_the_head_of_a_list_is_found_without_sorting_it():
     program = jax.jit(partial(jm.ndcg, k=10)).lower(lists, lists).compile().as_text()
     sorts = [line for line in program.splitlines() if " sort(" in line]
     assert sorts and not any("999]" in line for line in sorts)
+
+
+@pytest.mark.parametrize("platform", [backends.CPU, backends.ACCELERATOR])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_lists_keep_every_bit_and_tie_on_each_platform(platform, dtype, monkeypatch):
+    rng = np.random.default_rng(0)
+    relevance = rng.choice(4, (40, 1024), p=[0.4, 0.2, 0.2, 0.2])
+    # Neighbouring floats, and those on either side of a carry between the halves of a word.
+    steps = np.array([0, 1, 2, 2**16 - 1, 2**16, 2**16 + 1]) * np.finfo(dtype).eps
+    tiny = np.finfo(dtype).smallest_subnormal
+    levels = np.array([-np.inf, *(-1 - steps), -tiny, 0, tiny, *(1 + steps), np.inf], dtype)
+    # Each query has about four candidates at each of its best levels, so the cut splits a tie.
+    depth = rng.integers(256, size=relevance.shape)
+    scores = np.sort(levels)[np.maximum(rng.integers(len(levels), size=(40, 1)) - depth, 0)]
+    present = rng.random(relevance.shape) < 0.9
+    top_k = jax.lax.top_k
+
+    def as_on_a_gpu(x, k):
+        return top_k(jnp.where(jnp.isnan(x), 0, x), k)
+
+    if platform == backends.ACCELERATOR:  # Its kernel does not order NaNs by their bits.
+        monkeypatch.setattr(jax.lax, "top_k", as_on_a_gpu)
+    with backends.platform(platform), jax.enable_x64(dtype is np.float64):
+        found = jax.jit(partial(together, cut_at(10)))(relevance, scores, mask=present)
+    assert_match_trec_eval(jax.device_get(found), relevance, scores, 10, present)
 
 
 def test_each_problem_uses_its_own_samples():

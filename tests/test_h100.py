@@ -80,6 +80,29 @@ def test_auroc_moves_few_bytes():
     assert 0.5 < moved / (ROWS * 9999) < 30
 
 
+def sorts_of_whole_lists(function, dtype=jnp.float32):
+    lists = jax.ShapeDtypeStruct((1000, 4096), dtype)
+    program = h100.compile_for_h100(function, lists, lists)
+    assert_suits_a_gpu(program)
+    return [x for x in program.text.splitlines() if " sort(" in x and "4096]" in x]
+
+
+@pytest.mark.parametrize(
+    "metric", [jm.ndcg, jm.mrr, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k]
+)
+def test_the_head_of_a_list_is_found_without_sorting_it(metric):
+    assert not sorts_of_whole_lists(functools.partial(metric, k=10))
+
+
+def test_nor_is_a_list_of_float64_sorted():
+    with jax.enable_x64(True):
+        assert not sorts_of_whole_lists(functools.partial(jm.ndcg, k=16), jnp.float64)
+
+
+def test_a_sort_of_whole_lists_would_be_seen():
+    assert sorts_of_whole_lists(jm.ndcg)
+
+
 def test_the_caller_s_function_leaves_room_for_a_model():
     def median_gap(x):
         return jnp.median(x[:, 0] - x[:, 1:].max(axis=1))

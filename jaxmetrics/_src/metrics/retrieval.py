@@ -22,7 +22,7 @@ from jaxmetrics._src.inputs.options import RowOptions
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
 from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.scores import row_keys
-from jaxmetrics._src.summaries.lists import first_relevant_rank, leading_grades
+from jaxmetrics._src.summaries.lists import best_grades, first_relevant_rank, leading_grades
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
 
 
@@ -54,7 +54,7 @@ def ndcg(
 def _ndcg(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, " queries"]:
     k = min(k, grades.shape[1])
     discounts = (1 / np.log2(np.arange(k) + 2)).astype(grades.dtype)[None]
-    ideal, _ = lax.top_k(grades, k)
+    ideal = best_grades(grades, k)
     found = leading_grades(ranked, grades, keys, k)
     return jnp.minimum(ratio(total(found * discounts), total(ideal * discounts), 0), 1)
 

@@ -3,15 +3,20 @@
 Among equal scores the less relevant candidate comes first, so a tie never helps.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import by_platform
-from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
+from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys, own_bits
 
 _HIGHEST = np.uint32(2**32 - 1)
+# XLA's top-k kernel for a GPU takes lists this long and a k this small. Otherwise XLA sorts.
+_KERNEL_LEAST_CANDIDATES, _KERNEL_MOST_K = 1024, 16
 
 
 def leading_grades(
@@ -31,16 +36,50 @@ def leading_grades(
     return lax.sort(columns, num_keys=len(columns) - 1, is_stable=False)[-1][:, ::-1][:, :k]
 
 
+def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array, "rows k"]:
+    """The relevance of the first `k` candidates in the best possible order."""
+    if grades.dtype == jnp.float64 and _fits_kernel(grades, k):  # Its own `top_k` would sort.
+        words = jnp.unstack(own_bits(lax.stop_gradient(grades)).words, axis=-1)
+        # Equal grades need no tie-break, but selecting needs a last word that is never 0.
+        chosen = _select([*words, jnp.ones(grades.shape, jnp.uint32)], k)
+        grades = jnp.take_along_axis(grades, chosen, axis=1)
+    best, _ = lax.top_k(grades, k)
+    return best
+
+
+def _fits_kernel(lists: Shaped[Array, "rows candidates"], k: int) -> bool:
+    return lists.shape[1] >= _KERNEL_LEAST_CANDIDATES and k <= _KERNEL_MOST_K
+
+
 def _select(words: list[Array], k: int) -> Int[Array, "rows k"]:
-    """The `k` greatest keys in any order. A later word settles only a tie for the last place."""
+    """The places of the `k` greatest keys, in any order."""
+    return by_platform(
+        words,
+        cpu=functools.partial(_select_by_word, k=k, comparable=_as_floats),
+        accelerator=functools.partial(_select_on_accelerator, k=k),
+    )
+
+
+def _select_on_accelerator(words: list[Array], k: int) -> Int[Array, "rows k"]:
+    """A GPU's kernel takes float32 but misorders NaNs, so it cannot be given a word's own bits.
+
+    Half a word is a whole number that float32 holds exactly.
+    """
+    if not _fits_kernel(words[0], k):
+        return _select_by_word(words, k, comparable=lambda x: x)
+    # Adding 1 keeps the last half from being 0, which stands for a candidate that is out.
+    halves = [half for word in words for half in (word >> 16, (word & 0xFFFF) + 1)]
+    return _select_by_word(halves, k, comparable=lambda x: x.astype(jnp.float32))
+
+
+def _select_by_word(
+    words: list[Array], k: int, comparable: Callable[[Array], Array]
+) -> Int[Array, "rows k"]:
+    """A later word settles only a tie for the last place. `comparable` must keep words in order."""
     inside, tied = jnp.zeros(words[0].shape, bool), jnp.ones(words[0].shape, bool)
     for word in words:
         contest = jnp.where(inside, _HIGHEST, jnp.where(tied, word, 0))
-        chosen = by_platform(
-            contest,
-            cpu=lambda x: lax.top_k(_as_floats(x), k)[1],
-            accelerator=lambda x: lax.top_k(x, k)[1],
-        )
+        _, chosen = lax.top_k(comparable(contest), k)
         # Slicing what `top_k` returns would make the compiler sort after all.
         last = jnp.take_along_axis(contest, chosen, axis=1).min(axis=1, keepdims=True)
         inside, tied = inside | (tied & (word > last)), tied & (word == last)
