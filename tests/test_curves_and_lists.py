@@ -101,6 +101,7 @@ def test_an_accumulator_never_finds_what_was_not_retrieved(hold, k):
         (np.array(-6, jnp.float4_e2m1fn), 1),
         (np.int32(-(2**31)), 1),
         (np.uint8(0), 1),
+        (np.uint64(0), 1),
     ],
 )
 def test_every_score_but_minus_infinity_is_retrieved(lowest, recall):

@@ -1,36 +1,34 @@
 """Metrics of lists: the candidates that are ranked for a query, or the attempts at a problem."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count
-from jaxmetrics._src.core.numerics import namespace, ratio, working_float
+from jaxmetrics._src.core.numerics import ratio, working_float
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE
 from jaxmetrics._src.inputs.columns import is_floating
-from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import RowOptions
 from jaxmetrics._src.inputs.readers import Checks, InputSpec
 from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.scores import row_keys
-from jaxmetrics._src.summaries.lists import best_grades, first_relevant_rank, leading_grades
+from jaxmetrics._src.summaries.lists import (
+    FloatKeys,
+    ScoreKeys,
+    best_grades,
+    first_relevant_rank,
+    leading_grades,
+)
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
-
-
-class _Ranking(NamedTuple):
-    """What the scores say: the order of the candidates, and which of them have a rank at all."""
-
-    keys: SortKeys
-    retrieved: AnyArray
 
 
 @metric
@@ -51,11 +49,11 @@ def ndcg(
     return _over_queries(_ndcg, relevance, scores, MAX_ROWS if k is None else k)
 
 
-def _ndcg(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, " queries"]:
+def _ndcg(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Float[Array, " queries"]:
     k = min(k, grades.shape[1])
     discounts = (1 / np.log2(np.arange(k) + 2)).astype(grades.dtype)[None]
     ideal = best_grades(grades, k)
-    found = leading_grades(ranked, grades, keys, k)
+    found = leading_grades(present, grades, keys, k)
     return jnp.minimum(ratio(total(found * discounts), total(ideal * discounts), 0), 1)
 
 
@@ -74,10 +72,10 @@ def mrr(
     return _over_queries(_reciprocal_rank, relevance, scores, MAX_ROWS if k is None else k)
 
 
-def _reciprocal_rank(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    findable = ranked & (grades > 0)
-    rank = first_relevant_rank(ranked, findable, keys)
-    return jnp.where(findable.any(axis=1) & (rank <= k), 1 / rank.astype(grades.dtype), 0)
+def _reciprocal_rank(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
+    rank, retrieved = first_relevant_rank(present, grades > 0, keys)
+    found = retrieved & (grades > 0).any(axis=1) & (rank <= k)
+    return jnp.where(found, 1 / rank.astype(grades.dtype), 0)
 
 
 @metric
@@ -95,8 +93,8 @@ def precision_at_k(
     return _over_queries(_precision, relevance, scores, k)
 
 
-def _precision(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    return total(_hits(ranked, grades, keys, k)) / k
+def _precision(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
+    return total(_hits(present, grades, keys, k)) / k
 
 
 @metric
@@ -112,8 +110,8 @@ def recall_at_k(relevance: Data, scores: Data, *, k: int, **options: Unpack[RowO
     return _over_queries(_recall, relevance, scores, k)
 
 
-def _recall(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    return _per_relevant(_hits(ranked, grades, keys, k), grades)
+def _recall(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
+    return _per_relevant(_hits(present, grades, keys, k), grades)
 
 
 @metric
@@ -132,14 +130,14 @@ def average_precision_at_k(
     return _over_queries(_average_precision, relevance, scores, k)
 
 
-def _average_precision(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Array:
-    hits = _hits(ranked, grades, keys, k)
+def _average_precision(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
+    hits = _hits(present, grades, keys, k)
     ranks = 1 + lax.broadcasted_iota(hits.dtype, hits.shape, 1)
     return _per_relevant(hits * jnp.cumsum(hits, axis=1) / ranks, grades)
 
 
-def _hits(ranked: Array, grades: Array, keys: SortKeys, k: int) -> Float[Array, "queries k"]:
-    return (leading_grades(ranked, grades, keys, min(k, grades.shape[1])) > 0).astype(grades.dtype)
+def _hits(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Float[Array, "queries k"]:
+    return (leading_grades(present, grades, keys, min(k, grades.shape[1])) > 0).astype(grades.dtype)
 
 
 def _per_relevant(credit: Array, grades: Array) -> Float[Array, " queries"]:
@@ -151,30 +149,19 @@ def _over_queries(
 ) -> Recipe:
     _check_lists(relevance, "(queries, candidates)")
     features = bind(_features, of_queries=of_queries, k=check_count("k", k, most=MAX_ROWS))
-    reads = InputSpec(relevance, bind(_grades)), InputSpec(scores, bind(_ranking))
+    reads = InputSpec(relevance, bind(_grades)), InputSpec(scores, bind(_score_keys))
     return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
 
 
 def _features(
-    present: Bool[Array, "queries candidates"],
-    grades: Float[Array, "queries candidates"],
-    ranking: _Ranking,
-    *,
-    of_queries: Callable[..., Array],
-    k: int,
+    present: Array, grades: Array, keys: ScoreKeys, *, of_queries: Callable[..., Array], k: int
 ) -> Float[Array, "queries 2"]:
-    """Padding loses its rank and its relevance. What was not retrieved loses only its rank."""
-    ranked = present & ranking.retrieved
-    return with_ones(of_queries(ranked, jnp.where(present, grades, 0), ranking.keys, k))
+    return with_ones(of_queries(present, jnp.where(present, grades, 0), keys, k))
 
 
-def _ranking(x: AnyArray, checks: Checks) -> _Ranking:
+def _score_keys(x: AnyArray, checks: Checks) -> ScoreKeys:
     keys = row_keys(x, checks)
-    if not is_floating(x):
-        return _Ranking(keys, namespace(x).ones_like(x, bool))
-    # The narrowest floats have no infinity, and would round it to one of their own values.
-    wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-    return _Ranking(keys, wide != -np.inf)
+    return FloatKeys(keys.words) if is_floating(x) else keys
 
 
 def _grades(x: AnyArray, checks: Checks) -> AnyArray:

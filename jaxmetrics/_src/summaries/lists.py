@@ -1,10 +1,12 @@
 """What stands at the head of each row's list, once its candidates are ranked by their scores.
 
-Among equal scores the less relevant candidate comes first, so a tie never helps.
+Among equal scores the less relevant candidate comes first, so a tie never helps. A score of -inf
+marks a candidate that was not retrieved.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +21,30 @@ _HIGHEST = np.uint32(2**32 - 1)
 _KERNEL_LEAST_CANDIDATES, _KERNEL_MOST_K = 1024, 16
 
 
+class FloatKeys(NamedTuple):
+    """The `SortKeys` of float scores. Among those of integers, the key of -inf is a real score."""
+
+    words: Any
+
+
+ScoreKeys: TypeAlias = SortKeys | FloatKeys
+
+
+def _retrieved(first_words: UInt32[Array, "*shape"], keys: ScoreKeys) -> Bool[Array, "*shape"]:
+    """Asked only of the candidates that lead, which spares a pass over whole lists."""
+    if not isinstance(keys, FloatKeys):
+        return jnp.ones(first_words.shape, bool)
+    lowest = own_bits(np.array([-np.inf], f"float{32 * keys.words.shape[-1]}"))
+    return first_words > lowest.words[0, 0]
+
+
 def leading_grades(
     present: Bool[Array, "rows candidates"],
     grades: Float[Array, "rows candidates"],
-    keys: SortKeys,
+    keys: ScoreKeys,
     k: int,
 ) -> Float[Array, "rows k"]:
-    """The relevance of the first `k` candidates, in their order."""
+    """The relevance of the first `k` candidates in their order, or 0 for one not retrieved."""
     # The tie-break is never 0 or `_HIGHEST`, which stand for out and in while selecting.
     bits = jnp.abs(lax.stop_gradient(grades)).astype(jnp.float32).view(jnp.uint32)
     words = [jnp.where(present, x, 0) for x in jnp.unstack(keys.words, axis=-1)]
@@ -33,7 +52,9 @@ def leading_grades(
     if 2 * k <= grades.shape[1]:
         chosen = _select(columns[:-1], k)
         columns = [jnp.take_along_axis(x, chosen, axis=1) for x in columns]
-    return lax.sort(columns, num_keys=len(columns) - 1, is_stable=False)[-1][:, ::-1][:, :k]
+    ascending = lax.sort(columns, num_keys=len(columns) - 1, is_stable=False)
+    first_words, *_, leading = (x[:, ::-1][:, :k] for x in ascending)
+    return jnp.where(_retrieved(first_words, keys), leading, 0)
 
 
 def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array, "rows k"]:
@@ -94,11 +115,16 @@ def _as_floats(words: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
 def first_relevant_rank(
     present: Bool[Array, "rows candidates"],
     relevant: Bool[Array, "rows candidates"],
-    keys: SortKeys,
-) -> Int[Array, " rows"]:
-    """From 1. It counts the others that reach the best relevant score, which takes no sort."""
-    above, level = jnp.zeros_like(present), present
+    keys: ScoreKeys,
+) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
+    """The rank of the best relevant candidate, from 1, and whether it was retrieved.
+
+    It counts the others that reach its score, which takes no sort.
+    """
+    above, level, best_key = jnp.zeros_like(present), present, []
     for word in jnp.unstack(keys.words, axis=-1):
         best = jnp.where(level & relevant, word, 0).max(axis=1, keepdims=True)
         above, level = above | (level & (word > best)), level & (word == best)
-    return 1 + ((above | level) & ~relevant).sum(axis=1, dtype=jnp.int32)
+        best_key.append(best[:, 0])
+    rank = 1 + ((above | level) & ~relevant).sum(axis=1, dtype=jnp.int32)
+    return rank, _retrieved(best_key[0], keys)
