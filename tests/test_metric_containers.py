@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import jaxmetrics as jm
@@ -126,3 +127,85 @@ def test_a_masked_array_is_never_read_without_its_mask():
     }.items():
         with pytest.raises(ValueError, match=f"^{name} has a missing value"):
             call()
+
+
+def arrow_of_fixed_size(rows):
+    kind = pa.array(rows).type
+    sizes = np.shape(rows[-1])
+    for _ in sizes:
+        kind = kind.value_type
+    for size in reversed(sizes):
+        kind = pa.list_(kind, size)
+    return pa.array(rows, kind)
+
+
+COLUMNS_OF_LISTS = {
+    "lists": list,
+    "arrow": pa.array,
+    "arrow, sliced": lambda rows: pa.array(rows[-1:] + rows)[1:],
+    "arrow, chunked": lambda rows: pa.chunked_array([pa.array(rows)[:1], pa.array(rows)[1:]]),
+    "arrow, large": lambda rows: pl.Series(rows).to_arrow(),
+    "arrow, fixed size": arrow_of_fixed_size,
+    "polars": pl.Series,
+    "polars, fixed size": lambda rows: pl.Series(arrow_of_fixed_size(rows)),
+    "pandas": pd.Series,
+    "pandas of arrow": lambda rows: pd.Series(pd.arrays.ArrowExtensionArray(pa.array(rows))),
+}
+OF_ARRAYS = {"pandas of arrays": lambda rows: pa.array(rows).to_pandas()}  # As from read_parquet.
+TOKENS = np.random.default_rng(0).integers(4, size=(5, 3))
+LOGITS = np.random.default_rng(0).normal(size=(5, 3, 4))
+
+
+def with_null(array, place):
+    """Its lists with a null at `place`, and the mask of tokens that leaves the null out."""
+    rows = parent = array.tolist()
+    for index in place[:-1]:
+        parent = parent[index]
+    parent[place[-1]] = None
+    mask = np.ones(TOKENS.shape, bool)
+    mask[place[:2]] = False
+    return rows, mask
+
+
+def token_loss(tokens, logits, mask=None):
+    return jm.log_loss(tokens, logits, from_logits=True, mask=mask)
+
+
+@pytest.mark.parametrize("kind", COLUMNS_OF_LISTS | OF_ARRAYS)
+def test_columns_of_token_logits(kind):
+    hold = (COLUMNS_OF_LISTS | OF_ARRAYS)[kind]
+    assert token_loss(hold(TOKENS.tolist()), hold(LOGITS.tolist())) == token_loss(TOKENS, LOGITS)
+    for place in [(1,), (1, 2), (1, 2, 0)]:  # A sequence, a token and one logit.
+        rows, mask = with_null(LOGITS, place)
+        assert token_loss(TOKENS, hold(rows), mask) == token_loss(TOKENS, LOGITS, mask)
+        with pytest.raises(ValueError, match=r"y_pred has a missing value.*row 1"):
+            token_loss(TOKENS, hold(rows))
+
+
+@pytest.mark.parametrize("hold", COLUMNS_OF_LISTS.values(), ids=COLUMNS_OF_LISTS)
+@pytest.mark.parametrize("place", [(1,), (1, 2)])
+def test_lists_of_labels_with_a_null_are_not_read_as_scores(hold, place):
+    rows, mask = with_null(TOKENS % 2, place)
+    assert jm.accuracy(TOKENS % 2, hold(rows), pos_label=0, pooled=True, mask=mask) == 1
+
+
+@pytest.mark.parametrize("hold", [list, pa.array, pl.Series, pd.Series])
+@pytest.mark.parametrize("rows", [[[1.0, 2.0, 3.0], [4.0]], [[[1.0], [2.0, 3.0]], [[4.0], []]]])
+def test_lists_of_unequal_length_are_refused_even_if_they_would_fill_a_rectangle(hold, rows):
+    with pytest.raises(ValueError, match="x is not rectangular"):
+        jm.mean(hold(rows))
+
+
+@pytest.mark.parametrize("hold", [pa.array, pl.Series])
+def test_a_column_of_only_null_lists_is_missing(hold):
+    with pytest.raises(ValueError, match="x has a missing value"):
+        jm.mean(hold([None, None, [1.0]])[:2])
+
+
+@pytest.mark.parametrize("table", [pa.table, pl.DataFrame, pd.DataFrame])
+def test_an_accumulator_reads_a_table_of_token_logits(table):
+    rows, mask = with_null(LOGITS, (1, 2))
+    batch = table({"tokens": np.where(mask, TOKENS, -100).tolist(), "logits": rows})
+    loss = jm.on(jm.log_loss, "tokens", "logits", from_logits=True, ignore_index=-100)
+    found = jm.Accumulator.create(loss, batch).update(batch).compute()
+    assert found["log_loss"] == pytest.approx(token_loss(TOKENS, LOGITS, mask))

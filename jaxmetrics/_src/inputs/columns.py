@@ -1,5 +1,6 @@
 """Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_ROWS
 from jaxmetrics._src.core.types import AnyArray, Data, PerRow
+
+_NESTED = list, tuple, np.ndarray
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def as_column(name: str, data: Data) -> Column:
     return column
 
 
-def _lists(data: Any, kind: type) -> bool:
+def _lists(data: Any, kind: type | tuple[type, ...]) -> bool:
     """Whether `data` is a list or tuple with an item of this kind. One of each type is asked."""
     if not isinstance(data, list | tuple):
         return False
@@ -93,6 +96,12 @@ def _lists(data: Any, kind: type) -> bool:
 
 
 def _from_host(name: str, data: Any) -> Column:
+    if getattr(getattr(data, "dtype", None), "type", None) is list:  # pandas, backed by Arrow
+        data = getattr(data, "array", data).__arrow_array__()
+    if _is_arrow_lists(data):
+        return _from_arrow(name, data)
+    if _is_polars_lists(data):
+        return _from_polars(name, data)
     data = _with_nones(_detached(data))
     if _lists(data, type(np.ma.masked)):  # It is a float, and would turn labels into scores.
         data = [None if item is np.ma.masked else item for item in data]
@@ -105,7 +114,9 @@ def _from_host(name: str, data: Any) -> Column:
     try:
         values = np.asarray(data)
     except ValueError as error:
-        raise ValueError(f"{name} is not rectangular. Give every row the same length.") from error
+        if not _lists(data, _NESTED):
+            raise _not_rectangular(name) from error
+        return _from_nested(name, np.fromiter(data, object))
     if values.dtype.kind in "OT" or (is_text(values) and not isinstance(data, np.ndarray)):
         # NumPy would turn the NaN in ["cat", nan] into the string "nan".
         return _from_objects(name, np.asarray(data, dtype=object))
@@ -140,6 +151,79 @@ def _with_nones(data: Any) -> Any:
     return np.asarray(data)
 
 
+def _is_arrow_lists(data: Any) -> bool:
+    return hasattr(data, "null_count") and hasattr(getattr(data, "type", None), "value_field")
+
+
+def _is_polars_lists(data: Any) -> bool:
+    return hasattr(getattr(data, "dtype", None), "inner")
+
+
+def _from_arrow(name: str, array: Any) -> Column:
+    """Read lists one level at a time, so that no number becomes a Python object."""
+    array = array.combine_chunks() if hasattr(array, "chunks") else array
+    nulls = np.asarray(array.is_null())
+    known = array.drop_null() if array.null_count else array
+    if not _is_arrow_lists(array):
+        return _with_gaps(_from_host(name, known), nulls)
+    size = getattr(array.type, "list_size", None) or _list_size(name, known.value_lengths())
+    return _with_gaps(_reshaped(_from_arrow(name, known.flatten()), len(known), size), nulls)
+
+
+def _from_polars(name: str, series: Any) -> Column:
+    """As `_from_arrow`, which polars could only reach with pyarrow installed."""
+    nulls, known = np.asarray(series.is_null()), series.drop_nulls()
+    if not _is_polars_lists(series):
+        return _with_gaps(_from_host(name, known), nulls)
+    size = getattr(series.dtype, "size", None) or _list_size(name, known.list.len())
+    items = known.explode().head(len(known) * size)  # An empty list may explode to a null.
+    return _with_gaps(_reshaped(_from_polars(name, items), len(known), size), nulls)
+
+
+def _from_nested(name: str, objects: np.ndarray) -> Column:
+    """Read an array of lists, any of which may be missing or hold lists that are."""
+    gaps = np.array([not isinstance(x, _NESTED) and is_missing(x) for x in objects.flat])
+    lists = objects.ravel()[~gaps].tolist()
+    if not all(isinstance(x, _NESTED) and getattr(x, "ndim", 1) for x in lists):
+        raise _not_rectangular(name)
+    size = _list_size(name, list(map(len, lists)))
+    if all(isinstance(x, np.ndarray) for x in lists) and len({x.shape for x in lists}) == 1:
+        known = _from_host(name, lists)  # NumPy stacks these much faster than item by item.
+    else:
+        items = list(itertools.chain.from_iterable(lists))
+        known = _reshaped(_from_host(name, items), len(lists), size)
+    return _reshaped(_with_gaps(known, gaps), *objects.shape)
+
+
+def _list_size(name: str, lengths: Any) -> int:
+    sizes = np.unique(lengths)
+    if len(sizes) > 1:
+        raise _not_rectangular(name)
+    return int(sizes[0]) if len(sizes) else 1  # If all are null, each is one missing value.
+
+
+def _not_rectangular(name: str) -> ValueError:
+    return ValueError(f"{name} is not rectangular. Give every row the same length.")
+
+
+def _reshaped(column: Column, *leading: int) -> Column:
+    """With its first axis split into these."""
+    shape = (*leading, *column.shape[1:])
+    missing = None if column.missing is None else column.missing.reshape(shape)
+    return replace(column, values=column.values.reshape(shape), missing=missing)
+
+
+def _with_gaps(known: Column, gaps: np.ndarray) -> Column:
+    """The rows of `known` in their order, with a missing row wherever `gaps` is set."""
+    if not gaps.any():
+        return known
+    values = np.zeros((len(gaps), *known.shape[1:]), known.values.dtype)
+    missing = np.ones(values.shape, bool)
+    values[~gaps] = known.values
+    missing[~gaps] = False if known.missing is None else known.missing
+    return Column(known.name, values, missing)
+
+
 def _own_items(data: Any, ndim: int) -> np.ndarray:
     if ndim == 1:
         return np.fromiter(data, object)
@@ -152,8 +236,10 @@ def _from_objects(name: str, objects: np.ndarray) -> Column:
     types = set(map(type, objects.flat))
     if types == {str}:
         return Column(name, objects.astype(str))
-    if types & {list, np.ndarray} and objects.ndim == 1:  # A frame's column of vectors.
+    if types and types.issubset(_NESTED) and objects.ndim == 1:  # A frame's column of vectors.
         return _from_host(name, objects.tolist())
+    if types.intersection(_NESTED):
+        return _from_nested(name, objects)
     missing = np.array([is_missing(item) for item in objects.flat], bool).reshape(objects.shape)
     present = objects[~missing].tolist()
     if all(isinstance(item, numbers.Real | np.bool_) for item in present):
