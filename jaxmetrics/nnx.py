@@ -22,15 +22,57 @@ class _State(nnx.metrics.MetricState):
     """Holds an accumulator, which in a pure dict is the list of its arrays.
 
     Orbax restores any other pytree as nested dicts, which `nnx.replace_by_pure_dict` would take
-    for as many variables.
+    for as many variables. Each way that Flax has of putting such a list back makes it an
+    accumulator again. `nnx.merge` has only the metadata to go by, so the tree's structure is there.
     """
+
+    @classmethod
+    def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> Any:
+        if isinstance(value, list):
+            value = _rebuilt(attributes["structure"], value)
+        return super().from_metadata(value, attributes)
 
     def get_value(self, **options: Any) -> Any:
         return jax.tree.leaves(self.get_raw_value())
 
+    def set_value(self, value: Any, **options: Any) -> None:
+        super().set_value(value, **options)
+        self._note_structure()
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        if isinstance(value, list):
+            value = _rebuilt(jax.tree.structure(self.get_raw_value()), value)
+        super().set_raw_value(value, **options)
+        self._note_structure()
+
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
+        super().update_from_state(variable_state)
+        self._note_structure()
+
     def replace(self, value: Any) -> Any:  # type: ignore[override]
+        if isinstance(value, list | tuple | Accumulator):  # Flax also puts partition specs here.
+            value = _rebuilt(jax.tree.structure(self.get_raw_value()), value)
+        return super().replace(value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_structure()
+
+    def _note_structure(self) -> None:
+        """The first mask of cells changes it, and a plain variable or an old pickle lacks it."""
         structure = jax.tree.structure(self.get_raw_value())
-        return super().replace(jax.tree.unflatten(structure, jax.tree.leaves(value)))
+        if not self.has_metadata("structure") or self.get_metadata("structure") != structure:
+            self.set_metadata(structure=structure)
+
+
+def _rebuilt(structure: Any, arrays: Any) -> Accumulator:
+    leaves = jax.tree.leaves(arrays)
+    if len(leaves) != structure.num_leaves:
+        raise ValueError(
+            f"This state has {len(leaves)} arrays, but the Metric holds {structure.num_leaves}. "
+            "Create it with the same arguments as the one that the state came from."
+        )
+    return jax.tree.unflatten(structure, leaves)
 
 
 class Metric(nnx.Metric):
@@ -72,7 +114,7 @@ class Metric(nnx.Metric):
         )
         self._keywords = Keywords.of(accumulator, argnames)
         self._single = callable(metrics)
-        self.state = _State(accumulator)
+        self.state = _State(accumulator, structure=jax.tree.structure(accumulator))
 
     @property
     def accumulator(self) -> Accumulator:

@@ -1,5 +1,6 @@
 """The Flax and CLU adapters, inside the real libraries."""
 
+import pickle
 from functools import partial
 
 import jax
@@ -165,6 +166,77 @@ def test_nnx_checkpoints(nnx, form, tmp_path):
     nnx.update(fresh, state)
     fresh.update(values=LOSS + 1)
     assert fresh.compute() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("way", ["update", "merge"])
+@pytest.mark.parametrize("source", ["memory", "orbax", "old pickle", "plain variable"])
+def test_nnx_takes_a_pure_dict_back(nnx, way, source, tmp_path):
+    from jaxmetrics.nnx import Metric
+
+    saved, fresh = (nnx.MultiMetric(loss=Metric(jm.mean, LOSS)) for _ in range(2))
+    saved.update(values=LOSS)
+    pure = nnx.to_pure_dict(nnx.state(saved))
+    if source == "orbax":
+        checkpointing.save(tmp_path / "saved", pure)
+        pure = checkpointing.restored(tmp_path / "saved", nnx.to_pure_dict(nnx.state(fresh)))
+    elif source == "old pickle":
+        fresh.loss.state.del_metadata("structure")  # As release 0.2 pickled it.
+        fresh = pickle.loads(pickle.dumps(fresh))
+    elif source == "plain variable":
+        nnx.update(fresh.loss, {"state": nnx.metrics.MetricState(fresh.loss.accumulator)})
+    if way == "update":
+        nnx.update(fresh, pure)
+    else:
+        fresh = nnx.merge(nnx.graphdef(fresh), pure)
+
+    assert fresh.compute()["loss"] == pytest.approx(0.5)
+    # So it can be a scan's carry, and its checkpoints are like any other's.
+    assert jax.tree.structure(nnx.state(fresh)) == jax.tree.structure(nnx.state(saved))
+    nnx.jit(lambda metrics: metrics.update(values=LOSS + 1))(fresh)
+    assert fresh.compute()["loss"] == pytest.approx(1)
+
+
+def test_nnx_pure_dict_is_a_scan_s_carry(nnx):
+    from jaxmetrics.nnx import Metric
+
+    graph, state = nnx.split(Metric(jm.mean, LOSS))
+
+    def step(pure, values):
+        metric = nnx.merge(graph, pure)
+        metric.update(values=values)
+        return nnx.to_pure_dict(nnx.state(metric)), None
+
+    pure, _ = jax.lax.scan(step, nnx.to_pure_dict(state), STACKED["loss"])
+    assert nnx.merge(graph, pure).compute() == pytest.approx(0.5)
+
+
+def test_nnx_finds_the_partition_specs_of_a_model_that_holds_a_metric(nnx):
+    from jaxmetrics.nnx import Metric
+
+    model = nnx.Dict(weights=nnx.Param(jax.numpy.ones(3)), loss=Metric(jm.mean, LOSS))
+    assert jax.tree.leaves(nnx.get_partition_spec(nnx.state(model))) == [jax.P()]
+
+
+def test_nnx_merges_a_pure_dict_after_the_first_mask_of_cells(nnx):
+    from jaxmetrics.nnx import Metric
+
+    values, mask = STACKED["loss"].T, STACKED["mask"].T
+    metric = Metric(jm.mean, values)
+    nnx.jit(lambda metric: metric.update(values=values, mask=mask))(metric)
+    merged = nnx.merge(nnx.graphdef(metric), nnx.to_pure_dict(nnx.state(metric)))
+    np.testing.assert_allclose(merged.compute(), values.mean(axis=0, where=mask), 1e-6)
+
+
+def test_nnx_gives_no_value_from_another_metric_s_pure_dict(nnx):
+    from jaxmetrics.nnx import Metric
+
+    saved, other = Metric(jm.mse, LOSS, LOSS), Metric(jm.mae, LOSS, LOSS)
+    saved.update(labels=LOSS, logits=LOSS + 2)
+    pure = nnx.to_pure_dict(nnx.state(saved))
+    nnx.update(other, pure)
+    assert np.isnan(other.compute())
+    with pytest.raises(ValueError, match="Create it with the same arguments"):
+        nnx.update(Metric(jm.mse, LOSS, LOSS, n_resamples=9, key=0), pure)
 
 
 def test_a_language_model_s_step_on_four_devices(nnx, tmp_path):
