@@ -10,13 +10,16 @@ import pytest
 
 import tests.shapes  # noqa: F401 (the hook finds it by name)
 
+# The tests, and the processes that they start, never touch the user's own cache.
+os.environ["JAXMETRICS_CACHE"] = "0"
+
 # The reports take no arrays, and the hook's wrapper would take the blame for their warnings.
 _LAYERS = (Path(__file__).parent / "jaxmetrics" / "_src").iterdir()
 _CHECKED = [f"jaxmetrics._src.{x.name}" for x in _LAYERS if x.name != "compat"]
 
 with jaxtyping.install_import_hook(_CHECKED, "tests.shapes.check"):
     import jaxmetrics
-    from jaxmetrics._src.core import compiling
+    from jaxmetrics._src.core import programs
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -57,8 +60,8 @@ def pytest_configure(config):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
         # The package's own options would turn the optimiser on again.
-        hasty = compiling._cpu_options(optimised=False)
-        compiling._cpu_options = lambda optimised: hasty
+        hasty = programs.compiler_options(programs.Effort.SET_UP, ())
+        programs.compiler_options = lambda effort, leaves: hasty
         flags = hasty | {"xla_cpu_parallel_codegen_split_count": 1}
         words = (f"--{name}={value}".lower() for name, value in flags.items())
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *words])

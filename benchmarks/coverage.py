@@ -17,6 +17,7 @@ from benchmarks.populations import (
     SPECIFICITIES,
     Classifier,
     Forecaster,
+    Graded,
     Groups,
     Guesser,
     Regressor,
@@ -24,6 +25,8 @@ from benchmarks.populations import (
     Runs,
     Series,
     Strata,
+    UnequalGroups,
+    Weighted,
 )
 from benchmarks.timing import device, environment, markdown_table, options
 
@@ -47,8 +50,9 @@ class Case(NamedTuple):
 
 RANKED, FITTED = ("auroc", "average_precision", "mcc", "f1"), ("spearman", "r2", "mse")
 SIZES = (Rows(30), Rows(100), Rows(1000))
-SUBGROUPS = (30, 70, 200)
+SUBGROUPS, LOPSIDED_SUBGROUPS = (30, 70, 200), (8, 192)
 CLUSTERED = (Groups(6), Groups(10), Groups(20), Groups(50), Groups(50, passed=False))
+UNEQUAL = (UnequalGroups(30), UnequalGroups(100), Weighted(200))
 
 
 def usual(design: Rows) -> list[Case]:
@@ -65,6 +69,7 @@ def usual(design: Rows) -> list[Case]:
 CASES = {
     "rows": [case for design in SIZES for case in usual(design)],
     "groups": [case for design in CLUSTERED for case in usual(design)[:2]],
+    "unequal": [case for design in UNEQUAL for case in usual(design)[:2]],
     "proportions": [
         Case(
             "of 0.9",
@@ -76,6 +81,7 @@ CASES = {
             Case(f"of {rate}", Guesser(2, rate), ("accuracy",), Rows(size))
             for size, rate in [(30, 0.5), (30, 0.9), (60, 0.02), (1000, 0.997)]
         ),
+        *(Case(f"of 0/1 floats at {x}", Graded(x), ("mean",), Rows(20)) for x in (0.95, 0.7)),
     ],
     "runs": [
         Case("", Runs(), ("mean",), design)
@@ -99,6 +105,7 @@ COMPARED = [
     for design in (Rows(30), Rows(100), Groups(10))
     for model, metrics in [(Classifier(), ("auroc", "mcc")), (Regressor(), ("mse",))]
 ] + [Case("", Runs(), ("mean",), Rows(5))]
+COMPARED_UNEQUAL = [case._replace(design=x) for x in UNEQUAL[::2] for case in COMPARED[:2]]
 
 
 def functions(metrics: tuple[str, ...], model: Any = None) -> dict[str, Callable]:
@@ -155,7 +162,7 @@ def peers(
     if name == "auroc":
         found = jm.delong(*data)
         return {"DeLong": (found.low, found.high)}
-    if name in ("recall", "accuracy"):
+    if name in ("recall", "accuracy") or (np.isin(data[0], (0, 1)).all() and name == "mean"):
         trials = data[0].sum() if name == "recall" else design.size
         return {"Wilson": wilson(metric(*data) * trials, trials)}
     if name == "mean":
@@ -255,7 +262,8 @@ def false_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
 
 def subgroup_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
     """Among subgroups in which the model is equally good."""
-    by = np.repeat(np.arange(len(SUBGROUPS)), SUBGROUPS)
+    sizes = LOPSIDED_SUBGROUPS if isinstance(case.model, Graded) else SUBGROUPS
+    by = np.repeat(np.arange(len(sizes)), sizes)
 
     def study(key, *data):
         metrics = functions(case.metrics)
@@ -264,7 +272,36 @@ def subgroup_findings(case: Case, effort: Effort) -> Iterator[list[str]]:
 
     found = simulated(study, case.model.data, case, effort)
     for name in case.metrics:
-        yield [name, f"{', '.join(map(str, SUBGROUPS))} rows", *rates(*found[name])]
+        yield [
+            f"{name} {case.label}".strip(),
+            f"{', '.join(map(str, sizes))} rows",
+            *rates(*found[name]),
+        ]
+
+
+def disagreements(expected: int, effort: Effort) -> Iterator[list[str]]:
+    """Exact rates, from every likely count of wins and losses. For power, 4 in 5 are wins."""
+    rows, both_wrong = 200, 20
+
+    def p_values(wins: int, losses: int) -> tuple[float, float]:
+        outcome = np.repeat(range(4), [wins, losses, both_wrong, rows - wins - losses - both_wrong])
+        models = {"new": np.isin(outcome, (0, 3)), "old": np.isin(outcome, (1, 3))}
+        key = effort.seed + rows * wins + losses
+        board = jm.compare(
+            key, jm.accuracy, np.ones(rows, bool), models, n_resamples=effort.replicates
+        )
+        tail = stats.binom.cdf(min(wins, losses) - np.array([0, 1]), wins + losses, 0.5)
+        return float(board.differences["new", "old"]["accuracy"].p_value), tail.sum()
+
+    def found(share_won: float) -> list[str]:
+        wins, losses = np.indices((rows // 2, rows // 2))
+        chance = stats.binom.pmf(wins + losses, rows, expected / rows)
+        chance *= stats.binom.pmf(wins, wins + losses, share_won)
+        likely = chance > 1e-6
+        p = np.array([p_values(*counts) for counts in np.argwhere(likely).tolist()])
+        return [f"{100 * x:.1f}" for x in chance[likely] @ (p < 0.05)]
+
+    yield [f"{expected} expected", *found(0.5), *found(0.8)]
 
 
 def bands(case: Case, effort: Effort) -> Iterator[list[str]]:
@@ -282,7 +319,7 @@ def bands(case: Case, effort: Effort) -> Iterator[list[str]]:
     yield [str(case.design), f"{held:.1f}", f"{pointwise:.1f}", f"{width / narrower:.2f}"]
 
 
-def parts() -> dict[str, tuple[str, list[str], Callable, list[Case]]]:
+def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
     """Each table's title, header, source of rows, and cases."""
     findings = ["metric", "data", "a pair's p < 0.05", "< 0.001", "any adjusted p < 0.05"]
     return {
@@ -301,9 +338,25 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list[Case]]]:
             "False findings among equal subgroups",
             findings,
             subgroup_findings,
-            [case._replace(design=Rows(sum(SUBGROUPS))) for case in COMPARED[:2]],
+            [case._replace(design=Rows(sum(SUBGROUPS))) for case in COMPARED[:2]]
+            + [
+                Case(
+                    "of 0/1 floats at 0.85", Graded(0.85), ("mean",), Rows(sum(LOPSIDED_SUBGROUPS))
+                )
+            ],
         ),
-        "compare": ("False findings among five equal models", findings, false_findings, COMPARED),
+        "disagreements": (
+            "Two models' accuracy on 200 rows, beside McNemar's mid-p",
+            ["disagreements", "equals told apart", "by mid-p", "power", "mid-p's power"],
+            disagreements,
+            [3, 4, 6, 10, 20, 40],
+        ),
+        "compare": (
+            "False findings among five equal models",
+            findings,
+            false_findings,
+            COMPARED_UNEQUAL + COMPARED,
+        ),
     }
 
 

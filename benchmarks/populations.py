@@ -116,6 +116,19 @@ class Guesser:
 
 
 @dataclass(frozen=True)
+class Graded:
+    """Scores of 0 or 1 that are stored as floats, as in a CSV file."""
+
+    rate: float
+
+    def data(self, noise: Noise) -> tuple[np.ndarray]:
+        return ((noise() < stats.norm.ppf(self.rate)).astype(float),)
+
+    def true_values(self) -> dict[str, Any]:
+        return {"mean": self.rate}
+
+
+@dataclass(frozen=True)
 class Runs:
     """Normal scores, such as those of training runs or folds."""
 
@@ -162,6 +175,30 @@ class Groups(Rows):
         common = super().noise(rng, data_sets)[:, self.ids]
         own = rng.normal(size=common.shape)
         return np.sqrt(SHARED_WITHIN_GROUP) * common + np.sqrt(1 - SHARED_WITHIN_GROUP) * own
+
+
+@dataclass(frozen=True)
+class UnequalGroups(Groups):
+    """Sizes by Zipf's law, so that the largest of 30 groups has a quarter of the rows."""
+
+    def __str__(self) -> str:
+        return f"{self.size} unequal groups"
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.repeat(np.arange(self.size), 4 * self.size // np.arange(1, self.size + 1))
+
+
+@dataclass(frozen=True)
+class Weighted(Rows):
+    """Log-normal weights, of which the largest tenth make up over half of the total."""
+
+    def __str__(self) -> str:
+        return f"{self.size:,} weighted rows"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"sample_weight": stats.lognorm.ppf((np.arange(self.size) + 0.5) / self.size, 1.5)}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from jaxmetrics._src.compat.experiments import (
     compute_experiment_summary,
 )
 from jaxmetrics._src.compat.predictions import bootstrap_evaluate, evaluate
-from jaxmetrics._src.core.compiling import enable_compilation_cache
+from jaxmetrics._src.core.disk_cache import enable_compilation_cache
 from jaxmetrics._src.experiments.curves import (
     hit_rate_curve,
     normalized_auc,
@@ -20,7 +20,7 @@ from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
 from jaxmetrics._src.inference.subgroups import subgroups
 from jaxmetrics._src.metrics.binned import binned_auroc
-from jaxmetrics._src.metrics.custom import define_metric, derive, python_metric
+from jaxmetrics._src.metrics.custom import define_metric, derive
 from jaxmetrics._src.metrics.decisions import (
     accuracy,
     balanced_accuracy,
@@ -51,6 +51,7 @@ from jaxmetrics._src.metrics.probabilities import (
     log_loss,
     perplexity,
 )
+from jaxmetrics._src.metrics.python import python_metric
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
 from jaxmetrics._src.metrics.regression import (
     kendall,
@@ -65,12 +66,14 @@ from jaxmetrics._src.metrics.regression import (
 )
 from jaxmetrics._src.metrics.retrieval import (
     average_precision_at_k,
+    hit_rate_at_k,
     mrr,
     ndcg,
     pass_at_k,
     precision_at_k,
     recall_at_k,
 )
+from jaxmetrics._src.metrics.sliced import mean_over, per
 from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
 
@@ -122,12 +125,15 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "precision_at_k",
     "recall_at_k",
     "average_precision_at_k",
+    "hit_rate_at_k",
     "pass_at_k",
     # Any values
     "mean",
     "interquartile_mean",
     # Named data, and metrics of your own
     "on",
+    "per",
+    "mean_over",
     "define_metric",
     "derive",
     "python_metric",

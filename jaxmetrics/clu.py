@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.types import Data, Key
+from jaxmetrics._src.core.types import Data, Key, Tree
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.outputs import Keywords, Outputs, as_requested
+from jaxmetrics._src.streaming.batches import Update
+from jaxmetrics._src.streaming.outputs import Keywords, Updates, as_requested, updated
 
 try:
     from clu import metrics as clu_metrics
@@ -39,7 +40,7 @@ class Metric(clu_metrics.Metric):
     0.700
     """
 
-    state: Accumulator | Outputs
+    state: Accumulator | Update | Updates
 
     _empty: ClassVar[Accumulator]
     _keywords: ClassVar[Keywords]
@@ -55,13 +56,14 @@ class Metric(clu_metrics.Metric):
         n_resamples: int | None = None,
         key: Key | None = None,
         cell_masks: bool = False,
+        grouped: bool = False,
     ) -> type["Metric"]:
         """The metric class for these arguments of `Accumulator.create`.
 
         `argnames` are the model outputs that hold the data, in the metrics' order: by default
         `("labels", "logits")`, or `"values"` for a metric of one argument. For metrics from `on`,
-        the outputs themselves are the table. `mask` and `sample_weight` are read too, and other
-        outputs ignored.
+        the outputs themselves are the table. `mask` and `sample_weight` are read too, and with
+        `grouped=True` so is `groups`. Other outputs are ignored.
         """
         # The class outlives any trace that it is made in.
         with jax.ensure_compile_time_eval():
@@ -72,6 +74,7 @@ class Metric(clu_metrics.Metric):
                 n_resamples=n_resamples,
                 key=key,
                 cell_masks=cell_masks,
+                grouped=grouped,
             )
         settings = {
             "_empty": empty,
@@ -104,20 +107,28 @@ class Metric(clu_metrics.Metric):
     @property
     def accumulator(self) -> Accumulator:
         """The rows so far, for `intervals` and `overflowed`."""
-        state = self.state
-        return state.added_to(self._empty) if isinstance(state, Outputs) else state
+        return self.state if isinstance(self.state, Accumulator) else self._added_to(self._empty)
+
+    def _added_to(self, total: Accumulator) -> Accumulator:
+        if isinstance(self.state, Accumulator):
+            return total.merge(self.state)
+        return (
+            updated(total, self.state)
+            if isinstance(self.state, Update)
+            else self.state.added_to(total)
+        )
 
     def merge(self, other: Self) -> Self:
         """The metric of the rows of both."""
-        if isinstance(other.state, Outputs):
-            return type(self)(other.state.added_to(self.accumulator))
-        if isinstance(self.state, Outputs):
-            return type(self)(self.state.added_to(other.state))
-        return type(self)(self.state.merge(other.state))
+        if isinstance(other.state, Accumulator) and not isinstance(self.state, Accumulator):
+            return type(self)(self._added_to(other.state))
+        return type(self)(other._added_to(self.accumulator))
 
     def reduce(self) -> Self:
         """Merge along a leading axis, such as that of the devices."""
-        if isinstance(self.state, Outputs):
+        if isinstance(self.state, Update):
+            return type(self)(Updates.of(self.state))
+        if isinstance(self.state, Updates):
             return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self)
         return super().reduce()
 
@@ -145,7 +156,7 @@ class Metric(clu_metrics.Metric):
 
 
 def _keeping_weights(base: Any) -> type[Metric]:
-    """CLU hands on only the mask."""
+    """CLU hands on only the mask, and neither the weights nor the groups."""
 
     @struct.dataclass
     class Weighted(base):
@@ -154,11 +165,13 @@ def _keeping_weights(base: Any) -> type[Metric]:
             batch = super().from_model_output(**outputs).state
             if batch.sample_weight is None:
                 batch = batch._replace(sample_weight=_copied(outputs.get("sample_weight")))
+            if batch.groups is None and cls._keywords.grouped:
+                batch = batch._replace(groups=_copied(outputs.get("groups")))
             return cls(batch)
 
     return Weighted
 
 
-def _copied(tree: Any) -> Any:
+def _copied(tree: Tree) -> Tree:
     """The rows are read later, and by then the caller may have refilled a NumPy buffer."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)

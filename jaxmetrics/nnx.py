@@ -8,7 +8,7 @@ import jax
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.outputs import Keywords, as_requested
+from jaxmetrics._src.streaming.outputs import Keywords, as_requested, updated
 
 try:
     from flax import nnx
@@ -81,7 +81,7 @@ class Metric(nnx.Metric):
     The arguments are those of `Accumulator.create`. `argnames` are the keywords of `update` that
     hold the data, in the metrics' order: by default `("labels", "logits")`, or `"values"` for a
     metric of one argument. For metrics from `on`, the keywords themselves are the table. `mask`
-    and `sample_weight` are read too, and other keywords ignored.
+    and `sample_weight` are read too, and with `grouped=True` so is `groups`. Others are ignored.
 
     >>> import jax.numpy as jnp
     >>> from jaxmetrics.nnx import Metric
@@ -102,6 +102,7 @@ class Metric(nnx.Metric):
         n_resamples: int | None = None,
         key: Key | None = None,
         cell_masks: bool = False,
+        grouped: bool = False,
     ) -> None:
         accumulator = Accumulator.create(
             metrics,
@@ -111,6 +112,7 @@ class Metric(nnx.Metric):
             n_resamples=n_resamples,
             key=key,
             cell_masks=cell_masks,
+            grouped=grouped,
         )
         self._keywords = Keywords.of(accumulator, argnames)
         self._single = callable(metrics)
@@ -123,7 +125,7 @@ class Metric(nnx.Metric):
 
     def update(self, **outputs: Any) -> None:
         """Add a batch."""
-        self.state.set_value(self._keywords.pick(outputs).added_to(self.accumulator))
+        self.state.set_value(updated(self.accumulator, self._keywords.pick(outputs)))
 
     def all_reduce(self) -> None:
         """Take in the rows of the other devices along `axis_name`, inside `nnx.shard_map`."""

@@ -205,6 +205,8 @@ def _robust(**options):
 def _retrieval():
     for metric in (jm.ndcg, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k):
         yield _with_oracle(metric, k=3)
+    yield _with_oracle(jm.hit_rate_at_k, k=2)
+    yield _with_oracle(jm.ndcg, k=4, gain="exponential", ties="average")
     yield _with_oracle(jm.ndcg)
     yield _with_oracle(jm.mrr)
     yield _with_oracle(jm.mrr, k=2)

@@ -331,9 +331,16 @@ def _by_trec_eval(measure):
     return oracle
 
 
-ndcg, mrr, precision_at_k, recall_at_k, average_precision_at_k = map(
-    _by_trec_eval, ("ndcg_cut", "recip_rank", "P", "recall", "map_cut")
+_ndcg, mrr, precision_at_k, recall_at_k, average_precision_at_k, hit_rate_at_k = map(
+    _by_trec_eval, ("ndcg_cut", "recip_rank", "P", "recall", "map_cut", "success")
 )
+
+
+def ndcg(relevance, scores, w, *, gain="linear", ties="worst", **options):
+    gains = 2**relevance - 1 if gain == "exponential" else relevance
+    if ties == "average":
+        return sk.ndcg_score(gains, scores, sample_weight=w, **options)
+    return _ndcg(gains, scores, w, **options)
 
 
 def pass_at_k(passed, w, *, k):

@@ -157,7 +157,7 @@ def test_an_accumulator_makes_room_for_cell_masks_only_while_it_is_empty():
         (lambda: jm.accuracy(PADDED, LOGITS), r"row 0 at position \[\d+\] is -100.*ignore_index"),
         (lambda: jm.accuracy(TOKENS, LOGITS, mask=REAL[:, 1:]), "a leading part"),
         (lambda: jm.accuracy(TOKENS[:, 0], LOGITS[:, 0], mask=REAL), "one value per row"),
-        (lambda: jm.accuracy(TOKENS, LOGITS, ignore_index=[0, 1]), "one integer"),
+        (lambda: jm.accuracy(TOKENS, LOGITS, ignore_index=[0, 1.5]), "one integer"),
         (lambda: jm.mse(LOGITS, LOGITS[..., 0]), "Nothing is broadcast"),
         (
             lambda: jm.Accumulator.create(jm.accuracy, TOKENS, LOGITS).update(

@@ -30,7 +30,8 @@ def on_accelerator(function, *arrays):
 def test_arrays_on_a_cpu_take_its_branch_beside_a_gpu(monkeypatch):
     cpu = jax.devices("cpu")[0]
     placed = jax.device_put(1.0, cpu)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    gpu = SimpleNamespace(platform="gpu")
+    monkeypatch.setattr(backends, "get_default_device", lambda: jax.default_device.value or gpu)
     assert backends.platform_of([TRUTH]) == backends.ACCELERATOR
     assert backends.platform_of([TRUTH, placed]) == backends.CPU
     with jax.default_device(cpu):
@@ -124,7 +125,7 @@ def test_a_mesh_takes_data_that_is_committed_elsewhere():
 
 def test_ratios_are_exact_at_0_and_1_however_a_device_divides(monkeypatch):
     """Multiplying by the reciprocal stands in for a GPU's division, which misses 1 as often."""
-    monkeypatch.setattr(jnp, "true_divide", lambda a, b: a * backends.written_out(1 / b))
+    monkeypatch.setattr(jnp, "true_divide", lambda a, b: a * backends.materialised(1 / b))
     whole = RNG.uniform(1, 1e6, 1234).astype(np.float32)
     assert (on_accelerator(jnp.true_divide, whole, whole) != 1).any()
     for multiple in -1, 0, 1:

@@ -10,16 +10,17 @@ from scipy import stats
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from jaxmetrics._src.core import compiling
-from jaxmetrics._src.inference.evidence import Evidence
-from jaxmetrics._src.inference.intervals import Inference, IntervalRule
-from jaxmetrics._src.inference.replicated import Replicated
+from jaxmetrics._src.core import programs
+from jaxmetrics._src.intervals.distribution import Distribution
+from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
+from jaxmetrics._src.intervals.inference import Inference
+from jaxmetrics._src.intervals.rule import IntervalRule
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import counts, drawn_counts
 
 both_libraries = pytest.mark.parametrize(
-    "run", [compiling.run, compiling.run_light], ids=["JAX", "NumPy"]
+    "run", [programs.run, programs.on_host], ids=["JAX", "NumPy"]
 )
 
 
@@ -133,10 +134,9 @@ def test_each_value_of_a_metric_gets_its_own_acceleration():
 def interval(rule, estimate, replicates):
     """Of chosen replicates, with no acceleration."""
     xp = jnp if isinstance(estimate, jax.Array) else np
-    size, shape = Evidence(xp.ones((1, 1, 3), "f"), xp.ones((1, 1, 2), "f")).unpacked(
-        estimate.size, 0
-    )
-    drawn = Replicated.of(estimate.reshape(1, -1), replicates.reshape(len(replicates), 1, -1))
+    ones = xp.ones((1, estimate.size), "f")
+    size, shape = Sizes(*[30 * ones] * 6), InfluenceMoments(*[0 * ones] * 4)
+    drawn = Distribution.of(estimate.reshape(1, -1), replicates.reshape(len(replicates), 1, -1))
     found = Inference(rule, drawn, size, shape).interval
     return jax.tree.map(lambda x: x.reshape(x.shape[:-2] + estimate.shape), found)
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src.core import compiling
+from jaxmetrics._src.core import programs
 
 
 def regression_state(rounds, best):
@@ -111,10 +111,10 @@ def test_a_saturated_experiment_scores_one_without_a_warning():
 
 def test_experiments_of_other_sizes_compile_nothing():
     jm.compute_experiment_summary(regression_state([[1.0], [1.0]], 1))
-    before = compiling._program.cache_info().misses
+    before = programs._slot.cache_info().misses
     for size in range(2, 40):
         assert jm.compute_experiment_summary(regression_state([np.ones(size)] * size, size))
-    assert compiling._program.cache_info().misses == before
+    assert programs._slot.cache_info().misses == before
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 from jaxmetrics._src.core.indexing import sums_before
+from jaxmetrics._src.core.slices import WHOLE
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
-from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.base import Reweighted, Summary
 from jaxmetrics._src.summaries.confusion import outcomes
 from jaxmetrics._src.summaries.correlations import RankCorrelation
 from jaxmetrics._src.summaries.cuts import RocPoints
-from jaxmetrics._src.summaries.sums import Features
+from jaxmetrics._src.summaries.packed.features import UnitFeatures, features_of
 
 ROWS = 5003  # The last block is not full.
 
@@ -28,10 +29,10 @@ def fast_and_plain(summary, sorted_and_unweighted, scores, other, weights, count
 
     first = keys(other) if isinstance(summary, RankCorrelation) else other
     units = Units(weights, None, ROWS, weighted=not sorted_and_unweighted)
-    prepared = summary.prepare(weights, first, keys(scores, sorted_and_unweighted))
+    prepared = summary.prepare(weights, WHOLE, first, keys(scores, sorted_and_unweighted))
     drawn = Resamples.of(counts)
     fast = summary.replicates(summary.for_replicates(prepared, units), drawn)
-    plain = Summary.replicates(summary, (prepared, units), drawn)
+    plain = Summary.replicates(summary, Reweighted(prepared, units), drawn)
     return fast, plain._replace(prevalence=None) if isinstance(plain, Score) else plain
 
 
@@ -98,7 +99,9 @@ def test_sums_of_features(shape):
     x, weights = rng.random((ROWS, *shape)).astype(np.float32), weights_of(rng)
     counts = rng.poisson(1, (4, ROWS))
     fast = jax.jit(
-        lambda x, w: Features.of(Units(weights[0], None, ROWS), x).sums(Resamples.of(w))[0]
+        lambda x, w: features_of(Units(weights[0], None, ROWS), WHOLE, x).statistics(
+            Resamples.of(w)
+        )
     )(x, counts)
     np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)
 
@@ -114,13 +117,16 @@ def test_histograms_of_whole_counts_and_by_group(classes):
 
     @jax.jit
     def both(labels, weights, counts):
-        prepared, units = summary.prepare(weights, *labels), Units(weights, jnp.array(groups), 50)
+        prepared, units = (
+            summary.prepare(weights, WHOLE, *labels),
+            Units(weights, jnp.array(groups), 50),
+        )
         ready, drawn = summary.for_replicates(prepared, units), Resamples.of(counts)
-        assert isinstance(ready, Features)
-        fast = summary.unweighted(weights, *labels), summary.replicates(ready, drawn)
+        assert isinstance(ready, UnitFeatures)
+        fast = summary.unweighted(weights, WHOLE, *labels), summary.replicates(ready, drawn)
         plain = (
             summary.finish(prepared, weights),
-            Summary.replicates(summary, (prepared, units), drawn),
+            Summary.replicates(summary, Reweighted(prepared, units), drawn),
         )
         return fast, plain
 

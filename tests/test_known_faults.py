@@ -102,7 +102,10 @@ def test_each_model_may_bring_its_own_mask():
     scores = {"score": np.array([1.0, 1.0, 1.0, 5.0]), "site": np.array([0, 1, 2, 3])}
     models = {name: scores | {"done": np.arange(4) < n} for name, n in [("all", 4), ("half", 2)]}
     for groups in (None, "site"):
-        board = jm.compare(0, [jm.on(jm.mean, "score")], None, models, mask="done", groups=groups)
+        with pytest.warns(UserWarning, match="'all' and 'half' are scored on different rows"):
+            board = jm.compare(
+                0, [jm.on(jm.mean, "score")], None, models, mask="done", groups=groups
+            )
         found = [x["mean"] for x in board.scores.values()]
         assert [(x.estimate, x.n_units) for x in found] == [(2, 4), (1, 2)]
 

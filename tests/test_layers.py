@@ -16,6 +16,7 @@ LAYERS = [
     {"engine", "sampling"},
     {"metrics"},
     {"results"},
+    {"intervals"},
     {"inference", "delong"},
     {"streaming", "experiments"},
     {"compat", "plotting"},

@@ -40,7 +40,7 @@ CONTAINERS = {
     "bfloat16": lambda x: x.astype(jnp.bfloat16),
     "long double": lambda x: x.astype(np.longdouble),
     "pandas": pd.Series,
-    "shuffled index": lambda x: pd.Series(x, np.random.default_rng(x.itemsize).permutation(64)),
+    "shuffled index": lambda x: pd.Series(x, np.random.default_rng(0).permutation(64)),
     "nullable": lambda x: pd.Series(x).convert_dtypes(),
     "categorical": lambda x: pd.Series(x, dtype="category"),
     "pandas frame": pd.DataFrame,

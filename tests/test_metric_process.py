@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src.core import compiling
+from jaxmetrics._src.core import programs
 from jaxmetrics._src.core.limits import MAX_CLASSES, MAX_ROWS
 from tests import oracles
 from tests.catalogue import CASES, TASKS
@@ -72,29 +72,36 @@ def test_threads_get_their_own_values_and_precision():
 
 
 def test_new_lengths_and_partials_share_a_program():
-    before = compiling._program.cache_info().misses
+    before = programs._slot.cache_info().misses
     for rows in range(1, 200):
         f1 = partial(jm.f1, threshold=rows / 200, zero_division=float("nan"))
         assert f1(np.ones(rows, int), np.ones(rows)) == 1
-    assert compiling._program.cache_info().misses <= before + 1
+    assert programs._slot.cache_info().misses <= before + 1
 
 
 def test_old_programs_are_freed():
     def kernel(static, x):
         return x + 1
 
-    compiling.run(kernel, None, np.ones(3))
+    programs.run(kernel, None, np.ones(3))
     alive = weakref.ref(kernel)
     del kernel
-    for static in range(compiling._PROGRAMS_KEPT):
-        compiling._find(len, static, (), compiling.Effort.FULL)
+    for static in range(programs.PROGRAMS_KEPT):
+        programs._slot(static)
     gc.collect()
     assert alive() is None
 
 
 def test_the_catalogue_holds_every_metric():
     public = {getattr(jm, name) for name in jm.__all__}
-    public -= {jm.on, jm.define_metric, jm.derive, jm.python_metric}  # These make metrics.
+    public -= {
+        jm.on,
+        jm.define_metric,
+        jm.derive,
+        jm.python_metric,
+        jm.per,
+        jm.mean_over,
+    }  # These make metrics.
     metrics = {f for f in public if f.__module__.startswith("jaxmetrics._src.metrics.")}
     assert metrics == {case.metric for _, case in CASES if inspect.isfunction(case.metric)}
 

@@ -10,11 +10,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
-from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.engine.plan import read
+from jaxmetrics._src.core.units import Resamples, Units
 from tests.breadth import LONG, over_tasks, sampled
 from tests.catalogue import SMOOTH, TASKS
-from tests.together import described, together
+from tests.together import planned, together
 
 ROWS = 44
 WEIGHTS = np.random.default_rng(0).integers(0, 12, ROWS) / 4
@@ -149,17 +148,20 @@ def test_each_shard_inside_shard_map(task):
 )
 def test_replicates_match_the_oracle(task):
     data = task.data(ROWS)
-    plan, batch = read(*described(task.functions(), *data))
+    plan, call = planned(task.functions(), *data)
+    computation, batch = plan.computation, plan.bind(call)
     counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.int32)
     counts[2] = 3 * (np.arange(ROWS) == 5)  # Far from the centre, and constant.
 
     @jax.jit
     def replicates(batch, counts):
-        rows = batch.rows()
-        prepared = plan.prepare(rows, plan.weights(rows))
-        ready = plan.for_replicates(prepared, plan.units(rows, None, ROWS))
-        statistics = plan.replicates(ready, Resamples.of(counts))
-        return jax.vmap(lambda x: plan.values(x, rows.valid))(statistics)
+        rows, findings = batch.rows()
+        weights = computation.weights(rows)
+        units = [Units(x, None, ROWS, positions=len(x) // ROWS) for x in weights]
+        ready = computation.for_replicates(computation.prepare(rows, weights), units)
+        statistics = computation.replicates(ready, Resamples.of(counts))
+        valid = computation.validity(findings)
+        return jax.vmap(lambda x: computation.values(x, valid))(statistics)
 
     with strict():
         values = replicates(batch, counts)

@@ -79,7 +79,7 @@ def test_the_programs_do_not_grow_with_the_values():
     [
         (lambda: jm.subgroups(0, jm.mean, [1, 2], by=["a", None]), "by has a missing value.*row 1"),
         (lambda: jm.subgroups(0, jm.mean, [1, 2], by=[1.0, np.nan]), "by has a missing value"),
-        (lambda: jm.subgroups(0, jm.mean, [1, 2], by=["a"]), "by has 1 rows"),
+        (lambda: jm.subgroups(0, jm.mean, [1, 2], by=["a"]), "but by has 1"),
         (lambda: jm.subgroups(0, jm.mean, P, by=SITE, baseline="e"), "one of the values of by"),
         (lambda: jm.subgroups(0, jnp.median, P, by=SITE), "no sample_weight parameter"),
         (lambda: jax.jit(lambda by: jm.subgroups(0, jm.mean, P, by=by))(Y), "on the host"),

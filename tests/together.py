@@ -1,7 +1,7 @@
 """Many metrics as one compiled program, because compiling each apart would take minutes."""
 
-from jaxmetrics._src.engine.metric import arguments_of
-from jaxmetrics._src.engine.plan import compute
+from jaxmetrics._src.engine.metric import call_data
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics
 
 
@@ -12,12 +12,14 @@ def packed(functions, *data):
     return data
 
 
-def described(functions, *data, sample_weight=None, mask=None):
+def planned(functions, *data, sample_weight=None, mask=None):
+    """The plan, and the data to bind to it."""
     metrics = named_metrics(functions).values()
-    arguments = arguments_of(metrics, packed(functions, *data)).with_rows(sample_weight, mask)
-    return [metric.recipe(arguments) for metric in metrics], arguments
+    call = call_data(metrics, packed(functions, *data), sample_weight, mask)
+    return plan_for(metrics, call), call
 
 
 def together(functions, *data, **rows):
     """`{name: function(*data, ...)}`, by the path that a single call takes."""
-    return dict(zip(functions, compute(*described(functions, *data, **rows)), strict=True))
+    plan, call = planned(functions, *data, **rows)
+    return dict(zip(functions, plan.values(call), strict=True))

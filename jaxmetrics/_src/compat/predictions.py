@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -11,16 +10,14 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.core.types import Data, Key
-from jaxmetrics._src.engine.plan import Plan, values_of
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics
-from jaxmetrics._src.inference.preparing import prepare
-from jaxmetrics._src.inference.replicating import Schedule, replicates
-from jaxmetrics._src.inference.study import UNNAMED, Model, read_study
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import read_batch
+from jaxmetrics._src.inference.prepared import prepare
+from jaxmetrics._src.inference.replicates import Schedule, start_replicates
+from jaxmetrics._src.inference.study import UNNAMED, Model, RowArguments, read_study
+from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
-from jaxmetrics._src.inputs.readers import BadValueError, InputSpec
-from jaxmetrics._src.inputs.scopes import Observed, Scope
+from jaxmetrics._src.inputs.readers import BadValueError
 from jaxmetrics._src.metrics.decisions import accuracy, confusion_matrix, f1, mcc, precision, recall
 from jaxmetrics._src.metrics.probabilities import log_loss
 from jaxmetrics._src.metrics.ranking import auroc
@@ -71,12 +68,9 @@ def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> di
     """
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        plan, specs = _planned(pred_task, tuple((x.name, x.values.dtype) for x in data))
-        scope = Scope(data[0])
-        columns = {x.name: Observed.by_observation(x, scope) for x in data}
-        specs = [replace(x, column=columns[x.column.name]) for x in specs]
-        values = values_of(plan, read_batch(specs, plan.needs))
-    flat = np.concatenate([np.ravel(np.asarray(value)) for value in values])
+        model = _model(data, pred_task)
+        values = jax.device_get(model.plan.values(model.data))
+    flat = np.concatenate([np.ravel(value) for value in values])
     flat = np.where(np.isnan(flat), 0.0, flat).tolist()
     return {name: flat[place] for name, place in _PLACES[pred_task].items()}
 
@@ -109,24 +103,20 @@ def bootstrap_evaluate(
     ci, words = check_level("ci", ci), key_words(key)
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        study = read_study({UNNAMED: _model(data, pred_task)})
-        values = replicates(study.design, prepare(study), words, Schedule(total))
-    table = np.asarray(values)[:total, 0]
+        study = read_study({UNNAMED: _model(data, pred_task)}, RowArguments())
+        draw = start_replicates(study.design, prepare(study), words, Schedule(total))
+        table = jax.device_get(draw())[:total, 0]
     columns = {name: table[:, place] for name, place in _PLACES[pred_task].items()}
     return {name: x.tolist() if all_results else _summary(x, ci) for name, x in columns.items()}
 
 
-def _model(data: list[Column], pred_task: str) -> Model:
-    # No classes are learnt from the data, since a report's are always 0 and 1.
-    arguments = Arguments(tuple(data), tuple(x.name for x in data), seen=None)
-    return Model(arguments, [metric.recipe(arguments) for metric in _METRICS[pred_task].values()])
+class _Report(CallData):
+    learns_from_values = False  # A report's classes are always 0 and 1.
 
 
-@functools.lru_cache(maxsize=32)
-def _planned(pred_task: str, dtypes: tuple[tuple[str, Any], ...]) -> tuple[Plan, list[InputSpec]]:
-    """For data of these dtypes. On a small data set, planning takes as long as all the rest."""
-    stand_ins = [Column(name, np.zeros(1, dtype)) for name, dtype in dtypes]
-    return Plan.of(_model(stand_ins, pred_task).recipes)[:2]
+def _model(columns: list[Column], pred_task: str) -> Model:
+    data = _Report(columns, [x.name for x in columns])
+    return Model(data, plan_for(_METRICS[pred_task].values(), data, key=pred_task))
 
 
 def _summary(values: np.ndarray, ci: float) -> dict[str, float]:
@@ -138,8 +128,14 @@ def _summary(values: np.ndarray, ci: float) -> dict[str, float]:
 @contextlib.contextmanager
 def _reporting(pred_task: str) -> Iterator[None]:
     """Work in float64, and recommend no option that only the metrics have."""
+    # A TPU has no float64 of its own, and refuses to take one apart.
+    device = (
+        jax.local_devices(backend="cpu")[0]
+        if jax.default_backend() == "tpu"
+        else jax.default_device.value
+    )
     try:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_device(device), jax.debug_nans(False):
             yield
     except BadValueError as error:
         raise BadValueError(error.args[0], _CURES[pred_task]) from None
@@ -156,7 +152,7 @@ def _columns(preds: Data, truth: Data, pred_task: str) -> list[Column]:
                 f"{name} has shape {column.values.shape}, but must hold one value for each of one "
                 "or more rows. Of two class probabilities, pass the second column."
             )
-        data.append(Column(name, np.asarray(column.values), column.missing))
+        data.append(Column(name, jax.device_get(column.values), column.missing))
     if len(data[0].values) != len(data[1].values):
         raise ValueError(
             f"preds has {len(data[1].values)} rows, but truth has {len(data[0].values)}. "

@@ -6,13 +6,15 @@ both forms of a kernel are traced, and JAX keeps one when it lowers them.
 
 import functools
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.backend import get_default_device
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Mesh
 
 Arrays = TypeVar("Arrays")
 
@@ -33,28 +35,30 @@ def is_tracing() -> bool:
     return bool(get_opaque_trace_state() != _NO_TRACE)
 
 
-def platform_of(leaves: list[Any]) -> str | None:
+def platform_of(leaves: Iterable[object]) -> str | None:
     """Where JAX would run a program of these arrays."""
     if is_tracing():
         return platform.value
     placed = next((x for x in leaves if isinstance(x, jax.Array) and x.committed), None)
-    if placed is not None:
-        device = next(iter(placed.devices()))
-    elif not (mesh := jax.sharding.get_mesh()).empty:
-        device = mesh.devices.flat[0]
-    else:
-        device = jax.default_device.value or jax.default_backend()
-    return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
+    place = default_place() if placed is None else next(iter(placed.devices()))
+    device = place.devices.flat[0] if isinstance(place, Mesh) else place
+    return CPU if device.platform == "cpu" else ACCELERATOR
+
+
+def default_place() -> Mesh | jax.Device:
+    """Where JAX runs a program if none of its arrays was put anywhere."""
+    mesh = jax.sharding.get_mesh()
+    return get_default_device() if mesh.empty else mesh
 
 
 def by_platform(
-    *arrays: Any, cpu: Callable[..., Arrays], accelerator: Callable[..., Arrays]
+    *arrays: object, cpu: Callable[..., Arrays], accelerator: Callable[..., Arrays]
 ) -> Arrays:
     """Call the one of two functions, with the same results, that suits where the work runs."""
     if platform.value is not None:
         return (cpu if platform.value == CPU else accelerator)(*arrays)
 
-    def on(name: str, function: Callable[..., Arrays], *arrays: Any) -> Arrays:
+    def on(name: str, function: Callable[..., Arrays], *arrays: object) -> Arrays:
         with platform(name):
             return function(*arrays)
 
@@ -96,7 +100,7 @@ def _free_bytes() -> int:
 
 
 @jax.jit
-def written_out(arrays: Arrays) -> Arrays:
+def materialised(arrays: Arrays) -> Arrays:
     """The same arrays, each stored in memory by a pass of its own.
 
     The compiler would otherwise repeat that pass for each reader, or fuse it into a sum or a

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,15 +16,15 @@ MAX_RESAMPLES = 10**7
 MAX_CELLS = 2**28
 
 
-def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
+def check_count(name: str, value: object, *, least: int = 1, most: int) -> int:
     """Return `value` as an `int`, if it is a whole number in range."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (whole and least <= value <= most):
-        raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}.")
-    return int(value)
+    if whole and least <= (count := int(value)) <= most:  # type: ignore[call-overload]
+        return count
+    raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}.")
 
 
-def check_level(name: str, value: Any) -> float:
+def check_level(name: str, value: object) -> float:
     """Return a confidence level as a `float`."""
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
         raise ValueError(
@@ -35,7 +34,7 @@ def check_level(name: str, value: Any) -> float:
     return float(value)
 
 
-def check_fraction(name: str, value: Any) -> float:
+def check_fraction(name: str, value: object) -> float:
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) <= 1):
         raise ValueError(
             f"{name} must be a number above 0 and at most 1, and static under jit; got {value!r}. "
@@ -44,7 +43,7 @@ def check_fraction(name: str, value: Any) -> float:
     return float(value)
 
 
-def check_number(name: str, value: Any, *, finite: bool = False) -> float | jax.Array:
+def check_number(name: str, value: object, *, finite: bool = False) -> float | jax.Array:
     """Return one number as a `float`, or as it is if it is a JAX scalar, which may be traced."""
     if isinstance(value, jax.Array) and value.ndim == 0:
         return value
@@ -60,7 +59,7 @@ def check_number(name: str, value: Any, *, finite: bool = False) -> float | jax.
     )
 
 
-def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
     if not (isinstance(value, str | None) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
@@ -70,6 +69,6 @@ def check_cells(what: str, cells: int, cure: str) -> None:
         raise ValueError(f"{what} would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. {cure}")
 
 
-def cells(tree: Any, axis: int = 0) -> int:
+def cells(tree: object, axis: int = 0) -> int:
     """How many numbers its arrays hold, counting from that axis on."""
     return sum(math.prod(x.shape[axis:]) for x in jax.tree.leaves(tree))

@@ -1,17 +1,21 @@
 """Loops that compile their body once, and bound the memory that it takes."""
 
-from collections.abc import Callable
-from typing import Any
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
-from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.backends import materialised
+from jaxmetrics._src.core.types import Tree
 
 
-def in_chunks(function: Callable[[Int[Array, " size"]], Any], count: int, most: int) -> Any:
+def in_chunks(function: Callable[[Int[Array, " size"]], Tree], count: int, most: int) -> Tree:
     """Join the results of `function` for the numbers below `count`, in equal chunks.
 
     It is the one loop over replicates. The last chunk may repeat the last number.
@@ -25,8 +29,64 @@ def in_chunks(function: Callable[[Int[Array, " size"]], Any], count: int, most: 
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], stacked)
 
 
-def in_turn(function: Callable[..., Any], *stacked: Any) -> Any:
+def in_turn(function: Callable[..., Tree], *stacked: object) -> Tree:
     """Map over a leading axis of models or columns, one at a time."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
-        return lax.map(lambda one: function(*written_out(one)), stacked)
+        return lax.map(lambda one: function(*materialised(one)), stacked)
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacked)))
+
+
+# Copying larger arrays into a stack would cost more than compiling for each of them does.
+_LARGEST_STACKED = 2**20
+
+
+Mapper: TypeAlias = Callable[[Callable[..., Any], Iterable[tuple[Hashable, PyTree]]], list[Any]]
+
+
+def each_apart(
+    function: Callable[..., Tree], items: Iterable[tuple[Hashable, PyTree]]
+) -> list[Tree]:
+    """`function(static, arrays)` of each item."""
+    return [function(*item) for item in items]
+
+
+def alike_together(
+    function: Callable[..., Tree], items: Iterable[tuple[Hashable, PyTree]]
+) -> list[Tree]:
+    """`each_apart`, where items that differ only in their arrays' values are traced once, stacked.
+
+    So tracking one more scalar hardly lengthens the caller's training step.
+    """
+    items, groups = list(items), collections.defaultdict(list)
+    for place, (static, arrays) in enumerate(items):
+        leaves, structure = jax.tree.flatten(arrays)
+        small = all(np.size(x) <= _LARGEST_STACKED for x in leaves)
+        groups[(static, structure, *map(jax.typeof, leaves)) if small else place].append(place)
+    results: dict[int, Tree] = {}
+    for places in groups.values():
+        static, members = items[places[0]][0], [items[place][1] for place in places]
+        results.update(
+            zip(places, _stacked(functools.partial(function, static), members), strict=True)
+        )
+    return [results[place] for place in range(len(items))]
+
+
+def _stacked(function: Callable[[PyTree], Tree], members: Sequence[PyTree]) -> list[Tree]:
+    """An array that all the members share is passed once."""
+    structure = jax.tree.structure(members[0])
+    by_leaf = list(zip(*map(jax.tree.leaves, members), strict=True))
+    varies = [any(x is not own[0] for x in own) for own in by_leaf]
+    if not any(varies):
+        return [function(members[0])] * len(members)
+
+    def of_leaves(*leaves: Array) -> Tree:
+        return function(jax.tree.unflatten(structure, leaves))
+
+    stacked = (
+        jnp.stack(own) if differs else own[0] for own, differs in zip(by_leaf, varies, strict=True)
+    )
+    leaves, result = jax.tree.flatten(
+        jax.vmap(of_leaves, [0 if x else None for x in varies])(*stacked)
+    )
+    apart = [jnp.unstack(x) for x in leaves]
+    return [jax.tree.unflatten(result, [x[i] for x in apart]) for i in range(len(members))]

@@ -1,18 +1,21 @@
 """Floating-point building blocks that keep values accurate and gradients finite."""
 
+import itertools
 import math
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, Tree
 
 
 def working_float() -> np.dtype:
@@ -20,7 +23,7 @@ def working_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def namespace(x: Any) -> ModuleType:
+def namespace(x: object) -> ModuleType:
     return np if isinstance(x, np.ndarray | np.generic) else jnp
 
 
@@ -49,7 +52,7 @@ def _corrected_division(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     return quotient + jnp.where(at_one, jnp.sign(near) - near, 0)
 
 
-def nan_unless(defined: Bool[Array, "*leading"], tree: Any) -> Any:
+def nan_unless(defined: Bool[Array, "*leading"], tree: Tree) -> Tree:
     """Multiplies rather than selects, so that the gradient of a void result is NaN too."""
     factor = jnp.where(defined, 1, jnp.nan)
     return jax.tree.map(lambda x: x * along_rows(factor, x).astype(x.dtype), tree)
@@ -85,8 +88,8 @@ def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Ar
 
 
 def in_safe_units(
-    parts: Any, leading: Float[Array, "rows *columns"], weights: Float[Array, "rows *cells"]
-) -> tuple[Any, Float[Array, "*columns"]]:
+    parts: Tree, leading: Float[Array, "rows *columns"], weights: Float[Array, "rows *cells"]
+) -> tuple[Tree, Float[Array, "*columns"]]:
     """Arrays divided by the `safe_scale` of `leading`, and that scale.
 
     Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
@@ -158,9 +161,42 @@ class Digits(NamedTuple):
         return self.pair.minus(other.pair) + (self.rest - other.rest)
 
 
-def flat(tree: Any, leading: int = 0) -> Any:
+def flat(tree: PyTree, leading: int = 0) -> Any:
     """All the numbers of a pytree along one axis, after `leading` axes that its arrays share."""
     leaves = [
         x.reshape(*x.shape[:leading], math.prod(x.shape[leading:])) for x in jax.tree.leaves(tree)
     ]
-    return namespace(leaves[0]).concatenate(leaves, axis=-1)
+    return leaves[0] if len(leaves) == 1 else namespace(leaves[0]).concatenate(leaves, axis=-1)
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    """The structure of a pytree and the shapes of its arrays: what undoes `flat`."""
+
+    structure: PyTreeDef
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, tree: PyTree, leading: int = 0) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(tuple(x.shape[leading:]) for x in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def split(self, numbers: AnyArray) -> list[Any]:
+        """The arrays whose numbers lie along the last axis. Axes before that one stay in front."""
+        ends = list(itertools.accumulate(map(math.prod, self.shapes)))
+        parts = [numbers] if len(ends) == 1 else namespace(numbers).split(numbers, ends[:-1], -1)
+        pairs = zip(parts, self.shapes, strict=True)
+        return [part.reshape((*numbers.shape[:-1], *shape)) for part, shape in pairs]
+
+    def unflatten(self, numbers: AnyArray) -> PyTree:
+        return jax.tree.unflatten(self.structure, self.split(numbers))
+
+
+def correlation(xy: Array, xx: Array, yy: Array) -> Array:
+    # Two roots would round a perfect correlation off 1. The mean has their product's slope there.
+    spread = jnp.where(xx == yy, xx / 2 + yy / 2, root(xx) * root(yy))
+    return jnp.clip(ratio(xy, spread), -1, 1)

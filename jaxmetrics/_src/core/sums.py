@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxmetrics._src.core.backends import by_platform, written_out
+from jaxmetrics._src.core.backends import by_platform, materialised
 from jaxmetrics._src.core.numerics import along_rows, pad_rows, ratio, safe_scale
 
 # A reduction, a matmul or a scatter may add its terms one after another, and a long run of float32
@@ -24,7 +24,7 @@ def total(x: Shaped[Array, "*k rows"]) -> Shaped[Array, "*k"]:
         if more := -x.shape[-1] % _SHORT_RUN:
             x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, more)])
         # The barrier keeps the compiler from joining the runs into one again.
-        x = written_out(x.reshape(*x.shape[:-1], -1, _SHORT_RUN).sum(axis=-1))
+        x = materialised(x.reshape(*x.shape[:-1], -1, _SHORT_RUN).sum(axis=-1))
     return x.sum(axis=-1)
 
 

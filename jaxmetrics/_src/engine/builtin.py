@@ -4,15 +4,17 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
+from typing import NamedTuple, ParamSpec, TypeVar, get_args
 
 import jax
 
+from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.engine.keys import MetricKey, options_text
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inputs.arguments import Arguments, observed
+from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.axes import class_axes, value_axes
 from jaxmetrics._src.inputs.options import FLAGS, flag
-from jaxmetrics._src.inputs.scopes import class_axes, value_axes
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -21,7 +23,7 @@ Result = TypeVar("Result")
 class _Description(NamedTuple):
     describe: Callable[..., Recipe]
     data_names: tuple[str, ...]
-    defaults: dict[str, Any]  # Of every option. One that must be given has `Parameter.empty`.
+    defaults: dict[str, object]  # Of every option. One that must be given has `Parameter.empty`.
 
 
 _DESCRIPTIONS: dict[Function, _Description] = {}
@@ -36,17 +38,21 @@ class Builtin(Metric):
         return _DESCRIPTIONS[self.function].data_names
 
     @property
-    def defaults(self) -> Mapping[str, Any]:
+    def defaults(self) -> Mapping[str, object]:
         return _DESCRIPTIONS[self.function].defaults
+
+    @property
+    def key(self) -> MetricKey:
+        return MetricKey(f"{self.name}({options_text(self.options, self.defaults)})")
 
     def recipe(self, arguments: Arguments) -> Recipe:
         describe, names, defaults = _DESCRIPTIONS[self.function]
         options = self.options
         if options.keys() & set(names):
             raise ValueError(f"Bind only options of {self.name} in a partial, and pass it no data.")
-        if len(arguments.data) != len(names):
+        if len(arguments.sources) != len(names):
             raise ValueError(
-                f"{self.name} takes ({', '.join(names)}), but {len(arguments.data)} data arguments "
+                f"{self.name} takes ({', '.join(names)}), but {len(arguments.sources)} data arguments "
                 "were given. All the metrics of one call take the same data, unless each names "
                 "its entries of a table with jaxmetrics.on."
             )
@@ -62,20 +68,21 @@ class Builtin(Metric):
             # One output is as good as none, but a list of one candidate is still a list.
             single = [(1,)] if "pooled" in defaults else []
             has_columns = columns[0].shape[axes:] not in [(), *single]
-        data = observed(arguments, axes, has_columns, options.get("ignore_index"))
+        data = arguments.by_observation(axes, has_columns, options.get("ignore_index"))
         return describe(*data, **options)
 
 
-def builtin(function: Any) -> Builtin | None:
+def builtin(function: object) -> Builtin | None:
     # By identity: a caller's wrapper copies a metric's attributes but may compute otherwise.
-    ours = inspect.isfunction(function) and function in _DESCRIPTIONS
-    return Builtin(function.__name__, function) if ours else None
+    if inspect.isfunction(function) and function in _DESCRIPTIONS:
+        return Builtin(function.__name__, function)
+    return None
 
 
 def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.Array]:
     """Make a public metric of a function that returns its `Recipe`.
 
-    `describe` has the metric's signature and docstring. It is given its data as `Observed`, of
+    `describe` has the metric's signature and docstring. It is given its data as `Argument`s, of
     shape `(observations,)` or `(observations, columns)`. Masks and weights are applied for it.
     """
     return metric_returning(jax.Array)(describe)
@@ -97,8 +104,8 @@ def metric_returning(
             return Builtin(call.__name__, call)(*given.args, **given.kwargs)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
-        call.__annotations__ = {**describe.__annotations__, "return": result}
         parameters = signature.parameters.values()
+        call.__annotations__ = {x.name: x.annotation for x in parameters} | {"return": result}
         _DESCRIPTIONS[call] = _Description(
             describe,
             tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD),
@@ -110,8 +117,9 @@ def metric_returning(
 
 
 def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
-    """With a parameter for each of the shared options, in place of `**options`."""
+    """As callers see it: with any data, and a parameter for each option in place of `**options`."""
     *own, shared = signature.parameters.values()
+    own = [x.replace(annotation=Data) if x.kind is x.POSITIONAL_OR_KEYWORD else x for x in own]
     for name, kind in get_args(shared.annotation)[0].__annotations__.items():
         default = False if name in FLAGS else None
         own.append(inspect.Parameter(name, shared.KEYWORD_ONLY, default=default, annotation=kind))

@@ -1,14 +1,17 @@
 """A metric as the engine sees it, whoever wrote it: what gives a `Recipe` for a call's data."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.engine.plan import compute
+from jaxmetrics._src.engine.keys import MetricKey, callables, options_text
+from jaxmetrics._src.engine.plan import wanted_by_rows
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.call import CallData, Shared
 
 Function: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = Function | Sequence[Function] | Mapping[str, Function]
@@ -18,7 +21,7 @@ ROW_OPTIONS = ("sample_weight", "mask")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Metric(abc.ABC):
-    """It is called as the package's own metrics are."""
+    """It is called as the package's own metrics are. Its fields are all that there is to it."""
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
@@ -38,24 +41,39 @@ class Metric(abc.ABC):
         return ()
 
     @property
-    def entries(self) -> list[Any]:
+    def entries(self) -> list[Hashable]:
         """The names that it reads from a table."""
         return [name for part in self.parts for name in part.entries]
 
-    def bound(self, options: Mapping[str, Any]) -> "Metric":
-        return replace(self, options={**self.options, **options})
+    @property
+    def id_entries(self) -> list[Hashable]:
+        """The names of the ids that it splits a table by."""
+        return [name for part in self.parts for name in part.id_entries]
+
+    @property
+    def key(self) -> MetricKey:
+        """By default it is the caller's own, and goes by its name and its options."""
+        return MetricKey(
+            f"defined {self.name}({options_text(self.options)})", callables(self.options)
+        )
+
+    def bound(self, options: Mapping[str, object]) -> Self:
+        return replace(self, options={**self.options, **options}) if options else self
 
     def __call__(
         self,
         *data: Data,
         sample_weight: PerRow | None = None,
         mask: PerRow | None = None,
-        **options: Any,
+        **options: object,
     ) -> Any:
-        arguments = arguments_of([self], data).with_rows(sample_weight, mask)
-        recipe = (self.bound(options) if options else self).recipe(arguments)
-        recipe.check_usable(self.name, arguments.given)
-        return compute([recipe], arguments)[0]
+        call = call_data([self], data, sample_weight, mask)
+        plan = plan_for([self.bound(options)], call)
+        if plan.computation.opaque:
+            plan.check_usable(
+                [self.name], wanted_by_rows(weights=bool(call.sample_weight), mask=bool(call.mask))
+            )
+        return plan.values(call)[0]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__name__", self.name)
@@ -64,9 +82,17 @@ class Metric(abc.ABC):
         return f"<metric {self.name}>"
 
 
-def arguments_of(metrics: Iterable[Metric], data: Sequence[Data]) -> Arguments:
-    if not data:
+def call_data(
+    metrics: Iterable[Metric],
+    data: Sequence[Data],
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    shared: Shared | None = None,
+) -> CallData:
+    return CallData(data, data_names(metrics, len(data)), sample_weight, mask, shared)
+
+
+def data_names(metrics: Iterable[Metric], count: int) -> Sequence[str]:
+    if not count:
         raise ValueError("No data was given. Pass the metrics' arguments after the metrics.")
-    numbered = [f"data[{i}]" for i in range(len(data))]
-    names = next((m.data_names for m in metrics if len(m.data_names) == len(data)), numbered)
-    return Arguments(tuple(data), tuple(names))
+    return next((x.data_names for x in metrics if len(x.data_names) == count), ())

@@ -1,196 +1,160 @@
-"""The engine: several metrics as one computation, in which each input and summary happens once."""
+"""A plan joins the recipes of a call, so that each input is read, and each summary computed, once.
 
-import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+Every entry point takes the same two steps: get the plan, and bind the call's columns to it.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import jax
-from jax import lax
-from jaxtyping import Array
+from jaxtyping import PyTree
 
-from jaxmetrics._src.core.compiling import HashablePartial, run
-from jaxmetrics._src.core.numerics import nan_unless, smallest_safe
-from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.engine.recipe import Recipe, Stage
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.programs import run
+from jaxmetrics._src.core.traces import abstract
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.engine.computation import Computation, OnRows, Output, Term, values_of
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import Batch, Rows, check_mask_fits, read_batch
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.binding import Input, Inputs
+from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed, scope_of
-from jaxmetrics._src.summaries.base import Summary, Use
+from jaxmetrics._src.inputs.slicers import UnitIds
+from jaxmetrics._src.summaries.base import Need, Use, Wanted
+from jaxmetrics._src.summaries.python import raising_callers_errors
 from jaxmetrics._src.summaries.sums import TotalWeight
 
 
-class Term(NamedTuple):
-    summary: Summary
-    scope: int
-    inputs: tuple[int, ...] = ()
-    operands: int | None = None  # Their place among those of the batch.
-
-
-class Formula(NamedTuple):
-    stages: tuple[tuple[Stage, HashablePartial], ...]
-    terms: tuple[int, ...]
-    inputs: tuple[int, ...]
-    by_column: bool
-
-
-# What each term has come to so far, by its place. A dict, since an accumulator sums some terms
-# batch by batch and leaves the others to the end.
-ByTerm: TypeAlias = dict[int, Any]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """The static part of a computation: what a compiled program is keyed by."""
-
-    terms: tuple[Term, ...]  # The first are the total weights of the scopes, in their order.
-    formulas: tuple[Formula, ...]
-    levels: tuple[int | None, ...]  # Of each input.
-    input_axes: tuple[int, ...]  # How many leading axes of each input are its observations.
-    scope_axes: tuple[int, ...]  # The same of each scope's weights.
+    inputs: Inputs  # What to read.
+    computation: Computation  # What to compute of it.
+    traits: tuple[Traits, ...]  # Of each metric.
+    warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, recipes: Sequence[Recipe]) -> tuple["Plan", list[InputSpec], list[Any]]:
-        """The plan, what it reads, and its operands."""
-        uses = [use for recipe in recipes for use in recipe.uses]
-        specs = {spec.identity: spec for recipe in recipes for spec in recipe.inputs}
-        columns = [spec.column for spec in specs.values()]
-        scopes = {scope.identity: scope.axes for scope in map(scope_of, columns)}
-        operands = {id(use): use.operands for use in uses if use.operands}
-
-        def term(use: Use) -> Term:
-            scope = list(scopes).index(scope_of(use.inputs[0].column).identity)
-            inputs = tuple(list(specs).index(spec.identity) for spec in use.inputs)
-            given = list(operands).index(id(use)) if id(use) in operands else None
-            return Term(use.summary, scope, inputs, given)
-
-        weights = [Term(TotalWeight(), scope) for scope in range(len(scopes))]
-        of_recipes = [[term(use) for use in recipe.uses] for recipe in recipes]
-        terms = tuple(dict.fromkeys(itertools.chain(weights, *of_recipes)))
-        formulas = tuple(
-            Formula(
-                tuple(x.formulas.items()),
-                tuple(map(terms.index, own)),
-                tuple(sorted({list(specs).index(spec.identity) for spec in x.inputs})),
-                x.traits.by_column,
-            )
-            for x, own in zip(recipes, of_recipes, strict=True)
-        )
-        levels = tuple(spec.levels for spec in specs.values())
-        axes = tuple(x.axes if isinstance(x, Observed) else 1 for x in columns)
-        plan = cls(terms, formulas, levels, axes, tuple(scopes.values()))
-        return plan, list(specs.values()), list(operands.values())
-
-    @property
-    def needs(self) -> tuple[tuple[int, ...], ...]:
-        """For each metric, the inputs that it depends on."""
-        return tuple(formula.inputs for formula in self.formulas)
-
-    @property
-    def opaque(self) -> bool:
-        return any(term.summary.opaque for term in self.terms)
-
-    def without_stand_ins(self) -> "Plan":
-        """An estimate is undefined wherever a replicate would be."""
-
-        def changed(formula: Formula) -> Formula:
-            stages = dict(formula.stages)
-            stages["estimate"] = stages["replicate"]
-            return formula._replace(stages=tuple(stages.items()))
-
-        return replace(self, formulas=tuple(map(changed, self.formulas)))
-
-    def weights(self, rows: Rows) -> list[Array]:
-        """Of each scope's observations."""
-        return [_observations(*pair) for pair in zip(rows.weights, self.scope_axes, strict=True)]
-
-    def units(
-        self, rows: Rows, of_row: Array | None, size: int, weighted: Sequence[bool] | None = None
-    ) -> tuple[Units, ...]:
-        """Of each scope."""
-        return tuple(
-            Units(x, of_row, size, weighted is None or weighted[i], len(x) // len(rows.mask))
-            for i, x in enumerate(self.weights(rows))
+    def of(cls, recipes: Sequence[Recipe], warnings: Iterable[str] = ()) -> Self:
+        places = _Places([x for recipe in recipes for x in recipe.inputs])
+        computation = places.computation(recipes)
+        tasks = dict.fromkeys(task for output in computation.outputs for task in output.inputs)
+        inputs = Inputs(places.inputs, places.scopes, tuple(tasks), tuple(places.operands))
+        return cls(
+            inputs, computation, tuple(x.traits for x in recipes), tuple(dict.fromkeys(warnings))
         )
 
-    def prepare(
-        self, rows: Rows, weights: Sequence[Array], terms: Iterable[int] | None = None
-    ) -> ByTerm:
-        chosen = self._chosen(range(len(self.terms)) if terms is None else terms)
-        return {i: x.summary.prepare(weights[x.scope], *self._inputs(x, rows)) for i, x in chosen}
+    def bind(self, data: CallData, *, by_cell: bool = False) -> Batch:
+        self.inputs.check_mask_fits(data)
+        batch = self.inputs.bind(data, by_cell=by_cell)
+        for message in self.warnings:  # Only now, since an error about the data says more.
+            warn(message)
+        return batch
 
-    def finish(self, prepared: ByTerm, weights: Sequence[Array]) -> ByTerm:
-        return {
-            i: x.summary.finish(prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)
-        }
+    def values(self, data: CallData) -> list[PyTree]:
+        """Of each metric, on all the rows."""
+        batch = self.bind(data)
+        if not self.computation.opaque:
+            return run(values_of, self.computation, padded(batch, coarse_bucket))
+        with raising_callers_errors():
+            return jax.block_until_ready(run(values_of, self.computation, batch))
 
-    def statistics(self, rows: Rows, terms: Iterable[int] | None = None) -> ByTerm:
-        """Both steps, under the rows' own weights."""
-        weights = self.weights(rows)
-        return self.finish(self.prepare(rows, weights, terms), weights)
+    @property
+    def unit_ids(self) -> list[Hashable]:
+        """The entries that say which rows make up one unit of a `mean_over`."""
+        sources = (x.source for x in self.inputs.each)
+        return list(dict.fromkeys(x.key for x in sources if isinstance(x, UnitIds)))
 
-    def unweighted(self, rows: Rows, terms: Iterable[int] | None = None) -> ByTerm:
-        """`statistics`, for weights that are only masks."""
-        weights = self.weights(rows)
-        return {
-            i: x.summary.unweighted(weights[x.scope], *self._inputs(x, rows))
-            for i, x in self._chosen(range(len(self.terms)) if terms is None else terms)
-        }
+    @property
+    def holds_arrays(self) -> bool:
+        """Whether it holds arrays of the caller's, which are good only for the call at hand."""
+        thresholds = (x for each in self.inputs.each for x in each.operands)
+        return bool(self.inputs.operands) or any(isinstance(x, jax.Array) for x in thresholds)
 
-    def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:
-        chosen = self._chosen(prepared)
-        return {i: x.summary.for_replicates(prepared[i], units[x.scope]) for i, x in chosen}
+    def check_usable(self, names: Iterable[str], wanted: Sequence[Wanted]) -> None:
+        """Refuse what the caller's own functions cannot give. Ours can give anything."""
+        if self.computation.opaque:
+            for name, output in zip(names, self.computation.outputs, strict=True):
+                self._check_terms(name, [self.computation.terms[i] for i in output.terms], wanted)
 
-    def replicates(self, ready: ByTerm, drawn: Resamples) -> ByTerm:
-        return {i: x.summary.replicates(ready[i], drawn) for i, x in self._chosen(ready)}
-
-    def value(self, metric: int, statistics: ByTerm, stage: Stage = "value") -> Any:
-        stages, terms, *_ = self.formulas[metric]
-        return dict(stages)[stage](*(statistics[i] for i in terms))
-
-    def values(
-        self, statistics: ByTerm, valid: Sequence[Array], stage: Stage = "value"
-    ) -> list[Any]:
-        """Of each metric: NaN where it is not `valid`, or where one of its scopes has no weight."""
-        values = []
-        for i, formula in enumerate(self.formulas):
-            sound = valid[i] if formula.by_column else valid[i].all()
-            for scope in {self.terms[term].scope for term in formula.terms}:
-                sound &= statistics[scope] >= smallest_safe()
-            values.append(nan_unless(sound, self.value(i, statistics, stage)))
-        return values
-
-    def _chosen(self, places: Iterable[int]) -> list[tuple[int, Term]]:
-        return [(i, self.terms[i]) for i in places]
-
-    def _inputs(self, term: Term, rows: Rows) -> list[Any]:
-        given = () if term.operands is None else rows.operands[term.operands]
-        return [*(_observations(rows.values[i], self.input_axes[i]) for i in term.inputs), *given]
+    def _check_terms(self, name: str, terms: Iterable[Term], wanted: Sequence[Wanted]) -> None:
+        for term in terms:
+            scope = self.inputs.scopes[term.scope]
+            own = wanted_by_rows(weights=bool(scope.weights), mask=bool(scope.masks))
+            if reason := term.summary.refusal([*wanted, *own]):
+                raise ValueError(f"{name} {reason}")
+            if term.part:  # It is evaluated once, on the data itself, and weighted within units.
+                needs = {Need.ACCUMULATING, *([Need.WEIGHTS] if term.inputs else [])}
+                self._check_terms(name, term.part.terms, [x for x in wanted if x.need in needs])
 
 
-def _observations(tree: Any, axes: int) -> Any:
-    return tree if axes == 1 else jax.tree.map(lambda x: lax.collapse(x, 0, axes), tree)
+def wanted_by_rows(*, weights: bool, mask: bool) -> list[Wanted]:
+    given = {
+        Wanted(Need.WEIGHTS, "sample_weight="): weights,
+        Wanted(Need.FEWER_ROWS, "mask="): mask,
+    }
+    return [wanted for wanted, is_given in given.items() if is_given]
 
 
-def read(recipes: Sequence[Recipe], arguments: Arguments) -> tuple[Plan, Batch]:
-    plan, specs, operands = Plan.of(recipes)
-    check_mask_fits(specs, arguments.mask)
-    batch = read_batch(specs, plan.needs, arguments.sample_weight, arguments.mask)
-    return plan, replace(batch, operands=operands) if operands else batch
+def value_types(recipes: Sequence[Recipe], arguments: Arguments) -> list[PyTree]:
+    """The shapes and dtypes of the recipes' values, for the metrics that are made of them."""
+    return [_value_type(Plan.of([recipe]), arguments) for recipe in recipes]
 
 
-def compute(recipes: Sequence[Recipe], arguments: Arguments) -> list[Any]:
-    """The value of each metric on all the rows."""
-    return values_of(*read(recipes, arguments))
+def _value_type(plan: Plan, arguments: Arguments) -> PyTree:
+    def value(batch: Batch) -> PyTree:
+        if not arguments.each_row_alone:
+            return values_of(plan.computation, batch)[0]
+        rows, _ = batch.rows()
+        return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row())
+
+    batch = plan.inputs.bind(arguments.facts.data)
+    batch = jax.tree.map(lambda x: abstract(x) if isinstance(x, AnyArray) else x, batch)
+    with backends.platform(backends.CPU), jax.disable_jit(False):
+        return jax.tree.map(abstract, jax.eval_shape(value, batch))
 
 
-def values_of(plan: Plan, batch: Batch) -> list[Any]:
-    return run(_values, plan, batch if plan.opaque else padded(batch, coarse_bucket))
+class _Places:
+    """Numbers the inputs, scopes and operands of some recipes, each once."""
 
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        distinct = {x.identity: x for x in inputs}
+        self._places = {identity: i for i, identity in enumerate(distinct)}
+        self.inputs = tuple(distinct.values())
+        self.scopes = tuple(dict.fromkeys(x.scope for x in inputs))
+        self.operands: list[Sequence[AnyArray]] = []
 
-def _values(plan: Plan, batch: Batch) -> list[Any]:
-    rows = batch.rows()
-    weighted = any(x.weights for x in batch.filters)
-    return plan.values(plan.statistics(rows) if weighted else plan.unweighted(rows), rows.valid)
+    def computation(self, recipes: Sequence[Recipe]) -> Computation:
+        weights = [Term(TotalWeight(), scope) for scope in range(len(self.scopes))]
+        terms = {self._identity(term): term for term in weights}
+        outputs = []
+        for recipe in recipes:
+            own = [self._term(use) for use in recipe.uses]
+            for term in own:
+                terms.setdefault(self._identity(term), term)
+            places = tuple(list(terms).index(self._identity(term)) for term in own)
+            outputs.append(Output(recipe.formula, places, self._by_scope(recipe.inputs)))
+        input_axes = tuple(x.reader.axes for x in self.inputs)
+        scope_axes = tuple(scope.axes for scope in self.scopes)
+        return Computation(tuple(terms.values()), tuple(outputs), input_axes, scope_axes)
+
+    def _term(self, use: Use) -> Term:
+        if use.operands:
+            self.operands.append(use.operands)
+        return Term(
+            use.summary,
+            self.scopes.index(use.scope),
+            tuple(self._places[x.identity] for x in use.inputs),
+            len(self.operands) - 1 if use.operands else None,
+            use.part and self.computation([use.part]),
+        )
+
+    def _identity(self, term: Term) -> Hashable:
+        return term.summary.identity, *term[1:]
+
+    def _by_scope(self, inputs: Sequence[Input]) -> tuple[tuple[int, ...], ...]:
+        places = sorted({self._places[x.identity] for x in inputs})
+        scopes = dict.fromkeys(self.inputs[i].scope for i in places)
+        return tuple(tuple(i for i in places if self.inputs[i].scope == scope) for scope in scopes)

@@ -8,16 +8,17 @@ from typing import Any
 
 import jax
 
-from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.engine.builtin import builtin
+from jaxmetrics._src.engine.callers import CallersCall, unchanged
+from jaxmetrics._src.engine.keys import name_of
 from jaxmetrics._src.engine.metric import ROW_OPTIONS, Function, Metric, Metrics
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.readers import Checks, InputSpec
-from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.inputs.facts import RowsOf
 from jaxmetrics._src.inputs.values import as_given
-from jaxmetrics._src.summaries.functions import CallersFunction, WholeFunction
+from jaxmetrics._src.summaries.functions import WholeFunction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,42 +26,28 @@ class PlainFunction(Metric):
     """A JAX function of the whole data, of which nothing more is known."""
 
     function: Function
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
 
     def recipe(self, arguments: Arguments) -> Recipe:
-        function, arrays = CallersFunction.of(self.function, *self.args, **self.options)
-        weighted = "sample_weight" in inspect.signature(self.function).parameters
         scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
-        for column in data:
-            Checks(column.name).refuse_text(column.values)
-        rows = [
-            jax.ShapeDtypeStruct((len(x.values) or 1, *x.shape[1:]), x.values.dtype) for x in data
-        ]
-        weights = jax.ShapeDtypeStruct(rows[0].shape[:1], working_float())
-        more = {"sample_weight": weights} if weighted else {}
-        function, result = function.traced(self.name, arrays, *rows, **more)
-        check_real(self.name, result)
-        reader = bind(as_given, allows_missing=True)
-        inputs = (InputSpec(Observed.by_row(x, scope), reader) for x in data)
-        use = WholeFunction(function, weighted).of(*inputs, operands=tuple(arrays))
-        return Recipe(bind(unchanged), use)
+        rows = 1 if arguments.each_row_alone else arguments.facts.ask(RowsOf(data[0].source)) or 1
+        weighted = "sample_weight" in inspect.signature(self.function).parameters
+        weights = (
+            {"sample_weight": jax.ShapeDtypeStruct((rows,), working_float())} if weighted else {}
+        )
+        call = CallersCall(self.name, self.function, self.args, self.options)
+        trace = call.traced_on_rows(arguments, data, rows, weights)
+        function, operands = call.bound()
+        inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
+        use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
+        return Recipe.of(bind(unchanged), use)
 
 
-def unchanged(statistics: Any) -> Any:
-    return statistics
-
-
-def check_real(name: str, result: Any) -> None:
-    leaves = jax.tree.leaves(result)
-    if not leaves or any(x.dtype.kind in "cOUS" for x in leaves):
-        raise ValueError(f"{name} must return one real array, or a tuple or dict of them.")
-
-
-def as_metric(function: Any) -> Metric:
+def as_metric(function: object) -> Metric:
     if not callable(function):
         raise ValueError(f"A metric must be a function, such as jaxmetrics.f1; got {function!r}.")
-    args: tuple[Any, ...] = ()
-    options: dict[str, Any] = {}
+    args: tuple[object, ...] = ()
+    options: dict[str, object] = {}
     while isinstance(function, functools.partial):
         args, options = function.args + args, function.keywords | options
         function = function.func
@@ -75,11 +62,7 @@ def as_metric(function: Any) -> Metric:
         return PlainFunction(name_of(function), function, args, options=options)
     if args:
         raise ValueError(f"Bind only options of {known.name} in a partial, and pass it no data.")
-    return known.bound(options) if options else known
-
-
-def name_of(function: Any) -> str:
-    return getattr(function, "__name__", type(function).__name__)
+    return known.bound(options)
 
 
 def named_metrics(metrics: Metrics) -> dict[str, Metric]:

@@ -1,55 +1,94 @@
-"""The derivatives of a metric's values by how often each unit counts.
+"""The derivatives of a metric's numbers by the weights of the observations.
 
-A metric whose values go by column takes one backward pass for them all: each column is given
-weights of its own, and no other column's value depends on those.
+Numbers that read different observations share one backward pass. Slices do so as they are. Columns
+do once each is given weights of its own, on which no other column's value depends.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.numerics import flat
-from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.plan import ByTerm, Formula, Plan
+from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
+from jaxmetrics._src.engine.formulas import Formula, Statistics
 
-
-def n_columns(formula: Formula, shape: tuple[int, ...]) -> int:
-    """How many columns share a pass, if the metric's value has this shape."""
-    return shape[0] if formula.by_column else 1
+Returned = TypeVar("Returned")
 
 
-def pullback(
-    plan: Plan, metric: int, prepared: ByTerm, weights: Sequence[Array], value: Any
-) -> Callable[..., Any]:
-    """From a cotangent of the values, as `(columns, values of each)`, to the weights' own."""
-    formula = plan.formulas[metric]
-    columns = n_columns(formula, jax.tree.leaves(value)[0].shape)
-    own = {scope: weights[scope] for scope in {plan.terms[i].scope for i in formula.terms}}
-    if formula.by_column:
+class Passes(NamedTuple):
+    """A metric's flat numbers as `(slices, columns, each)`."""
+
+    slices: int
+    columns: int
+    each: int  # The numbers of one column of one slice, each of which takes a pass.
+
+    @classmethod
+    def of(cls, formula: Formula, value: PyTree) -> Self:
+        slices, first = math.prod(formula.slice_shape), jax.tree.leaves(value)[0]
+        columns = first.shape[len(formula.slice_shape)] if formula.by_column else 1
+        return cls(slices, columns, cells(value) // (slices * columns))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Slopes:
+    """The backward pass of some numbers, ready to run."""
+
+    backward: Callable[[Array], tuple[dict[int, Array]]]
+    passes: Passes = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        numbers: Callable[[Statistics], Array],
+        computation: Computation,
+        output: Output,
+        prepared: ByTerm,
+        weights: Sequence[Array],
+        passes: Passes,
+    ) -> Self:
+        """`numbers` makes them of the output's statistics."""
         own = {
-            i: jnp.broadcast_to(x.reshape(len(x), -1), (len(x), columns)) for i, x in own.items()
+            scope: weights[scope] for scope in {computation.terms[i].scope for i in output.terms}
         }
+        if output.formula.by_column:
+            own = {
+                scope: jnp.broadcast_to(x.reshape(len(x), -1), (len(x), passes.columns))
+                for scope, x in own.items()
+            }
 
-    def outputs(own: dict[int, Array]) -> Array:
-        changed = [own.get(i, x) for i, x in enumerate(weights)]
-        statistics = plan.finish({i: prepared[i] for i in formula.terms}, changed)
-        return flat(plan.value(metric, statistics, "estimate")).reshape(columns, -1)
+        def of_weights(own: dict[int, Array]) -> Array:
+            changed = [own.get(scope, x) for scope, x in enumerate(weights)]
+            statistics = computation.finish({i: prepared[i] for i in output.terms}, changed)
+            return numbers([statistics[i] for i in output.terms]).reshape(passes)
 
-    return jax.vjp(outputs, own)[1]
+        _, backward = jax.vjp(of_weights, own)
+        return cls(backward, passes)
 
+    @classmethod
+    def of_estimate(
+        cls,
+        computation: Computation,
+        output: Output,
+        prepared: ByTerm,
+        weights: Sequence[Array],
+        value: PyTree,
+    ) -> Self:
+        def estimate(statistics: Statistics) -> Array:
+            return output.flat(output.formula.value(statistics, "estimate"))
 
-def unit_slopes(
-    plan: Plan,
-    metric: int,
-    units: Sequence[Units],
-    backward: Callable[..., Any],
-    cotangent: Float[Array, "columns values"],
-) -> Float[Array, "columns units"]:
-    """An observation's weight multiplies its unit's count, and it is the count that is drawn."""
-    totals = [units[scope].totals(x) for scope, x in backward(cotangent)[0].items()]
-    if plan.formulas[metric].by_column:
-        return totals[0].T
-    return flat(totals, leading=1).sum(axis=1)[None]
+        return cls.of(
+            estimate, computation, output, prepared, weights, Passes.of(output.formula, value)
+        )
+
+    def of_pass(self, number: Int[Array, ""]) -> dict[int, Float[Array, "..."]]:
+        """By scope, shaped as its weights, or by column if the metric goes by column."""
+        chosen = jax.nn.one_hot(number, self.passes.each, dtype=working_float())
+        (by_scope,) = self.backward(jnp.broadcast_to(chosen, self.passes))
+        return by_scope

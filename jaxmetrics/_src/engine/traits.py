@@ -1,28 +1,35 @@
 """What a metric declares about its values, for those who put intervals and tables around them."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.numerics import ratio, working_float
+from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.core.types import Label
 
 
 class Trials(NamedTuple):
-    """The chances that a metric gives a model to make a mistake, such as recall's positive rows.
+    """The chances that a metric gives a model to make a mistake.
 
-    An interval needs their number where a sample has too few mistakes to resample.
+    Of 200 rows with 8 positives, recall has 8 trials and accuracy has 200. An interval needs their
+    number where a sample has too few mistakes to resample.
     """
 
-    # From the recipe's statistics to `trials` or `least_trials`, for each value or for all.
-    formula: HashablePartial
     # A "proportion" is the share of its trials that went well, and "decisions" any other formula
     # of such counts. The mistakes of "ranks" come in all sizes.
     kind: Literal["proportion", "decisions", "ranks"]
+    # From the recipe's statistics to `trials` or `least_trials`, for each value or for all.
+    # A metric that is made of others has none of its own.
+    formula: HashablePartial[Array] | None = None
+    # Whether the metric ignores every other row, as recall ignores the negative ones.
+    only_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,22 @@ class Traits:
     higher_is_better: bool | None = None
     # The classes that each axis of the value runs over, unless their indices name them.
     entry_names: tuple[Label, ...] | None = None
+    # The slices along each of the value's first axes. `entry_names` is for the axes after them.
+    slice_names: tuple[tuple[Hashable, ...], ...] = ()
     # The value's first axis is the data's columns, and each depends on no other's cells.
     by_column: bool = False
     trials: Trials | None = None
     # The value is a distance from an ideal, to which noise adds even when the truth is 0.
     is_distance: bool = False
+    # The value is the sample's greatest or least, which no resample can go beyond.
+    is_extreme: bool = False
 
 
-def trials(share: Any, part: Any = 1.0) -> Float[Array, "*entries 2"]:
-    """The trials are this share of the observations, and decide this part of the value's range."""
+def trials(share: ArrayLike, part: ArrayLike = 1.0) -> Float[Array, "*entries 2"]:
+    """The trials are this share of the weight, and decide this part of the value's range.
+
+    In a mean of two recalls, each class's trials decide one half.
+    """
     both = (jnp.asarray(x, working_float()) for x in (share, part))
     return jnp.stack(jnp.broadcast_arrays(*both), axis=-1)
 
@@ -53,11 +67,23 @@ def least_trials(
     return trials(*(jnp.take_along_axis(x, worst, axis=0)[0] for x in (shares, parts)))
 
 
-def _every_observation(*statistics: Any) -> Float[Array, " 2"]:
+def _every_observation(*statistics: PyTree) -> Float[Array, " 2"]:
     return trials(1.0)
 
 
 SHARE = Traits((0.0, 1.0), True)
-PROPORTION = Traits((0.0, 1.0), True, trials=Trials(bind(_every_observation), "proportion"))
+PROPORTION = Traits((0.0, 1.0), True, trials=Trials("proportion", bind(_every_observation)))
 CORRELATION = Traits((-1.0, 1.0), True)
 LOSS = Traits((0.0, math.inf), False)
+
+
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def declared_traits(bounds: Any, higher_is_better: object) -> Traits:
+    """From what the caller says of some values."""
+    if np.shape(bounds) != (2,) or None in bounds or not float(bounds[0]) < float(bounds[1]):
+        raise ValueError(f"bounds must be (least, greatest), such as (0, inf); got {bounds!r}.")
+    if not isinstance(higher_is_better, bool | None):
+        raise ValueError(f"higher_is_better must be True, False or None; got {higher_is_better!r}.")
+    return Traits((float(bounds[0]), float(bounds[1])), higher_is_better)

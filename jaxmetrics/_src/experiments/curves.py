@@ -11,15 +11,17 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from jaxmetrics._src.core.compiling import HashablePartial, bind, run
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
+from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.experiments.top_k import running_top_k_mean
-from jaxmetrics._src.inputs.batch import Batch, read_batch
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
-from jaxmetrics._src.inputs.readers import Checks, InputSpec
+from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.values import all_digits, real_values
 
 ByRound: TypeAlias = Data  # (rounds, batch), or (rounds,)
@@ -95,9 +97,9 @@ def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
     >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0], x=[0, 10, 40]))
     35.0
     """
-    inputs = [InputSpec(_points("y", y), bind(_heights))]
+    inputs = [ColumnReader(_points("y", y), bind(_heights))]
     if x is not None:
-        inputs.append(InputSpec(_points("x", x), bind(_widths)))
+        inputs.append(ColumnReader(_points("x", x), bind(_widths)))
     return _area(bind(_trapezoids), inputs)
 
 
@@ -116,7 +118,7 @@ def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
             f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
             "the worst is 0, or use trapezoid_auc."
         )
-    heights = InputSpec(_points("curve", curve), bind(_fractions_of_best), (best_value,))
+    heights = ColumnReader(_points("curve", curve), bind(_fractions_of_best), (best_value,))
     return _area(bind(_clipped_trapezoids), [heights])
 
 
@@ -157,7 +159,7 @@ def _curve(
         )
     if mask is not None:
         mask = _mask_by_label(as_column("mask", mask), shape)
-    batch = read_batch([InputSpec(_raveled(column), reader, operands)], ((0,),), None, mask)
+    batch = bind_columns([ColumnReader(_raveled(column), reader, operands)], mask)
     return run(_by_round, (formula, shape[0], math.prod(shape[1:])), batch)
 
 
@@ -184,9 +186,8 @@ def _raveled(column: Column) -> Column:
     return Column(f"{column.name}.ravel()", values, missing)
 
 
-def _area(formula: HashablePartial, inputs: list[InputSpec]) -> Array:
-    needs = (tuple(range(len(inputs))),)
-    return run(_under_points, formula, padded(read_batch(inputs, needs), coarse_bucket))
+def _area(formula: HashablePartial, inputs: list[ColumnReader]) -> Array:
+    return run(_under_points, formula, padded(bind_columns(inputs), coarse_bucket))
 
 
 # Readers. On the host they subtract, compare and divide in float64, before anything is narrowed.
@@ -212,7 +213,7 @@ def _widths(x: AnyArray, checks: Checks) -> AnyArray:
     return abs(steps)
 
 
-def _beside(x: AnyArray, checks: Checks, reference: Any) -> tuple[AnyArray, AnyArray]:
+def _beside(x: AnyArray, checks: Checks, reference: float | Array) -> tuple[AnyArray, AnyArray]:
     """`x` widened, and `reference` rounded to float32 if `x` fits it, so that 0.7 meets 0.7."""
     xp, wide = namespace(x), checks.numbers(x)
     narrow = is_floating(x) and x.dtype.itemsize <= 4
@@ -225,17 +226,17 @@ def _beside(x: AnyArray, checks: Checks, reference: Any) -> tuple[AnyArray, AnyA
     return wide, reference.astype(wide.dtype)
 
 
-def _shortfalls(x: AnyArray, checks: Checks, best_value: Any, *, sign: int) -> AnyArray:
-    x, best_value = _beside(x, checks, best_value)
-    return _extended_reals(sign * best_value - sign * x, checks)
+def _shortfalls(x: AnyArray, checks: Checks, best_value: float | Array, *, sign: int) -> AnyArray:
+    x, best = _beside(x, checks, best_value)
+    return _extended_reals(sign * best - sign * x, checks)
 
 
-def _hits(x: AnyArray, checks: Checks, threshold: Any, *, sign: int) -> AnyArray:
-    x, threshold = _beside(x, checks, threshold)
-    return sign * x >= sign * threshold
+def _hits(x: AnyArray, checks: Checks, threshold: float | Array, *, sign: int) -> AnyArray:
+    x, limit = _beside(x, checks, threshold)
+    return sign * x >= sign * limit
 
 
-def _fractions_of_best(x: AnyArray, checks: Checks, best_value: Any) -> AnyArray:
+def _fractions_of_best(x: AnyArray, checks: Checks, best_value: float | Array) -> AnyArray:
     xp, wide = namespace(x), checks.numbers(x)
     best_value = xp.asarray(best_value).astype(wide.dtype)
     usable = (best_value > 0) & xp.isfinite(best_value)
@@ -251,13 +252,13 @@ def _ravel(_: None, x: Array) -> Array:
 
 def _by_round(static: tuple[Callable[..., Array], int, int], batch: Batch) -> Array:
     formula, rounds, width = static
-    rows = batch.rows()
+    rows, valid = batch.checked_rows()
     if rounds * width == 0:
         return jnp.full(rounds, jnp.nan)
     mask = rows.mask.reshape(rounds, width)
     acquired = jnp.cumsum(mask.sum(axis=1))
     curve = formula(rows.values[0].reshape(rounds, width), mask, acquired)
-    return nan_unless(rows.valid[0], jnp.where(acquired > 0, curve, jnp.nan))
+    return nan_unless(valid, jnp.where(acquired > 0, curve, jnp.nan))
 
 
 def _top_k_mean(
@@ -275,8 +276,8 @@ def _share_so_far(hits: Array, mask: Array, acquired: Array) -> Float[Array, " r
 
 
 def _under_points(formula: Callable[..., Array], batch: Batch) -> Float[Array, ""]:
-    rows = batch.rows()
-    return nan_unless(rows.valid[0], formula(rows.mask, *rows.values))
+    rows, valid = batch.checked_rows()
+    return nan_unless(valid, formula(rows.mask, *rows.values))
 
 
 def _trapezoids(

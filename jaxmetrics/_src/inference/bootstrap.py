@@ -7,11 +7,13 @@ from jax.sharding import Mesh
 
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Function, Metrics
-from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
-from jaxmetrics._src.inference.replicating import Schedule
-from jaxmetrics._src.inference.running import resample
+from jaxmetrics._src.engine.requested import named_metrics
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.resampling import resample
 from jaxmetrics._src.inference.study import UNNAMED, RowArguments
+from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
 from jaxmetrics._src.results.types import Interval, Intervals
+from jaxmetrics._src.sampling.keys import key_words
 
 
 class _Options(TypedDict, total=False):
@@ -98,8 +100,10 @@ def bootstrap(
     >>> print(f"{auroc.estimate:.2f} up to {auroc.high:.2f}")
     0.87 up to 1.00
     """
+    key = key_words(key)
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
     rows = RowArguments(sample_weight, mask, strata, groups, block_size)
     rule = IntervalRule.checked(method, confidence_level, None, alternative, simultaneous)
-    (intervals,) = resample(key, metrics, {UNNAMED: data}, [], rows, schedule, rule).scores
+    found = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
+    (intervals,) = found.report().scores([0])
     return intervals if isinstance(metrics, Sequence | Mapping) else next(iter(intervals.values()))

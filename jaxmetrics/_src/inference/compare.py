@@ -1,25 +1,28 @@
 """Paired comparison of several models on the same resamples."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from jax.sharding import Mesh
 
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
-from jaxmetrics._src.inference.replicating import Schedule
-from jaxmetrics._src.inference.running import pairs_of, resample
+from jaxmetrics._src.engine.requested import named_metrics
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.tables import entry_names
+from jaxmetrics._src.inputs.tables import entry, entry_names
+from jaxmetrics._src.intervals.reports import pairs_of
+from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
 from jaxmetrics._src.results.types import Comparison
+from jaxmetrics._src.sampling.keys import key_words
 
 
 def compare(
     key: Key,
     metrics: Metrics,
     y_true: Data | None,
-    predictions: Mapping[str, Data] | Any,
+    predictions: Mapping[str, Data] | Data,
     baseline: str | None = None,
     correction: Literal["holm"] | None = "holm",
     *,
@@ -63,6 +66,7 @@ def compare(
     >>> print(f"{gain.estimate:.2f}, p = {gain.p_value:.4f}")
     -1.58, p = 0.0101
     """
+    key = key_words(key)
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
     if not (names := entry_names(predictions)):
         raise ValueError(
@@ -73,8 +77,9 @@ def compare(
         raise ValueError(f"Two columns of predictions have one name: {names}. Rename one.")
     pairs = pairs_of(names, baseline, "models")
     truth = () if y_true is None else (y_true,)
-    models = {name: (*truth, predictions[name]) for name in names}
+    models = {name: (*truth, entry([predictions], name)) for name in names}
     rows = RowArguments(sample_weight, mask, strata, groups, block_size)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
-    found = resample(key, metrics, models, pairs, rows, schedule, rule)
-    return found.comparison(names, pairs, correction)
+    return resample(
+        key, named_metrics(metrics), models, rows, schedule, rule, Compared(names, pairs)
+    ).comparison()

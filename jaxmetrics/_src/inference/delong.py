@@ -1,26 +1,34 @@
 """DeLong's interval and test for an AUROC, or for the difference of two on the same rows."""
 
 import statistics
-from typing import Any
+from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float
 
-from jaxmetrics._src.core.compiling import run
 from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import Data, Label, PerRow
-from jaxmetrics._src.inference.intervals import SIDES, Alternative
-from jaxmetrics._src.inputs.arguments import Arguments, observed
-from jaxmetrics._src.inputs.batch import Batch, check_mask_fits, read_batch
+from jaxmetrics._src.engine.callers import unchanged
+from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.intervals.rule import SIDES, Alternative
 from jaxmetrics._src.results.types import DeLong
+from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.sums import TotalWeight
 
 _MOST_FACTORS = 1100  # Each is at most a half, so that no float can hold a product of more.
 
@@ -66,30 +74,37 @@ def delong(
     given = {"y_true": y_true, "y_pred": y_pred}
     if y_pred_other is not None:
         given["y_pred_other"] = y_pred_other
-    arguments = Arguments(tuple(given.values()), tuple(given)).with_rows(None, mask)
-    for column in arguments.columns:
-        if column.shape[1:] not in ((), (1,), *[(2,)] * (column.name != "y_true")):
-            raise ValueError(
-                f"{column.name} has shape {column.shape}, but delong is for independent rows of "
-                "two classes. Otherwise use bootstrap or compare."
-            )
-    truth, *models = observed(arguments, axes=1, has_columns=False)
-    options = ScoreOptions(from_logits=from_logits, pos_label=pos_label)
-    inputs = []
-    for scores in models:
-        task = classification_task(truth, scores, options)
-        inputs.append(task.scores(ranking_keys))
-    needs = (tuple(range(len(given))),)
-    check_mask_fits(inputs, arguments.mask)
-    batch = read_batch([task.truth(), *inputs], needs, None, arguments.mask)
-    return run(_delong, (level, alternative), padded(batch, coarse_bucket))
+    data = CallData(list(given.values()), list(given), mask=mask)
+    plan = plan_for([_Reading(from_logits, pos_label)], data)
+    return run(_delong, (level, alternative), padded(plan.bind(data), coarse_bucket))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What `delong` reads, as a recipe that computes nothing: the truth, and each model's ranks."""
+
+    from_logits: bool
+    pos_label: Label | None
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        for x in arguments.columns:
+            if x.shape[1:] not in ((), (1,), *[(2,)] * (x.name != "y_true")):
+                raise ValueError(
+                    f"{x.name} has shape {x.shape}, but delong is for independent rows of "
+                    "two classes. Otherwise use bootstrap or compare."
+                )
+        truth, *models = arguments.by_observation()
+        options = ScoreOptions(from_logits=self.from_logits, pos_label=self.pos_label)
+        tasks = [classification_task(truth, scores, options) for scores in models]
+        inputs = tasks[-1].truth(), *(task.scores(ranking_keys) for task in tasks)
+        return Recipe.of(bind(unchanged), Use(TotalWeight(), truth.scope), checks=inputs)
 
 
 def _delong(static: tuple[float, str], batch: Batch) -> DeLong:
-    (level, alternative), rows = static, batch.rows()
+    (level, alternative), (rows, valid) = static, batch.checked_rows()
     labels, *keys = rows.values
     # A bad value leaves no rows, so that every field is NaN.
-    positive, negative = (rows.mask & rows.valid[0] & (labels == label) for label in (1, 0))
+    positive, negative = (rows.mask & valid & (labels == label) for label in (1, 0))
     first, *others = (_pairs_won(model, positive, negative) for model in keys)
     won = first - others[0] if others else first
     estimate, variance = _mean_placement(won, positive, negative)
@@ -112,7 +127,7 @@ def _delong(static: tuple[float, str], batch: Batch) -> DeLong:
     )
 
 
-def _chance_of_separation(positive: Array, negative: Array, dtype: Any) -> Float[Array, ""]:
+def _chance_of_separation(positive: Array, negative: Array, dtype: np.dtype) -> Float[Array, ""]:
     """That all of one class rank above all of the other, if every order is equally likely."""
     m, n = (flags.sum().astype(dtype) for flags in (positive, negative))
     # As a product, since the logarithms of large factorials would cancel.

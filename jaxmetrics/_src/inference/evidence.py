@@ -1,102 +1,217 @@
-"""What an interval needs to know of the data besides the replicates: a few numbers an entry."""
+"""The metrics on the data itself, and the `Evidence` that their intervals need of the data."""
 
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.numerics import flat, namespace, ratio, safe_scale, working_float
-from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.loops import in_chunks, in_turn
+from jaxmetrics._src.core.slices import Slices
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.plan import ByTerm, Plan
-from jaxmetrics._src.sampling.base import Frame, Sampler
+from jaxmetrics._src.engine.computation import Computation
+from jaxmetrics._src.engine.formulas import Formula, Statistics
+from jaxmetrics._src.engine.slopes import Passes, Slopes
+from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
+from jaxmetrics._src.inference.shares import UnitShares, bases_of, moments_of, slices_of_units
+from jaxmetrics._src.inference.sizes import (
+    Counted,
+    counted,
+    counted_trials,
+    for_each_output,
+    is_plain,
+    sizes_of,
+)
+from jaxmetrics._src.inference.study import Design
+from jaxmetrics._src.intervals.evidence import Evidence
+from jaxmetrics._src.summaries.base import Basis
 
 
-class Size(NamedTuple):
-    """How much data each entry rests on."""
+class Asked(NamedTuple):
+    """The static part of the program."""
 
-    n_units: Any  # The independent rows, groups or blocks that have any weight.
-    effective: Any  # Kish's count of them, which is lower if their weights differ.
-    observations: Any  # The rows, or the positions in them, that have any weight.
-    trials: Any  # The metric's trials among those, over the `part`. NaN if it declares none.
-    part: Any  # Of the metric's range, which they decide.
-
-
-class Shape(NamedTuple):
-    """How each entry's variance is spread over the units, from their influences u."""
-
-    acceleration: Any  # sum(u**3) / (6 sum(u**2)**1.5), as BCa has it.
-    concentration: Any  # sum(u**4) / sum(u**2)**2, which is the kurtosis over the units.
-    widening: Any  # By how much the replicates' variance falls short of the true one.
-    df: Any  # Satterthwaite's degrees of freedom over the strata.
+    design: Design
+    influence: tuple[bool, ...]  # For each metric, whether its method needs the units' influence.
+    only_trials: tuple[bool, ...]  # And whether it is to count only the rows that are its trials.
+    rows_are_slices: bool
 
 
-class Evidence(NamedTuple):
-    """Of one metric, as compiled code leaves it."""
+class _Observed(NamedTuple):
+    """One metric of one model."""
 
-    size: Any  # The first fields of `Size`, as `(models, columns or 1, 3)`.
-    trials: Any  # What `Trials.formula` gives, as `(models, outputs or 1, 2)`.
-    # `(models and then pairs, outputs, 4)`. It takes the rows, and a metric that has a derivative.
-    shape: Any = None
-
-    def unpacked(self, outputs: int, pairs: int) -> tuple[Size, Shape]:
-        """With every field as a table by outputs."""
-        xp = namespace(self.size)
-        size = xp.moveaxis(xp.repeat(self.size, outputs // self.size.shape[1], axis=1), -1, 0)
-        unknown = xp.zeros((len(self.size) + pairs, outputs, len(Shape._fields)), size.dtype)
-        shape = xp.moveaxis(unknown if self.shape is None else self.shape, -1, 0)
-        share, part = xp.moveaxis(xp.repeat(self.trials, outputs // self.trials.shape[1], 1), -1, 0)
-        return Size._make([*size, share * size[2] / part, part]), Shape(*shape)
+    value: PyTree
+    sizes: Float[Array, "outputs 6"]
+    slopes: Slopes | None  # Each metric has its own, so that a NaN slope cannot spread.
+    units: tuple[Units, ...]  # These two are by scope.
+    bases: dict[int, Basis]
 
 
-def size_of(
-    sampler: Sampler, frame: Frame, units: Units, by_column: bool
-) -> Float[Array, "columns 3"]:
-    counts = sampler.observed(frame).astype(units.weights.dtype)[:, None]
-    if sampler.unit == "rows" and not units.weighted and units.positions == 1:
-        return jnp.full((1, 3), total(counts[:, 0]))
-    weights = flat(units.weights, leading=1)
-    counted = units.counts(sampler.observed(frame)).astype(weights.dtype)[:, None]
-    observations = total(jnp.where(weights > 0, counted, 0).T)
-    shares = units.totals(jnp.ones_like(weights))
-    if not by_column:
-        shares, observations = shares.sum(axis=1, keepdims=True), observations.mean(keepdims=True)
-    shares = jnp.where(counts > 0, shares, 0)
-    shares /= safe_scale(shares, headroom=0)[None]
-    powers = jnp.stack([(shares > 0).astype(shares.dtype), shares, shares**2]) * counts[None]
-    present, first, second = total(powers.swapaxes(1, 2))
-    found = present / sampler.run_length, ratio(first**2, second * sampler.run_length, 0)
-    # The division may be inexact, and only a whole row more begins another run.
-    whole = jnp.ceil(found[0] - 0.5 / sampler.run_length)
-    return jnp.stack([whole, found[1], observations], axis=1)
-
-
-def trials_of(plan: Plan, statistics: ByTerm) -> list[Float[Array, "_outputs 2"]]:
-    return [
-        plan.value(i, statistics, "trials").reshape(-1, 2)
-        if "trials" in dict(formula.stages)
-        else jnp.full((1, 2), jnp.nan, working_float())
-        for i, formula in enumerate(plan.formulas)
+def evidence_of(
+    asked: Asked, prepared: Prepared, pairs: Int[Array, "pairs 2"] | None
+) -> list[Evidence]:
+    """For each metric."""
+    design = asked.design
+    shares = [_shares(design, prepared, i) for i in range(len(asked.influence))]
+    by_stack = [
+        in_turn(functools.partial(_observe, asked, computation, shares), stack)
+        for computation, stack in zip(design.computations, prepared.stacks, strict=True)
     ]
+    check_same_shapes([[x.value for x in stack] for stack in by_stack])
+    by_metric = list(zip(*by_stack, strict=True))
+    moments = _moments(asked, prepared, shares, by_metric, pairs)
+    joined = (
+        jax.tree.map(lambda *x: jnp.concatenate(x), *((x.value, x.sizes) for x in own))
+        for own in by_metric
+    )
+    return [Evidence(*found, *moments.get(i, ())) for i, found in enumerate(joined)]
 
 
-def shape_of(
-    sampler: Sampler, frame: Frame, influence: Float[Array, " units"]
-) -> Float[Array, " 4"]:
-    """The fields of `Shape`, about each stratum's mean. They are 0 where they are not known."""
-    counts = sampler.observed(frame).astype(influence.dtype)
-    u = jnp.where(counts > 0, influence, 0)
-    u -= ratio(sampler.stratum_totals(frame, u * counts), sampler.stratum_totals(frame, counts), 0)
-    u = jnp.where(counts > 0, u, 0)
-    u, counts, dependence = sampler.independent(frame, u / safe_scale(u, headroom=0))
+def _shares(design: Design, prepared: Prepared, metric: int) -> UnitShares:
+    shape = design.computations[0].outputs[metric].formula.slice_shape
+    if not (shape and design.units_within_slices):
+        return UnitShares(design.sampler, prepared.frame)
 
-    squares = u * u * counts
-    sizes = sampler.stratum_totals(frame, counts)
-    df = jnp.maximum(sizes - 1, 1)
-    unbiased = squares * (sizes / df)
-    doubt = unbiased * (sampler.stratum_totals(frame, unbiased) / df)
-    terms = jnp.stack([squares, squares * u, squares * u * u, unbiased, doubt])
-    second, third, fourth, variance, its_variance = total(terms)
-    above = jnp.stack([third, fourth, variance * dependence, variance**2])
-    found = above / jnp.stack([6 * second**1.5, second**2, second, its_variance])
-    return jnp.where(jnp.isfinite(found), found, 0)
+    def of_model(computation: Computation, model: Stack) -> Array:
+        bases = bases_of(computation, computation.outputs[metric], model.prepared, model.units)
+        return jnp.stack([slices_of_units(x) for x in bases.values()]).min(axis=0)
+
+    stacks = zip(design.computations, prepared.stacks, strict=True)
+    codes = [jax.vmap(functools.partial(of_model, own))(stack) for own, stack in stacks]
+    slices = Slices(jnp.concatenate(codes).min(axis=0), math.prod(shape) + 1)
+    return UnitShares(design.sampler, prepared.frame, slices)
+
+
+def _observe(
+    asked: Asked, computation: Computation, shares: Sequence[UnitShares], model: Stack
+) -> list[_Observed]:
+    sampler, frame, _ = shares[0]
+    weights = [units.weigh(sampler.observed(frame)) for units in model.units]
+    statistics = computation.finish(model.prepared, weights)
+    values = computation.values(statistics, model.valid, "estimate")
+
+    counts: dict[Hashable, Counted] = {}  # Metrics of the same observations share theirs.
+    found = []
+    for i, (output, value) in enumerate(zip(computation.outputs, values, strict=True)):
+        formula, bases = output.formula, bases_of(computation, output, model.prepared, model.units)
+        key = (
+            tuple(output.terms[j] for j in formula.bases),
+            formula.counts_by_value,
+            formula.slice_shape,
+        )
+        if key not in counts:
+            each = (counted(shares[i], basis, formula.counts_by_value) for basis in bases.values())
+            counts[key] = jax.tree.map(lambda *x: functools.reduce(jnp.minimum, x), *each)
+        sizes = sizes_of(
+            counts[key], formula.trials([statistics[j] for j in output.terms]), cells(value)
+        )
+
+        basis, *_ = bases.values()
+        if asked.only_trials[i] and not is_plain(sampler, basis.units):
+            weight = functools.partial(_weight_of_trials, formula, cells(value))
+            of_trials = Slopes.of(
+                weight, computation, output, model.prepared, weights, Passes.of(formula, value)
+            )
+            effective, observations, trials = counted_trials(shares[i], basis, of_trials)
+            sizes = sizes._replace(
+                effective=effective, observations=observations, trials=trials / sizes.part
+            )
+
+        slopes = None
+        if asked.influence[i]:
+            slopes = Slopes.of_estimate(computation, output, model.prepared, weights, value)
+        found.append(_Observed(value, jnp.stack(sizes, axis=-1), slopes, model.units, bases))
+    return found
+
+
+def _weight_of_trials(formula: Formula, outputs: int, statistics: Statistics) -> Array:
+    trials = formula.trials(statistics)
+    assert trials is not None
+    return for_each_output(trials.share * trials.weight, outputs)
+
+
+def _moments(
+    asked: Asked,
+    prepared: Prepared,
+    shares: Sequence[UnitShares],
+    by_metric: Sequence[Sequence[_Observed]],
+    pairs: Int[Array, "pairs 2"] | None,
+) -> dict[int, tuple[Array, Array | None]]:
+    """`Evidence.moments` and `pair_moments`, of each metric that has slopes."""
+    passes = {i: own[0].slopes.passes for i, own in enumerate(by_metric) if own[0].slopes}
+    formulas = [output.formula for output in asked.design.computations[0].outputs]
+    found = {}
+
+    # The metrics that have one value share a pass, which then compiles once.
+    if single := [i for i in passes if passes[i] == (1, 1, 1) and not formulas[i].slice_shape]:
+        first = jnp.zeros(1, jnp.int32)
+        together = jnp.concatenate(
+            [_influence(shares[i], by_metric[i], first) for i in single], axis=1
+        )
+        moments = _of_rows_and_pairs(shares[single[0]], together, pairs)
+        for place, i in enumerate(single):
+            found[i] = jax.tree.map(lambda x, place=place: x[:, place], moments)
+
+    observations = cells([[units.weights for units in stack.units] for stack in prepared.stacks])
+    for i in (i for i in passes if i not in single):
+        rows = formulas[i].slice_shape[0] if asked.rows_are_slices else None
+        of_passes = functools.partial(_moments_of_passes, shares[i], by_metric[i], pairs, rows)
+        width = passes[i].columns * (1 if shares[i].of_unit.shape else passes[i].slices)
+        by_pass = in_chunks(
+            of_passes, passes[i].each, backends.budget().chunk // (observations * width)
+        )
+        found[i] = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 2), 1, 3), by_pass)
+    return found
+
+
+def _influence(
+    shares: UnitShares, stacks: Sequence[_Observed], numbers: Int[Array, " passes"]
+) -> Float[Array, "models passes rows units"]:
+    def of_model(model: _Observed) -> Array:
+        assert model.slopes
+        return jax.vmap(
+            functools.partial(shares.influence, model.slopes, model.units, model.bases)
+        )(numbers)
+
+    return jnp.concatenate([in_turn(of_model, stack) for stack in stacks])
+
+
+def _moments_of_passes(
+    shares: UnitShares,
+    stacks: Sequence[_Observed],
+    pairs: Int[Array, "pairs 2"] | None,
+    compared_slices: int | None,
+    numbers: Int[Array, " passes"],
+) -> tuple[Array, Array | None]:
+    """As `(passes, models or pairs, entries, fields)`."""
+    influence = _influence(shares, stacks, numbers)
+    if compared_slices is None:
+        found = _of_rows_and_pairs(shares, influence, pairs)
+    elif shares.of_unit.shape:  # Slices that share no unit have no moments in common.
+        found = _of_rows_and_pairs(shares, influence, None)
+    else:
+        by_slice = influence[0].reshape(len(numbers), compared_slices, -1, influence.shape[-1])
+        own, paired = _of_rows_and_pairs(shares, by_slice.swapaxes(0, 1), pairs)
+        found = lax.collapse(own.swapaxes(0, 1), 1, 3)[None], paired
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+
+
+def _of_rows_and_pairs(
+    shares: UnitShares,
+    influence: Float[Array, "models *k units"],
+    pairs: Int[Array, "pairs 2"] | None,
+) -> tuple[Array, Array | None]:
+    of = functools.partial(shares.for_each_entry, functools.partial(moments_of, shares))
+    if pairs is None:
+        return of(influence), None
+
+    def of_pairs(numbers: Array) -> Array:
+        first, second = pairs[numbers].T
+        return of(influence[first] - influence[second])
+
+    return of(influence), in_chunks(of_pairs, len(pairs), len(influence))

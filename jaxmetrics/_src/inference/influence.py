@@ -1,23 +1,29 @@
 """How much each row moves a metric."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import PyTree
 
-from jaxmetrics._src.core.compiling import run, run_light
 from jaxmetrics._src.core.limits import cells, check_cells
-from jaxmetrics._src.core.numerics import flat
-from jaxmetrics._src.core.types import Data
-from jaxmetrics._src.engine.metric import Function, arguments_of
-from jaxmetrics._src.engine.plan import Plan, read
+from jaxmetrics._src.core.numerics import TreeShape, flat
+from jaxmetrics._src.core.programs import on_host, placement_of, run, to_device
+from jaxmetrics._src.core.types import Data, Tree
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.engine.computation import Computation
+from jaxmetrics._src.engine.metric import Function, call_data
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import as_metric
-from jaxmetrics._src.engine.slopes import n_columns, pullback, unit_slopes
+from jaxmetrics._src.engine.slopes import Slopes
+from jaxmetrics._src.inference.shares import UnitShares, bases_of
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
+from jaxmetrics._src.sampling.base import Frame
+from jaxmetrics._src.sampling.rows import RowSampler
+from jaxmetrics._src.summaries.base import Need, Wanted
 
 
 def influence(metric: Function, *data: Data) -> Any:
@@ -31,37 +37,42 @@ def influence(metric: Function, *data: Data) -> Any:
     [-0.75, -0.5, -0.25, 1.5]
     """
     requested = as_metric(metric)
-    arguments = arguments_of([requested], data)
-    recipe = requested.recipe(arguments)
-    recipe.check_usable(requested.name, ["influence"])
-    plan, batch = read([recipe], arguments)
-    slopes = run(_derivatives, plan, batch if plan.opaque else padded(batch, fine_bucket))
-    return run_light(_first_rows, len(recipe.inputs[0].column.values), slopes)
+    call = call_data([requested], data)
+    plan = plan_for([requested], call)
+    plan.check_usable([requested.name], [Wanted(Need.INFLUENCE, "influence")])
+    batch, rows = plan.bind(call), len(call.column(plan.inputs.each[0].source).values)
+    slopes = run(
+        _derivatives,
+        plan.computation,
+        batch if plan.computation.opaque else padded(batch, fine_bucket),
+    )
+    if len(jax.tree.leaves(slopes)[0]) == rows:
+        return slopes
+    return to_device(on_host(_first_rows, rows, slopes), placement_of(batch))
 
 
-def _derivatives(plan: Plan, batch: Batch) -> Any:
-    rows = batch.rows()
-    weights, units = plan.weights(rows), plan.units(rows, None, batch.length)
-    prepared = plan.prepare(rows, weights)
-    (value,) = plan.values(plan.finish(prepared, weights), rows.valid, "estimate")
+def _derivatives(computation: Computation, batch: Batch) -> PyTree:
+    (rows, findings), (output,) = batch.rows(), computation.outputs
+    weights = computation.weights(rows)
+    prepared = computation.prepare(rows, weights)
+    statistics = computation.finish(prepared, weights)
+    (value,) = computation.values(statistics, computation.validity(findings), "estimate")
     check_cells("The influences", cells(value) * batch.length, "Use a metric with fewer values.")
-    leaves, structure = jax.tree.flatten(value)
-    backward = pullback(plan, 0, prepared, weights, value)
-    columns = n_columns(plan.formulas[0], leaves[0].shape)
-    count = cells(value) // columns
 
-    def of_entry(entry: Array) -> Array:
-        chosen = jnp.broadcast_to(
-            jax.nn.one_hot(entry, count, dtype=leaves[0].dtype), (columns, count)
-        )
-        return unit_slopes(plan, 0, units, backward, chosen)
+    sampler = RowSampler(batch.length)
+    shares = UnitShares(sampler, Frame(jnp.int32(batch.length)))
+    units = tuple(Units(x, None, batch.length, positions=len(x) // batch.length) for x in weights)
+    bases = bases_of(computation, output, prepared, units)
+    slopes = Slopes.of_estimate(computation, output, prepared, weights, value)
+    of_pass = functools.partial(shares.influence, slopes, units, bases)
+    by_pass = lax.map(of_pass, jnp.arange(slopes.passes.each, dtype=jnp.int32))
 
-    slopes = flat(lax.map(of_entry, jnp.arange(count, dtype=jnp.int32)).T, leading=1)
-    slopes = jnp.where(jnp.isfinite(flat(value))[None], slopes, jnp.nan)
-    parts = jnp.split(slopes, np.cumsum([x.size for x in leaves[:-1]], dtype=int), axis=1)
-    shaped = [part.reshape(len(part), *x.shape) for part, x in zip(parts, leaves, strict=True)]
-    return jax.tree.unflatten(structure, shaped)
+    found = jnp.where(jnp.isfinite(output.flat(value))[None], flat(by_pass.T, leading=1), jnp.nan)
+    slice_shape = output.formula.slice_shape
+    return TreeShape.of(value, len(slice_shape)).unflatten(
+        found.reshape(len(found), *slice_shape, -1)
+    )
 
 
-def _first_rows(count: int, tree: Any) -> Any:
+def _first_rows(count: int, tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x[:count], tree)

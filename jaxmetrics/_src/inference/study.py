@@ -1,35 +1,35 @@
-"""From the models' recipes to a study: checked data, and the choice of how to resample it."""
+"""A study is the models' data, read and checked, with the choice of how to resample it."""
 
 import contextlib
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.limits import check_count
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.engine.metric import Metric, arguments_of
-from jaxmetrics._src.engine.plan import Plan, read
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inference.subsets import Subsets, subsets_of
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import Batch, read_batch
-from jaxmetrics._src.inputs.columns import Column, common_length
-from jaxmetrics._src.inputs.ids import id_column
+from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.engine.computation import Computation
+from jaxmetrics._src.engine.metric import Metric, call_data
+from jaxmetrics._src.engine.plan import Plan, wanted_by_rows
+from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.inference.designs import (
+    check_nesting,
+    choose_sampler,
+    sampling_ids,
+    units_within_slices,
+)
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
+from jaxmetrics._src.inputs.call import CallData, Shared
+from jaxmetrics._src.inputs.columns import common_length
 from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Scope
 from jaxmetrics._src.inputs.tables import entry_names
 from jaxmetrics._src.sampling.base import Sampler
-from jaxmetrics._src.sampling.blocks import BlockSampler
-from jaxmetrics._src.sampling.categories import CategorySampler
-from jaxmetrics._src.sampling.groups import GroupSampler
-from jaxmetrics._src.sampling.rows import RowSampler
-from jaxmetrics._src.sampling.strata import StratifiedSampler, check_nested
+from jaxmetrics._src.summaries.base import Need, Wanted
 
 UNNAMED = object()  # The one model of a `bootstrap`.
 
@@ -42,112 +42,107 @@ class RowArguments(NamedTuple):
     strata: PerRow | None = None
     groups: PerRow | None = None
     block_size: int | None = None
-    by: np.ndarray | None = None  # Each row's subgroup, numbered from 0, or -1 if it is masked.
 
     @property
-    def n_subgroups(self) -> int:
-        return 1 if self.by is None else int(self.by.max()) + 1
-
-    @property
-    def given(self) -> list[str]:
-        return [f"{name}=" for name, value in self._asdict().items() if value is not None]
+    def wanted(self) -> list[Wanted]:
+        """Strata and blocks ask for nothing, since a resample keeps as many rows as the data."""
+        groups = [] if self.groups is None else [Wanted(Need.FEWER_ROWS, "groups=")]
+        return (
+            wanted_by_rows(weights=self.sample_weight is not None, mask=self.mask is not None)
+            + groups
+        )
 
 
 class Model(NamedTuple):
-    arguments: Arguments
-    recipes: list[Recipe]
+    data: CallData
+    plan: Plan
 
 
 @dataclass(frozen=True)
 class Design:
     """The static part of a study."""
 
-    plans: tuple[Plan, ...]  # One for each family.
+    computations: tuple[Computation, ...]  # One for each stack of models.
+    levels: tuple[tuple[int | None, ...], ...]  # Of each of their inputs.
     sampler: Sampler
+    # Whether no unit and no stratum spans two slices, so that each slice is a study of its own.
+    units_within_slices: bool
 
 
 class Study(NamedTuple):
     design: Design
-    families: list[list[Batch]]  # Models of one family share a compiled program.
+    stacks: list[list[Batch]]  # The models of one stack share their part of a program.
     ids: dict[str, Batch]
-    places: list[int]  # Where each model stands when the families are laid end to end.
-    subsets: Subsets | None = None  # If the one model's subgroups stand in for models.
+    places: list[int]  # Where each model stands when the stacks are laid end to end.
 
 
-def describe_models(
-    metrics: Collection[Metric], data: Mapping[Any, Sequence[Data]], rows: RowArguments
+def planned_models(
+    metrics: Collection[Metric],
+    given: Mapping[Any, Sequence[Data]],
+    options: RowArguments,
+    shared: Shared,
 ) -> dict[Any, Model]:
-    """`data` holds each model's arguments, under the name that errors give the model."""
-    seen: dict[Hashable, set[Any]] = {}
+    """`given` holds each model's arguments, under the name that errors give the model."""
+    if len(given) > 1 and isinstance(options.mask, str):
+        shared.same_mask = not any(
+            options.mask in (entry_names(x[-1]) or ()) for x in given.values()
+        )
 
-    def described(name: Any, arguments: Arguments) -> Model:
+    def planned(name: object, data: CallData) -> Model:
         with blaming(name):
-            return Model(arguments, [metric.recipe(arguments) for metric in metrics])
+            return Model(data, plan_for(metrics, data))
 
-    # Masks from the models' own tables may differ, so none of them says which rows exist.
-    tables = (entry_names(own[-1]) or () for own in data.values())
-    own_masks = len(data) > 1 and isinstance(rows.mask, str) and any(rows.mask in x for x in tables)
-    models, counts = {}, set()
-    for name, own in data.items():
-        arguments = replace(arguments_of(metrics, own), seen=seen)
-        arguments = arguments.with_rows(rows.sample_weight, rows.mask)
-        if own_masks and arguments.mask:
-            arguments = replace(arguments, mask=None, own_masks=(arguments.mask,))
-        models[name] = described(name, arguments)
-        counts.add(sum(map(len, seen.values())))
-    if len(counts) == 1:
+    models, labels_known = {}, set()
+    for name, own in given.items():
+        models[name] = planned(
+            name, call_data(metrics, own, options.sample_weight, options.mask, shared)
+        )
+        labels_known.add(sum(map(len, shared.labels.values())))
+    if len(labels_known) == 1:
         return models
     # A later model predicted a class that the earlier ones must have a place for too.
-    return {name: described(name, model.arguments) for name, model in models.items()}
+    return {name: planned(name, model.data) for name, model in models.items()}
 
 
-def read_study(models: Mapping[Any, Model], rows: RowArguments | None = None) -> Study:
-    rows = rows or RowArguments()
-    plans, batches = [], []
-    for name, (arguments, recipes) in models.items():
+def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
+    batches = []
+    for name, (data, plan) in models.items():
         with blaming(name):
-            plan, batch = read(recipes, arguments)
-        plans.append(plan)
-        batches.append(batch)
-    given = {name: arguments.resolved(getattr(rows, name)) for name in ("strata", "groups")}
-    columns = {x.name: x for name in given if (x := id_column(name, given[name]))}
-    length = common_length(
-        [*(x.recipes[0].inputs[0].column for x in models.values()), *columns.values()]
-    )
-    if rows.by is not None:
-        common_length([recipes[0].inputs[0].column, Column("by", rows.by)])
+            batches.append(plan.bind(data))
+    length = _common_rows(models)
+    id_columns = sampling_ids(data, plan, options.strata, options.groups)
+    common_length([data.column(plan.inputs.each[0].source), *id_columns.values()])
+    mask = data.mask if data.shared.same_mask else None
     ids = {
-        name: read_batch([InputSpec(column, bind(ranked))], ((0,),), None, arguments.mask)
-        for name, column in columns.items()
+        name: bind_columns([ColumnReader(x, bind(ranked))], mask) for name, x in id_columns.items()
     }
-    on_host = len(columns) == 2 and all(x.on_host for x in columns.values())
-    if on_host and (counted := arguments.counted(Scope(columns["groups"]))) is not None:
-        check_nested(columns["groups"], columns["strata"], counted)
-    filters = [x for batch in batches for x in batch.filters]
-    masked = any(x.masks for x in filters)
-    if not plan.opaque:
-        batches, ids = padded((batches, ids), fine_bucket)
+    check_nesting(id_columns, batches)
+    within = options.block_size is None and units_within_slices(
+        list(models.values()), id_columns, batches
+    )
 
-    families: dict[Any, list[int]] = {}
+    plans = [model.plan for model in models.values()]
+    masked = any(x.masks for batch in batches for x in batch.filters)
+    if not plan.computation.opaque:
+        batches, ids = padded((batches, ids), fine_bucket)
+    sampler = choose_sampler(plans, batches, id_columns, options.block_size, length, masked)
+
+    stacks: dict[Hashable, list[int]] = {}
     for i, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
         leaves, structure = jax.tree.flatten(batch)
-        families.setdefault((plan, structure, *map(jax.typeof, leaves)), []).append(i)
-    in_order = [i for members in families.values() for i in members]
-    # One row can stand for all of its kind only if it is one observation, and they weigh the same.
-    alike = all(x.uniform and x.axes == 1 for x in filters)
-    sampler = _sampler(plans, columns, rows, length, batches[0].length, masked, alike)
-    design = Design(tuple(plan for plan, *_ in families), sampler)
-    if rows.by is not None:
-        codes = np.pad(rows.by, (0, batches[0].length - length), constant_values=-1)
-        subsets = subsets_of(codes, rows.n_subgroups, sampler, plan.opaque)
-        design = replace(design, plans=(plan.without_stand_ins(),) * len(subsets.tables))
-        return Study(design, [batches], ids, subsets.places, subsets._replace(places=[]))
-    members = [[batches[i] for i in family] for family in families.values()]
-    return Study(design, members, ids, [in_order.index(i) for i in range(len(plans))])
+        types = ((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
+        stacks.setdefault((plan.computation, structure, *types), []).append(i)
+    leaders = [plans[members[0]] for members in stacks.values()]
+    levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in leaders)
+    design = Design(tuple(plan.computation for plan in leaders), levels, sampler, within)
+    places = np.argsort([i for members in stacks.values() for i in members]).tolist()
+    return Study(
+        design, [[batches[i] for i in members] for members in stacks.values()], ids, places
+    )
 
 
 @contextlib.contextmanager
-def blaming(model: Any) -> Iterator[None]:
+def blaming(model: object) -> Iterator[None]:
     """Name the model, if it has a name, in errors about its data."""
     try:
         yield
@@ -157,36 +152,36 @@ def blaming(model: Any) -> Iterator[None]:
         raise ValueError(f"Model {model!r}: {error}") from None
 
 
-def _sampler(
-    plans: Sequence[Plan],
-    ids: Mapping[str, Column],
-    rows: RowArguments,
-    real: int,
-    length: int,
-    masked: bool,
-    alike: bool,
-) -> Sampler:
-    """`real` of the `length` rows are not padding."""
-    if rows.block_size is not None:
-        if ids:
+def _common_rows(models: Mapping[Any, Model]) -> int:
+    (first, rows), *others = (
+        (name, len(data.column(plan.inputs.each[0].source).values))
+        for name, (data, plan) in models.items()
+    )
+    for name, own in others:
+        if own != rows:
             raise ValueError(
-                f"block_size does not work with {' or '.join(ids)}. Blocks are for one series in "
-                "time order; for several independent series, pass groups alone."
+                f"Model {name!r} has {own} rows, but model {first!r} has {rows}. A comparison is "
+                "paired, so every model needs one entry for each of the same rows."
             )
-        block_size = check_count("block_size", rows.block_size, most=max(real, 1))
-        return BlockSampler(length, block_size, lists_rows=plans[0].opaque)
-    room = {
-        name: 1 << int(x.values.max(initial=0)).bit_length() if x.on_host else length
-        for name, x in ids.items()
-    }
-    levels = [*(n for plan in plans for n in plan.levels), rows.n_subgroups]
-    quicker = CategorySampler.if_quicker(levels, room.get("strata", 1), real)
-    if quicker and alike and "groups" not in ids:
-        return quicker
-    listed = any(term.summary.needs_draws for term in plans[0].terms)
-    units: Sampler = RowSampler(length, masked, plans[0].opaque or rows.by is not None, listed)
-    if "groups" in ids:
-        units = GroupSampler(min(fine_bucket(room["groups"]), length))
-    elif "strata" in ids:
-        units = RowSampler(length, masked=True, in_place=True)
-    return StratifiedSampler(units, listed) if "strata" in ids else units
+    return rows
+
+
+def warn_of_unequal_masks(models: Mapping[Any, Model]) -> bool:
+    """Whether the models' own masks may keep different rows. If the host sees it, it warns."""
+    (first, leader), *others = models.items()
+    unknown = False
+    for name, model in others:
+        for ours, theirs in zip(leader.plan.inputs.scopes, model.plan.inputs.scopes, strict=False):
+            for a, b in zip(leader.data.masks_of(ours), model.data.masks_of(theirs), strict=False):
+                if a.values is b.values:
+                    continue
+                if not (a.on_host and b.on_host):
+                    unknown = True
+                elif not np.array_equal(a.values != 0, b.values != 0):
+                    warn(
+                        f"Models {first!r} and {name!r} are scored on different rows, since their "
+                        f"{a.name} differs. Their difference then reflects which rows each keeps. "
+                        "To compare like with like, pass one mask of the rows that all of them have."
+                    )
+                    return True
+    return unknown

@@ -1,24 +1,29 @@
 """One model's metrics by subgroup, and the differences between the subgroups."""
 
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmetrics._src.core.compiling import is_traced
+from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.inference.intervals import Alternative, IntervalRule, Method
-from jaxmetrics._src.inference.replicating import Schedule
-from jaxmetrics._src.inference.running import pairs_of, resample
+from jaxmetrics._src.engine.requested import named_metrics
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import UNNAMED, RowArguments
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.ids import id_column
-from jaxmetrics._src.inputs.readers import MISSING
-from jaxmetrics._src.inputs.scopes import Scope
+from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.columns import Column, common_length
+from jaxmetrics._src.inputs.ids import HostIds, on_device
+from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.inputs.tables import entry, entry_names
+from jaxmetrics._src.intervals.reports import pairs_of
+from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
+from jaxmetrics._src.metrics.sliced import per_code
 from jaxmetrics._src.results.types import Comparison
+from jaxmetrics._src.sampling.keys import key_words
 
 
 def subgroups(
@@ -50,7 +55,8 @@ def subgroups(
     described here are those of `bootstrap` and `compare`.
 
     Args:
-        by: Each row's subgroup, as host data or the name of a table's entry.
+        by: Each row's subgroup, as host data or the name of a table's entry. A list of names
+            crosses those entries, and a subgroup's name is then a tuple.
         baseline: A value of `by` to compare each of the others with. By default all pairs are.
 
     Returns:
@@ -60,45 +66,70 @@ def subgroups(
     >>> print(jm.subgroups(0, [jm.mean], errors, by=site).differences["b", "a"]["mean"].estimate)
     5.0
     """
+    key = key_words(key)
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
-    call = Arguments(data, ()).with_rows(None, mask)
-    names, codes = _coded(call.resolved(by), call)
-    pairs = pairs_of(names, baseline, "values of by")
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size, codes)
-    return resample(key, metrics, {UNNAMED: data}, pairs, rows, schedule, rule).comparison(
-        names, pairs, correction
+    call = CallData(data, mask=mask)
+    names, codes = _subgroups_of(call, by)
+    compared = Compared(names, pairs_of(names, baseline, "values of by"), are_slices=True)
+    sliced = {
+        name: per_code(metric, call.shared, "by", codes, len(names))
+        for name, metric in named_metrics(metrics).items()
+    }
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    return resample(
+        key, sliced, {UNNAMED: data}, rows, schedule, rule, compared, call.shared
+    ).comparison()
+
+
+def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.ndarray]:
+    """The values of the unmasked rows, and each row's place among them."""
+    if not _names_entries(call, by):
+        return _coded(call, call.resolved(by), "by")
+    values, codes = zip(*(_coded(call, entry(call.given, x), repr(x)) for x in by), strict=True)
+    # A masked row may be past the last value of an entry, and is then in no subgroup.
+    crossed = np.stack(codes, axis=1)
+    counted = _counted(call, Column("by", codes[0]))
+    present, places = np.unique(crossed[counted], axis=0, return_inverse=True)
+    joined = np.full(len(crossed), len(present), np.int32)
+    joined[counted] = places.ravel()
+    return tuple(
+        tuple(own[i] for own, i in zip(values, row, strict=True)) for row in present
+    ), joined
+
+
+def _names_entries(call: CallData, by: PerRow) -> bool:
+    """Whether a list holds the names of a table's entries, and not a value for each row."""
+    names = [name for table in call.given for name in entry_names(table) or ()]
+    if not (names and isinstance(by, list | tuple) and by):
+        return False
+    rows = len(entry(call.given, names[0]))
+    return all(isinstance(x, str) for x in by) and (
+        len(by) != rows or (set(by) <= set(names) and len(set(by)) == len(by))
     )
 
 
-def _coded(by: Any, call: Arguments) -> tuple[list[Any], np.ndarray]:
-    """The values of the unmasked rows, and each row's place among them, or -1 if it is masked."""
+def _coded(call: CallData, by: PerRow, name: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
     if by is None or is_traced(by):
         raise ValueError(
             "by must hold each row's subgroup on the host, since its values name the results. "
             "Inside jit, close over it."
         )
-    by = np.asarray(by) if isinstance(by, jax.Array) else by
-    column: Any = id_column("by", by)
-    counted = call.counted(Scope(column))
-    counted = np.ones(len(column.values), bool) if counted is None else counted
-    if (missing := counted & column.missing).any():
-        raise ValueError(
-            f"by has {MISSING}: row {missing.argmax()}. Give such rows a subgroup of their own, "
-            "or leave them out with mask=."
-        )
-    if not counted.any():
-        raise ValueError("by has no unmasked row, so there is no subgroup to score.")
-    ids, first = np.unique(column.values[counted], return_index=True)
-    items = by if isinstance(by, list | tuple) else np.asarray(by).ravel()
-    found = [items[row] for row in np.flatnonzero(counted)[first]]
-    found = [x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in found]
-    # A categorical has an order of its own, such as that of age bands.
-    listed = list(getattr(getattr(by, "cat", by), "categories", ()))
-    order = sorted(
-        range(len(found)),
-        key=lambda i: listed.index(found[i]) if listed else (isinstance(found[i], str), found[i]),
+    call.shared.row_order.check(name, by)
+    ids = HostIds.of(name, jax.device_get(by) if on_device(by) else by)
+    if ids.codes.ndim != 1:
+        raise ValueError(f"{name} has shape {ids.codes.shape}. Pass one value per row.")
+    counted = _counted(call, ids.column)
+    ids.check_none_missing(
+        counted, "Give such rows a subgroup of their own, or leave them out with mask=."
     )
-    places = np.full(column.values.max() + 1, -1, np.int32)
-    places[ids[order]] = np.arange(len(ids))
-    return [found[i] for i in order], np.where(counted, places[column.values], -1).astype(np.int32)
+    if not (values := ids.in_order(counted)):
+        raise ValueError(f"{name} has no unmasked row, so there is no subgroup to score.")
+    return values, ids.places_among(values)
+
+
+def _counted(call: CallData, by: Column) -> np.ndarray:
+    if call.mask is None or is_traced(call.mask.values):
+        return np.ones(len(by.values), bool)
+    common_length([by, call.mask])
+    return reduced(jax.device_get(call.mask.values) != 0)

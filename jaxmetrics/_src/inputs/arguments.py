@@ -1,112 +1,138 @@
-"""The data of one call, which its metrics share: converted once, and looked up by name."""
+"""A metric's arguments while it is planned: their types and axes, but not their values."""
 
-import functools
+import math
 import numbers
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.compiling import is_traced
-from jaxmetrics._src.core.numerics import along_rows
-from jaxmetrics._src.core.types import PerRow
-from jaxmetrics._src.inputs.columns import Column, as_column, common_length
-from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.scopes import Observed, Scope
-from jaxmetrics._src.inputs.tables import entry
+from jaxmetrics._src.core.partials import HashablePartial
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.call import Scope, Source, TableEntry
+from jaxmetrics._src.inputs.columns import common_length, is_text
+from jaxmetrics._src.inputs.facts import Facts, TypeOf
+from jaxmetrics._src.inputs.readers import Reader, shared_axes
+from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 
 
-@dataclass(frozen=True, eq=False)
-class Arguments:
-    data: tuple[Any, ...]
-    names: tuple[str, ...]  # What errors call the data.
-    sample_weight: Column | None = None
-    mask: Column | None = None
-    own_weights: tuple[Column, ...] = ()  # Those of the metric at hand, besides the call's.
-    own_masks: tuple[Column, ...] = ()
-    # The labels found so far in each argument. None where classes must not be learnt from data.
-    seen: dict[Hashable, set[Any]] | None = field(default_factory=dict)
-    # Summaries must be those that version 1 of the checkpoint format names, even if larger.
-    first_format: bool = False
-    cache: dict[Hashable, Any] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Argument:
+    """One argument as its metric sees it: `(observations, *tail)`."""
 
-    def with_rows(self, sample_weight: PerRow | None, mask: PerRow | None) -> Self:
-        if sample_weight is None and mask is None:
-            return self
-        weights, mask = self.optional("sample_weight", sample_weight), self.optional("mask", mask)
-        return replace(self, sample_weight=weights, mask=mask)
+    source: Source
+    facts: Facts
+    given_shape: tuple[int, ...]  # A plan must not depend on the number of rows in it.
+    dtype: np.dtype
+    on_host: bool
+    scope: Scope
+    axes: int = 1  # How many leading axes are laid end to end.
+    depth: int = 1  # How many leading axes it shares with the scope.
+    squeezed: bool = False  # A last axis of length 1 is dropped.
+    missing_as_nan: bool = False
+    in_named_units: bool = False  # The metric will be given the rows of one id at a time.
 
-    @property
-    def given(self) -> list[str]:
-        return ["sample_weight="] * bool(self.sample_weight) + ["mask="] * bool(self.mask)
-
-    @functools.cached_property
-    def columns(self) -> list[Column]:
-        columns = [self._column(*pair) for pair in zip(self.names, self.data, strict=True)]
-        for column in columns:
-            if 0 in column.shape[1:]:
-                raise ValueError(
-                    f"{column.name} has shape {column.shape}. Only the axis of rows may be empty."
-                )
-        return columns
-
-    def resolved(self, given: Any) -> Any:
-        """The value of an option such as `groups`, which may be the name of an entry."""
-        return entry(self.data, given) if isinstance(given, str) else given
-
-    def optional(self, name: str, given: PerRow | None) -> Column | None:
-        return None if given is None else as_column(name, self.resolved(given))
-
-    def selected(self, names: Sequence[Any], sample_weight: Any, mask: Any) -> Self:
-        """The arguments of a metric that reads these entries of a table."""
-
-        def columns(*names: Any) -> tuple[Column, ...]:
-            return tuple(self._column(repr(x), entry(self.data, x)) for x in names if x is not None)
-
-        data = columns(*names)
-        return replace(
-            self,
-            data=data,
-            names=tuple(x.name for x in data),
-            own_weights=self.own_weights + columns(sample_weight),
-            own_masks=self.own_masks + columns(mask),
+    @classmethod
+    def of(cls, source: Source, facts: Facts) -> Self:
+        """In its own shape, and in a scope of its own."""
+        kind = facts.ask(TypeOf(source))
+        return cls(
+            source, facts, facts.data.column(source).shape, kind.dtype, kind.on_host, Scope(source)
         )
 
-    def scope(self, axes: int = 1, has_columns: bool = False, ignore_index: Any = None) -> Scope:
-        if not isinstance(ignore_index, numbers.Integral | None) or isinstance(ignore_index, bool):
-            raise ValueError(
-                f"ignore_index must be one integer, and static under jit; got {ignore_index!r}."
-            )
-        common_length(self.columns)
-        ignored = None if ignore_index is None else int(ignore_index)
-        return Scope(self.columns[0], axes, has_columns, self.own_masks, self.own_weights, ignored)
+    @property
+    def name(self) -> str:
+        return self.source.name
 
-    def counted(self, scope: Scope) -> np.ndarray | None:
-        """Which observations no mask leaves out, or None if that is only known inside a trace."""
-        masks = [scope.fitted(x) for x in scope.masks]
-        masks += [scope.fitted(self.mask, longer=True)] if self.mask else []
-        ignored = scope.truth.values if scope.ignore_index is not None else None
-        if is_traced(([x.values for x in masks], ignored)):
-            return None
-        counted = np.ones(scope.shape[: scope.axes], bool)
-        flags = [np.asarray(x.values) != 0 for x in masks]
-        flags += [] if ignored is None else [np.asarray(ignored) != scope.ignore_index]
-        for x in flags:
-            counted &= along_rows(reduced(x, scope.axes), counted)
-        return counted
+    @property
+    def shape(self) -> tuple[int, ...]:
+        tail = () if self.squeezed else self.given_shape[self.axes :]
+        return math.prod(self.given_shape[: self.axes]), *tail
 
-    def _column(self, name: str, data: Any) -> Column:
-        if name not in self.cache:
-            self.cache[name] = as_column(name, data)
-        return self.cache[name]
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def read(
+        self,
+        function: HashablePartial[PyTree],
+        operands: tuple[float | Array, ...] = (),
+        levels: int | None = None,
+    ) -> Input:
+        """The input that a reader makes of it. The other arguments are those of `Input`."""
+        reader = Reader(
+            function, self.name, self.axes, self.depth, self.squeezed, self.missing_as_nan
+        )
+        return Input(self.source, self.scope, reader, operands, levels)
+
+    def by_row(self, scope: Scope) -> Self:
+        """In its own shape, whatever positions the scope has."""
+        depth = shared_axes(self.shape, self.facts.data.shape_of(scope))
+        return replace(self, scope=scope, depth=depth)
+
+    def by_observation(self, scope: Scope) -> Self:
+        single = self.given_shape[scope.axes :] == (1,) and not scope.has_columns
+        return replace(self, scope=scope, axes=scope.axes, depth=scope.ndim, squeezed=single)
+
+    def with_nan(self) -> Self:
+        """With NaN in place of the numbers that are missing."""
+        if is_text(self) or not self.facts.ask(TypeOf(self.source)).has_missing:
+            return self
+        return replace(self, dtype=np.result_type(self.dtype, 1.0), missing_as_nan=True)
 
 
-def observed(
-    arguments: Arguments, axes: int, has_columns: bool, ignore_index: Any = None
-) -> list[Observed]:
-    scope = arguments.scope(axes, has_columns, ignore_index)
-    return [
-        Observed.by_observation(x, scope, arguments, keep_single=has_columns)
-        for x in arguments.columns
-    ]
+@dataclass(frozen=True)
+class Arguments:
+    """What a metric is to read. A wrapper such as `on` changes it for the metric inside."""
+
+    facts: Facts
+    sources: tuple[Source, ...]
+    masks: tuple[Source, ...] = ()  # The metric's own, besides the call's.
+    weights: tuple[Source, ...] = ()
+    # The ids that the wrappers around the metric slice its data by, outermost first.
+    sliced_by: tuple[Slicer, ...] = ()
+    each_row_alone: bool = False  # The metric will be given one row at a time.
+
+    @cached_property
+    def columns(self) -> list[Argument]:
+        return [Argument.of(source, self.facts) for source in self.sources]
+
+    def selected(
+        self, keys: Sequence[Hashable], sample_weight: Hashable | None, mask: Hashable | None
+    ) -> Self:
+        """The arguments of a metric that reads these entries of a table."""
+
+        def entries(*keys: Hashable) -> tuple[Source, ...]:
+            return tuple(TableEntry(key) for key in keys if key is not None)
+
+        masks, weights = self.masks + entries(mask), self.weights + entries(sample_weight)
+        return replace(self, sources=entries(*keys), masks=masks, weights=weights)
+
+    def scope(self, axes: int = 1, has_columns: bool = False, ignore_index: object = None) -> Scope:
+        common_length([self.facts.data.column(source) for source in self.sources])
+        ignored = _checked_ignore_index(ignore_index)
+        return Scope(self.sources[0], axes, has_columns, self.masks, self.weights, ignored)
+
+    def by_observation(
+        self, axes: int = 1, has_columns: bool = False, ignore_index: object = None
+    ) -> list[Argument]:
+        scope = self.scope(axes, has_columns, ignore_index)
+        named = any(isinstance(x, UnitIds) for x in self.sliced_by)
+        return [replace(x.by_observation(scope), in_named_units=named) for x in self.columns]
+
+
+def _checked_ignore_index(given: Any) -> tuple[int, ...]:
+    if given is None:
+        return ()
+    several = isinstance(given, list | tuple | range) or (
+        isinstance(given, np.ndarray) and given.ndim == 1
+    )
+    labels = list(given) if several else [given]
+    if not all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in labels):
+        raise ValueError(
+            f"ignore_index must be one integer or a list of them, and static under jit; got {given!r}."
+        )
+    return tuple(sorted(set(map(int, labels))))

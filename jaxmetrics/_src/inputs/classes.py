@@ -1,65 +1,76 @@
 """Find the classes of host data as scikit-learn does: the sorted labels that occur."""
 
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxmetrics._src.core.compiling import is_traced
-from jaxmetrics._src.core.types import Label
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import Data, Label
+from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.columns import is_floating, is_text
-from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.inputs.facts import GLANCE
 
 Classes: TypeAlias = tuple[Label, ...]
 
-_GLANCE = 64  # So many scores nearly always show that they are not labels.
 
-
-def found_classes(*columns: Observed) -> Classes | None:
+def found_classes(*arguments: Argument) -> Classes | None:
     """The labels of unmasked observations, with those that other models of the call have shown.
 
     It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
     """
-    parts = [own_classes(column) for column in columns]
-    if any(part is None for part in parts):
-        return None
-    call, names = columns[0].call, tuple(column.name for column in columns)
-    found = call.seen.setdefault((names, columns[0].scope.identity), set())
-    found.update(*parts)
-    if len({isinstance(label, str) for label in found}) > 1:
-        raise ValueError(f"{' and '.join(names)} mix strings and numbers. Give them one type.")
-    return tuple(sorted(found))
+    first = arguments[0]
+    return first.facts.ask(_SharedLabels(tuple(x.source for x in arguments), first.scope))
 
 
-def own_classes(column: Observed) -> set[Label] | None:
-    call = column.call
-    if call is None or call.seen is None or not column.on_host:
-        return None
-    key = "classes", column.name, column.scope.identity
-    if key not in call.cache:
-        call.cache[key] = _distinct(column)
-    return call.cache[key]
+def own_classes(argument: Argument) -> frozenset[Label] | None:
+    """`found_classes`, of this model alone."""
+    return argument.facts.ask(_LabelsIn(argument.source, argument.scope))
 
 
-def _distinct(column: Observed) -> set[Label] | None:
-    x, scope = np.asarray(column.values).ravel(), column.scope
-    kept = None if column.missing is None else ~column.missing.ravel()
-    if column.call.mask or scope.masks or scope.ignore_index is not None:
-        if (counted := column.call.counted(scope)) is None:
+@dataclass(frozen=True)
+class _LabelsIn:
+    source: Source
+    scope: Scope
+
+    def answer(self, data: CallData) -> frozenset[Label] | None:
+        return data.once(self, lambda: _distinct(data.known_values(self.source, self.scope)))
+
+
+@dataclass(frozen=True)
+class _SharedLabels:
+    sources: tuple[Source, ...]
+    scope: Scope
+
+    def answer(self, data: CallData) -> Classes | None:
+        parts = [_LabelsIn(source, self.scope).answer(data) for source in self.sources]
+        if None in parts:
             return None
-        kept = counted.ravel() if kept is None else counted.ravel() & kept
-    x = x if kept is None else x[kept]
+        found = data.shared.labels.setdefault(self, set())
+        found.update(*filter(None, parts))
+        if len({isinstance(label, str) for label in found}) > 1:
+            names = " and ".join(source.name for source in self.sources)
+            raise ValueError(f"{names} mix strings and numbers. Give them one type.")
+        return tuple(sorted(found))
+
+
+def _distinct(values: np.ndarray | None) -> frozenset[Label] | None:
+    if values is None:
+        return None
+    x = values.ravel()
     if is_floating(x):
         with np.errstate(invalid="ignore"):
-            if any(np.any(part.astype(np.float64) % 1 != 0) for part in (x[:_GLANCE], x)):
+            if any((part.astype(np.float64) % 1 != 0).any() for part in (x[:GLANCE], x)):
                 return None
-        return {int(label) for label in np.unique(x.astype(np.float64))}
+        return frozenset(int(label) for label in np.unique(x.astype(np.float64)))
     # The two extremes are quicker to find than to sort, and usually they are all.
     if len(x) and not is_text(x) and int(most := x.max()) - int(least := x.min()) <= 1:
-        return {least.item(), most.item()}
-    return set(np.unique(x).tolist())
+        return frozenset({least.item(), most.item()})
+    return frozenset(np.unique(x).tolist())
 
 
-def checked_labels(labels: Any) -> Classes | None:
+def checked_labels(labels: Data | None) -> Classes | None:
     if labels is None:
         return None
     listed: Any = [] if isinstance(labels, str) or is_traced(labels) else np.asarray(labels, object)
@@ -73,7 +84,7 @@ def checked_labels(labels: Any) -> Classes | None:
     return classes
 
 
-def checked_label(name: str, label: Any) -> Label:
+def checked_label(name: str, label: object) -> Label:
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, str):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_ROWS
-from jaxmetrics._src.core.types import AnyArray, Data, PerRow
+from jaxmetrics._src.core.types import AnyArray, Data, HasDtype, PerRow
 
 _NESTED = list, tuple, np.ndarray
 
@@ -50,11 +50,13 @@ class Column:
         return replace(self, values=np.where(self.missing, np.nan, self.values), missing=None)
 
 
-def is_floating(x: AnyArray) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+def is_floating(x: HasDtype) -> bool:
+    # NumPy's own kind is quicker to ask, but bfloat16 and its like have none.
+    kind = x.dtype.kind
+    return kind == "f" or (kind == "V" and bool(jnp.issubdtype(x.dtype, jnp.floating)))
 
 
-def is_text(x: AnyArray) -> bool:
+def is_text(x: HasDtype) -> bool:
     return x.dtype.kind == "U"
 
 

@@ -6,13 +6,13 @@ with, which the reader does not know.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, PyTree, UInt32
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
@@ -31,7 +31,7 @@ class Ranked(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SortKeys:
-    words: Any  # uint32 of shape (rows, *columns, words), the most significant first.
+    words: AnyArray  # uint32 of shape (rows, *columns, words), the most significant first.
     presorted: bool = field(default=False, metadata={"static": True})
 
 
@@ -39,10 +39,10 @@ def ranked(x: AnyArray, checks: Checks) -> Ranked:
     return Ranked(x)
 
 
-def with_sort_keys(value: Any, checks: Checks, *, streaming: bool) -> Any:
+def with_sort_keys(value: PyTree, checks: Checks, *, streaming: bool) -> PyTree:
     """Turn every `Ranked` in a reader's result into keys."""
 
-    def encode(node: Any) -> Any:
+    def encode(node: PyTree) -> PyTree:
         if not isinstance(node, Ranked):
             return node
         checks.refuse_text(node.values)

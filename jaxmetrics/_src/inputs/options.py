@@ -1,7 +1,7 @@
 """The keywords that families of metrics share."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -29,7 +29,7 @@ class ScoreOptions(ValueOptions, total=False):
     pos_label: Label | None
     multilabel: bool
     labels: Data | None
-    ignore_index: int | None
+    ignore_index: int | Sequence[int] | None
 
 
 class DecisionOptions(ScoreOptions, total=False):
@@ -42,7 +42,7 @@ class DecisionOptions(ScoreOptions, total=False):
 FLAGS = ("from_logits", "multilabel", "pooled")  # False by default, where the others are None.
 
 
-def flag(options: Mapping[str, Any], name: str) -> bool:
+def flag(options: Mapping[str, object], name: str) -> bool:
     value = options.get(name, False)
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, and static under jit; got {value!r}.")

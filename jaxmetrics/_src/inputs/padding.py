@@ -10,7 +10,7 @@ import numpy as np
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.sources import Deferred, Reading
+from jaxmetrics._src.inputs.readings import Deferred, Reading
 
 Batches = TypeVar("Batches")
 
@@ -21,10 +21,10 @@ _FREE_PADDING = 2**20  # So many numbers cost too little to matter.
 def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
     """Batches of one length, padded alike. Padding JAX arrays would compile for each length."""
     found, structure = jax.tree.flatten(batches, lambda node: isinstance(node, Batch))
-    if any(isinstance(x, Deferred) for batch in found for x in batch.sources):
+    if any(isinstance(x, Deferred) for batch in found for x in batch.incoming):
         return batches
     rows = found[0].length
-    width = max(cells(batch.sources, axis=1) for batch in found)
+    width = max(cells(batch.incoming, axis=1) for batch in found)
     length = (fine_bucket if width > _WIDE else bucket)(rows)
     if (length - rows) * width > max(_FREE_PADDING, rows * width // 4):
         return batches

@@ -5,22 +5,22 @@ against the array API. Host data is read on the host, in its own precision, befo
 for the device. A JAX array is read inside the compiled program.
 """
 
-import functools
-from collections.abc import Hashable, Sequence
+import itertools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxmetrics._src.core.compiling import HashablePartial
 from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
-from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
-from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.core.partials import HashablePartial
+from jaxmetrics._src.core.types import AnyArray, HasDtype
+from jaxmetrics._src.inputs.columns import is_floating, is_text
 
 MISSING = "a missing value (NaN, None, NA or a masked entry)"
-NO_LABEL = np.iinfo(np.int32).min
+NO_LABEL, _TOP_LABEL = -(2**31), 2**31 - 1
 DROP_MISSING = "Remove such rows, or leave them out with mask=."
 
 
@@ -43,13 +43,21 @@ class Negatives(NamedTuple):
     where: AnyArray
     codes: AnyArray
 
+    def range(self, mask: AnyArray) -> tuple[Any, Any]:
+        """The least and the greatest of them under a mask. With none, the least is the greater."""
+        # By arithmetic, since NumPy's `where` stalls on labels that follow no pattern.
+        counted = (self.where & along_rows(mask, self.where)).astype(np.int32)
+        kept, others = self.codes * counted, 1 - counted
+        return (kept + _TOP_LABEL * others).min(), (kept + NO_LABEL * others).max()
+
 
 @dataclass
 class Checks:
     """What a reader found wrong. The caller raises it on the host, and makes it NaN elsewhere."""
 
     name: str
-    counted: Any = None  # Which observations count if not all, for a check of them together.
+    # Which observations count if not all, for a check of them together.
+    counted: AnyArray | None = None
     allows_missing: bool = False
     found_nan: bool = False  # The reader has looked for NaN itself, in a cheaper way.
     faults: list[Fault] = field(default_factory=list)
@@ -58,7 +66,7 @@ class Checks:
     def reject(self, entries: AnyArray, cause: str, cure: str) -> None:
         self.faults.append(Fault(entries, cause, cure))
 
-    def refuse_text(self, x: AnyArray) -> None:
+    def refuse_text(self, x: HasDtype) -> None:
         if is_text(x):
             raise ValueError(f"{self.name} holds strings, where numbers are needed. Convert it.")
 
@@ -70,29 +78,27 @@ class Checks:
         return x.astype(working_float())
 
 
-@dataclass(frozen=True, eq=False)
-class InputSpec:
-    """A request to read an argument."""
+@dataclass(frozen=True)
+class Reader:
+    """A reading function, and the shape in which it is given its column."""
 
-    column: Column
-    reader: HashablePartial
-    operands: tuple[Any, ...] = ()  # Options that may be traced, and never cause a compilation.
-    levels: int | None = None  # Set if it reads one integer in range(levels) an observation.
+    function: HashablePartial[PyTree]
+    name: str = field(compare=False)  # Only errors use it, so it makes no other program.
+    axes: int = 1  # How many leading axes are laid end to end.
+    depth: int = 1  # How many leading axes the column shares with its masks.
+    squeezed: bool = False  # A last axis of length 1 is dropped.
+    missing_as_nan: bool = False
+    # Ids keep their values where they are masked, so that every metric numbers them alike.
+    zeroed_where_masked: bool = True
 
-    @functools.cached_property
-    def identity(self) -> Hashable:
-        operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
-        scope = self.column.scope.identity if isinstance(self.column, Observed) else None
-        return self.column.name, scope, self.reader, operands
-
-
-def apply_reader(checks: Checks, reader: HashablePartial, x: AnyArray, operands: Any) -> Any:
-    # Bad values are reported through `checks`, so NumPy need not warn of them as well.
-    with np.errstate(all="ignore"):
-        value = reader(x, checks, *operands)
-        if is_floating(x) and not (checks.allows_missing or checks.found_nan):
-            checks.faults.insert(0, Fault(namespace(x).isnan(x), MISSING, DROP_MISSING))
-    return value
+    def apply(self, x: AnyArray, checks: Checks, operands: Sequence[object]) -> PyTree:
+        """To `x` of shape `(observations, *tail)`."""
+        # Bad values are reported through `checks`, so NumPy need not warn of them as well.
+        with np.errstate(all="ignore"):
+            value = self.function(x, checks, *operands)
+            if is_floating(x) and not (checks.allows_missing or checks.found_nan):
+                checks.faults.insert(0, Fault(namespace(x).isnan(x), MISSING, DROP_MISSING))
+        return value
 
 
 def reduced(flags: AnyArray, ndim: int = 1) -> Any:
@@ -100,15 +106,7 @@ def reduced(flags: AnyArray, ndim: int = 1) -> Any:
     return flags.any(axis=tuple(range(ndim, flags.ndim))) if flags.ndim > ndim else flags
 
 
-def negative_range(negatives: Sequence[tuple[Negatives, AnyArray]]) -> tuple[Any, Any]:
-    """The least and the greatest negative label under each mask. They should not differ."""
-    top = np.iinfo(np.int32).max
-    least, most = top, NO_LABEL
-    for (where, codes), mask in negatives:
-        xp = namespace(mask)
-        # By arithmetic, since NumPy's `where` stalls on labels that follow no pattern.
-        counted = (where & along_rows(mask, where)).astype(np.int32)
-        kept, others = codes * counted, 1 - counted
-        least = xp.minimum(least, (kept + top * others).min())
-        most = xp.maximum(most, (kept + NO_LABEL * others).max())
-    return least, most
+def shared_axes(shape: Sequence[int], other: Sequence[int]) -> int:
+    """How many leading axes two shapes have in common. That of the rows always counts."""
+    same = map(operator.eq, shape[1:], other[1:])
+    return 1 + len(list(itertools.takewhile(bool, same)))

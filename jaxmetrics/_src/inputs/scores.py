@@ -5,9 +5,10 @@ multilabel), `"pair"` has a column for each of two classes with the positive one
 `"reversed pair"` has the positive one first, and `"classes"` has a column for each of more.
 """
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
@@ -18,7 +19,7 @@ ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Loose enough for a softmax that was rounded to bfloat16.
-_SUM_TOLERANCE = 0.02
+SUM_TOLERANCE = 0.02
 _RUN = 256  # A vocabulary is summed in runs of this length, so that the sum does not drift.
 _UNDECIDED = "infinite logits that tie for the lead", "Their softmax is undefined."
 
@@ -38,7 +39,7 @@ def top_class(x: AnyArray, checks: Checks, *, reverse: bool = False) -> AnyArray
 
 def log_softmax(x: AnyArray, checks: Checks) -> LogSoftmax:
     xp, (place, top) = namespace(x), _leader(x, checks)
-    is_top = xp.arange(x.shape[1], dtype=place.dtype)[None] == place[:, None]
+    is_top = _is_at(place, x)
     # The leader's own 1 is left out of the sum, or a confident row's loss would round to 0.
     rivals = xp.where(is_top, -np.inf, checks.numbers(x))
     rivals = xp.pad(
@@ -68,6 +69,10 @@ def _leader(x: AnyArray, checks: Checks) -> tuple[AnyArray, AnyArray]:
     return place, top
 
 
+def _is_at(place: AnyArray, x: AnyArray) -> AnyArray:
+    return namespace(x).arange(x.shape[1], dtype=place.dtype)[None] == place[:, None]
+
+
 def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyArray:
     if from_logits:
         return (checks.numbers(x) > 0).astype(np.int32)
@@ -75,7 +80,7 @@ def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyA
 
 
 def above_threshold(
-    x: AnyArray, checks: Checks, threshold: Any, *, layout: ScoreLayout, from_logits: bool
+    x: AnyArray, checks: Checks, threshold: float | Array, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
     xp, score = namespace(x), ranking_scores(x, checks, layout=layout, from_logits=from_logits)
     # As in `x > 0.3`, the threshold is rounded to the scores' precision, so float32(0.3) ties.
@@ -96,7 +101,7 @@ def ranking_scores(
     if not from_logits:
         return x if layout == "classes" else x[:, 1]
     x = _logits(x, checks)
-    return _log_odds(x) if layout == "classes" else x[:, 1] - x[:, 0]
+    return _log_odds(x, checks) if layout == "classes" else x[:, 1] - x[:, 0]
 
 
 def ranking_keys(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool) -> Ranked:
@@ -170,7 +175,7 @@ def _probabilities(x: AnyArray, checks: Checks, layout: ScoreLayout) -> AnyArray
     checks.reject((x < 0) | (x > 1), "a probability outside [0, 1]", cure)
     if layout != "each":
         checks.reject(
-            abs(x.sum(axis=1) - 1) > _SUM_TOLERANCE,
+            abs(x.sum(axis=1) - 1) > SUM_TOLERANCE,
             "class probabilities that do not sum to 1",
             f"Normalise each row. {cure}",
         )
@@ -186,17 +191,11 @@ def _logits(x: AnyArray, checks: Checks) -> AnyArray:
     return x
 
 
-def _below_top(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Logits less their row's largest, and where that one stands."""
-    xp, top = namespace(x), x.argmax(axis=1)[:, None]
-    is_top = xp.arange(x.shape[1], dtype=top.dtype)[None, :] == top
-    return xp.where(is_top, 0, x - xp.where(is_top, x, 0).sum(axis=1, keepdims=True)), is_top
-
-
-def _log_odds(x: AnyArray) -> AnyArray:
+def _log_odds(x: AnyArray, checks: Checks) -> AnyArray:
     """Each class's logit less the log-sum-exp of the others."""
-    xp = namespace(x)
-    shifted, is_top = _below_top(x)
+    xp, (place, top) = namespace(x), _leader(x, checks)
+    is_top = _is_at(place, x)
+    shifted = xp.where(is_top, 0, x - top[:, None])
     rest = xp.where(is_top, -np.inf, shifted)
     # The leader's rivals are summed about their own largest, or a wide lead would underflow.
     runner_up = rest.max(axis=1, keepdims=True)

@@ -1,13 +1,19 @@
 """Decide a classification task: its kind, its classes, and how its two arguments are read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from jaxmetrics._src.core.compiling import HashablePartial, bind
+import numpy as np
+from jaxtyping import PyTree
+
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
+from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.core.types import Average, Label
 from jaxmetrics._src.inputs import labels, scores
+from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.classes import (
     Classes,
     checked_label,
@@ -16,22 +22,21 @@ from jaxmetrics._src.inputs.classes import (
     own_classes,
 )
 from jaxmetrics._src.inputs.columns import is_floating, is_text
+from jaxmetrics._src.inputs.facts import GLANCE
 from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed
 
 _USUAL_PAIRS = ({0, 1}, {-1, 1})
 
 
 @dataclass(frozen=True)
 class Task:
-    y_true: Observed
-    y_pred: Observed
+    y_true: Argument
+    y_pred: Argument
     kind: Literal["binary", "multiclass", "multilabel"] = "binary"
     size: int = 2  # Classes, or labels if multilabel.
     layout: scores.ScoreLayout = "each"
     from_logits: bool = False
-    threshold: Any = None
+    threshold: object = None
     holds_labels: bool = False  # y_pred does, and not scores.
     pos_label: Label | None = None
     # In the order of per-class results, if they are known and not just numbered from 0. If they
@@ -39,19 +44,19 @@ class Task:
     classes: Classes | None = None
     picked: tuple[int, ...] | None = None  # The classes that count, if not all in their order.
 
-    def truth(self) -> InputSpec:
+    def truth(self) -> Input:
         return self._labels(self.y_true)
 
-    def scores(self, reader: Callable[..., Any], **options: Any) -> InputSpec:
+    def scores(self, reader: Callable[..., PyTree], **options: Hashable) -> Input:
         bound = bind(reader, layout=self.layout, from_logits=self.from_logits, **options)
-        return InputSpec(self.y_pred, self._guarded(bound))
+        return self.y_pred.read(self._guarded(bound))
 
-    def decisions(self) -> InputSpec:
+    def decisions(self) -> Input:
         y_pred, threshold = self.y_pred, self.threshold
         if self.holds_labels:
             if threshold is not None or self.from_logits:
                 raise ValueError(
-                    f"{y_pred.name} has dtype {y_pred.values.dtype} and is read as labels, to "
+                    f"{y_pred.name} has dtype {y_pred.dtype} and is read as labels, to "
                     "which threshold and from_logits do not apply. If it holds binary scores, "
                     "cast it to a float dtype."
                 )
@@ -59,13 +64,13 @@ class Task:
         if threshold is not None:
             if self.kind == "multiclass":
                 raise ValueError("threshold does not apply to a multiclass task. Leave it out.")
-            reader = self.scores(scores.above_threshold).reader
-            return InputSpec(y_pred, reader, (check_number("threshold", threshold),), self._levels)
+            reader = self.scores(scores.above_threshold).reader.function
+            return y_pred.read(reader, (check_number("threshold", threshold),), self._levels)
         if self.layout == "each":
             reader = self._guarded(bind(scores.likelier_than_not, from_logits=self.from_logits))
         else:
             reader = bind(scores.top_class, reverse=self.layout == "reversed pair")
-        return InputSpec(y_pred, reader, levels=self._levels)
+        return y_pred.read(reader, levels=self._levels)
 
     def average(self, average: Average) -> Average:
         """Check `average` against the task, and resolve `"auto"`."""
@@ -83,7 +88,17 @@ class Task:
         names = classes if self.picked is None else tuple(classes[i] for i in self.picked)
         return None if names == tuple(range(len(names))) else names
 
-    def _labels(self, column: Observed) -> InputSpec:
+    @property
+    def averaged(self) -> tuple[int, ...] | None:
+        """The classes that an average is over, if not all: those picked, less any ignored."""
+        classes = self.classes or range(self.size)
+        ignored = () if self.kind == "multilabel" else self.y_true.scope.ignored
+        if not any(label in classes for label in ignored):
+            return self.picked
+        places = range(len(classes)) if self.picked is None else self.picked
+        return tuple(i for i in places if classes[i] not in ignored) or self.picked
+
+    def _labels(self, column: Argument) -> Input:
         if self.kind != "multiclass":
             guessed = self.layout != "each" and self.classes is None and self.pos_label is not None
             assumed = int(self.layout == "pair") if guessed else None
@@ -93,7 +108,7 @@ class Task:
         else:
             others = self.size > len(self.classes)
             reader = bind(labels.class_places, classes=self.classes, allow_others=others)
-        return InputSpec(column, reader, levels=self._levels)
+        return column.read(reader, levels=self._levels)
 
     def _guarded(self, reader: HashablePartial) -> HashablePartial:
         """A reader of scores that notices labels in their place, where those would read wrongly."""
@@ -110,8 +125,8 @@ class Task:
 
 
 def classification_task(
-    y_true: Observed,
-    y_pred: Observed,
+    y_true: Argument,
+    y_pred: Argument,
     options: Mapping[str, Any],
     *,
     decides: bool = False,
@@ -141,7 +156,7 @@ def classification_task(
     if flag(options, "multilabel"):
         if y_true.ndim == 1:
             raise ValueError("multilabel=True needs two (rows, labels) arrays. For one, drop it.")
-        holds_labels = decides and not is_floating(y_pred.values)
+        holds_labels = decides and not is_floating(y_pred)
         task = replace(task, kind="multilabel", size=y_true.shape[1], holds_labels=holds_labels)
     elif decides and y_pred.ndim == 1 and _holds_labels(task, size or len(listed or ())):
         task = _of_labels(replace(task, holds_labels=True), size, listed, picks, average)
@@ -153,17 +168,19 @@ def classification_task(
         # scikit-learn takes 1 for one metric and 2 for others, so the rest must be told.
         default = "one" if y_pred.ndim == 2 or scores_label_1 else None
         task = _binary(task, pair, default if has_positive else "greater")
+    if task.layout != "each" and not task.from_logits:
+        _warn_of_columns_that_are_not_classes(task)
     if listed is None or (task.kind == "binary" and has_positive):
         return task
     return _picking(task, listed, picks)
 
 
-def _size(y_pred: Observed, num_classes: Any) -> int | None:
+def _size(y_pred: Argument, num_classes: object) -> int | None:
     if num_classes is not None:
         num_classes = check_count("num_classes", num_classes, least=2, most=MAX_CLASSES)
     if y_pred.ndim == 1:
         return num_classes
-    if is_text(y_pred.values):
+    if is_text(y_pred):
         raise ValueError(f"{y_pred.name} holds strings in several columns. Pass one label per row.")
     size = check_count(f"The number of columns of {y_pred.name}", y_pred.shape[1], most=MAX_CLASSES)
     if num_classes not in (None, size):
@@ -175,9 +192,9 @@ def _size(y_pred: Observed, num_classes: Any) -> int | None:
 
 def _holds_labels(task: Task, n_classes: int) -> bool:
     """Floats are labels where they cannot be binary scores, or are whole numbers on the host."""
-    if not is_floating(task.y_pred.values) or n_classes > 2:
+    if not is_floating(task.y_pred) or n_classes > 2:
         return True
-    if task.threshold is not None or task.from_logits or is_text(task.y_true.values):
+    if task.threshold is not None or task.from_logits or is_text(task.y_true):
         return False
     predicted = own_classes(task.y_pred)
     truth = None if predicted is None else own_classes(task.y_true)
@@ -200,12 +217,22 @@ def _of_labels(
     elif len(classes) > 2:
         binary = task.pos_label is not None and (average == "auto" or not picks)
     else:
-        binary = task.pos_label is not None or average == "auto"
+        binary = task.pos_label is not None or (
+            average == "auto" and not _ignores_a_class(task, classes)
+        )
     if binary:
         return _binary(task, classes, "one" if average in ("auto", "binary") else "greater")
     assert classes
     size = check_count("The number of classes", len(classes), most=MAX_CLASSES)
     return replace(task, kind="multiclass", size=size + bool(listed and picks), classes=classes)
+
+
+def _ignores_a_class(task: Task, classes: Classes) -> bool:
+    """Whether `ignore_index` is a class among the others, like a background of 0, and no padding."""
+    greatest = max(classes)
+    return not isinstance(greatest, str) and any(
+        0 <= x < greatest for x in task.y_true.scope.ignored
+    )
 
 
 def _of_columns(task: Task, size: int, listed: Classes | None) -> Task:
@@ -266,3 +293,35 @@ def _picking(task: Task, listed: Classes, picks: bool) -> Task:
     if task.kind == "multilabel" and not picks:
         raise ValueError("labels does not apply to this multilabel metric. Select the columns.")
     return replace(task, picked=tuple(places[label] for label in listed)) if picks else task
+
+
+def _warn_of_columns_that_are_not_classes(task: Task) -> None:
+    y_true, y_pred = task.y_true, task.y_pred
+    if y_pred.facts.ask(_SeparateProbabilities(y_pred.source, y_pred.scope)):
+        classes = own_classes(y_true)
+        if classes is not None and len(classes) == 2:
+            y_pred.facts.warnings.append(
+                f"{y_pred.name} is read as a score for each class, but its rows are probabilities "
+                f"that do not sum to 1, and {y_true.name} has two labels. If the columns are seeds "
+                "or models, pass one at a time, or use compare. Otherwise normalise each row."
+            )
+
+
+class _SeparateProbabilities(NamedTuple):
+    """The question whether the first rows hold probabilities that are not those of one event."""
+
+    source: Source
+    scope: Scope
+
+    def answer(self, data: CallData) -> bool:
+        column = data.column(self.source)
+        if not (data.is_complete and column.on_host and is_floating(column.values)):
+            return False
+        rows = np.asarray(column.values).reshape(-1, column.shape[-1])
+        if data.mask or self.scope.masks or self.scope.ignored:
+            if (counted := data.counted(self.scope)) is None:
+                return False
+            rows = rows[np.flatnonzero(counted)[:GLANCE]]
+        rows = rows[:GLANCE].astype(np.float64)
+        in_range = ((rows >= 0) & (rows <= 1)).all()
+        return bool(in_range and (abs(rows.sum(axis=1) - 1) > scores.SUM_TOLERANCE).any())

@@ -1,6 +1,7 @@
 """Readers of real values, weights and masks."""
 
-import warnings
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.labels import equals
 from jaxmetrics._src.inputs.readers import Checks, reduced
@@ -82,10 +84,10 @@ def row_mask(x: AnyArray, checks: Checks, *, ndim: int) -> AnyArray:
     return reduced(x, ndim)
 
 
-def other_than(x: AnyArray, checks: Checks, *, label: int, ndim: int) -> AnyArray:
+def other_than(x: AnyArray, checks: Checks, *, labels: tuple[int, ...], ndim: int) -> AnyArray:
     checks.refuse_text(x)
     checks.allows_missing = True  # Whether it matters is for the reader of the labels to say.
-    return reduced(~equals(x, label), ndim)
+    return reduced(~functools.reduce(operator.or_, (equals(x, label) for label in labels)), ndim)
 
 
 def as_given(x: AnyArray, checks: Checks, *, allows_missing: bool) -> AnyArray:
@@ -98,12 +100,17 @@ def as_given(x: AnyArray, checks: Checks, *, allows_missing: bool) -> AnyArray:
         lost = np.isinf(narrowed) & ~np.isinf(x) if is_floating(x) else narrowed != x
         checks.reject(lost, f"a value too large for {narrow}", "Enable JAX's x64 mode.")
         if is_floating(x) and _merges_values(x if checks.counted is None else x[checks.counted]):
-            warnings.warn(
+            warn(
                 f"{checks.name} has many values that differ in float64 but not in float32, which "
-                "is what your function is given. Enable JAX's x64 mode, or use python_metric.",
-                stacklevel=2,
+                "is what your function is given. Enable JAX's x64 mode, or use python_metric."
             )
-    return x
+    return x.astype(widened(x.dtype)) if x.dtype.itemsize < 4 else x
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The caller's code is given float32 at least, since a sum of narrower floats drifts."""
+    narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(np.float32) if narrow else dtype
 
 
 def _merges_values(x: np.ndarray) -> bool:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
-from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.types import Average, Tree
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import DecisionOptions
-from jaxmetrics._src.inputs.scopes import Observed
-from jaxmetrics._src.inputs.sources import keep_rows
+from jaxmetrics._src.inputs.readings import keep_rows
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.base import Use
@@ -43,7 +43,7 @@ def with_stand_in(
 ) -> Recipe:
     """A resample with a zero denominator is undefined, unless the caller chose a value for that."""
     replicate = value(empty=math.nan) if zero_division is UNSET else None
-    return Recipe(value(empty=_checked(zero_division)), use, traits=traits, replicate=replicate)
+    return Recipe.of(value(empty=_checked(zero_division)), use, traits=traits, replicate=replicate)
 
 
 def overall(
@@ -59,7 +59,7 @@ def overall(
     """
     if of_trials:
         counted = bind(_overall_trials, formula=of_trials, kind=task.kind)
-        traits = replace(traits, trials=Trials(counted, "decisions"))
+        traits = replace(traits, trials=Trials("decisions", counted))
     if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     value = functools.partial(bind, _overall_value, formula=formula, kind=task.kind)
@@ -87,8 +87,8 @@ def _overall_trials(totals: Array, *, formula: Callable[[Array], Array], kind: s
 
 def averaged(
     formula: CountFormula,
-    y_true: Observed,
-    y_pred: Observed,
+    y_true: Argument,
+    y_pred: Argument,
     options: DecisionOptions,
     average: Average,
     zero_division: float,
@@ -100,21 +100,24 @@ def averaged(
         features = bind(
             _row_values, formula=formula, picked=task.picked, empty=_checked(zero_division)
         )
-        return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
+        return Recipe.of(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     # A share of the rows that are in its denominator counts each of them once.
     once = set(formula(Counts(*np.eye(4)))[1].tolist()) == {0, 1} and average in ("binary", None)
-    counted = bind(
-        _averaged_trials, formula=formula, kind=task.kind, picked=task.picked, average=average
+    picked = task.picked if average in ("binary", None) else task.averaged
+    shared = {"formula": formula, "kind": task.kind, "picked": picked, "average": average}
+    only_rows = average in ("binary", None)
+    trials = Trials(
+        "proportion" if once else "decisions", bind(_averaged_trials, **shared), only_rows
     )
-    traits = replace(SHARE, trials=Trials(counted, "proportion" if once else "decisions"))
+    traits = replace(SHARE, trials=trials)
     if average is None:
         by_column = task.kind == "multilabel" and task.picked is None
         traits = replace(traits, entry_names=task.names, by_column=by_column)
-    value = functools.partial(
-        bind, _averaged_value, formula=formula, kind=task.kind, picked=task.picked, average=average
-    )
+    # A class that never occurs counts in an average only if it was asked for.
+    counts_absent = task.kind == "multilabel" or task.picked is not None
+    value = functools.partial(bind, _averaged_value, **shared, counts_absent=counts_absent)
     return with_stand_in(value, zero_division, confusion.outcomes(task).of(*reads), traits)
 
 
@@ -125,11 +128,10 @@ def _averaged_value(
     kind: str,
     picked: Picked,
     average: Average,
+    counts_absent: bool,
     empty: float,
 ) -> Float[Array, "*classes"]:
-    counts = Counts.of(totals, kind)
-    if picked is not None:
-        counts = jax.tree.map(lambda x: x[np.array(picked)], counts)
+    counts = of_classes(Counts.of(totals, kind), picked)
     if average == "micro":
         return ratio(*formula(jax.tree.map(jnp.sum, counts)), empty)
     values = ratio(*formula(counts), empty)
@@ -138,7 +140,7 @@ def _averaged_value(
     has_rows = counts.support + counts.fp + counts.tn > 0  # A label's cells may all be masked.
     if average is None:
         return jnp.where(has_rows, values, jnp.nan)
-    present = (counts.support + counts.fp > 0) | (kind == "multilabel" or picked is not None)
+    present = (counts.support + counts.fp > 0) | counts_absent
     macro = jnp.where(has_rows.all(), _mean_of_defined(values, present), jnp.nan)
     if average == "macro":
         return macro
@@ -151,9 +153,7 @@ def _averaged_trials(
     totals: Array, *, formula: CountFormula, kind: str, picked: Picked, average: Average
 ) -> Array:
     """A class's trials are its denominator, in units of the outcome that counts most in it."""
-    counts = Counts.of(totals, kind)
-    if picked is not None:
-        counts = jax.tree.map(lambda x: x[np.array(picked)], counts)
+    counts = of_classes(Counts.of(totals, kind), picked)
     most = float(formula(Counts(*np.eye(4)))[1].max())
     shares = ratio(formula(counts)[1] / most, counts.support + counts.fp + counts.tn, 0)
     if average in ("binary", None):
@@ -162,6 +162,10 @@ def _averaged_trials(
         return trials(shares.sum())
     parts = counts.support if average == "weighted" else (shares > 0).astype(shares.dtype)
     return least_trials(shares, ratio(parts, parts.sum(), 1))
+
+
+def of_classes(by_class: Tree, picked: Picked) -> Tree:
+    return by_class if picked is None else jax.tree.map(lambda x: x[np.array(picked)], by_class)
 
 
 def _row_values(

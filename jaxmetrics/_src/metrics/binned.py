@@ -1,32 +1,31 @@
 """AUROC in constant memory, with hard bounds on the exact value."""
 
 import functools
-from typing import Any, NamedTuple, Unpack
+from dataclasses import replace
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio, safe_scale
-from jaxmetrics._src.core.types import AnyArray, Average, Data
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import AnyArray, Average
 from jaxmetrics._src.engine.builtin import metric_returning
 from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import SHARE, Trials
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, ranking_scores
 from jaxmetrics._src.inputs.tasks import classification_task
-from jaxmetrics._src.metrics.ranking import (
-    average_over_classes,
-    normalisation_checks,
-    ranking_traits,
-    roc_trials,
-    trials_over_classes,
-)
-from jaxmetrics._src.summaries.areas import Score
+from jaxmetrics._src.metrics.averaging import of_classes
+from jaxmetrics._src.metrics.ranked_classes import ClassAverage
+from jaxmetrics._src.metrics.ranking import normalisation_checks, roc_trials
 from jaxmetrics._src.summaries.columns import indicators
+from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.sums import Entries, Histogram
 
 
@@ -40,7 +39,11 @@ class Bounds(NamedTuple):
 
 @metric_returning(Bounds)
 def binned_auroc(
-    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """`(estimate, low, high)`: hard bounds on `auroc`, from a histogram of the scores.
 
@@ -54,9 +57,8 @@ def binned_auroc(
     0.833 0.833
     """
     task = classification_task(y_true, y_pred, options)
-    average = task.average(average)
-    average = None if task.kind == "binary" else average
-    if average == "samples":
+    over = ClassAverage.of(task, average)
+    if over.average == "samples":
         raise ValueError(
             "average='samples' needs no bins. Use auroc, which accumulates it exactly."
         )
@@ -65,25 +67,24 @@ def binned_auroc(
     check_cells("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
     reads = task.truth(), task.scores(_bins)
-    return Recipe(
-        bind(_bounds, average=average),
+    return Recipe.of(
+        bind(_bounds, over=over),
         histogram.of(*reads),
-        traits=ranking_traits(task, average, roc_trials, _trials),
-        estimate=bind(_estimate, average=average),
+        traits=over.traits(task, replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))),
+        estimate=bind(_estimate, over=over),
         checks=normalisation_checks(task),
     )
 
 
-def _estimate(histogram: Array, *, average: Average) -> Array:
-    return _bounds(histogram, average=average).estimate
+def _estimate(histogram: Array, *, over: ClassAverage) -> Array:
+    return _bounds(histogram, over=over).estimate
 
 
-def _trials(histogram: Array, *, average: Average, **options: Any) -> Array:
-    weights = histogram.sum(axis=(0, -1) if average == "micro" else -1)
+def _trials(histogram: Array, *, over: ClassAverage) -> Array:
+    weights = histogram.sum(axis=-1)
+    weights = of_classes(weights, over.kept).sum(axis=0) if over.average == "micro" else weights
     prevalence = ratio(weights[..., 1], weights.sum(axis=-1))
-    return trials_over_classes(
-        Score(prevalence, prevalence, prevalence), average=average, **options
-    )
+    return over.trials(Score(prevalence, prevalence, prevalence), roc_trials)
 
 
 @functools.cache
@@ -116,10 +117,10 @@ def _entries(labels: Array, found: Array, *, bins: int) -> Entries:
     return Entries((2 * classes + indicators(labels, found.shape[1])) * bins + found)
 
 
-def _bounds(histogram: Float[Array, "*classes 2 bins"], *, average: Average) -> Bounds:
+def _bounds(histogram: Float[Array, "*classes 2 bins"], *, over: ClassAverage) -> Bounds:
     histogram = histogram / safe_scale(histogram.ravel(), headroom=16)
-    if average == "micro":
-        histogram = histogram.sum(axis=0)
+    if over.average == "micro":
+        histogram = of_classes(histogram, over.kept).sum(axis=0)
     negatives, positives = histogram[..., 0, :], histogram[..., 1, :]
 
     def pairs_above(upper: Array, lower: Array) -> Array:
@@ -130,7 +131,7 @@ def _bounds(histogram: Float[Array, "*classes 2 bins"], *, average: Average) -> 
 
     def area(share_of_doubtful: float) -> Array:
         score = Score(ratio(right + share_of_doubtful * doubtful, pairs), positives.sum(axis=-1))
-        return average_over_classes(score, average=average)
+        return over.value(score)
 
     # Widened by the rounding of the sums, so that the bounds hold where they touch.
     slack = 8 * jnp.finfo(histogram.dtype).eps

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
 from jaxmetrics._src.core.numerics import ratio, root
-from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import (
@@ -25,10 +25,10 @@ from jaxmetrics._src.engine.traits import (
     least_trials,
     trials,
 )
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import DecisionOptions, ScoreOptions, flag
-from jaxmetrics._src.inputs.readers import InputSpec
 from jaxmetrics._src.inputs.scores import row_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.metrics.averaging import UNSET, Picked, averaged, overall, with_stand_in
@@ -42,7 +42,7 @@ _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
 
 
 @metric
-def accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
+def accuracy(y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptions]) -> Recipe:
     """The share of rows that are decided rightly.
 
     A multilabel row is right only if all its labels are.
@@ -50,16 +50,19 @@ def accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> 
     >>> print(f"{jm.accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.600
     """
-    task = classification_task(y_true, y_pred, options, decides=True)
+    return accuracy_recipe(classification_task(y_true, y_pred, options, decides=True))
+
+
+def accuracy_recipe(task: Task, *, of_counts: bool = False) -> Recipe:
     reads = task.truth(), task.decisions()
     if task.kind == "multilabel":
-        return Recipe(
+        return Recipe.of(
             bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=PROPORTION
         )
-    if task.kind == "binary" or y_true.call.first_format:
+    if task.kind == "binary" or of_counts:
         return overall(_accuracy, task, math.nan, PROPORTION)
     # Two numbers serve, where the counts of each token of a vocabulary would be half a million.
-    return Recipe(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=PROPORTION)
+    return Recipe.of(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=PROPORTION)
 
 
 def _accuracy(c: Counts) -> tuple[Array, Array]:
@@ -76,7 +79,7 @@ def _all_labels_right(present: Array, truth: Array, decision: Array) -> Array:
 
 @metric
 def top_k_accuracy(
-    y_true: Data, y_pred: Data, *, k: int = 5, **options: Unpack[ScoreOptions]
+    y_true: Argument, y_pred: Argument, *, k: int = 5, **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The share of rows whose true class is among the `k` with the highest scores.
 
@@ -86,7 +89,7 @@ def top_k_accuracy(
     0.5
     """
     task, k = classification_task(y_true, y_pred, options), check_count("k", k, most=MAX_ROWS)
-    if task.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred.values)):
+    if task.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred)):
         raise ValueError(
             "top_k_accuracy needs one label for each row, and a score for each class. For "
             "predicted labels use accuracy, and for several true labels recall_at_k."
@@ -94,9 +97,9 @@ def top_k_accuracy(
     if task.kind == "binary":
         hits = RowMeans(bind(_is_right if k == 1 else _always)).of(task.truth(), task.decisions())
     else:
-        keys = InputSpec(y_pred, bind(row_keys))
+        keys = y_pred.read(bind(row_keys))
         hits = RowMeans(bind(_is_in_top, k=k)).of(task.truth(), keys)
-    return Recipe(bind(first_mean), hits, traits=PROPORTION)
+    return Recipe.of(bind(first_mean), hits, traits=PROPORTION)
 
 
 def _always(truth: Array, decision: Array) -> tuple[Array]:
@@ -112,7 +115,9 @@ def _is_in_top(truth: Array, keys: SortKeys, *, k: int) -> tuple[Array]:
 
 
 @metric
-def balanced_accuracy(y_true: Data, y_pred: Data, **options: Unpack[DecisionOptions]) -> Recipe:
+def balanced_accuracy(
+    y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptions]
+) -> Recipe:
     """The mean recall of the classes that occur in the truth.
 
     Multilabel: the mean over the labels of each one's binary value.
@@ -135,8 +140,8 @@ def _balanced_accuracy(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def precision(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -156,8 +161,8 @@ def _precision(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def recall(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -177,8 +182,8 @@ def _recall(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def specificity(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -198,8 +203,8 @@ def _specificity(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def npv(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -219,8 +224,8 @@ def _npv(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def f1(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -242,8 +247,8 @@ def _f1(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def fbeta(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     beta: float,
     average: Average = "auto",
@@ -267,8 +272,8 @@ def _fbeta(c: Counts, *, of_precision: float) -> tuple[Array, Array]:
 
 @metric
 def jaccard(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     zero_division: float = UNSET,
@@ -288,7 +293,11 @@ def _jaccard(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def mcc(
-    y_true: Data, y_pred: Data, *, zero_division: float = UNSET, **options: Unpack[DecisionOptions]
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    zero_division: float = UNSET,
+    **options: Unpack[DecisionOptions],
 ) -> Recipe:
     """Matthews' coefficient: the correlation of one-hot truth with one-hot decisions.
 
@@ -315,8 +324,8 @@ def _mcc(c: Counts) -> tuple[Array, Array]:
 
 @metric
 def cohen_kappa(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     zero_division: float = UNSET,
     weights: Literal["linear", "quadratic"] | None = None,
@@ -359,8 +368,8 @@ def _weighted_kappa(matrix: Array, *, picked: Picked, power: int, empty: float) 
 
 @metric
 def confusion_matrix(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     normalize: Literal["true", "pred", "all"] | None = None,
     **options: Unpack[DecisionOptions],
@@ -383,7 +392,7 @@ def confusion_matrix(
     )
     if normalize:
         counted = bind(_matrix_trials, picked=task.picked, normalize=normalize)
-        traits = replace(traits, trials=Trials(counted, "proportion"))
+        traits = replace(traits, trials=Trials("proportion", counted, only_rows=True))
     value = functools.partial(bind, _picked_matrix, picked=task.picked, normalize=normalize)
     return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
 

@@ -4,107 +4,126 @@ A band must be about the line that it surrounds. The drawn ROC curve crosses a t
 and the drawn precision may rise again, where the metrics at a target do neither.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.indexing import take, take_weights
-from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.core.indexing import take
+from jaxmetrics._src.core.numerics import ratio, working_float
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials
+from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import classification_task
-from jaxmetrics._src.summaries.areas import RankedLabels
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.cuts import Sweep, last_within, running_totals
+from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
+from jaxmetrics._src.summaries.thresholds import Thresholds
 
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 101)
 RECALLS = FALSE_POSITIVE_RATES[1:]
 
 
+class _Passed(NamedTuple):
+    """The positive and the negative weight that a falling threshold has admitted at each place."""
+
+    hits: RunningTotals
+    false_alarms: RunningTotals
+    cuts: Int[Array, " places"]
+
+    @property
+    def weight(self) -> Float[Array, ""]:
+        return self.hits.total + self.false_alarms.total
+
+    def next_cut(self, places: Array) -> Array:
+        return jnp.searchsorted(self.cuts[:-1], places, side="right").astype(self.cuts.dtype)
+
+
 @dataclass(frozen=True)
-class _Corners(Summary):
-    """The positive and negative weight that a falling threshold has admitted at each place."""
+class _Corners(Summary[RankedLabels, _Passed]):
+    def prepare(
+        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
+    ) -> RankedLabels:
+        return RankedLabels.of(labels, keys, slices)
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> RankedLabels:
-        return RankedLabels.of(*inputs)
-
-    def finish(self, prepared: RankedLabels, weights: Array) -> tuple[Array, Array, Array]:
-        sweep = Sweep.of(prepared, weights, falling=True)
-        return running_totals(sweep.positives), running_totals(sweep.negatives), sweep.cuts
+    def finish(self, prepared: RankedLabels, weights: Array) -> _Passed:
+        thresholds = Thresholds.of(prepared, weights, falling=True)
+        return _Passed(*thresholds.passed(), thresholds.cuts)
 
 
 @metric
-def corners(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def corners(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The weight of the true and of the false positives at every threshold, from the highest."""
     return _recipe(_at_cuts, y_true, y_pred, options, Traits())
 
 
-def _at_cuts(sums: tuple[Array, Array, Array]) -> Float[Array, "2 places"]:
-    return jnp.stack([take(x, sums[2]) for x in sums[:2]])
+def _at_cuts(passed: _Passed) -> Float[Array, "2 places"]:
+    return jnp.stack([passed.hits.at(passed.cuts), passed.false_alarms.at(passed.cuts)])
 
 
 @metric
-def roc_line(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def roc_line(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The height of the ROC curve at `FALSE_POSITIVE_RATES`."""
-    traits = replace(SHARE, trials=Trials(bind(_positive_rows), "decisions"))
+    traits = replace(SHARE, trials=Trials("decisions", bind(_positive_rows)))
     return _recipe(_heights, y_true, y_pred, options, traits)
 
 
-def _heights(sums: tuple[Array, Array, Array]) -> Float[Array, " rates"]:
-    hits, false_alarms, cuts = sums
-    inside = last_within(false_alarms, FALSE_POSITIVE_RATES)
-    ends = jnp.stack([take(cuts, inside), _next_cut(cuts, inside)])
-    (low, high), (left, right) = (ratio(take_weights(x, ends), x[-1]) for x in (hits, false_alarms))
+def _heights(passed: _Passed) -> Float[Array, " rates"]:
+    hits, false_alarms, cuts = passed
+    inside = false_alarms.last_within(FALSE_POSITIVE_RATES)
+    ends = jnp.stack([take(cuts, inside), passed.next_cut(inside)])
+    (low, high), (left, right) = (ratio(x.at(ends), x.total) for x in (hits, false_alarms))
     along = ratio(FALSE_POSITIVE_RATES.astype(left.dtype) - left, right - left, 0)
     return low + (high - low) * jnp.clip(along, 0, 1)
 
 
 @metric
-def precision_line(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def precision_line(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The precision at the highest threshold that reaches each of `RECALLS`."""
-    traits = replace(SHARE, trials=Trials(bind(_admitted_rows), "decisions"))
+    traits = replace(SHARE, trials=Trials("decisions", bind(_admitted_rows)))
     return _recipe(_precisions, y_true, y_pred, options, traits)
 
 
-def _admitted(sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-    hits, false_alarms, cuts = sums
-    short = last_within(hits, RECALLS * (1 - 8 * np.finfo(hits.dtype).eps))
-    reached = _next_cut(cuts, short)
-    return take_weights(hits, reached), take_weights(false_alarms, reached)
+def _admitted(passed: _Passed) -> tuple[Array, Array]:
+    short = passed.hits.last_within(RECALLS * (1 - 8 * np.finfo(working_float()).eps))
+    reached = passed.next_cut(short)
+    return passed.hits.at(reached), passed.false_alarms.at(reached)
 
 
-def _precisions(sums: tuple[Array, Array, Array]) -> Float[Array, " recalls"]:
-    hits, false_alarms = _admitted(sums)
+def _precisions(passed: _Passed) -> Float[Array, " recalls"]:
+    hits, false_alarms = _admitted(passed)
     return jnp.where(hits > 0, ratio(hits, hits + false_alarms), jnp.nan)
 
 
-def _next_cut(cuts: Array, places: Array) -> Array:
-    return jnp.searchsorted(cuts[:-1], places, side="right").astype(cuts.dtype)
+def _positive_rows(passed: _Passed) -> Float[Array, " 2"]:
+    return trials(ratio(passed.hits.total, passed.weight))
 
 
-def _positive_rows(sums: tuple[Array, Array, Array]) -> Float[Array, " 2"]:
-    return trials(ratio(sums[0][-1], sums[0][-1] + sums[1][-1]))
+def _admitted_rows(passed: _Passed) -> Float[Array, "recalls 2"]:
+    return trials(ratio(jnp.add(*_admitted(passed)), passed.weight))
 
 
-def _admitted_rows(sums: tuple[Array, Array, Array]) -> Float[Array, "recalls 2"]:
-    return trials(ratio(jnp.add(*_admitted(sums)), sums[0][-1] + sums[1][-1]))
-
-
-def _recipe(formula: Any, y_true: Data, y_pred: Data, options: Any, traits: Traits) -> Recipe:
+def _recipe(
+    formula: Callable[[_Passed], Array],
+    y_true: Argument,
+    y_pred: Argument,
+    options: ScoreOptions,
+    traits: Traits,
+) -> Recipe:
     task = classification_task(y_true, y_pred, options, average="binary")
     if task.kind != "binary":
         raise ValueError(
             f"A curve is of one class against the rest, but this task is {task.kind}. Pass "
             "y_true == that class, and its column of the scores."
         )
-    return Recipe(
+    return Recipe.of(
         bind(formula), _Corners().of(task.truth(), task.scores(ranking_keys)), traits=traits
     )

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.requested import as_metric
@@ -15,7 +15,7 @@ def on(
     *names: Hashable,
     mask: Hashable | None = None,
     sample_weight: Hashable | None = None,
-    **options: Any,
+    **options: object,
 ) -> Metric:
     """A metric whose one data argument is a table, of which it reads these entries.
 
@@ -63,8 +63,13 @@ class On(Metric):
         return [self.inner.bound(self.options)]
 
     @property
-    def entries(self) -> list[Any]:
+    def entries(self) -> list[Hashable]:
         return [x for x in (*self.names, self.sample_weight, self.mask) if x is not None]
+
+    @property
+    def key(self) -> MetricKey:
+        inner = self.parts[0].key
+        return inner.within(f"{inner.text} on {(self.names, self.sample_weight, self.mask)}")
 
     def recipe(self, arguments: Arguments) -> Recipe:
         return self.parts[0].recipe(arguments.selected(self.names, self.sample_weight, self.mask))

@@ -1,37 +1,34 @@
 """Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.compiling import bind, is_traced
-from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_fraction
-from jaxmetrics._src.core.numerics import weighted_average
-from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.core.limits import check_fraction
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
-from jaxmetrics._src.metrics.ranking import trials_over_classes
-from jaxmetrics._src.summaries.areas import Score
+from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
 from jaxmetrics._src.summaries.cuts import BestPrecision, Enrichment, RocPoints
+from jaxmetrics._src.summaries.ranking import Score
 
 Targets = float | Sequence[float] | np.ndarray | jax.Array
 
 
 @metric
 def recall_at_specificity(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     specificity: Targets,
     average: Average = "auto",
@@ -56,8 +53,8 @@ def recall_at_specificity(
 
 @metric
 def specificity_at_recall(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     recall: Targets,
     average: Average = "auto",
@@ -80,8 +77,8 @@ def specificity_at_recall(
 
 @metric
 def precision_at_recall(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     recall: Targets,
     average: Average = "auto",
@@ -103,8 +100,8 @@ def precision_at_recall(
 
 @metric
 def enrichment_factor(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     fraction: float = 0.01,
     average: Average = "auto",
@@ -123,7 +120,7 @@ def enrichment_factor(
     return _recipe(Enrichment(fraction), task, average, Traits((0.0, 1 / fraction), True))
 
 
-def _checked_targets(name: str, given: Any) -> np.ndarray:
+def _checked_targets(name: str, given: Targets) -> np.ndarray:
     if is_traced(given):
         raise ValueError(f"{name} must be static under jit. For a curve, pass a NumPy array.")
     targets = np.asarray(given)
@@ -136,7 +133,7 @@ def _checked_targets(name: str, given: Any) -> np.ndarray:
     return targets if targets.dtype.kind == "f" else targets.astype(float)
 
 
-def _allowed(targets: np.ndarray) -> Any:
+def _allowed(targets: np.ndarray) -> float | tuple[float, ...]:
     """What each target leaves of 1, and the target's own rounding, so that 9 of 10 reaches 0.9."""
     rounding = float(np.finfo(targets.dtype).eps)
     allowed = np.where(targets < 1, 1 - targets.astype(float) + rounding, 0)
@@ -152,41 +149,17 @@ def _negatives(prevalence: Array) -> Array:
 
 
 def _recipe(
-    column: Summary,
+    column: Summary[PyTree, Score],
     task: Task,
     average: Average,
     traits: Traits,
-    targets: Any = None,
-    trials: Callable[[Array], Array] | None = None,
+    targets: np.ndarray | None = None,
+    share: TrialShare | None = None,
 ) -> Recipe:
-    """`trials` gives their share of the rows, from the prevalence."""
-    average = task.average(average)
-    if trials:
-        over = None if task.kind == "binary" else average
-        counted = bind(trials_over_classes, share=trials, average=over, size=task.size)
-        traits = replace(traits, trials=Trials(counted, "decisions"))
-    if average == "samples":
+    if task.average(average) == "samples":
         raise ValueError("A threshold is set over rows, so average='samples' does not apply.")
-    if np.ndim(targets):
+    if share:
+        traits = replace(traits, trials=Trials("decisions"))
+    if targets is not None and targets.ndim:
         traits = replace(traits, entry_names=tuple(float(f"{x:.6g}") for x in targets))
-    if task.kind == "binary":
-        average, summary = None, column
-    elif average == "micro":
-        size = task.y_pred.values.size
-        check_count("The number of scores that average='micro' ranks", size, least=0, most=MAX_ROWS)
-        average, summary = None, Pooled(column, task.size)
-    else:
-        summary = OneVsRest(column)
-        if average is None:
-            names = None if np.ndim(targets) else task.names
-            traits = replace(traits, entry_names=names, by_column=True)
-    reads = task.truth(), task.scores(ranking_keys)
-    return Recipe(bind(_over_classes, average=average), summary.of(*reads), traits=traits)
-
-
-def _over_classes(score: Score, *, average: Average) -> Float[Array, "*entries"]:
-    if average == "weighted":
-        return jnp.vectorize(weighted_average, signature="(k),(k)->()")(
-            score.value.T, score.support
-        )
-    return score.value.mean(axis=0) if average == "macro" else score.value
+    return over_classes(column, task, average, traits, share)

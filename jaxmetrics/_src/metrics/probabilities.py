@@ -2,22 +2,23 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.compiling import bind
 from jaxmetrics._src.core.limits import check_cells, check_count
 from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.sums import total
-from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits, Trials, trials
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.readers import Checks, InputSpec
+from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import (
     LogSoftmax,
     ScoreLayout,
@@ -35,7 +36,7 @@ _MAX_BINS = 100_000
 
 
 @metric
-def log_loss(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def log_loss(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The mean of `-log p`, where `p` is the probability given to the true class.
 
     Probabilities are clipped at float64's epsilon whatever their dtype. Logits are never clipped,
@@ -50,15 +51,15 @@ def log_loss(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Rec
 def _log_loss(task: Task) -> Recipe:
     logs = task.scores(log_probabilities)
     if task.layout == "classes" and task.from_logits:
-        logs = InputSpec(task.y_pred, bind(log_softmax))
+        logs = task.y_pred.read(bind(log_softmax))
     losses = RowMeans(bind(_losses)).of(task.truth(), logs)
-    return Recipe(bind(_mean_loss), losses, traits=LOSS)
+    return Recipe.of(bind(_mean_loss), losses, traits=LOSS)
 
 
 def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
     """Infinite losses are counted apart, since one at weight 0 would make the sum NaN."""
 
-    def of_truth(by_class: Any) -> Array:
+    def of_truth(by_class: AnyArray) -> Array:
         return jnp.take_along_axis(by_class, labels[..., None], axis=-1)[..., 0]
 
     if isinstance(logs, LogSoftmax):
@@ -75,7 +76,7 @@ def _mean_loss(totals: Float[Array, "*labels 3"]) -> Float[Array, ""]:
 
 
 @metric
-def perplexity(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def perplexity(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """`exp` of `log_loss` over all the unmasked tokens, however they are split into sequences.
 
     >>> tokens, logits = [[0, 3, -100]], [[[0.0] * 4] * 3]
@@ -87,7 +88,7 @@ def perplexity(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> R
 
 
 @metric
-def brier(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe:
+def brier(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The mean squared error of the probabilities.
 
     Binary: of the positive class, in [0, 1]. Multiclass: summed over the classes, in [0, 2], as
@@ -99,7 +100,7 @@ def brier(y_true: Data, y_pred: Data, **options: Unpack[ScoreOptions]) -> Recipe
     task = classification_task(y_true, y_pred, options)
     errors = RowMeans(bind(_squared_errors)).of(task.truth(), task.scores(class_probabilities))
     bounds = 0.0, 2.0 if task.kind == "multiclass" else 1.0
-    return Recipe(bind(first_mean), errors, traits=replace(LOSS, bounds=bounds))
+    return Recipe.of(bind(first_mean), errors, traits=replace(LOSS, bounds=bounds))
 
 
 def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
@@ -113,7 +114,7 @@ def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
 
 @metric
 def calibration_error(
-    y_true: Data, y_pred: Data, *, n_bins: int = 15, **options: Unpack[ScoreOptions]
+    y_true: Argument, y_pred: Argument, *, n_bins: int = 15, **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The expected calibration error: the mean gap between probability and frequency.
 
@@ -129,7 +130,7 @@ def calibration_error(
     shape = (task.size if task.kind == "multilabel" else 1, n_bins)
     check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
-    return Recipe(
+    return Recipe.of(
         bind(_mean_gap),
         gaps.of(task.truth(), task.scores(_claims, n_bins=n_bins)),
         ColumnWeights().of(task.truth()),
@@ -180,7 +181,7 @@ class CalibrationCurve(NamedTuple):
 
 @metric_returning(CalibrationCurve)
 def calibration_curve(
-    y_true: Data, y_pred: Data, *, n_bins: int = 10, **options: Unpack[ScoreOptions]
+    y_true: Argument, y_pred: Argument, *, n_bins: int = 10, **options: Unpack[ScoreOptions]
 ) -> Recipe:
     """The observed frequency and the mean probability in each bin, for a reliability diagram.
 
@@ -196,8 +197,8 @@ def calibration_curve(
     check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
     claims = task.scores(_claims, n_bins=n_bins)
-    traits = Traits(SHARE.bounds, trials=Trials(bind(_rows_of_bins), "decisions"))
-    return Recipe(bind(_curve), bins.of(task.truth(), claims), traits=traits)
+    traits = Traits(SHARE.bounds, trials=Trials("decisions", bind(_rows_of_bins), only_rows=True))
+    return Recipe.of(bind(_curve), bins.of(task.truth(), claims), traits=traits)
 
 
 def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 2"]:

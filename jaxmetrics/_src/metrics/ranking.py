@@ -1,42 +1,42 @@
 """Metrics of how well scores rank the positive rows above the negative ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.limits import (
-    MAX_ROWS,
-    check_cells,
-    check_choice,
-    check_count,
-    check_fraction,
-)
-from jaxmetrics._src.core.numerics import ratio, weighted_average, working_float
-from jaxmetrics._src.core.types import Average, Data
+from jaxmetrics._src.core.limits import check_cells, check_choice, check_fraction
+from jaxmetrics._src.core.numerics import weighted_average, working_float
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.slices import WHOLE
+from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
+from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
+from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.readers import InputSpec
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
-from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
+from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
+from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
 from jaxmetrics._src.summaries.means import ListMeans, mean_if_all_defined, with_ones
+from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.roc_variants import ClassPairs, OneVsOne, PartialAreaUnderRoc
+
+RANKING = replace(SHARE, trials=Trials("ranks"))
 
 
 @metric
 def auroc(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     average: Average = "auto",
     max_fpr: float | None = None,
@@ -62,22 +62,18 @@ def auroc(
         return _one_vs_one(task, average, max_fpr, checks)
     if max_fpr == 1:
         return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, checks)
-    recipe = _ranking_recipe(PartialAreaUnderRoc(max_fpr), roc_trials, task, average, checks)
-    bounds = (1 - max_fpr) / (2 - max_fpr), 1.0
-    traits = replace(recipe.traits, bounds=bounds, trials=None)
-    return Recipe(recipe.formulas["value"], *recipe.uses, traits=traits, checks=checks)
+    traits = replace(SHARE, bounds=((1 - max_fpr) / (2 - max_fpr), 1.0))
+    return _ranking_recipe(PartialAreaUnderRoc(max_fpr), roc_trials, task, average, checks, traits)
 
 
-def _one_vs_one(
-    task: Task, average: Average, max_fpr: float, checks: Sequence[InputSpec]
-) -> Recipe:
+def _one_vs_one(task: Task, average: Average, max_fpr: float, checks: Sequence[Input]) -> Recipe:
     if task.kind == "multilabel" or max_fpr < 1:
         raise ValueError("multi_class='ovo' goes with neither multilabel nor max_fpr. Use 'ovr'.")
     check_choice("average, with multi_class='ovo',", average, ("auto", "macro", "weighted"))
     check_cells("The pairs of classes", task.size**2, "Use multi_class='ovr'.")
     pairs = OneVsOne(task.size).of(task.truth(), task.scores(ranking_keys))
     formula = bind(_over_pairs, weighted=average == "weighted")
-    return Recipe(formula, pairs, traits=SHARE, checks=checks)
+    return Recipe.of(formula, pairs, traits=SHARE, checks=checks)
 
 
 def _over_pairs(pairs: ClassPairs, *, weighted: bool) -> Float[Array, ""]:
@@ -89,7 +85,11 @@ def _over_pairs(pairs: ClassPairs, *, weighted: bool) -> Float[Array, ""]:
 
 @metric
 def average_precision(
-    y_true: Data, y_pred: Data, *, average: Average = "auto", **options: Unpack[ScoreOptions]
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The mean, over the positive rows, of the precision at that row's score.
 
@@ -103,16 +103,9 @@ def average_precision(
     return _ranking_recipe(AveragePrecision(), _top_trials, task, average)
 
 
-def average_over_classes(score: Score, *, average: Average) -> Float[Array, "*classes"]:
-    """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
-    if average == "macro":
-        return score.value.mean()
-    return weighted_average(score.value, score.support) if average == "weighted" else score.value
-
-
-def normalisation_checks(task: Task) -> list[InputSpec]:
+def normalisation_checks(task: Task) -> list[Input]:
     needed = task.layout == "classes" and not task.from_logits
-    return [InputSpec(task.y_pred, bind(check_normalised))] * needed
+    return [task.y_pred.read(bind(check_normalised))] * needed
 
 
 def roc_trials(prevalence: Array) -> Array:
@@ -125,58 +118,27 @@ def _top_trials(prevalence: Array) -> Array:
     return jnp.minimum(1, 2 * prevalence)
 
 
-def trials_over_classes(
-    score: Score, *, share: Callable[[Array], Array], average: Average, size: int
-) -> Array:
-    """`share` gives the share of a class's rows that are its trials, from its prevalence."""
-    assert score.prevalence is not None
-    shares = share(score.prevalence)
-    if average in ("macro", "weighted"):
-        parts = score.support if average == "weighted" else jnp.ones_like(shares)
-        return least_trials(shares, ratio(parts, parts.sum()))
-    return trials(shares * size if average == "micro" else shares)
-
-
-def ranking_traits(
-    task: Task, average: Average, share: Callable[[Array], Array], of: Any = trials_over_classes
-) -> Traits:
-    counted = bind(of, share=share, average=average, size=task.size)
-    traits = replace(SHARE, trials=Trials(counted, "ranks"))
-    by_class = average is None and task.kind != "binary"
-    return replace(traits, entry_names=task.names, by_column=True) if by_class else traits
-
-
 def _ranking_recipe(
-    column: Summary,
-    share: Callable[[Array], Array],
+    column: Summary[PyTree, Score],
+    share: TrialShare,
     task: Task,
     average: Average,
-    checks: Sequence[InputSpec] = (),
+    checks: Sequence[Input] = (),
+    traits: Traits = RANKING,
 ) -> Recipe:
-    average = task.average(average)
-    reads = task.truth(), task.scores(ranking_keys)
-    if task.kind == "binary":
-        average, summary = None, column
-    elif average == "samples":
-        of_rows = ListMeans(bind(_row_scores, column=column))
-        return Recipe(bind(mean_if_all_defined), of_rows.of(*reads), traits=SHARE)
-    elif average == "micro":
-        size = task.y_pred.values.size
-        check_count("The number of scores that average='micro' ranks", size, least=0, most=MAX_ROWS)
-        summary = Pooled(column, task.size)
-    else:
-        summary = OneVsRest(column)
-    value = bind(average_over_classes, average=average)
-    return Recipe(
-        value, summary.of(*reads), traits=ranking_traits(task, average, share), checks=checks
+    if task.average(average) != "samples":
+        return over_classes(column, task, average, traits, share, checks)
+    of_rows = ListMeans(bind(_row_scores, column=column)).of(
+        task.truth(), task.scores(ranking_keys)
     )
+    return Recipe.of(bind(mean_if_all_defined), of_rows, traits=replace(traits, trials=None))
 
 
-def _row_scores(present: Array, labels: Array, keys: Any, *, column: Summary) -> Array:
+def _row_scores(present: Array, labels: Array, keys: SortKeys, *, column: Summary) -> Array:
     """Each row's score over its own labels, and whether that is undefined."""
 
-    def of_row(weights: Array, *row: Any) -> Array:
-        return column.finish(column.prepare(weights, *row), weights).value
+    def of_row(weights: Array, *row: PyTree) -> Array:
+        return column.finish(column.prepare(weights, WHOLE, *row), weights).value
 
     values = jax.vmap(of_row)(present.astype(working_float()), labels, keys)
     return with_ones(jnp.nan_to_num(values), jnp.isnan(values))

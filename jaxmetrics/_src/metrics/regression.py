@@ -3,31 +3,29 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, Unpack
+from typing import Literal, TypeAlias, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.compiling import HashablePartial, bind
 from jaxmetrics._src.core.limits import check_choice
-from jaxmetrics._src.core.numerics import ratio, root, weighted_average
-from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.core.numerics import correlation, ratio, root, weighted_average
+from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import CORRELATION, LOSS, Traits
+from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.options import ValueOptions
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed
 from jaxmetrics._src.inputs.values import all_digits
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.columns import EachColumn
-from jaxmetrics._src.summaries.correlations import RankCorrelation, correlation
-from jaxmetrics._src.summaries.errors import MedianError, RelativeErrors
+from jaxmetrics._src.summaries.correlations import RankCorrelation
+from jaxmetrics._src.summaries.errors import ErrorPowers, ErrorTotals, MedianError, RelativeErrors
 from jaxmetrics._src.summaries.inversions import KendallTau
 from jaxmetrics._src.summaries.moments import CentredMoments, Moments
-from jaxmetrics._src.summaries.sums import ErrorPowers, ErrorTotals
 
 Multioutput: TypeAlias = (
     Literal["uniform_average", "raw_values", "variance_weighted"] | Sequence[float] | np.ndarray
@@ -39,8 +37,8 @@ _EXPLAINED = Traits((-math.inf, 1.0), higher_is_better=True)
 
 @metric
 def mse(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -50,8 +48,8 @@ def mse(
     >>> print(f"{jm.mse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     2.250
     """
-    return regression_recipe(
-        _mse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(
+        y_true, _mse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
     )
 
 
@@ -61,8 +59,8 @@ def _mse(squares: ErrorTotals) -> Float[Array, " columns"]:
 
 @metric
 def rmse(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -72,8 +70,8 @@ def rmse(
     >>> print(f"{jm.rmse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.500
     """
-    return regression_recipe(
-        _rmse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(
+        y_true, _rmse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
     )
 
 
@@ -83,8 +81,8 @@ def _rmse(squares: ErrorTotals) -> Float[Array, " columns"]:
 
 @metric
 def mae(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -94,8 +92,8 @@ def mae(
     >>> print(f"{jm.mae([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.250
     """
-    return regression_recipe(
-        _mae, LOSS, multioutput, ErrorPowers(1).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(
+        y_true, _mae, LOSS, multioutput, ErrorPowers(1).of(*_both(y_true, y_pred, _VALUES))
     )
 
 
@@ -105,8 +103,8 @@ def _mae(errors: ErrorTotals) -> Float[Array, " columns"]:
 
 @metric
 def mape(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -119,13 +117,13 @@ def mape(
     0.321
     """
     errors = RelativeErrors().of(*_both(y_true, y_pred, _VALUES))
-    return regression_recipe(_mae, LOSS, multioutput, errors)
+    return _regression(y_true, _mae, LOSS, multioutput, errors)
 
 
 @metric
 def median_absolute_error(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -140,13 +138,13 @@ def median_absolute_error(
     """
     summary = MedianError() if y_true.ndim == 1 else EachColumn(MedianError())
     errors = summary.of(*_both(y_true, y_pred, _VALUES))
-    return regression_recipe(jnp.atleast_1d, LOSS, multioutput, errors)
+    return _regression(y_true, jnp.atleast_1d, LOSS, multioutput, errors)
 
 
 @metric
 def r2(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -161,8 +159,8 @@ def r2(
     inputs = _both(y_true, y_pred, _UNITLESS)
     uses = ErrorPowers(2).of(*inputs), CentredMoments().of(inputs[0])
     if isinstance(multioutput, str) and multioutput == "variance_weighted":
-        return Recipe(bind(_variance_weighted_r2), *uses, traits=_EXPLAINED)
-    return regression_recipe(_r2, _EXPLAINED, multioutput, *uses)
+        return Recipe.of(bind(_variance_weighted_r2), *uses, traits=_EXPLAINED)
+    return _regression(y_true, _r2, _EXPLAINED, multioutput, *uses)
 
 
 def _r2(squares: ErrorTotals, truth: Moments) -> Float[Array, " columns"]:
@@ -179,8 +177,8 @@ def _variance_weighted_r2(squares: ErrorTotals, truth: Moments) -> Float[Array, 
 
 @metric
 def pearson(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -190,8 +188,12 @@ def pearson(
     >>> print(f"{jm.pearson([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     0.894
     """
-    return regression_recipe(
-        _pearson, CORRELATION, multioutput, CentredMoments().of(*_both(y_true, y_pred, _UNITLESS))
+    return _regression(
+        y_true,
+        _pearson,
+        CORRELATION,
+        multioutput,
+        CentredMoments().of(*_both(y_true, y_pred, _UNITLESS)),
     )
 
 
@@ -202,8 +204,8 @@ def _pearson(moments: Moments) -> Float[Array, " columns"]:
 
 @metric
 def spearman(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -216,15 +218,19 @@ def spearman(
     0.800
     """
     summary = RankCorrelation() if y_true.ndim == 1 else EachColumn(RankCorrelation())
-    return regression_recipe(
-        jnp.atleast_1d, CORRELATION, multioutput, summary.of(*_both(y_true, y_pred, bind(ranked)))
+    return _regression(
+        y_true,
+        jnp.atleast_1d,
+        CORRELATION,
+        multioutput,
+        summary.of(*_both(y_true, y_pred, bind(ranked))),
     )
 
 
 @metric
 def kendall(
-    y_true: Data,
-    y_pred: Data,
+    y_true: Argument,
+    y_pred: Argument,
     *,
     multioutput: Multioutput = "uniform_average",
     **options: Unpack[ValueOptions],
@@ -238,21 +244,25 @@ def kendall(
     """
     summary = KendallTau() if y_true.ndim == 1 else EachColumn(KendallTau())
     pairs = summary.of(*_both(y_true, y_pred, bind(ranked)))
-    return regression_recipe(jnp.atleast_1d, CORRELATION, multioutput, pairs)
+    return _regression(y_true, jnp.atleast_1d, CORRELATION, multioutput, pairs)
 
 
-def _both(y_true: Observed, y_pred: Observed, reader: HashablePartial) -> list[InputSpec]:
-    return [InputSpec(y_true, reader), InputSpec(y_pred, reader)]
+def _both(y_true: Argument, y_pred: Argument, reader: HashablePartial) -> list[Input]:
+    return [y_true.read(reader), y_pred.read(reader)]
 
 
-def regression_recipe(
-    formula: Callable[..., Array], traits: Traits, multioutput: Multioutput, *uses: Use
+def _regression(
+    y_true: Argument,
+    formula: Callable[..., Array],
+    traits: Traits,
+    multioutput: Multioutput,
+    *uses: Use,
 ) -> Recipe:
     """Of a formula that gives a value for each output."""
-    columns = uses[0].inputs[0].column.shape[1:]
+    columns = y_true.shape[1:]
     weights = _output_weights(multioutput, math.prod(columns))
     traits = replace(traits, by_column=bool(columns) and weights == "raw_values")
-    return Recipe(bind(_over_outputs, formula=formula, weights=weights), *uses, traits=traits)
+    return Recipe.of(bind(_over_outputs, formula=formula, weights=weights), *uses, traits=traits)
 
 
 def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...] | str:
@@ -270,7 +280,7 @@ def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...]
 
 
 def _over_outputs(
-    *statistics: Any, formula: Callable[..., Array], weights: tuple[float, ...] | str
+    *statistics: PyTree, formula: Callable[..., Array], weights: tuple[float, ...] | str
 ) -> Float[Array, "*columns"]:
     values = formula(*statistics)
     if isinstance(weights, tuple):

@@ -1,65 +1,76 @@
 """Metrics of lists: the candidates that are ranked for a query, or the attempts at a problem."""
 
+import math
 from collections.abc import Callable
-from typing import Unpack
+from typing import Literal, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.compiling import bind
-from jaxmetrics._src.core.limits import MAX_ROWS, check_count
-from jaxmetrics._src.core.numerics import ratio, working_float
+from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count
+from jaxmetrics._src.core.numerics import namespace, ratio, working_float
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
-from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE
+from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits
+from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.options import RowOptions
-from jaxmetrics._src.inputs.readers import Checks, InputSpec
-from jaxmetrics._src.inputs.scopes import Observed
+from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import row_keys
-from jaxmetrics._src.summaries.lists import (
-    FloatKeys,
-    ScoreKeys,
-    best_grades,
-    first_relevant_rank,
-    leading_grades,
-)
+from jaxmetrics._src.summaries.heads import FloatKeys, ScoreKeys
+from jaxmetrics._src.summaries.lists import FlatLists, Lists, PaddedLists, UnitLists
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
+
+_MOST_SAMPLES = 2**16
 
 
 @metric
 def ndcg(
-    relevance: Data, scores: Data, *, k: int | None = None, **options: Unpack[RowOptions]
+    relevance: Argument,
+    scores: Argument,
+    *,
+    k: int | None = None,
+    gain: Literal["linear", "exponential"] = "linear",
+    ties: Literal["worst", "average"] = "worst",
+    **options: Unpack[RowOptions],
 ) -> Recipe:
     """The normalised discounted cumulative gain of the first `k` candidates, or of all.
 
-    Both arguments are `(queries, candidates)`, and the result is the mean over the queries. The
-    gain is the relevance itself, as in trec_eval and scikit-learn. A `mask` of the same shape pads
-    the lists. A query with nothing relevant scores 0. Among equal scores the less relevant
-    candidate comes first, so a tie never helps. A score of `-inf` marks a candidate that was not
-    retrieved: it counts among the relevant, and is never found, whatever `k` is.
+    Both arguments are `(queries, candidates)`, and the result is the mean over the queries. A
+    `mask` of the same shape pads the lists. For one row a candidate, use `mean_over`. A query with
+    nothing relevant scores 0. A score of `-inf` marks a candidate that was not retrieved: it counts
+    among the relevant, and is never found.
+
+    The gain is the relevance itself, as in trec_eval and scikit-learn, or with
+    `gain="exponential"` it is `2 ** relevance - 1`. Among equal scores the less relevant candidate
+    comes first, so a tie never helps. With `ties="average"` they share their gains, as in
+    scikit-learn.
 
     >>> print(f"{jm.ndcg([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=2):.3f}")
     0.696
     """
-    return _over_queries(_ndcg, relevance, scores, MAX_ROWS if k is None else k)
+    check_choice("gain", gain, ("linear", "exponential"))
+    check_choice("ties", ties, ("worst", "average"))
+    of_lists = bind(_ndcg, averages_ties=ties == "average")
+    return _over_queries(
+        of_lists, relevance, scores, MAX_ROWS if k is None else k, gain == "exponential"
+    )
 
 
-def _ndcg(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Float[Array, " queries"]:
-    k = min(k, grades.shape[1])
-    discounts = (1 / np.log2(np.arange(k) + 2)).astype(grades.dtype)[None]
-    ideal = best_grades(grades, k)
-    found = leading_grades(present, grades, keys, k)
-    return jnp.minimum(ratio(total(found * discounts), total(ideal * discounts), 0), 1)
+def _ndcg(lists: Lists, k: int, *, averages_ties: bool) -> Array:
+    found = lists.leading_with_ties_averaged(k) if averages_ties else lists.leading(k)
+    gain, ideal = (x.total(x.grades * (1 / jnp.log2(x.ranks + 1))) for x in (found, lists.best(k)))
+    return jnp.minimum(ratio(gain, ideal, 0), 1)
 
 
 @metric
 def mrr(
-    relevance: Data, scores: Data, *, k: int | None = None, **options: Unpack[RowOptions]
+    relevance: Argument, scores: Argument, *, k: int | None = None, **options: Unpack[RowOptions]
 ) -> Recipe:
     """The mean reciprocal rank of the first relevant candidate, which counts 0 past rank `k`.
 
@@ -72,15 +83,31 @@ def mrr(
     return _over_queries(_reciprocal_rank, relevance, scores, MAX_ROWS if k is None else k)
 
 
-def _reciprocal_rank(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
-    rank, retrieved = first_relevant_rank(present, grades > 0, keys)
-    found = retrieved & (grades > 0).any(axis=1) & (rank <= k)
-    return jnp.where(found, 1 / rank.astype(grades.dtype), 0)
+def _reciprocal_rank(lists: Lists, k: int) -> Array:
+    return ratio(1.0, lists.first_hit(k), 0)
+
+
+@metric
+def hit_rate_at_k(
+    relevance: Argument, scores: Argument, *, k: int, **options: Unpack[RowOptions]
+) -> Recipe:
+    """The share of the queries that have a relevant candidate among the first `k`.
+
+    A candidate is relevant if its relevance is above 0. Lists and ties are treated as by `ndcg`.
+
+    >>> print(jm.hit_rate_at_k([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=1))
+    0.5
+    """
+    return _over_queries(_has_hit, relevance, scores, k, traits=PROPORTION)
+
+
+def _has_hit(lists: Lists, k: int) -> Array:
+    return lists.first_hit(k) > 0
 
 
 @metric
 def precision_at_k(
-    relevance: Data, scores: Data, *, k: int, **options: Unpack[RowOptions]
+    relevance: Argument, scores: Argument, *, k: int, **options: Unpack[RowOptions]
 ) -> Recipe:
     """The relevant candidates among the first `k`, over `k` even if the list is shorter.
 
@@ -93,12 +120,15 @@ def precision_at_k(
     return _over_queries(_precision, relevance, scores, k)
 
 
-def _precision(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
-    return total(_hits(present, grades, keys, k)) / k
+def _precision(lists: Lists, k: int) -> Array:
+    head = lists.leading(k)
+    return head.total(head.hits) / k
 
 
 @metric
-def recall_at_k(relevance: Data, scores: Data, *, k: int, **options: Unpack[RowOptions]) -> Recipe:
+def recall_at_k(
+    relevance: Argument, scores: Argument, *, k: int, **options: Unpack[RowOptions]
+) -> Recipe:
     """The share of a query's relevant candidates that are among the first `k`.
 
     A candidate is relevant if its relevance is above 0, and is never found if its score is `-inf`.
@@ -110,13 +140,14 @@ def recall_at_k(relevance: Data, scores: Data, *, k: int, **options: Unpack[RowO
     return _over_queries(_recall, relevance, scores, k)
 
 
-def _recall(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
-    return _per_relevant(_hits(present, grades, keys, k), grades)
+def _recall(lists: Lists, k: int) -> Array:
+    head = lists.leading(k)
+    return ratio(head.total(head.hits), lists.n_relevant, 0)
 
 
 @metric
 def average_precision_at_k(
-    relevance: Data, scores: Data, *, k: int, **options: Unpack[RowOptions]
+    relevance: Argument, scores: Argument, *, k: int, **options: Unpack[RowOptions]
 ) -> Recipe:
     """The mean, over all of a query's relevant candidates, of the precision at each one's rank.
 
@@ -130,33 +161,49 @@ def average_precision_at_k(
     return _over_queries(_average_precision, relevance, scores, k)
 
 
-def _average_precision(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Array:
-    hits = _hits(present, grades, keys, k)
-    ranks = 1 + lax.broadcasted_iota(hits.dtype, hits.shape, 1)
-    return _per_relevant(hits * jnp.cumsum(hits, axis=1) / ranks, grades)
-
-
-def _hits(present: Array, grades: Array, keys: ScoreKeys, k: int) -> Float[Array, "queries k"]:
-    return (leading_grades(present, grades, keys, min(k, grades.shape[1])) > 0).astype(grades.dtype)
-
-
-def _per_relevant(credit: Array, grades: Array) -> Float[Array, " queries"]:
-    return ratio(total(credit), (grades > 0).sum(axis=1).astype(credit.dtype), 0)
+def _average_precision(lists: Lists, k: int) -> Array:
+    head = lists.leading(k)
+    return ratio(head.total(head.hits * head.hits_so_far / head.ranks), lists.n_relevant, 0)
 
 
 def _over_queries(
-    of_queries: Callable[..., Array], relevance: Observed, scores: Observed, k: int | None
+    of_lists: Callable[[Lists, int], Array],
+    relevance: Argument,
+    scores: Argument,
+    k: int | None,
+    exponential: bool = False,
+    traits: Traits = SHARE,
 ) -> Recipe:
-    _check_lists(relevance, "(queries, candidates)")
-    features = bind(_features, of_queries=of_queries, k=check_count("k", k, most=MAX_ROWS))
-    reads = InputSpec(relevance, bind(_grades)), InputSpec(scores, bind(_score_keys))
-    return Recipe(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
+    options = {"of_lists": of_lists, "k": check_count("k", k, most=MAX_ROWS)}
+    flat = _is_flat(relevance, "(queries, candidates)")
+    summary = (
+        UnitLists(bind(_of_flat, **options)) if flat else ListMeans(bind(_of_padded, **options))
+    )
+    reads = relevance.read(bind(_gains, exponential=exponential)), scores.read(bind(_score_keys))
+    return Recipe.of(bind(first_mean), summary.of(*reads), traits=traits)
 
 
-def _features(
-    present: Array, grades: Array, keys: ScoreKeys, *, of_queries: Callable[..., Array], k: int
+def _of_padded(
+    present: Array,
+    grades: Array,
+    keys: ScoreKeys,
+    *,
+    of_lists: Callable[[Lists, int], Array],
+    k: int,
 ) -> Float[Array, "queries 2"]:
-    return with_ones(of_queries(present, jnp.where(present, grades, 0), keys, k))
+    return with_ones(of_lists(PaddedLists(present, jnp.where(present, grades, 0), keys), k))
+
+
+def _of_flat(
+    slices: Slicing,
+    present: Array,
+    grades: Array,
+    keys: ScoreKeys,
+    *,
+    of_lists: Callable[[Lists, int], Array],
+    k: int,
+) -> Float[Array, "*queries 2"]:
+    return with_ones(of_lists(FlatLists(present, jnp.where(present, grades, 0), keys, slices), k))
 
 
 def _score_keys(x: AnyArray, checks: Checks) -> ScoreKeys:
@@ -164,26 +211,32 @@ def _score_keys(x: AnyArray, checks: Checks) -> ScoreKeys:
     return FloatKeys(keys.words) if is_floating(x) else keys
 
 
-def _grades(x: AnyArray, checks: Checks) -> AnyArray:
+def _gains(x: AnyArray, checks: Checks, *, exponential: bool) -> AnyArray:
     checks.refuse_text(x)
-    grades = x.astype(working_float(), copy=False)
+    gains = x.astype(working_float(), copy=False)
     cure = "Relevance is 0 or more. Leave padding out with a mask of the same shape."
-    checks.reject(grades < 0, "a negative relevance", cure)
-    largest = float(np.finfo(grades.dtype).max) / x.shape[1]
-    checks.reject(grades > largest, "a relevance too large to add up", "Rescale it.")
-    return grades
+    checks.reject(gains < 0, "a negative relevance", cure)
+    if exponential:  # The second form keeps the digits of a relevance near 0.
+        xp = namespace(x)
+        gains = xp.where(gains >= 1, xp.power(2, gains) - 1, xp.expm1(gains * math.log(2)))
+    largest = float(np.finfo(gains.dtype).max) / x.shape[-1]
+    checks.reject(gains > largest, "a relevance too large to add up", "Rescale it.")
+    return gains
 
 
-def _check_lists(x: Observed, axes: str) -> None:
-    if x.ndim != 2:
+def _is_flat(x: Argument, axes: str) -> bool:
+    """Whether a row is one member of a list, and not a whole list."""
+    if x.ndim == 1 and not x.in_named_units:
         raise ValueError(
-            f"{x.name} has shape {x.values.shape}, but must be {axes}. For one list add a first "
-            "axis, and pad lists of unequal length under a mask of the same shape."
+            f"{x.name} has shape {x.given_shape}, but must be {axes}. For one list add a first "
+            "axis, and pad lists of unequal length under a mask of the same shape. If an id says "
+            "which list each row is in, use jaxmetrics.mean_over."
         )
+    return x.ndim == 1
 
 
 @metric
-def pass_at_k(passed: Data, *, k: int, **options: Unpack[RowOptions]) -> Recipe:
+def pass_at_k(passed: Argument, *, k: int, **options: Unpack[RowOptions]) -> Recipe:
     """The chance that at least one of `k` samples solves a problem, averaged over the problems.
 
     `passed` is `(problems, samples)`, and all its samples are used, by the unbiased estimator of
@@ -193,10 +246,14 @@ def pass_at_k(passed: Data, *, k: int, **options: Unpack[RowOptions]) -> Recipe:
     >>> print(f"{jm.pass_at_k([[1, 0, 0, 0], [1, 1, 1, 0]], k=2):.3f}")
     0.750
     """
-    _check_lists(passed, "(problems, samples)")
+    if _is_flat(passed, "(problems, samples)"):
+        of_units = UnitLists(bind(_of_flat_samples, k=check_count("k", k, most=_MOST_SAMPLES)))
+        return Recipe.of(
+            bind(mean_if_all_defined), of_units.of(passed.read(bind(_outcomes))), traits=SHARE
+        )
     k = check_count(f"k, with {passed.shape[1]} samples of a problem,", k, most=passed.shape[1])
-    chances = ListMeans(bind(_chance_to_pass, k=k)).of(InputSpec(passed, bind(_outcomes)))
-    return Recipe(bind(mean_if_all_defined), chances, traits=SHARE)
+    chances = ListMeans(bind(_of_padded_samples, k=k)).of(passed.read(bind(_outcomes)))
+    return Recipe.of(bind(mean_if_all_defined), chances, traits=SHARE)
 
 
 def _outcomes(x: AnyArray, checks: Checks) -> AnyArray:
@@ -205,11 +262,22 @@ def _outcomes(x: AnyArray, checks: Checks) -> AnyArray:
     return x == 1
 
 
-def _chance_to_pass(present: Array, passed: Array, *, k: int) -> Float[Array, "problems 3"]:
-    """1 less the chance that each of `k` draws without replacement fails."""
-    n, right = (
-        x.sum(axis=1, keepdims=True).astype(working_float()) for x in (present, present & passed)
+def _of_padded_samples(present: Array, passed: Array, *, k: int) -> Float[Array, "problems 3"]:
+    samples, passes = (x.sum(axis=1).astype(working_float()) for x in (present, present & passed))
+    return _chance_to_pass(samples, passes, k)
+
+
+def _of_flat_samples(slices: Slicing, present: Array, passed: Array, *, k: int) -> Array:
+    samples, passes = (
+        slices.totals(x.astype(working_float())) for x in (present, present & passed)
     )
-    left = n - jnp.arange(k, dtype=n.dtype)[None]
-    fails = jnp.where(left > right, jnp.log1p(-ratio(right, left)), -jnp.inf)
-    return with_ones(-jnp.expm1(total(fails)), n[:, 0] < k)
+    return _chance_to_pass(samples, passes, k)
+
+
+def _chance_to_pass(samples: Array, passes: Array, k: int) -> Float[Array, "*problems 3"]:
+    """1 less the chance that each of `k` draws without replacement fails."""
+    left = samples[..., None] - jnp.arange(k, dtype=samples.dtype).reshape(*(1,) * samples.ndim, k)
+    fails = jnp.where(
+        left > passes[..., None], jnp.log1p(-ratio(passes[..., None], left)), -jnp.inf
+    )
+    return with_ones(-jnp.expm1(total(fails)), samples < k)

@@ -49,6 +49,11 @@ class Entry:
     @property
     def label(self) -> tuple[Hashable, ...]:
         """Its index, with the classes' names where the metric has them."""
+        if by_axis := getattr(self.part.interval, "_axis_names", None):
+            named = [None] * (len(self.index) - len(by_axis)) + list(
+                by_axis
+            )  # vmap adds axes in front.
+            return tuple(own[i] if own else i for own, i in zip(named, self.index, strict=False))
         names = self.fields.get("entry_names", ())
         if not names:
             return self.index
@@ -93,7 +98,8 @@ class Entry:
     def units(self) -> str:
         """How many independent units there are, where a reader could take them for more."""
         count, unit = self.fields.get("n_units"), self.fields.get("unit", "rows")
-        if count is None or (unit == "rows" and count >= FEW_UNITS):
+        always = getattr(self.part.interval, "_shows_units", False)
+        if count is None or (unit == "rows" and count >= FEW_UNITS and not always):
             return ""
         return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"
 
@@ -126,7 +132,9 @@ def host_fields(interval: Any) -> dict[str, Any]:
     fields = {}
     for field in dataclasses.fields(interval):
         value = getattr(interval, field.name)
-        if type(value) is type(field.default) and value == field.default:
+        if field.name.startswith("_") or (
+            type(value) is type(field.default) and value == field.default
+        ):
             continue
         if field.metadata.get("static"):
             fields[field.name] = value
@@ -243,4 +251,4 @@ def _on_host(value: Any, like: Any) -> np.ndarray:
             f"This result holds {value!r} where its numbers should be. Inside jit or vmap, "
             "return the result, and export or plot it outside."
         )
-    return np.asarray(value)
+    return np.asarray(jax.device_get(value))

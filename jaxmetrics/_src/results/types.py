@@ -2,16 +2,19 @@
 
 import abc
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.core.compiling import run_light
 from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.programs import on_host, placement_of, to_device
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.results.entries import (
     NoValuesError,
     Part,
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
 Name = TypeVar("Name")
 Value = TypeVar("Value")
 
+# The names along each axis of a value, where they differ from axis to axis.
+AxisNames: TypeAlias = tuple[tuple[Hashable, ...] | None, ...]
+
 _ENTRIES_SHOWN = 30
 _OPPOSITES = {"less": "greater", "greater": "less"}
 
@@ -36,8 +42,8 @@ class Result(abc.ABC):
     """Printing and exports, which every result has."""
 
     @abc.abstractmethod
-    def _parts(self) -> list[Part]:
-        """The intervals inside, in the caller's order."""
+    def _parts(self, most: int | None = None) -> list[Part]:
+        """The intervals inside, in the caller's order. Of pairs of models, the first `most`."""
 
     @abc.abstractmethod
     def to_dict(self) -> dict[Any, Any]:
@@ -97,18 +103,28 @@ class Result(abc.ABC):
         return f"{type(self).__name__}({fields})"
 
     def _tables(self, most_of_each: int | None = None) -> list[Table]:
-        entries = entries_of(self._parts(), most_of_each)
+        entries = entries_of(self._parts(most_of_each), most_of_each)
         return [as_table(entries)] if entries else []
 
+    @property
+    def _n_pairs(self) -> int:
+        return 0
+
     def _omissions(self) -> list[str]:
-        hidden = sum(max(np.size(p.interval.estimate) - _ENTRIES_SHOWN, 0) for p in self._parts())
-        return [f"Rows not shown: {hidden:,}. The exports have them all."] if hidden else []
+        parts = self._parts(_ENTRIES_SHOWN)
+        rows = sum(max(np.size(x.interval.estimate) - _ENTRIES_SHOWN, 0) for x in parts)
+        hidden = {"Rows": rows, "Pairs": self._n_pairs - _ENTRIES_SHOWN}
+        return [
+            f"{what} not shown: {n:,}. The exports have them all."
+            for what, n in hidden.items()
+            if n > 0
+        ]
 
 
 class Estimate(Result):
     """A dataclass of an estimate and its interval. A single number prints on one line."""
 
-    def _parts(self) -> list[Part]:
+    def _parts(self, most: int | None = None) -> list[Part]:
         return [Part(self)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -149,7 +165,8 @@ class Interval(Estimate):
         unit: Which of those they are: `"rows"`, `"groups"` or `"blocks"`.
         alternative: `"two-sided"`, or `"less"` or `"greater"` for a one-sided interval.
         simultaneous: Whether the level is that of all the entries at once.
-        entry_names: The classes of a per-class result, unless their indices name them.
+        entry_names: The slices of a result from `per`. Otherwise the classes of a per-class result,
+            unless their indices name them.
 
     >>> result = jm.bootstrap(0, jm.auroc, [0, 0, 1, 1], [1, 2, 3, 4], strata=[0, 0, 1, 1])
     >>> result
@@ -173,6 +190,8 @@ class Interval(Estimate):
     alternative: str = field(default="two-sided", metadata={"static": True})
     simultaneous: bool = field(default=False, metadata={"static": True})
     entry_names: tuple[Hashable, ...] | None = field(default=None, metadata={"static": True})
+    _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
+    _shows_units: bool = field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -232,19 +251,23 @@ class Rank(Estimate):
     high: Float[Array, "*shape"]
     confidence_level: float = field(metadata={"static": True})
     entry_names: tuple[Hashable, ...] | None = field(default=None, metadata={"static": True})
+    _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
 
 
 class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
     """A mapping that keeps its order through `jit`, which sorts the keys of a dict."""
 
     def __init__(self, items: Mapping[Name, Value]) -> None:
-        self._items = dict(items)
+        self._items: Mapping[Name, Value] = dict(items)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
-        return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
+        return [(jax.tree_util.DictKey(name), x) for name, x in self._all().items()], tuple(self)
+
+    def _all(self) -> Mapping[Name, Value]:
+        return self._items
 
     @classmethod
     def _unflatten(cls, names: Any, values: Any) -> Self:
@@ -260,13 +283,13 @@ class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
         return len(self._items)
 
     def _plain_repr(self) -> str:
-        return f"{type(self).__name__}({self._items!r})"
+        return f"{type(self).__name__}({self._all()!r})"
 
 
 class Intervals(_Ordered[str, Any]):
     """The `Interval` of each metric, by name. A metric that returns a tree has a tree of them."""
 
-    def _parts(self) -> list[Part]:
+    def _parts(self, most: int | None = None) -> list[Part]:
         return _metric_parts(self)
 
     def to_dict(self) -> dict[str, Any]:
@@ -277,7 +300,7 @@ class Intervals(_Ordered[str, Any]):
 class Scores(_Ordered[str, Intervals]):
     """The `Intervals` of each model, by name."""
 
-    def _parts(self) -> list[Part]:
+    def _parts(self, most: int | None = None) -> list[Part]:
         return [part for model, own in self.items() for part in _metric_parts(own, model)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -285,25 +308,96 @@ class Scores(_Ordered[str, Intervals]):
         return {model: _metric_dicts(own) for model, own in self.items()}
 
 
-class Differences(_Ordered[tuple[str, str], Intervals]):
+Pair: TypeAlias = tuple[Any, Any]
+
+
+class PendingPairs(Mapping[Pair, Intervals]):
+    """Differences that stay in a few large arrays on the host, until a pair is looked up.
+
+    A hundred models have 4,950 pairs, each with ten arrays of its own for every metric.
+    """
+
+    def __init__(
+        self, pairs: Sequence[Pair], make: Callable[[int], Intervals], placement: Sharding | None
+    ) -> None:
+        self._places = {pair: place for place, pair in enumerate(pairs)}
+        self._make, self.placement = make, placement
+        self._on_device: dict[Pair, Intervals] = {}
+
+    def on_host(self, pair: Pair) -> Intervals:
+        return self._make(self._places[pair])
+
+    def all_on_device(self) -> dict[Pair, Intervals]:
+        pending = [pair for pair in self if pair not in self._on_device]
+        moved = to_device([self.on_host(pair) for pair in pending], self.placement)
+        self._on_device.update(zip(pending, moved, strict=True))
+        return {pair: self._on_device[pair] for pair in self}
+
+    def __getitem__(self, pair: Pair) -> Intervals:
+        if pair not in self._on_device:
+            self._on_device[pair] = to_device(self.on_host(pair), self.placement)
+        return self._on_device[pair]
+
+    def __contains__(self, pair: object) -> bool:
+        return pair in self._places
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+class Differences(_Ordered[Pair, Intervals]):
     """`differences[b, a]` holds b less a, for each metric. Either order of a pair is found."""
 
-    def __getitem__(self, pair: tuple[str, str]) -> Intervals:
+    def __init__(self, items: Mapping[Pair, Intervals]) -> None:
+        self._items = items if isinstance(items, PendingPairs) else dict(items)
+
+    def __getitem__(self, pair: Pair) -> Intervals:
         if pair in self._items or not isinstance(pair, tuple) or pair[::-1] not in self._items:
             return self._items[pair]
-        other_way = self._items[pair[::-1]]
-        return jax.tree.map(Difference._reversed, other_way, is_leaf=_is_estimate)
+        found = self._to_read(pair)
+        return (
+            to_device(found, self._items.placement)
+            if isinstance(self._items, PendingPairs)
+            else found
+        )
 
-    def _parts(self) -> list[Part]:
+    def __getstate__(self) -> dict[str, Mapping[Pair, Intervals]]:
+        return {"_items": self._all()}
+
+    def _all(self) -> Mapping[Pair, Intervals]:
+        return self._items.all_on_device() if isinstance(self._items, PendingPairs) else self._items
+
+    def _to_read(self, pair: Pair) -> Intervals:
+        """A pair in either order, wherever its arrays are."""
+        if pair not in self._items:
+            return jax.tree.map(
+                Difference._reversed, self._to_read(pair[::-1]), is_leaf=_is_estimate
+            )
+        return (
+            self._items.on_host(pair)
+            if isinstance(self._items, PendingPairs)
+            else self._items[pair]
+        )
+
+    def _parts(self, most: int | None = None) -> list[Part]:
         # Metric by metric, as the p-values are adjusted.
-        by_pair = [_metric_parts(own, *pair) for pair, own in self.items()]
+        by_pair = [
+            _metric_parts(self._to_read(pair), *pair) for pair in itertools.islice(self, most)
+        ]
         return [part for of_metric in zip(*by_pair, strict=True) for part in of_metric]
+
+    @property
+    def _n_pairs(self) -> int:
+        return len(self)
 
     def to_dict(self) -> dict[str, Any]:
         """`{b: {a: {metric: {field: value}}}}` for b less a, in plain Python values."""
         nested: dict[str, Any] = {}
-        for (model, versus), own in self.items():
-            nested.setdefault(model, {})[versus] = _metric_dicts(own)
+        for model, versus in self:
+            nested.setdefault(model, {})[versus] = _metric_dicts(self._to_read((model, versus)))
         return nested
 
 
@@ -336,10 +430,10 @@ class Comparison(Result):
         worse. It needs two-sided tests of all pairs, and has the metrics that know whether higher
         is better.
         """
-        models, tests = list(self.scores), self.differences._parts()
+        models = list(self.scores)
         if len(self.differences) < len(models) * (len(models) - 1) // 2:
             raise ValueError("ranks needs all pairs of models. Leave baseline= out.")
-        if any(part.interval.alternative != "two-sided" for part in tests):
+        if any(part.interval.alternative != "two-sided" for part in self.differences._parts(1)):
             raise ValueError("ranks needs two-sided tests. Leave alternative= out.")
         if not self._directions:
             raise ValueError(
@@ -347,20 +441,30 @@ class Comparison(Result):
                 "higher_is_better= in define_metric or derive."
             )
 
-        def of(model: str, metric: str, higher: bool) -> Any:
-            gains = [self.differences[model, other][metric] for other in models if other != model]
-            place = functools.partial(_rank, higher)
-            return jax.tree.map(place, self.scores[model][metric], *gains, is_leaf=_is_estimate)
+        def of_model(model: str) -> Intervals:
+            gains = [
+                self.differences._to_read((model, other)) for other in models if other != model
+            ]
+            return Intervals(
+                {
+                    name: jax.tree.map(
+                        functools.partial(_rank, higher),
+                        self.scores[model][name],
+                        *(x[name] for x in gains),
+                        is_leaf=_is_estimate,
+                    )
+                    for name, higher in self._directions
+                }
+            )
 
-        return Scores(
-            {
-                model: Intervals({name: of(model, name, up) for name, up in self._directions})
-                for model in models
-            }
-        )
+        return Scores({model: of_model(model) for model in models})
 
-    def _parts(self) -> list[Part]:
-        return self.scores._parts() + self.differences._parts()
+    def _parts(self, most: int | None = None) -> list[Part]:
+        return self.scores._parts() + self.differences._parts(most)
+
+    @property
+    def _n_pairs(self) -> int:
+        return len(self.differences)
 
     def _tables(self, most_of_each: int | None = None) -> list[Table]:
         return self.scores._tables(most_of_each) + self.differences._tables(most_of_each)
@@ -377,11 +481,18 @@ class Comparison(Result):
 def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:
     """`gains` are the model's score less each other's."""
     tested = [(gain.estimate, gain.p_adjusted) for gain in gains]
-    places = run_light(_places, (higher_is_better, score.confidence_level), score.estimate, tested)
-    return Rank(*places, score.confidence_level, score.entry_names)
+    places = on_host(_places, (higher_is_better, score.confidence_level), score.estimate, tested)
+    return Rank(
+        *to_device(places, placement_of(score)),
+        score.confidence_level,
+        score.entry_names,
+        score._axis_names,
+    )
 
 
-def _places(static: tuple[bool, float], score: Any, tested: list[Any]) -> tuple[Any, Any, Any]:
+def _places(
+    static: tuple[bool, float], score: AnyArray, tested: list[tuple[AnyArray, AnyArray]]
+) -> tuple[Any, Any, Any]:
     (higher_is_better, level), xp = static, namespace(score)
     first = xp.where(xp.isnan(score), np.nan, xp.ones_like(score))
     place, low, high = first, first, first + len(tested)
@@ -393,11 +504,11 @@ def _places(static: tuple[bool, float], score: Any, tested: list[Any]) -> tuple[
     return place, low, high
 
 
-def _is_text_or_none(name: Any) -> bool:
+def _is_text_or_none(name: object) -> bool:
     return isinstance(name, str | None)
 
 
-def _is_estimate(node: Any) -> bool:
+def _is_estimate(node: object) -> bool:
     return isinstance(node, Estimate)
 
 

@@ -1,10 +1,10 @@
 """The protocol of a way of resampling."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -14,7 +14,7 @@ class Population(NamedTuple):
     """What a sampler may need to know of the rows."""
 
     mask: Bool[Array, " rows"]
-    ids: dict[str, Any]  # The `SortKeys` of strata and groups, or an accumulator's tickets.
+    ids: dict[str, PyTree]  # The `SortKeys` of strata and groups, or an accumulator's tickets.
     ranking: SortKeys | None = None  # An order that would spare a metric its gather.
     # Each input of each model with its number of levels, if they all take few values.
     codes: tuple[tuple[int, Int[Array, " rows"]], ...] = ()
@@ -27,13 +27,13 @@ class Frame(NamedTuple):
     of_row: Int[Array, " rows"] | None = None  # None if each row is a unit of its own.
     order: Int[Array, " kept"] | None = None  # The rows to use, in place of all as they came.
     sound: Bool[Array, ""] | bool = True
-    details: Any = None  # Whatever else the sampler needs for a draw.
+    details: PyTree = None  # Whatever else the sampler needs for a draw.
 
 
 class Sampler(abc.ABC):
     """Draws counts of units. Subclasses are frozen dataclasses, since they key the programs."""
 
-    sorts_rows: ClassVar[bool] = False  # Its frame's order is that of `Population.ranking`.
+    packs_counts: ClassVar[bool] = True  # Every count fits in 4 bits.
 
     @abc.abstractmethod
     def frame(self, population: Population) -> Frame:
@@ -54,9 +54,18 @@ class Sampler(abc.ABC):
         """The counts that stand for the data itself."""
         return (jnp.arange(self.size, dtype=jnp.int32) < frame.n_units).astype(jnp.int32)
 
-    def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, "#units"]:
-        """For each unit, the sum over the units that can be drawn in its place."""
-        return x.sum(keepdims=True)
+    @property
+    def sorts_rows(self) -> bool:
+        """Whether its frame's order is that of `Population.ranking`."""
+        return False
+
+    @property
+    def is_stratified(self) -> bool:
+        return False
+
+    def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, " units"]:
+        """If it `is_stratified`: for each unit, the sum over those that can be drawn in its place."""
+        raise NotImplementedError
 
     @property
     def unit(self) -> str:
@@ -68,7 +77,9 @@ class Sampler(abc.ABC):
         """How many of the frame's units make one such part."""
         return 1
 
-    def independent(self, frame: Frame, x: Float[Array, " units"]) -> tuple[Array, Array, Any]:
+    def independent(
+        self, frame: Frame, x: Float[Array, " units"]
+    ) -> tuple[Array, Array, Array | int]:
         """From values that sum to 0: each independent part's total, and how much that part counts.
 
         The third is the factor by which their variance falls short, as the parts are not quite

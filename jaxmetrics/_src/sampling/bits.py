@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, UInt32
 
-from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.backends import materialised
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -49,7 +49,7 @@ def derived_key(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -
     It is written out, since LLVM in JAX 0.10 never finishes compiling a loop that is fused with a
     cipher of constant inputs.
     """
-    return written_out(jnp.stack(threefry(key, first, second), axis=-1))
+    return materialised(jnp.stack(threefry(key, first, second), axis=-1))
 
 
 def replicate_keys(key: UInt32[Array, " 2"], numbers: Int[Array, "*n"]) -> UInt32[Array, "*n 2"]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
-from jaxmetrics._src.core.backends import one_at_a_time, written_out
+from jaxmetrics._src.core.backends import materialised, one_at_a_time
 from jaxmetrics._src.core.indexing import add_at, prefix_sums, ranks_among, take
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.units import Resamples
@@ -68,7 +68,7 @@ class BlockSampler(Sampler):
     ) -> tuple[Int[Array, " units"], Int[Array, " units"]]:
         block, circle = min(self.block_size, self.length), jnp.maximum(count, 1)
         blocks = jnp.arange(-(-self.length // block), dtype=jnp.int32)
-        starts = written_out(below(threefry(key, blocks, 0), circle))
+        starts = materialised(below(threefry(key, blocks, 0), circle))
         picks = (starts[:, None] + jnp.arange(block, dtype=jnp.int32)[None]).ravel()[: self.length]
         picks = jnp.minimum(jnp.where(picks < circle, picks, picks - circle), circle - 1)
         added = (jnp.arange(self.length, dtype=jnp.int32) < count).astype(jnp.int32)

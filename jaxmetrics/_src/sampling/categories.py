@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class CategorySampler(Sampler):
 
     strata: int  # No fewer than there are.
     kinds: int  # In each stratum.
+    packs_counts = False
 
     @classmethod
     def if_quicker(cls, levels: Sequence[int | None], strata: int, rows: int) -> Self | None:
@@ -46,7 +47,7 @@ class CategorySampler(Sampler):
 
     def frame(self, population: Population) -> Frame:
         mask, ids = population.mask, population.ids
-        category: Any = numbered(ids["strata"], mask)[0] if ids else 0
+        category: Array | int = numbered(ids["strata"], mask)[0] if ids else 0
         for levels, code in population.codes:
             category = category * levels + code
         zeros = jnp.zeros(self.size, jnp.int32)
@@ -60,6 +61,10 @@ class CategorySampler(Sampler):
 
     def observed(self, frame: Frame) -> Int[Array, " units"]:
         return frame.details.ravel()
+
+    @property
+    def is_stratified(self) -> bool:
+        return self.strata > 1
 
     def stratum_totals(self, frame: Frame, x: Array) -> Array:
         return jnp.repeat(x.reshape(self.strata, -1).sum(axis=1), self.kinds)

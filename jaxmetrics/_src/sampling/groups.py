@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmetrics._src.core.indexing import ranks_among, take
@@ -27,8 +28,13 @@ class GroupSampler(Sampler):
         return "groups"
 
     def frame(self, population: Population) -> Frame:
-        of_row, count = numbered(population.ids["groups"], population.mask)
-        return Frame(count, of_row)
+        mask, ids = population.mask, population.ids
+        of_row, count = numbered(ids["groups"], mask)
+        sound: Array | bool = True
+        for name in sorted(ids.keys() - {"groups", "strata"}):  # Units that no group may split.
+            inner, _ = numbered(ids[name], mask)
+            sound &= outer_numbers(inner, of_row, mask, len(mask))[1]
+        return Frame(count, of_row, sound=sound)
 
     def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
         return draw_units(replicate_keys(key, numbers), frame.n_units, self.size)
@@ -48,3 +54,24 @@ def numbered(
     )
     ranks = ranks_among(mask & (leader == rows))
     return jnp.where(mask, take(ranks, leader), 0), ranks[-1] + 1
+
+
+def outer_numbers(
+    inner: Int[Array, " rows"], outer: Int[Array, " rows"], mask: Bool[Array, " rows"], size: int
+) -> tuple[Int[Array, " size"], Bool[Array, ""]]:
+    """The outer number that goes with each inner one, and whether each has only one.
+
+    An inner number that no unmasked row has gets the number of rows.
+    """
+    found = jnp.full(size, len(mask), jnp.int32).at[inner].min(jnp.where(mask, outer, len(mask)))
+    return found, jnp.all(~mask | (take(found, inner) == outer))
+
+
+def straying_rows(inner: np.ndarray, outer: np.ndarray, mask: np.ndarray) -> tuple[int, int] | None:
+    """On the host, two unmasked rows with the same inner code and different outer ones, if any."""
+    rows = np.flatnonzero(mask)
+    inner, outer = inner[rows], outer[rows]
+    first = np.zeros(inner.max(initial=0) + 1, np.intp)
+    first[inner[::-1]] = np.arange(len(rows))[::-1]
+    strays = np.flatnonzero(outer != outer[first[inner]])
+    return (rows[first[inner[strays[0]]]], rows[strays[0]]) if len(strays) else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from jaxmetrics._src.core.compiling import run
+from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.sampling.bits import derived_key
 

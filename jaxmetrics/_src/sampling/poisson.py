@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
-from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
@@ -39,7 +39,7 @@ class PoissonSampler(Sampler):
 
     def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
         return Resamples.of(
-            written_out(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers))
+            materialised(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers))
         )
 
 
@@ -56,3 +56,11 @@ def poisson_counts(
     key = jnp.full(2, replicate, jnp.uint32)  # The cipher mixes neighbouring keys as well as any.
     word, _ = threefry(key, drawn[:, 0], drawn[:, 1])
     return jnp.asarray(sum((word > limit).astype(jnp.int32) for limit in _LIMITS))
+
+
+def group_tickets(
+    key: UInt32[Array, " 2"], ids: UInt32[Array, "groups 2"]
+) -> UInt32[Array, "groups 2"]:
+    """They go by the id alone, so a group has the same counts in every batch and on every device."""
+    # The constant keeps them apart from the keys that `jax.random.split` makes of the same key.
+    return derived_key(derived_key(key, np.uint32(0xACC00002), 0), ids[:, 0], ids[:, 1])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Integer, UInt32
 
-from jaxmetrics._src.core.backends import by_platform, written_out
+from jaxmetrics._src.core.backends import by_platform, materialised
 from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take
 from jaxmetrics._src.core.units import Resamples
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
@@ -26,7 +26,10 @@ class RowSampler(Sampler):
     masked: bool = False  # By the caller. Padding is masked too, but stands last already.
     in_place: bool = False  # The rows must stay in their order.
     lists_rows: bool = False
-    sorts_rows = True
+
+    @property
+    def sorts_rows(self) -> bool:
+        return not self.in_place
 
     @property
     def size(self) -> int:
@@ -77,7 +80,7 @@ def draw_one_by_one(
         dtype: DTypeLike, key: Array, count: Array, start: Array, span: Array
     ) -> tuple[Array, Array]:
         draws = jnp.arange(size, dtype=jnp.int32)
-        picks = written_out(start + below(threefry(key, draws, 0), span))
+        picks = materialised(start + below(threefry(key, draws, 0), span))
         added = (draws < count).astype(dtype)
         # Bytes keep a chunk in the cache, and a count of 256 has a chance below 1e-500.
         return add_at(jnp.zeros_like(added), picks, added).astype(jnp.uint8), picks

@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jaxmetrics._src.core.indexing import invert, take
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import replicate_keys
-from jaxmetrics._src.sampling.groups import numbered
+from jaxmetrics._src.sampling.groups import numbered, outer_numbers
 from jaxmetrics._src.sampling.rows import draw_one_by_one
 from jaxmetrics._src.summaries.ranking import run_bounds, run_starts
 
@@ -38,13 +36,11 @@ class StratifiedSampler(Sampler):
         assert frame.of_row is not None
         stratum, _ = numbered(population.ids["strata"], mask)
         units = jnp.arange(self.size, dtype=jnp.int32)
-        absent = jnp.full_like(units, len(mask))
-        of_unit = absent.at[frame.of_row].min(jnp.where(mask, stratum, len(mask)))
-        nested = jnp.all(~mask | (take(of_unit, frame.of_row) == stratum))
+        of_unit, nested = outer_numbers(frame.of_row, stratum, mask, self.size)
         of_unit, order = lax.sort_key_val(of_unit, units)
         first, last = run_bounds(run_starts(of_unit[:, None]))
         of_row = take(invert(order), frame.of_row)
-        return Frame(frame.n_units, of_row, None, nested, (first, last - first + 1))
+        return Frame(frame.n_units, of_row, None, nested & frame.sound, (first, last - first + 1))
 
     def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
         keys = replicate_keys(key, numbers)
@@ -53,19 +49,10 @@ class StratifiedSampler(Sampler):
             return Resamples.of(counts)
         return Resamples.of(counts, take(invert(frame.of_row), picks[:, frame.of_row]))
 
+    @property
+    def is_stratified(self) -> bool:
+        return True
+
     def stratum_totals(self, frame: Frame, x: Array) -> Array:
         start, _ = frame.details
         return take(segment_sums(x, start, self.size), start)
-
-
-def check_nested(groups: Column, strata: Column, mask: np.ndarray) -> None:
-    """Refuse host groups that span strata."""
-    rows = np.flatnonzero(mask)
-    group, stratum = (np.asarray(column.values)[rows] for column in (groups, strata))
-    _, first, inverse = np.unique(group, return_index=True, return_inverse=True)
-    strays = np.flatnonzero(stratum != stratum[first][inverse])
-    if len(strays):
-        raise ValueError(
-            f"Rows {rows[first[inverse[strays[0]]]]} and {rows[strays[0]]} share an id in groups "
-            "but not in strata. A group is drawn whole, so give all its rows the same stratum."
-        )

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from jaxmetrics._src.core.backends import written_out
+from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.limits import MAX_ROWS
 from jaxmetrics._src.core.packing import LANES, joined, lane_total
@@ -59,7 +59,7 @@ def uniform_counts(
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stream = carry[0]
         words = (*threefry(key, blocks, stream + 1), *threefry(key, blocks, stream + 2))
-        packed = written_out(_poisson_block(cdf, *words) & in_range)
+        packed = materialised(_poisson_block(cdf, *words) & in_range)
         missing = n - lane_total(packed).sum(axis=1, dtype=jnp.int32, keepdims=True)
         failed = (missing < 0) | (missing > top_ups)
         return stream + 2 * failed.astype(stream.dtype), packed, jnp.where(failed, -1, missing)
@@ -69,7 +69,7 @@ def uniform_counts(
     start = nothing, nothing * in_range, nothing.astype(jnp.int32) - 1
     _, packed, missing = lax.while_loop(lambda carry: jnp.any(carry[2] < 0), attempt, start)
 
-    units = written_out(below(threefry(key, draws, 0), n))
+    units = materialised(below(threefry(key, draws, 0), n))
     added = (draws < missing).astype(jnp.uint32) << (4 * (units & 7)).astype(jnp.uint32)
     places = np.arange(0, packed.size, blocks.size, dtype=np.int32)[:, None] + (units >> 3)
     return add_at(packed.ravel(), places.ravel(), added.ravel()).reshape(packed.shape)

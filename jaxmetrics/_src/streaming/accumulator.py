@@ -1,14 +1,14 @@
 """The public face of accumulation: checks at the door, and one compiled kernel for each method."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxmetrics._src.core.compiling import is_traced, run, run_light
 from jaxmetrics._src.core.limits import (
     MAX_CELLS,
     MAX_RESAMPLES,
@@ -17,20 +17,23 @@ from jaxmetrics._src.core.limits import (
     check_count,
 )
 from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.programs import is_traced, run
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.engine.requested import named_metrics
-from jaxmetrics._src.inference.intervals import IntervalRule
-from jaxmetrics._src.inference.summarising import summarise
-from jaxmetrics._src.inputs.scopes import scope_of
-from jaxmetrics._src.results.types import Intervals
+from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
+from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
+from jaxmetrics._src.results.types import Comparison, Intervals
 from jaxmetrics._src.sampling.keys import key_words
 from jaxmetrics._src.streaming import computing, devices, storing, updating
-from jaxmetrics._src.streaming.batches import checked_batch, example_arguments
-from jaxmetrics._src.streaming.layout import check_alike, layout_of
-from jaxmetrics._src.streaming.reporting import as_scalars, check_state
-from jaxmetrics._src.streaming.spec import Spec, Tracked
-from jaxmetrics._src.streaming.state import State, stored_fields
+from jaxmetrics._src.streaming.batches import Update, read_update
+from jaxmetrics._src.streaming.examples import Examples
+from jaxmetrics._src.streaming.first_format import fits_first_format
+from jaxmetrics._src.streaming.intervals import check_comparable, report
+from jaxmetrics._src.streaming.reporting import SAME_KEY, as_scalars, check_state
+from jaxmetrics._src.streaming.signatures import check_alike
+from jaxmetrics._src.streaming.spec import Settings, Spec, with_own_options
+from jaxmetrics._src.streaming.state import GroupDraws, State, stored_fields
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +63,7 @@ class Accumulator:
         n_resamples: int | None = None,
         key: Key | None = None,
         cell_masks: bool = False,
+        grouped: bool = False,
     ) -> "Accumulator":
         """An accumulator that holds no rows yet.
 
@@ -69,42 +73,50 @@ class Accumulator:
             data_like: A batch, or `ShapeDtypeStruct`s; for metrics from `on`, one table of them.
                 It fixes the shape of a row, and whether predictions are labels or scores. Its
                 values are not counted, and no class is learnt from them.
-            capacity: The most unmasked rows after all merges. The exact rank metrics (`auroc`,
-                `average_precision`, `spearman`, `interquartile_mean`) need it; others ignore it.
+            capacity: The most unmasked rows after all merges. Metrics that sort need it: `auroc`,
+                `average_precision`, those at a threshold that meets a target, `enrichment_factor`,
+                `spearman`, `kendall`, `median_absolute_error` and `interquartile_mean`. So does
+                `mean_over` with a name. The others ignore it.
             axis_name: The mapped axis, or a tuple of them, over which the rows are split.
             n_resamples: The number of Poisson bootstrap replicates to carry, for `intervals`.
-            key: Their PRNG key or integer seed. Accumulators to be merged need different ones.
+            key: Their PRNG key or integer seed. Accumulators to be merged need different ones,
+                unless they draw groups or the named units of `mean_over`: then they need the same.
             cell_masks: Whether masks or weights of `(rows, columns)` data will tell its cells
                 apart, for which most metrics need a larger state. Without it the first such
-                update changes the shapes, which `scan` and a checkpoint do not allow. Named data
-                needs no such word.
+                update changes the shapes, which `scan` and a checkpoint do not allow. Metrics made
+                by `on` do not need this option.
+            grouped: Whether each update takes `groups`, which the replicates then draw whole.
         """
-        requested = named_metrics(metrics)
-        arguments, entries = example_arguments(requested, data_like)
+        requested = {name: with_own_options(x) for name, x in named_metrics(metrics).items()}
+        examples = Examples.of(requested, data_like)
         if (n_resamples is None) != (key is None):
             raise ValueError("n_resamples and key go together. Pass both, or neither.")
         if n_resamples is not None:
             n_resamples = check_count("n_resamples", n_resamples, most=MAX_RESAMPLES)
-        tracked = {name: Tracked.of(metric) for name, metric in requested.items()}
-        flat = all(len(argument.row_shape) < 2 for argument in arguments)
-        spec = Spec(
-            metrics=tuple(tracked.items()),
-            arguments=arguments,
-            entries=entries,
-            capacity=None,
-            n_resamples=n_resamples,
-            axes=_as_axes(axis_name),
-            precision=working_float().name,
-            first_format=flat and all(x.fits_first_format for x in tracked.values()),
+        elif grouped:
+            raise ValueError("grouped=True is for intervals. Pass n_resamples= and key= too.")
+        first_format = not grouped and fits_first_format(requested.values(), examples)
+        settings = Settings(
+            examples,
+            capacity,
+            n_resamples,
+            _as_axes(axis_name),
+            working_float().name,
+            first_format,
+            bool(grouped),
         )
-        spec = replace(spec, capacity=_needed_capacity(spec, capacity))
-        if spec.first_format and updating.state_size(spec) > MAX_CELLS:
-            spec = replace(spec, first_format=False)  # No checkpoint of it can exist.
-        spec = _by_cell(spec) if cell_masks or not spec.first_format else spec
+        spec = _with_capacity(Spec.of(requested, settings))
+        if first_format and updating.state_size(spec) > MAX_CELLS:  # No checkpoint of it can exist.
+            spec = _with_capacity(Spec.of(requested, settings._replace(first_format=False)))
+        spec = _by_cell(spec) if cell_masks or not spec.settings.first_format else spec
         return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)), True)
 
     def update(
-        self, *data: Data, sample_weight: PerRow | None = None, mask: PerRow | None = None
+        self,
+        *data: Data,
+        sample_weight: PerRow | None = None,
+        mask: PerRow | None = None,
+        groups: PerRow | None = None,
     ) -> "Accumulator":
         """The accumulator with one more batch, of any number of rows.
 
@@ -112,16 +124,21 @@ class Accumulator:
         A bad value raises in host data. In a JAX array it makes the metrics that read it NaN
         until `reset`, which `check` explains. The cost does not depend on `capacity` in a `scan`,
         or under `jit` with the accumulator donated; otherwise the buffer is copied.
+
+        A grouped accumulator takes `groups`: an integer id for each row, or for each position of
+        packed sequences. A group may span batches, devices and hosts.
         """
         state = self._checked_state()
-        batch = checked_batch(self._spec, data, sample_weight, mask)
-        if batch is None:
+        if (read := read_update(self._spec, Update(data, sample_weight, mask, groups))) is None:
             return self
-        if any(x.by_cell for x in batch.filters) and (spec := _by_cell(self._spec)) != self._spec:
-            return Accumulator(spec, _widened(spec, state)).update(
-                *data, sample_weight=sample_weight, mask=mask
-            )
-        return Accumulator(self._spec, run(updating.update, self._spec, state, batch))
+        batch, ids = read
+        if (
+            any(x.by_cell for x in batch.filters)
+            and (spec := _by_cell(self._spec)) is not self._spec
+        ):
+            wider = Accumulator(spec, _widened(spec, state))
+            return wider.update(*data, sample_weight=sample_weight, mask=mask, groups=groups)
+        return Accumulator(self._spec, run(updating.update, self._spec, state, batch, ids))
 
     def merge(self, other: "Accumulator") -> "Accumulator":
         """The accumulator of the rows of both, which must have been created alike."""
@@ -129,8 +146,13 @@ class Accumulator:
             raise ValueError(
                 f"merge takes an Accumulator, got {type(other).__name__}. For a batch use update."
             )
-        check_alike(self._spec, other._spec)
+        check_alike(self._spec, other._spec, "merge")
         states = self._checked_state(), other._checked_state()
+        keys = [x.bootstrap.key for x in states if isinstance(x.bootstrap, GroupDraws)]
+        if keys and not is_traced(keys) and not np.array_equal(*jax.device_get(keys)):
+            raise ValueError(
+                f"Cannot merge grouped accumulators that have different keys. {SAME_KEY}"
+            )
         return Accumulator(self._spec, run(devices.merge_on_devices, self._spec, *states))
 
     def all_reduce(self) -> "Accumulator":
@@ -139,28 +161,28 @@ class Accumulator:
         Call it inside `shard_map` or `pmap`. The result can be updated and reduced again: rows
         that were reduced before still count once.
         """
-        if not self._spec.axes:
+        if not self._spec.settings.axes:
             raise ValueError("all_reduce needs an axis. Pass axis_name= to Accumulator.create.")
-        if not devices.is_mapped(self._spec.axes):
+        if not devices.is_mapped(self._spec.settings.axes):
             raise ValueError(
-                f"all_reduce must run inside shard_map or pmap over {self._spec.axes}. Under a "
+                f"all_reduce must run inside shard_map or pmap over {self._spec.settings.axes}. Under a "
                 "plain jit, sharded batches are already counted whole: leave it out."
             )
         return Accumulator(self._spec, run(devices.all_reduce, self._spec, self._checked_state()))
 
     def compute(self) -> dict[str, Any]:
         """The value of each metric on all the rows so far, by name. With no rows it is NaN."""
-        return self._by_name(run(computing.values, self._spec, self._checked_state()))
+        return self._spec.by_name(run(computing.values, self._spec, self._checked_state()))
 
     def scalars(self) -> dict[str, float]:
         """`compute` as a flat dict of Python floats, for a logger.
 
         A metric with several values has a key for each, such as `"f1/2"`.
         """
-        traits = self._by_name([recipe.traits for recipe in layout_of(self._spec).recipes])
-        values = jax.device_get(list(self.compute().values()))
-        pairs = zip(traits.items(), values, strict=True)
-        parts = (as_scalars(name, value, x.entry_names) for (name, x), value in pairs)
+        spec, state = self._spec, self._checked_state()
+        values, remainders = jax.device_get(run(computing.values_and_remainders, spec, state))
+        by_name = spec.by_name(list(zip(values, remainders, spec.traits, strict=True)))
+        parts = (as_scalars(name, *own) for name, own in by_name.items())
         return {key: number for part in parts for key, number in part.items()}
 
     def check(self) -> None:
@@ -176,25 +198,54 @@ class Accumulator:
         confidence_level: float = 0.95,
         *,
         method: Literal["auto", "expanded", "percentile", "basic"] = "auto",
+        alternative: Alternative = "two-sided",
     ) -> Intervals:
         """The `Interval` of each metric, from the Poisson bootstrap.
 
-        Every row counts in every replicate an independent Poisson(1) number of times, the same
-        for all metrics. The ends are NaN after a merge of accumulators that shared a key.
+        Every row, or every group, counts in every replicate an independent Poisson(1) number of
+        times, the same for all metrics. Without groups, the ends are NaN after a merge of
+        accumulators that shared a key.
 
         The default method is `bootstrap`'s `"expanded"`, without the allowances for skew and heavy
         tails, which need the rows.
         """
-        if self._spec.n_resamples is None:
-            raise ValueError(
-                "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
-            )
         check_choice("method", method, ("auto", "expanded", "percentile", "basic"))
-        rule = IntervalRule.checked(method, confidence_level)
-        rules = tuple(rule.of_metric(recipe.traits) for recipe in layout_of(self._spec).recipes)
-        arrays = run(computing.estimates_and_replicates, self._spec, self._checked_state())
-        (found,) = run_light(summarise, (rules, self._spec.n_resamples), *arrays, None)
-        return Intervals(self._by_name(found))
+        rule = IntervalRule.checked(method, confidence_level, None, alternative)
+        found, _ = report([(self._spec, self._checked_state())], rule)
+        return found.scores([0])[0]
+
+    @staticmethod
+    def compare(
+        accumulators: Mapping[str, "Accumulator"],
+        baseline: str | None = None,
+        correction: Literal["holm"] | None = "holm",
+        *,
+        confidence_level: float = 0.95,
+        alternative: Alternative = "two-sided",
+    ) -> Comparison:
+        """The paired comparison of grouped accumulators, as `jaxmetrics.compare` gives it.
+
+        They need the same metrics and key, and must have seen the same ids, in any order and
+        batches. An example's index serves as its id, so a checkpoint is evaluated once, and can be
+        compared with any later one. Inside `jit`, other keys or ids make the result NaN.
+
+        >>> new = jm.Accumulator.create(jm.mean, [0.0], n_resamples=999, key=0, grouped=True)
+        >>> best = new.update([3.0, 5.0, 4.0, 8.0], groups=[0, 1, 2, 3])
+        >>> last = new.update([7.0, 2.0], groups=[3, 2]).update([2.0, 3.0], groups=[0, 1])
+        >>> board = jm.Accumulator.compare({"best": best, "last": last})
+        >>> print(board.differences["last", "best"]["mean"].estimate)
+        -1.5
+        """
+        named = isinstance(accumulators, Mapping) and len(accumulators) > 0
+        if not (named and all(isinstance(x, Accumulator) for x in accumulators.values())):
+            raise ValueError("accumulators must be a dict of name to Accumulator, and not empty.")
+        rule = IntervalRule.checked("auto", confidence_level, correction, alternative)
+        pairs = pairs_of(list(accumulators), baseline, "accumulators")
+        each = {name: (x._spec, x._checked_state()) for name, x in accumulators.items()}
+        check_comparable(each)
+        rows = {name: i for i, name in enumerate(each)}
+        found, rules = report(list(each.values()), rule, pair_rows(rows, pairs))
+        return found.comparison(rows, pairs, rules)
 
     def reset(self) -> "Accumulator":
         """The accumulator as it was created, with the same key."""
@@ -206,24 +257,19 @@ class Accumulator:
     def overflowed(self) -> Bool[Array, ""]:
         """Whether the rows exceeded `capacity`, which makes the exact rank metrics NaN."""
         state = self._checked_state()
-        return jnp.asarray(state.buffer.overflowed if state.buffer else False)
+        return run(_overflowed, self._spec.settings.capacity, state.buffer and state.buffer.filled)
 
     def __post_init__(self) -> None:
         storing.register_with_flax(Accumulator)
 
     def __repr__(self) -> str:
-        spec = self._spec
-        names = [name for name, _ in spec.metrics]
-        return f"Accumulator({names}, capacity={spec.capacity}, n_resamples={spec.n_resamples})"
-
-    def _by_name(self, results: Sequence[Any]) -> dict[str, Any]:
-        stored = dict(zip(self._spec.distinct, results, strict=True))
-        return {name: stored[tracked] for name, tracked in self._spec.metrics}
+        settings, names = self._spec.settings, [x.name for x in self._spec.tracked]
+        return f"Accumulator({names}, capacity={settings.capacity}, n_resamples={settings.n_resamples})"
 
     def _checked_state(self) -> State:
-        if self._spec.precision != working_float().name:
+        if self._spec.settings.precision != working_float().name:
             raise ValueError(
-                f"This accumulator holds {self._spec.precision}, but JAX's x64 mode has changed "
+                f"This accumulator holds {self._spec.settings.precision}, but JAX's x64 mode has changed "
                 "since it was created. Use it in the mode that it was created in."
             )
         if stacked := jnp.shape(self._state.format_version):
@@ -236,16 +282,16 @@ class Accumulator:
 
 def _by_cell(spec: Spec) -> Spec:
     """The spec that can take masks of single cells, which is the same one if its state can."""
-    if spec.by_cell or not any(scope_of(x.column).has_columns for x in layout_of(spec).inputs):
+    if spec.settings.by_cell or not any(x.has_columns for x in spec.plan.inputs.scopes):
         return spec
-    wider = replace(spec, by_cell=True)
+    wider = spec.with_settings(by_cell=True)
     return spec if updating.stored_shapes(wider) == updating.stored_shapes(spec) else wider
 
 
 def _widened(spec: Spec, state: State) -> State:
     """Sums that were taken over all columns at once cannot be taken apart, so it must be empty."""
     used = state.has_local_rows | state.has_reduced_rows
-    if not is_traced(used) and used:
+    if not is_traced(used) and jax.device_get(used):
         raise ValueError(
             "This batch has a mask or weights for single cells, but the earlier ones had not. "
             "Pass cell_masks=True to Accumulator.create."
@@ -260,17 +306,21 @@ def _as_axes(axis_name: Hashable | None) -> tuple[Hashable, ...]:
     return () if axis_name is None else (axis_name,)
 
 
-def _needed_capacity(spec: Spec, capacity: int | None) -> int | None:
-    needs_buffer = dict(zip(spec.distinct, layout_of(spec).needs_buffer, strict=True))
-    ranked = [name for name, tracked in spec.metrics if needs_buffer[tracked]]
-    if capacity is not None:
+def _overflowed(capacity: int | None, filled: Array | None) -> Bool[Array, ""]:
+    return jnp.asarray(filled is not None and capacity is not None and filled > capacity)
+
+
+def _with_capacity(spec: Spec) -> Spec:
+    """With its capacity checked, or dropped if no metric needs one."""
+    ranked = [x.name for x in spec.tracked if spec.layout.needs_buffer[x.output]]
+    if (capacity := spec.settings.capacity) is not None:
         capacity = check_count("capacity", capacity, most=MAX_ROWS)
     elif ranked:
         raise ValueError(
             f"To be exact, {ranked} must keep every row. Pass capacity=, the most unmasked rows "
             "after all merges. For an AUROC in constant memory use binned_auroc."
         )
-    return capacity if ranked else None
+    return spec.with_settings(capacity=capacity if ranked else None)
 
 
 def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], storing.Static]:

@@ -1,170 +1,121 @@
-"""The door of an accumulator: batches are checked against those it was created for."""
+"""Read a batch for an accumulator, checked against the example that it was created with."""
 
+import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.numerics import namespace, pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.engine.metric import Metric, arguments_of
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import Batch, check_mask_fits, read_batch
+from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.call import CallData, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed, Scope
-from jaxmetrics._src.inputs.tables import entry
-from jaxmetrics._src.streaming.layout import layout_of
-from jaxmetrics._src.streaming.spec import Argument, Spec
+from jaxmetrics._src.inputs.readings import Deferred, Incoming
+from jaxmetrics._src.inputs.slicers import Slicer
+from jaxmetrics._src.streaming.examples import (
+    BatchData,
+    Example,
+    as_columns,
+    as_rows,
+    entries_of_batch,
+    is_scalar,
+)
+from jaxmetrics._src.streaming.groups import read_groups
+from jaxmetrics._src.streaming.spec import Spec, planned
 
 
-def example_arguments(
-    metrics: Mapping[str, Metric], data: Sequence[Any]
-) -> tuple[tuple[Argument, ...], tuple[Hashable, ...]]:
-    """What an example batch says of each argument, and their names if it is a table."""
-    entries = tuple(sorted({x for metric in metrics.values() for x in metric.entries}, key=repr))
-    for name, metric in metrics.items():
-        if entries and not metric.entries:
-            raise ValueError(
-                f"{name!r} does not say which entries of the table it reads, as the other metrics "
-                "do. Name them with jaxmetrics.on."
-            )
-        if metric.data_names and not entries and len(metric.data_names) != len(data):
-            raise ValueError(
-                f"{name!r} takes ({', '.join(metric.data_names)}), but {len(data)} example "
-                "arguments were given. Pass one batch to create. Give metrics that take other "
-                "data an accumulator of their own, or name a table's entries with jaxmetrics.on."
-            )
-    names = arguments_of(metrics.values(), data).names
-    given = [_concrete(x) for x in (_entries(data, entries) if entries else data)]
-    columns = _columns(list(map(repr, entries)) or names, given, named=bool(entries))
-    scalars = (bool(entries) and _is_scalar(x) for x in given)
-    return tuple(map(Argument.of, columns, scalars)), entries
+class Update(NamedTuple):
+    """The arguments of one update."""
+
+    data: tuple[Data, ...]
+    sample_weight: PerRow | None = None
+    mask: PerRow | None = None
+    groups: PerRow | None = None
 
 
-def _concrete(like: Any) -> Any:
-    if not isinstance(like, jax.ShapeDtypeStruct):
-        return like
-    return np.zeros((0, *like.shape[1:]) if like.shape else (), like.dtype)
+def read_update(spec: Spec, update: Update) -> tuple[Batch, Incoming | None] | None:
+    """The batch and its groups' ids, or None if it has no rows."""
+    data = _batch_data(spec, update)
+    if data is None:
+        return None
+    _check_same_positions(spec, data)
+    batch = spec.plan.bind(data, by_cell=spec.settings.by_cell)
+    groups = read_groups(spec, data, CallData(update.data).resolved(update.groups))
+    if isinstance(groups, Deferred):
+        return batch, groups
+    batch = padded(batch, fine_bucket)
+    return batch, jax.tree.map(lambda x: pad_rows(x, batch.length), groups)
 
 
-def _entries(data: Sequence[Any], names: Sequence[Hashable]) -> list[Any]:
-    if len(data) != 1:
+def _batch_data(spec: Spec, update: Update) -> BatchData | None:
+    examples, given = spec.settings.examples, update.data
+    names = [x.name for x in examples.arguments]
+    resolved = CallData(given).resolved
+    per_row = [as_rows(resolved(x)) for x in (update.sample_weight, update.mask)]
+    table, scalars = {}, []
+    if examples.entries:
+        keys = [*examples.entries, *(key for key, _ in examples.ids)]
+        table = dict(zip(keys, entries_of_batch(given, keys), strict=True))
+        scalars = [key for key, x in table.items() if is_scalar(x)]
+        table = _with_scalars_spread(table, examples.scalars, per_row)
+        given = tuple(table[key] for key in examples.entries)
+    elif len(given) != len(names):
         raise ValueError(
-            f"These metrics read one table, but {len(data)} data arguments were given. Pass the "
-            "batch as a dict, and sample_weight and mask by keyword."
-        )
-    return [entry(data, name) for name in names]
-
-
-def _columns(names: Sequence[str], data: Sequence[Any], *, named: bool) -> list[Column]:
-    columns = [as_column(name, _as_rows(x)) for name, x in zip(names, data, strict=True)]
-    flat = not named and all(x.ndim <= 2 for x in columns)
-    return [x.squeezed() for x in columns] if flat else columns
-
-
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, int | float | str) or getattr(x, "ndim", None) == 0
-
-
-def _as_rows(x: Any) -> Any:
-    """A single number, such as a step's loss, is one row."""
-    if isinstance(x, int | float | str):
-        return [x]
-    return x[None] if _is_scalar(x) else x
-
-
-def spread_scalars(
-    table: Mapping[Any, Any], allowed: Collection[Any], *per_row: Any
-) -> dict[Any, Any]:
-    """A table in which each scalar stands for every row that the rest of the batch has."""
-    others = (x for x in (*table.values(), *per_row) if x is not None and not _is_scalar(x))
-    rows = len(next(others, [None]))
-
-    def spread(name: Any, x: Any) -> Any:
-        if name not in allowed:
-            raise ValueError(
-                f"{name!r} is a scalar, but had one value for each row when this accumulator was "
-                "created. Create it from a batch like this one."
-            )
-        values = as_column(repr(name), _as_rows(x)).values
-        return namespace(values).broadcast_to(values, (rows,))
-
-    return {name: spread(name, x) if _is_scalar(x) else x for name, x in table.items()}
-
-
-def checked_batch(
-    spec: Spec, data: Sequence[Data], sample_weight: PerRow | None, mask: PerRow | None
-) -> Batch | None:
-    """The batch, or None if it has no rows."""
-    names = [argument.name for argument in spec.arguments]
-    call = Arguments(tuple(data), ())
-    per_row = [_as_rows(call.resolved(x)) for x in (sample_weight, mask)]
-    if spec.entries:
-        table = dict(zip(spec.entries, _entries(data, spec.entries), strict=True))
-        data = list(spread_scalars(table, spec.scalars, *per_row).values())
-    elif len(data) != len(names):
-        raise ValueError(
-            f"update takes ({', '.join(names)}), but {len(data)} data arguments were given. Pass "
+            f"update takes ({', '.join(names)}), but {len(given)} data arguments were given. Pass "
             "sample_weight and mask by keyword."
         )
-    columns = _columns(names, data, named=bool(spec.entries))
+    columns = as_columns(names, given, named=bool(table))
     # An empty list has no row shape or dtype to check.
     if not any(len(x) for x in (*(c.values for c in columns), *per_row) if x is not None):
         return None
-    _check_arguments(spec, columns)
-    call = call.with_rows(*per_row)
-    return padded(read_columns(spec, columns, call.sample_weight, call.mask), fine_bucket)
-
-
-def read_columns(
-    spec: Spec, columns: Sequence[Column], sample_weight: Column | None, mask: Column | None
-) -> Batch:
-    """Read them as the layout read its stand-ins."""
-    layout, named = layout_of(spec), {column.name: column for column in columns}
+    _check_like_examples(spec, columns)
     common_length(columns)
-    scopes = {x.identity: _rebound(x, named) for x in layout.scopes}
-    stand_ins = {id(x.column): x.column for x in layout.inputs}
-    given = {key: _in_place_of(x, named, scopes) for key, x in stand_ins.items()}
-    inputs = [InputSpec(given[id(x.column)], x.reader, x.operands, x.levels) for x in layout.inputs]
-    if not spec.scalars:
-        check_mask_fits(inputs, mask)
-    batch = read_batch(
-        inputs, layout.plan.needs, sample_weight, mask, streaming=True, by_cell=spec.by_cell
-    )
-    return replace(batch, operands=layout.operands) if layout.operands else batch
+    if not table:
+        return BatchData(columns, names, *per_row)
+    data = BatchData([table], ["table"], *per_row)
+    for key, column in zip(examples.entries, columns, strict=True):
+        data.provide(TableEntry(key), column)
+    data.scalars = frozenset(map(TableEntry, scalars))
+    return data
 
 
-def _rebound(scope: Scope, named: Mapping[str, Column]) -> Scope:
-    masks, weights = (tuple(named[x.name] for x in own) for own in (scope.masks, scope.weights))
-    truth = named[scope.truth.name]
-    return Scope(truth, scope.axes, scope.has_columns, masks, weights, scope.ignore_index)
+def _with_scalars_spread(
+    table: Mapping[Hashable, Data], allowed: Collection[Hashable], per_row: Sequence[Data]
+) -> dict[Hashable, Data]:
+    """A table in which each scalar stands for every row that the rest of the batch has."""
+    others = (x for x in (*table.values(), *per_row) if x is not None and not is_scalar(x))
+    rows = len(next(others, [None]))
+
+    def spread(key: Hashable, x: Data) -> Data:
+        if key not in allowed:
+            raise ValueError(
+                f"{key!r} is a scalar, but had one value for each row when this accumulator was "
+                "created. Create it from a batch like this one."
+            )
+        values = x if isinstance(x, jax.Array) else as_column(repr(key), as_rows(x)).values
+        return namespace(values).broadcast_to(values, (rows,))
+
+    return {key: spread(key, x) if is_scalar(x) else x for key, x in table.items()}
 
 
-def _in_place_of(
-    stand_in: Any, named: Mapping[str, Column], scopes: Mapping[Any, Scope]
-) -> Observed:
-    scope = scopes[stand_in.scope.identity]
-    column = named[stand_in.name]
-    column = column.squeezed() if column.ndim > stand_in.values.ndim else column
-    if column.shape[: stand_in.depth] != scope.shape[: stand_in.depth]:
-        raise ValueError(
-            f"{scope.truth.name} has shape {scope.truth.shape} and {column.name} has shape "
-            f"{column.shape}. Give them the same rows and positions."
-        )
-    same = stand_in.axes > 1 or column.shape[1:] == stand_in.values.shape[1:]
-    tail = stand_in.tail if same else column.shape[1:]
-    given = column.name, column.values, column.missing
-    return Observed(*given, scope=scope, axes=stand_in.axes, tail=tail, depth=stand_in.depth)
+def _check_same_positions(spec: Spec, data: BatchData) -> None:
+    for x in spec.plan.inputs.each:
+        column, truth, depth = data.column(x.source), data.column(x.scope.truth), x.reader.depth
+        is_id = isinstance(x.source, Slicer)
+        if column.shape[:depth] != truth.shape[:depth] or (is_id and column.ndim != depth):
+            raise ValueError(
+                f"{truth.name} has shape {truth.shape} and {column.name} has shape "
+                f"{column.shape}. Give them the same rows and positions, as in the example batch."
+            )
 
 
-def _check_arguments(spec: Spec, columns: Sequence[Column]) -> None:
-    layout = layout_of(spec)
-    for expected, column in zip(spec.arguments, columns, strict=True):
-        free = layout.free_axes.get(expected.name, 1)
+def _check_like_examples(spec: Spec, columns: Sequence[Column]) -> None:
+    examples = spec.settings.examples.arguments
+    for expected, column in zip(examples, columns, strict=True):
+        free = spec.free_axes.get(expected.name, 1)
         fixed = expected.row_shape[free - 1 :]
         if column.ndim != 1 + len(expected.row_shape) or column.shape[free:] != fixed:
             shape = ", ".join(map(str, ("rows", *["positions"] * (free - 1), *fixed)))
@@ -174,14 +125,29 @@ def _check_arguments(spec: Spec, columns: Sequence[Column]) -> None:
                 "positions if no metric keeps them: reshape the batch, pad it under a mask, or "
                 "create the accumulator from one like it."
             )
-    dtypes = zip(spec.arguments, columns, strict=True)
-    given = tuple(x._replace(dtype=Argument.of(column).dtype) for x, column in dtypes)
-    if given != spec.arguments and (
-        layout_of(replace(spec, arguments=given)).reading != layout.reading
-    ):
-        column = [x for x, a, b in zip(columns, given, spec.arguments, strict=True) if a != b][-1]
+    given = tuple(
+        x._replace(dtype=Example.of(column).dtype)
+        for x, column in zip(examples, columns, strict=True)
+    )
+    if given != examples and not _reads_alike(spec, given):
+        column = [x for x, a, b in zip(columns, given, examples, strict=True) if a != b][-1]
         raise ValueError(
             f"{column.name} has dtype {column.values.dtype}, unlike the one that this "
             "accumulator was created for. Floats are read as scores and anything else as labels: "
             "cast the batch, or create the accumulator from one like it."
         )
+
+
+@functools.lru_cache(maxsize=128)
+def _reads_alike(spec: Spec, arguments: tuple[Example, ...]) -> bool:
+    """Whether the accumulator would read a batch in the same way, had it been made for these."""
+    settings = spec.settings._replace(examples=spec.settings.examples._replace(arguments=arguments))
+    other = planned(
+        [spec.metrics[x.name] for x in sorted(spec.tracked, key=lambda x: x.output)], settings
+    )
+
+    def reading(plan: Plan) -> Hashable:
+        terms = tuple((type(x.summary), x.scope, x.inputs) for x in plan.computation.terms)
+        return terms, tuple(x.identity for x in plan.inputs.each)
+
+    return reading(other) == reading(spec.plan)

@@ -1,23 +1,23 @@
 """The rows that rank metrics keep: filled from the front, in place, up to a fixed capacity."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxmetrics._src.core.indexing import ranks_among
-from jaxmetrics._src.inputs.sources import keep_rows
+from jaxmetrics._src.inputs.readings import keep_rows
 
 
 class Buffer(NamedTuple):
     filled: Int[Array, ""]  # It stops at capacity + 1, which marks an overflow and cannot wrap.
-    rows: dict[str, Any]  # Each array has a leading axis of the capacity.
+    rows: dict[str, PyTree]  # Each array has a leading axis of the capacity.
 
     @classmethod
-    def empty(cls, capacity: int, like: dict[str, Any]) -> "Buffer":
+    def empty(cls, capacity: int, like: dict[str, PyTree]) -> "Buffer":
         rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[1:]), x.dtype), like)
         return cls(jnp.zeros((), jnp.int32), rows)
 
@@ -30,11 +30,11 @@ class Buffer(NamedTuple):
         return self.filled > self.capacity
 
     @property
-    def contents(self) -> dict[str, Any]:
+    def contents(self) -> dict[str, PyTree]:
         """The rows, with zeros in the free places."""
         return keep_rows(self.taken, self.rows)
 
-    def append(self, rows: dict[str, Any], mask: Bool[Array, " rows"]) -> "Buffer":
+    def append(self, rows: dict[str, PyTree], mask: Bool[Array, " rows"]) -> "Buffer":
         ranks = ranks_among(mask)
         places = jnp.where(mask, self.filled + ranks, self.capacity)
         stored = jax.tree.map(lambda x, new: x.at[places].set(new, mode="drop"), self.rows, rows)

@@ -1,116 +1,143 @@
 """From a state to the metrics' values and replicates, by the formulas of a single call."""
 
-import math
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmetrics._src.core.limits import cells, check_cells
-from jaxmetrics._src.core.numerics import flat, ratio, working_float
-from jaxmetrics._src.engine.plan import ByTerm
-from jaxmetrics._src.inference.evidence import Evidence, trials_of
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.slices import repeated
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.engine.computation import ByTerm
 from jaxmetrics._src.inputs.batch import Rows
+from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.inputs.slicers import UnitIds
+from jaxmetrics._src.intervals.evidence import Evidence
+from jaxmetrics._src.sampling.groups import numbered, outer_numbers
 from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.layout import ROWS, StoredLayout, layout_of
+from jaxmetrics._src.streaming.replicates import poisson_replicates, units_of
+from jaxmetrics._src.streaming.sizes import accumulated_sizes
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State, is_foreign
-from jaxmetrics._src.streaming.updating import poisson_replicates
 
 
-def values(spec: Spec, state: State) -> list[Any]:
-    return layout_of(spec).plan.values(_statistics(spec, state), jnp.unstack(_sound(spec, state)))
+def values(spec: Spec, state: State) -> list[PyTree]:
+    return spec.layout.computation.values(_statistics(spec, state), _sound(spec, state))
+
+
+def values_and_remainders(spec: Spec, state: State) -> tuple[list[PyTree], list[PyTree | None]]:
+    computation, statistics = spec.layout.computation, _statistics(spec, state)
+    remainders = [
+        x.formula.remainder([statistics[i] for i in x.terms]) for x in computation.outputs
+    ]
+    return computation.values(statistics, _sound(spec, state)), remainders
+
+
+def evidence_and_replicates(
+    spec: Spec, state: State
+) -> tuple[list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
+    """As for a `bootstrap` of one model."""
+    assert state.bootstrap and spec.settings.n_resamples
+    computation, observed, sound = (
+        spec.layout.computation,
+        _statistics(spec, state),
+        _sound(spec, state),
+    )
+    estimates = computation.values(observed, sound, "estimate")
+    check_cells(
+        "The replicates", spec.settings.n_resamples * cells(estimates), "Lower n_resamples."
+    )
+    drawn = jax.vmap(spec.layout.from_states)(state.bootstrap.sums)
+    if state.buffer:
+        drawn |= _buffered_replicates(spec, state.buffer, spec.settings.n_resamples)
+
+    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
+    scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
+    read = [
+        {spec.plan.inputs.each[i].source.name for own in x.inputs for i in own}
+        for x in computation.outputs
+    ]
+    usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))
+    sound = [x & usable & scalars.isdisjoint(own) for x, own in zip(sound, read, strict=True)]
+    evidence = [
+        Evidence(
+            value,
+            jnp.stack(
+                accumulated_sizes(spec, state, place, observed, drawn, cells(value)), axis=-1
+            ),
+        )
+        for place, value in enumerate(estimates)
+    ]
+    return jax.tree.map(lambda x: x[None], evidence), computation.flat_replicates(drawn, sound)[
+        :, None
+    ]
+
+
+def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
+    """Whether the rows of some unit of a `mean_over` were in different groups."""
+    split = jnp.zeros((), bool)
+    if not (state.buffer and spec.draws_groups):
+        return split
+    kept, inputs = state.buffer.contents, spec.plan.inputs
+    for place, name in spec.layout.buffered:
+        if isinstance(inputs.each[place].source, UnitIds):
+            weights = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
+            tickets = kept[f"{weights}_ticket"].reshape(state.buffer.capacity, -1, 2)[..., 0]
+            counted = reduced(kept[weights].reshape(*tickets.shape, -1) > 0, 2).ravel()
+            units = repeated(
+                numbered(SortKeys(kept[name]), state.buffer.taken)[0], tickets.shape[1]
+            )
+            groups, _ = numbered(SortKeys(tickets.reshape(-1, 1)), counted)
+            split |= ~outer_numbers(units, groups, counted, state.buffer.capacity)[1]
+    return split
 
 
 def _statistics(spec: Spec, state: State) -> ByTerm:
-    layout = layout_of(spec)
+    layout = spec.layout
     statistics = layout.from_states(state.sums)
     if state.buffer:
-        rows, terms = _buffered(layout, state.buffer)
-        statistics |= layout.plan.statistics(rows, terms)
+        statistics |= layout.computation.statistics(
+            _buffered(spec, state.buffer), layout.buffered_terms
+        )
     return statistics
 
 
-def estimates_and_replicates(
-    spec: Spec, state: State
-) -> tuple[list[Any], list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
-    """As for a `bootstrap` of one model."""
-    assert state.bootstrap and spec.n_resamples
-    layout, observed = layout_of(spec), _statistics(spec, state)
-    estimates = layout.plan.values(observed, jnp.unstack(_sound(spec, state)), "estimate")
-    check_cells("The replicates", spec.n_resamples * cells(estimates), "Lower n_resamples.")
-    statistics = jax.vmap(layout.from_states)(state.bootstrap.sums)
+def _buffered(spec: Spec, buffer: Buffer) -> Rows:
+    """The rows that were kept. The inputs and weights that only sums read are not among them."""
+    layout, kept = spec.layout, buffer.contents
+    axes = layout.computation.scope_axes
+    inputs = {i: kept[name] for i, name in layout.buffered}
+    weights = {i: kept[name] for i, name in layout.buffered_weights}
+    unused = jnp.zeros((buffer.capacity, *(1,) * max(axes)), working_float())
+    return Rows(
+        tuple(inputs.get(i) for i in range(len(spec.plan.inputs.each))),
+        tuple(weights.get(i, unused) for i in range(len(axes))),
+        buffer.taken,
+        spec.plan.inputs.operands,
+    )
+
+
+def _buffered_replicates(spec: Spec, buffer: Buffer, n_resamples: int) -> ByTerm:
+    layout, rows, kept = spec.layout, _buffered(spec, buffer), buffer.contents
+    computation, weights = layout.computation, layout.computation.weights(rows)
+    prepared = computation.prepare(rows, weights, layout.buffered_terms)
+    if not spec.draws_groups:
+        return poisson_replicates(
+            computation, prepared, units_of(weights, buffer.capacity), kept["ticket"], n_resamples
+        )
+    found: ByTerm = {}
+    for scope, name in layout.buffered_weights:  # Each of its observations has a ticket.
+        if own := {i: x for i, x in prepared.items() if computation.terms[i].scope == scope}:
+            tickets = kept[f"{name}_ticket"].reshape(-1, 2)
+            units = [Units(weights[scope], None, len(tickets))] * len(weights)
+            found |= poisson_replicates(computation, own, units, tickets, n_resamples)
+    return found
+
+
+def _sound(spec: Spec, state: State) -> list[Array]:
+    """For each output."""
+    void = (state.invalid | is_foreign(spec, state))[spec.slots]
     if state.buffer:
-        rows, terms = _buffered(layout, state.buffer)
-        tickets = state.buffer.contents["ticket"]
-        statistics |= poisson_replicates(layout.plan, terms, rows, tickets, spec.n_resamples)
-    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
-    scalars = {x.name for x in spec.arguments if x.scalar}
-    by_row = [not any(x.column.name in scalars for x in recipe.inputs) for recipe in layout.recipes]
-    sound = jnp.unstack(_sound(spec, state) & ~state.bootstrap.streams.repeated & jnp.array(by_row))
-    drawn = jax.vmap(lambda x: flat(layout.plan.values(x, sound, "replicate")))(statistics)
-
-    plan, count = layout.plan, unit_count(spec, state)
-    sizes = [_size(count, observed[i], statistics[i], x) for i, x in enumerate(plan.scope_axes)]
-    evidence = [
-        Evidence(jnp.stack([sizes[plan.terms[i].scope] for i in x.terms]).min(axis=0)[None], trials)
-        for x, trials in zip(plan.formulas, trials_of(plan, observed), strict=True)
-    ]
-    return *jax.tree.map(lambda x: x[None], (estimates, evidence)), drawn[:, None]
-
-
-def _size(
-    rows: Float[Array, ""], weight: Float[Array, ""], drawn: Float[Array, " n_resamples"], axes: int
-) -> Float[Array, " 3"]:
-    """`Evidence.size` of a scope, which has only its total weight and that of each replicate."""
-    effective, unweighted = _effective_count(weight, drawn)
-    observations = rows if axes == 1 else jnp.maximum(weight, rows)
-    otherwise = jnp.stack([rows, jnp.minimum(effective, rows), observations])
-    return jnp.where(unweighted & (weight <= rows), weight, otherwise)
-
-
-def _effective_count(
-    weight: Float[Array, ""], drawn: Float[Array, " n_resamples"]
-) -> tuple[Float[Array, ""], Bool[Array, ""]]:
-    """Kish's number of rows, and whether it shows that they all weigh 1.
-
-    The variance of the Poisson replicates of a total is the sum of its terms' squares.
-    """
-    effective = ratio(1.0, jnp.mean((ratio(drawn, weight, 1) - 1) ** 2), 0)
-    noise = 5 * math.sqrt(3 / len(drawn))  # Standard errors of that variance, with room.
-    return effective, (weight % 1 == 0) & (jnp.abs(effective - weight) <= noise * weight)
-
-
-def _buffered(layout: StoredLayout, buffer: Buffer) -> tuple[Rows, list[int]]:
-    """The rows that were kept, and the terms that read them."""
-    kept = buffer.contents
-    inputs = tuple(kept.get(layout.buffered.get(i, "")) for i in range(len(layout.inputs)))
-    terms = [i for i in range(len(layout.plan.terms)) if i not in layout.summed]
-    unused = jnp.zeros((buffer.capacity, *(1,) * max(layout.plan.scope_axes)), working_float())
-    scopes = range(len(layout.plan.scope_axes))
-    weights = tuple(kept.get(layout.buffered_weights.get(i, ""), unused) for i in scopes)
-    return Rows(inputs, weights, buffer.taken, operands=layout.operands), terms
-
-
-def unit_count(spec: Spec, state: State) -> Float[Array, ""]:
-    """The number of rows so far. The first format has only their weight, if it has no buffer.
-
-    That is their number if they all weigh 1. Otherwise Kish's effective number stands in.
-    """
-    assert state.bootstrap and spec.n_resamples
-    if ROWS in state.sums:
-        return state.sums[ROWS].rounded
-    weight = state.sums["weight"].rounded
-    effective, unweighted = _effective_count(weight, state.bootstrap.sums["weight"].rounded)
-    count = jnp.where(unweighted, weight, jnp.round(effective))
-    if state.buffer:
-        return jnp.where(state.buffer.overflowed, count, state.buffer.filled.astype(count.dtype))
-    return count
-
-
-def _sound(spec: Spec, state: State) -> Bool[Array, " metrics"]:
-    void = state.invalid | is_foreign(spec, state)
-    if state.buffer:
-        void |= state.buffer.overflowed & jnp.array(layout_of(spec).needs_buffer)
-    return ~void
+        void |= state.buffer.overflowed & jnp.array(spec.layout.needs_buffer)
+    return list(jnp.unstack(~void))

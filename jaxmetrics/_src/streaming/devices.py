@@ -1,16 +1,16 @@
 """States on the devices of a mapped axis, where every row must be counted by exactly one."""
 
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
+from jaxmetrics._src.core.types import Tree
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State, merge
-from jaxmetrics._src.streaming.streams import Streams
 
 Axes: TypeAlias = tuple[Hashable, ...]
 
@@ -62,7 +62,7 @@ def without_copies(axes: Axes, state: State) -> State:
 
 
 def merge_on_devices(spec: Spec, first: State, second: State) -> State:
-    axes = spec.axes
+    axes = spec.settings.axes
     states = first, second
     if not is_mapped(axes):
         return merge(spec, *states)
@@ -76,12 +76,12 @@ def merge_on_devices(spec: Spec, first: State, second: State) -> State:
 
 
 def all_reduce(spec: Spec, state: State) -> State:
-    state = without_copies(spec.axes, state)
+    state = without_copies(spec.settings.axes, state)
     everyone, filled = lax.all_gather(
         (state._replace(buffer=None), state.buffer and state.buffer.filled),
-        spec.axes,
+        spec.settings.axes,
         # JAX 0.10 refuses "invarying" under vmap, where no type tells the two apart.
-        to="invarying" if _varies_over(lax.axis_index(spec.axes)) else "varying",
+        to="invarying" if _varies_over(lax.axis_index(spec.settings.axes)) else "varying",
     )
     # Every device merges the same states in the same order, and so gets the same bits.
     first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
@@ -89,11 +89,11 @@ def all_reduce(spec: Spec, state: State) -> State:
     return total._replace(
         has_reduced_rows=total.has_local_rows,
         has_local_rows=jnp.zeros((), bool),
-        buffer=state.buffer and state.buffer.all_reduce(spec.axes, filled),
+        buffer=state.buffer and state.buffer.all_reduce(spec.settings.axes, filled),
     )
 
 
-def _replicated_over(axes: Axes, tree: Any) -> Axes:
+def _replicated_over(axes: Axes, tree: PyTree) -> Axes:
     """The axes over which the types prove `tree` equal. Only `shard_map` keeps such types."""
     varies = frozenset().union(*map(_varies_over, jax.tree.leaves(tree)))
     return tuple(axis for axis in axes if axis in _varies_over(lax.axis_index(axes)) - varies)
@@ -104,7 +104,7 @@ def _varies_over(x: Array) -> frozenset[Hashable]:
 
 
 def _emptied(spare: Bool[Array, ""], state: State) -> State:
-    def cleared(tree: Any, empty: Any = None) -> Any:
+    def cleared(tree: Tree, empty: Tree | None = None) -> Tree:
         empty = jax.tree.map(jnp.zeros_like, tree) if empty is None else empty
         return jax.tree.map(lambda none, x: jnp.where(spare, none, x), empty, tree)
 
@@ -112,6 +112,7 @@ def _emptied(spare: Bool[Array, ""], state: State) -> State:
     if buffer:  # Its rows are left in their places, since clearing them would cost O(capacity).
         buffer = buffer._replace(filled=cleared(buffer.filled))
     if bootstrap:
-        streams = cleared(bootstrap.streams, Streams.empty())
-        bootstrap = bootstrap._replace(streams=streams, sums=cleared(bootstrap.sums))
+        bootstrap = cleared(
+            bootstrap, bootstrap.without_rows(jax.tree.map(jnp.zeros_like, bootstrap.sums))
+        )
     return state._replace(sums=cleared(state.sums), buffer=buffer, bootstrap=bootstrap)

@@ -1,152 +1,86 @@
 """Which summaries an accumulator keeps as sums and which inputs as rows, and under what names."""
 
-import functools
-import hashlib
 import itertools
-import json
-import re
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
 
-import numpy as np
+from jaxtyping import PyTree
 
-from jaxmetrics._src.engine.plan import ByTerm, Plan
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inputs.readers import InputSpec
-from jaxmetrics._src.inputs.scopes import Observed, Scope, scope_of
-from jaxmetrics._src.streaming.spec import Spec
+from jaxmetrics._src.engine.computation import ByTerm, Computation, Term
 from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.means import DefinedMeans
-from jaxmetrics._src.summaries.sums import TotalWeight
 
 ROWS = "rows"  # The stored name of the number of rows, which the first format lacks.
+
+Names: TypeAlias = tuple[tuple[int, str], ...]  # Places in a plan, each with its stored name.
 
 
 @dataclass(frozen=True)
 class StoredLayout:
-    """Its metrics are those of `Spec.distinct`, in that order."""
+    computation: Computation
+    summed: Names  # The terms that merge.
+    buffered: Names  # The inputs that the other terms take,
+    buffered_weights: Names  # and the scopes of those terms.
 
-    plan: Plan
-    recipes: tuple[Recipe, ...]
-    inputs: tuple[InputSpec, ...]
-    operands: Any
-    summed: dict[int, str]  # The stored name of each mergeable term of the plan.
-    buffered: dict[int, str]  # The stored name of each input that the other terms take,
-    buffered_weights: dict[int, str]  # and of the weights of their scopes.
+    @classmethod
+    def of(cls, computation: Computation, stems: Sequence[str]) -> Self:
+        """`stems` name the metrics. What several share is stored once, named after the first."""
+        weights = numbered_names(["weight"] * len(computation.scope_axes))
+        summed = dict(enumerate(weights))
+        buffered: dict[int, str] = {}
+        scopes: list[int] = []
+        for stem, output in zip(stems, computation.outputs, strict=True):
+            for part, place in enumerate(i for i in output.terms if i >= len(weights)):
+                term = computation.terms[place]
+                if isinstance(term.summary, Mergeable):
+                    summed.setdefault(place, f"{stem}_part{part}")
+                    continue
+                within = with_its_parts(term)
+                scopes += [x.scope for x in within]
+                for position, i in enumerate(i for x in within for i in x.inputs):
+                    buffered.setdefault(i, f"{stem}_part{part}_input{position}")
+        of_scopes = tuple((scope, weights[scope]) for scope in dict.fromkeys(scopes))
+        stacking = replace(computation, stacks_alike=True)
+        return cls(stacking, tuple(summed.items()), tuple(buffered.items()), of_scopes)
+
+    @cached_property
+    def summed_terms(self) -> list[int]:
+        return [place for place, _ in self.summed]
+
+    @property
+    def buffered_terms(self) -> list[int]:
+        return [i for i in range(len(self.computation.terms)) if i not in self.summed_terms]
 
     @property
     def needs_buffer(self) -> list[bool]:
         """For each metric."""
-        return [not self.summed.keys() >= set(formula.terms) for formula in self.plan.formulas]
+        return [not set(x.terms) <= set(self.summed_terms) for x in self.computation.outputs]
 
-    @functools.cached_property
-    def reading(self) -> Hashable:
-        """Equal for two layouts that read a batch in the same way."""
-        terms = tuple((type(x.summary), *x[1:]) for x in self.plan.terms)
-        return terms, tuple(spec.identity for spec in self.inputs)
+    def to_states(self, statistics: ByTerm) -> dict[str, PyTree]:
+        states = self.computation.apply(
+            "to_state", {i: (statistics[i],) for i in self.summed_terms}
+        )
+        return {name: states[i] for i, name in self.summed}
 
-    @functools.cached_property
-    def scopes(self) -> list[Scope]:
-        return list({x.identity: x for x in (scope_of(x.column) for x in self.inputs)}.values())
+    def from_states(self, sums: Mapping[str, PyTree]) -> ByTerm:
+        return self.computation.apply("from_state", {i: (sums[name],) for i, name in self.summed})
 
-    @functools.cached_property
-    def free_axes(self) -> dict[str, int]:
-        """How many leading axes of each argument may change in length from batch to batch."""
-        free: dict[str, int] = {}
-        for place, scope in enumerate(self.scopes):
-            axes = 1 if place in self.buffered_weights else scope.axes
-            own = (x.column for x in self.inputs if scope_of(x.column).identity == scope.identity)
-            for x in (*own, *scope.masks, *scope.weights):
-                depth = x.depth if isinstance(x, Observed) else x.ndim
-                free[x.name] = min(axes, depth, free.get(x.name, axes))
-        return free
-
-    def to_states(self, statistics: ByTerm) -> dict[str, Any]:
-        return {name: summary.to_state(statistics[i]) for i, name, summary in self.mergeable}
-
-    def from_states(self, sums: dict[str, Any]) -> ByTerm:
-        return {i: summary.from_state(sums[name]) for i, name, summary in self.mergeable}
-
-    def merge(self, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-        summaries = {ROWS: TotalWeight()} | {name: x for _, name, x in self.mergeable}
-        return {name: summaries[name].merge(first[name], second[name]) for name in first}
-
-    @property
-    def mergeable(self) -> list[tuple[int, str, Any]]:
-        return [(i, name, self.plan.terms[i].summary) for i, name in self.summed.items()]
+    def merge(self, first: Mapping[str, PyTree], second: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        merged = self.computation.apply("merge", {i: (first[x], second[x]) for i, x in self.summed})
+        rows = {ROWS: first[ROWS].plus(second[ROWS])} if ROWS in first else {}
+        return {name: merged[i] for i, name in self.summed} | rows
 
 
-@functools.lru_cache(maxsize=128)
-def layout_of(spec: Spec) -> StoredLayout:
-    """What several metrics share is stored once, named after the first of them."""
-    arguments = spec.stand_ins
-    recipes = tuple(tracked.metric.recipe(arguments) for tracked in spec.distinct)
-    for tracked, recipe in zip(spec.distinct, recipes, strict=True):
-        recipe.check_usable(repr(tracked.metric.name), ["an Accumulator"])
-    plan, inputs, operands = Plan.of(recipes)
-    weights = _numbered(["weight"] * len(plan.scope_axes))
-    summed = dict(enumerate(weights))
-    buffered: dict[int, str] = {}
-    buffered_weights = {}
-    stems = _numbered(re.sub(r"\W", "_", tracked.metric.name) for tracked in spec.distinct)
-    for stem, formula in zip(stems, plan.formulas, strict=True):
-        for part, place in enumerate(formula.terms):
-            term = plan.terms[place]
-            if isinstance(term.summary, Mergeable):
-                summed.setdefault(place, f"{stem}_part{part}")
-                continue
-            buffered_weights[term.scope] = weights[term.scope]
-            for position, i in enumerate(term.inputs):
-                buffered.setdefault(i, f"{stem}_part{part}_input{position}")
-    return StoredLayout(plan, recipes, tuple(inputs), operands, summed, buffered, buffered_weights)
+def with_its_parts(term: Term) -> list[Term]:
+    inner = [term.part.terms[i] for i in term.part.outputs[0].terms] if term.part else []
+    return [term, *(x for each in inner for x in with_its_parts(each))]
 
 
-def _numbered(names: Iterable[str]) -> list[str]:
+def numbered_names(names: Iterable[str]) -> list[str]:
     """Each name is numbered from its second use on."""
     taken: list[str] = []
     for name in names:
         choices = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
         taken.append(next(choice for choice in choices if choice not in taken))
     return taken
-
-
-def meaning(spec: Spec) -> dict[str, Any]:
-    """Everything that decides what the stored numbers mean. Its hash is stored with them."""
-    free = layout_of(spec).free_axes
-    return {
-        "metrics": [tracked.text for tracked in spec.distinct],
-        "row shapes": [x.row_shape[free.get(x.name, 1) - 1 :] for x in spec.arguments],
-        "capacity": spec.capacity,
-        "n_resamples": spec.n_resamples,
-        "precision": spec.precision,
-    } | ({"cell_masks": True} if spec.by_cell else {})
-
-
-def signature(spec: Spec) -> np.ndarray:
-    digest = hashlib.sha256(json.dumps(meaning(spec), sort_keys=True).encode()).digest()
-    return np.frombuffer(digest[:8], ">u4").astype(np.uint32)
-
-
-def check_alike(first: Spec, second: Spec) -> None:
-    def described(spec: Spec) -> dict[str, Any]:
-        names = {name: tracked.text for name, tracked in spec.metrics}
-        return {"cell_masks": False} | meaning(spec) | {"names": names}
-
-    ours, theirs = described(first), described(second)
-    for what in ours:
-        if ours[what] != theirs[what]:
-            raise ValueError(
-                f"Cannot merge accumulators that differ in {what}: {ours[what]} against "
-                f"{theirs[what]}. Create both with the same arguments, apart from key."
-            )
-    if first.arguments == second.arguments and _per_row_traces(first) != _per_row_traces(second):
-        raise ValueError(
-            "Cannot merge accumulators whose defined metrics share a name but not a per_row. "
-            "Create both with the same metrics."
-        )
-
-
-def _per_row_traces(spec: Spec) -> list[str]:
-    summaries = (term.summary for term in layout_of(spec).plan.terms)
-    return [x.features.fingerprint[0] for x in summaries if isinstance(x, DefinedMeans)]

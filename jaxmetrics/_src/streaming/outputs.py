@@ -2,12 +2,16 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
+from jax import lax
+
+from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.metric import ROW_OPTIONS
 from jaxmetrics._src.inputs.tables import entry
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.batches import spread_scalars
+from jaxmetrics._src.streaming.batches import Update
 
 _USUAL_NAMES = {1: ("values",), 2: ("labels", "logits")}
 
@@ -18,15 +22,16 @@ class Keywords:
 
     argnames: tuple[str, ...]  # Empty if the outputs themselves are the table.
     entries: tuple[Hashable, ...]
-    scalars: tuple[Hashable, ...] = ()  # The entries that may be one number.
+    grouped: bool = False
 
     @classmethod
-    def of(cls, accumulator: Accumulator, argnames: str | Sequence[str] | None) -> "Keywords":
-        spec = accumulator._spec
-        entries, scalars = spec.entries, spec.scalars
-        count = 1 if entries else len(spec.arguments)
+    def of(cls, accumulator: Accumulator, argnames: str | Sequence[str] | None) -> Self:
+        settings = accumulator._spec.settings
+        examples = settings.examples
+        entries = *examples.entries, *(key for key, _ in examples.ids)
+        count = 1 if entries else len(examples.arguments)
         if argnames is None and entries:
-            return cls((), entries, scalars)
+            return cls((), entries, settings.grouped)
         names = (
             (argnames,) if isinstance(argnames, str) else argnames or _USUAL_NAMES.get(count, ())
         )
@@ -34,9 +39,9 @@ class Keywords:
             raise ValueError(
                 f"argnames is {argnames!r}. Name one keyword for each of the {count} arguments."
             )
-        return cls(tuple(names), entries, scalars)
+        return cls(tuple(names), entries, settings.grouped)
 
-    def pick(self, outputs: Mapping[str, Any]) -> "Outputs":
+    def pick(self, outputs: Mapping[str, Data]) -> Update:
         if missing := [name for name in self.argnames if name not in outputs]:
             raise ValueError(
                 f"This metric reads the keywords {list(self.argnames)}, but {missing} were not "
@@ -47,20 +52,30 @@ class Keywords:
         own = () if self.argnames else self.entries
         sample_weight, mask = (None if x in own else outputs.get(x) for x in ROW_OPTIONS)
         if self.entries:
-            table = {name: entry(data or [outputs], name) for name in self.entries}
-            data = (spread_scalars(table, self.scalars, sample_weight, mask),)
-        return Outputs(data, sample_weight, mask)
+            data = ({name: entry(data or [outputs], name) for name in self.entries},)
+        return Update(data, sample_weight, mask, outputs.get("groups") if self.grouped else None)
 
 
-class Outputs(NamedTuple):
-    """The arguments of one update."""
+def updated(accumulator: Accumulator, update: Update) -> Accumulator:
+    data, sample_weight, mask, groups = update
+    return accumulator.update(*data, sample_weight=sample_weight, mask=mask, groups=groups)
 
-    data: tuple[Any, ...]
-    sample_weight: Any
-    mask: Any
+
+class Updates(NamedTuple):
+    """Several batches along a first axis, such as those of the devices."""
+
+    stacked: Update
+
+    @classmethod
+    def of(cls, stacked: Update) -> "Updates | Update":
+        """They are one batch, unless a table's scalars have to stay with their own rows."""
+        tables = [x for x in stacked.data if isinstance(x, Mapping)]
+        if any(x.ndim == 1 for x in jax.tree.leaves((tables, stacked.groups))):
+            return cls(stacked)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacked)
 
     def added_to(self, accumulator: Accumulator) -> Accumulator:
-        return accumulator.update(*self.data, sample_weight=self.sample_weight, mask=self.mask)
+        return lax.scan(lambda total, x: (updated(total, x), None), accumulator, self.stacked)[0]
 
 
 def as_requested(results: Mapping[str, Any], single: bool) -> Any:

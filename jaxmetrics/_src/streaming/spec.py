@@ -1,120 +1,149 @@
-"""What an accumulator was created for, as plain values that compare, hash and pickle."""
+"""What an accumulator was created for. It is planned once, and never again."""
 
-import functools
-import inspect
-import json
-from collections.abc import Hashable
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.compiling import is_traced
-from jaxmetrics._src.engine.builtin import Builtin
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import Tree
+from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.requested import name_of, unchanged
+from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.traits import Traits
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
-from jaxmetrics._src.metrics.named import On
-from jaxmetrics._src.summaries.functions import CallersFunction
-
-# What the first checkpoints could hold. An accumulator of nothing else keeps their very tree.
-_FIRST_METRICS = {
-    *("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "mcc"),
-    *("cohen_kappa", "confusion_matrix", "auroc", "average_precision", "binned_auroc"),
-    *("log_loss", "brier", "calibration_error", "mse", "rmse", "mae", "r2", "pearson"),
-    *("spearman", "mean", "interquartile_mean"),
-}
-_FIRST_OPTIONS = {
-    *("average", "zero_division", "threshold", "from_logits", "pos_label", "num_classes"),
-    *("multilabel", "n_bins", "multioutput"),
-}
+from jaxmetrics._src.streaming.examples import Examples
+from jaxmetrics._src.streaming.first_format import in_first_format
+from jaxmetrics._src.streaming.layout import StoredLayout, numbered_names
+from jaxmetrics._src.summaries.base import Need, Wanted
 
 
-@dataclass(frozen=True)
-class Tracked:
-    """A metric with its options fixed for good."""
+class Settings(NamedTuple):
+    """The arguments of `create`, checked."""
 
-    text: str  # The same in every process, so a checkpoint goes by it.
-    identity: Hashable  # Its functions, which tell two of the caller's with one name apart.
-    metric: Metric = field(compare=False)
-    details: Hashable = field(compare=False)  # What changes its programs, but not what is stored.
-
-    @classmethod
-    def of(cls, metric: Metric) -> "Tracked":
-        metric = _frozen(metric)
-        return cls(_text(metric), _identity(metric), metric, _details(metric))
-
-    @property
-    def fits_first_format(self) -> bool:
-        known = isinstance(self.metric, Builtin) and self.metric.name in _FIRST_METRICS
-        return known and _changed_options(self.metric).keys() <= _FIRST_OPTIONS
-
-
-class Argument(NamedTuple):
-    """As much of a data argument, or of a table's entry, as decides how the metrics read it."""
-
-    name: str
-    row_shape: tuple[int, ...]
-    dtype: str
-    scalar: bool = False  # One number stands for all the rows of its batch.
-
-    @classmethod
-    def of(cls, column: Column, scalar: bool = False) -> "Argument":
-        x = column.values
-        number = "bool" if x.dtype == bool else "float32" if is_floating(x) else "int32"
-        return cls(column.name, x.shape[1:], "str" if is_text(x) else number, scalar)
-
-    @property
-    def stand_in(self) -> Column:
-        return Column(self.name, np.broadcast_to(np.zeros((), self.dtype), (1, *self.row_shape)))
-
-
-@dataclass(frozen=True)
-class Spec:
-    metrics: tuple[tuple[str, Tracked], ...]  # By the caller's names, in the caller's order.
-    arguments: tuple[Argument, ...]
-    entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
+    examples: Examples
     capacity: int | None
     n_resamples: int | None
     axes: tuple[Hashable, ...]
     precision: str
     first_format: bool
+    grouped: bool  # Updates take `groups`.
     by_cell: bool = False  # Each column has a weight of its own, which takes a larger state.
-    details: Hashable = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "details", tuple(x.details for _, x in self.metrics))
+
+class Tracked(NamedTuple):
+    """One of the caller's metrics."""
+
+    name: str
+    text: str  # That of its key.
+    output: int  # Its place in the computation.
+    # Its place among the stored flags. Metrics of one key share it, and the caller's order has no say.
+    slot: int
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Two that are equal read the same batches in the same way, and compute the same."""
+
+    settings: Settings
+    tracked: tuple[Tracked, ...]  # In the caller's order.
+    layout: StoredLayout
+    traits: tuple[Traits, ...]  # Of each output.
+    plan: Plan = field(compare=False)
+    metrics: Mapping[str, Metric] = field(compare=False)
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Metric], settings: Settings) -> Self:
+        keys = {name: metric.key for name, metric in metrics.items()}
+        order = sorted(metrics, key=lambda name: (keys[name].text, str(name)))
+        slots = list(dict.fromkeys(keys[name] for name in order))
+        stems = numbered_names(
+            re.sub(r"\W", "_", metrics[_first_with(key, keys, order)].name) for key in slots
+        )
+        tracked = tuple(
+            Tracked(name, key.text, order.index(name), slots.index(key))
+            for name, key in keys.items()
+        )
+
+        plan = planned([metrics[name] for name in order], settings)
+        plan.check_usable(
+            [repr(metrics[name].name) for name in order],
+            [Wanted(Need.ACCUMULATING, "an Accumulator")],
+        )
+        layout = StoredLayout.of(
+            plan.computation, [stems[slots.index(keys[name])] for name in order]
+        )
+        return cls(settings, tracked, layout, plan.traits, plan, metrics)
+
+    def with_settings(self, **changes: Any) -> Self:
+        """For changes that need no other plan."""
+        return replace(self, settings=self.settings._replace(**changes))
 
     def __hash__(self) -> int:
         """Every update hashes it several times, and these parts are quick and nearly enough."""
-        return hash((len(self.metrics), self.metrics[0][1].text, self.arguments, self.capacity))
+        return hash((self.layout.computation, self.tracked[0], self.settings.capacity))
 
-    @functools.cached_property
-    def distinct(self) -> list[Tracked]:
-        """The metrics in their stored order, which ignores the caller's order."""
-        by_name = sorted(self.metrics, key=lambda pair: (pair[1].text, str(pair[0])))
-        return list(dict.fromkeys(tracked for _, tracked in by_name))
+    def __reduce__(self) -> tuple[Callable[..., "Spec"], tuple[object, ...]]:
+        return Spec.of, (self.metrics, self.settings)  # A trace cannot be pickled.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @cached_property
+    def by_slot(self) -> list[Tracked]:
+        """One metric for each stored flag."""
+        return [
+            next(x for x in self.tracked if x.slot == i)
+            for i in range(1 + max(x.slot for x in self.tracked))
+        ]
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Of each output."""
+        return np.array([x.slot for x in sorted(self.tracked, key=lambda x: x.output)], np.int32)
 
     @property
-    def scalars(self) -> tuple[Hashable, ...]:
-        """The entries that may be one number for the whole batch."""
-        return tuple(
-            name for name, x in zip(self.entries, self.arguments, strict=False) if x.scalar
+    def draws_groups(self) -> bool:
+        """Whether its replicates draw groups, which the units of a `mean_over` are too."""
+        return self.settings.n_resamples is not None and (
+            self.settings.grouped or bool(self.plan.unit_ids)
         )
 
-    @property
-    def stand_ins(self) -> Arguments:
-        data: tuple[Any, ...] = tuple(argument.stand_in for argument in self.arguments)
-        names = ("table",) if self.entries else tuple(x.name for x in data)
-        data = (dict(zip(self.entries, data, strict=True)),) if self.entries else data
-        return Arguments(data, names, seen=None, first_format=self.first_format)
+    @cached_property
+    def free_axes(self) -> dict[str, int]:
+        """How many leading axes of each argument may change in length from batch to batch."""
+        inputs, free = self.plan.inputs, dict[str, int]()
+        ndim = {x.name: 1 + len(x.row_shape) for x in self.settings.examples.arguments}
+        for place, scope in enumerate(inputs.scopes):
+            axes = 1 if place in dict(self.layout.buffered_weights) else scope.axes
+            read = [(x.source.name, x.reader.depth) for x in inputs.each if x.scope == scope]
+            for name, depth in read + [
+                (x.name, ndim[x.name]) for x in (*scope.masks, *scope.weights)
+            ]:
+                free[name] = min(axes, depth, free.get(name, axes))
+        return free
+
+    def by_name(self, results: Sequence[Tree]) -> dict[str, Tree]:
+        """From one result for each output."""
+        return {x.name: results[x.output] for x in self.tracked}
 
 
-def _frozen(metric: Metric) -> Metric:
-    """With copies of its options and of its parts', which the caller can no longer change."""
+def planned(metrics: Sequence[Metric], settings: Settings) -> Plan:
+    stored = [in_first_format(x) if settings.first_format else x for x in metrics]
+    return plan_for(stored, settings.examples.stand_ins())
+
+
+def _first_with(key: MetricKey, keys: Mapping[str, MetricKey], order: Sequence[str]) -> str:
+    return next(name for name in order if keys[name] == key)
+
+
+def with_own_options(metric: Metric) -> Metric:
+    """With copies of the arrays in it and in its parts, which the caller can no longer change."""
     for name, value in metric.options.items():
         if is_traced(value):
             raise ValueError(
@@ -122,56 +151,10 @@ def _frozen(metric: Metric) -> Metric:
                 "life. Pass a Python number, and track one partial for each value."
             )
 
-    def copied(x: Any) -> Any:
+    def copied(x: object) -> object:
         if isinstance(x, Metric):
-            return _frozen(x)
-        return np.array(x) if hasattr(x, "__array__") and not np.isscalar(x) else x
+            return with_own_options(x)
+        return np.array(jax.device_get(x)) if hasattr(x, "__array__") and not np.isscalar(x) else x
 
-    return replace(
-        metric, **{x.name: jax.tree.map(copied, getattr(metric, x.name)) for x in fields(metric)}
-    )
-
-
-def _text(metric: Metric) -> str:
-    if isinstance(metric, On):
-        return f"{_text(metric.parts[0])} on {(metric.names, metric.sample_weight, metric.mask)}"
-    if metric.parts:
-        return f"{metric.name} of ({', '.join(map(_text, metric.parts))})"
-    options = ", ".join(f"{name}={x!r}" for name, x in _changed_options(metric).items())
-    return f"{'' if isinstance(metric, Builtin) else 'defined '}{metric.name}({options})"
-
-
-def _identity(metric: Metric) -> Hashable:
-    leaves = jax.tree.leaves([getattr(metric, x.name) for x in fields(metric)])
-    own = (
-        x for x in leaves if not isinstance(x, Metric) and (callable(x) or isinstance(x, Traits))
-    )
-    return *own, *map(_identity, metric.parts)
-
-
-def _details(metric: Metric) -> Hashable:
-    """Whether `zero_division` was bound, and what the caller's functions now read from outside."""
-    own = [] if isinstance(metric, Builtin) else [getattr(metric, x.name) for x in fields(metric)]
-    read = CallersFunction.of(unchanged, *filter(inspect.isfunction, own))[0].with_closure()
-    return "zero_division" in metric.options, read.fingerprint, *map(_details, metric.parts)
-
-
-def _changed_options(metric: Metric) -> dict[str, Any]:
-    """Those that differ from its defaults, read back from JSON, so that 1 and 1.0 are one."""
-
-    def plain(value: Any) -> Any:
-        text = json.dumps(value, default=lambda x: name_of(x) if callable(x) else _listed(x))
-        return json.loads(
-            text, parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x)
-        )
-
-    defaults = metric.defaults if isinstance(metric, Builtin) else {}
-    given = {name: plain(value) for name, value in sorted(metric.options.items())}
-    return {
-        k: x for k, x in given.items() if k not in defaults or repr(x) != repr(plain(defaults[k]))
-    }
-
-
-def _listed(x: Any) -> Any:
-    array = np.asarray(x)
-    return array.tolist() if array.ndim or array.dtype != object else repr(x)
+    own = {x.name: getattr(metric, x.name) for x in dataclasses.fields(metric)}
+    return replace(metric, **jax.tree.map(copied, own))

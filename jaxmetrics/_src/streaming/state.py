@@ -4,26 +4,69 @@ Every field name here, and in the states of the summaries, is part of the stored
 one, or what it means, raise `FORMAT_VERSION`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.readers import NO_LABEL
 from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.layout import layout_of, signature
+from jaxmetrics._src.streaming.groups import SeenGroups
+from jaxmetrics._src.streaming.signatures import signatures
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.streams import Streams
 
 FORMAT_VERSION = 1
 
 
-class Bootstrap(NamedTuple):
+class RowDraws(NamedTuple):
+    """Replicates in which each row has a count of its own."""
+
     key: UInt32[Array, " 2"]
     next_update: UInt32[Array, ""]
     streams: Streams
-    sums: dict[str, Any]  # As `State.sums`, with a leading axis of replicates.
+    sums: dict[str, PyTree]  # As `State.sums`, with a leading axis of replicates.
+
+    @classmethod
+    def empty(cls, key: Array, sums: dict[str, PyTree]) -> Self:
+        return cls(key, jnp.uint32(0), Streams.empty(), sums)
+
+    @property
+    def spoiled(self) -> Bool[Array, ""]:
+        """Whether the replicates are no bootstrap, as after a merge of two that shared a key."""
+        return self.streams.repeated
+
+    def merge(self, other: Self, sums: dict[str, PyTree]) -> Self:
+        next_update = jnp.maximum(self.next_update, other.next_update)
+        return self._replace(
+            next_update=next_update, streams=self.streams.merge(other.streams), sums=sums
+        )
+
+    def without_rows(self, sums: dict[str, PyTree]) -> Self:
+        return self._replace(streams=Streams.empty(), sums=sums)
+
+
+class GroupDraws(NamedTuple):
+    """Replicates in which a group's count follows from its id and the key."""
+
+    key: UInt32[Array, " 2"]
+    groups: SeenGroups
+    spoiled: Bool[Array, ""]  # It was merged with one that had another key.
+    sums: dict[str, PyTree]
+
+    @classmethod
+    def empty(cls, key: Array, sums: dict[str, PyTree]) -> Self:
+        return cls(key, SeenGroups.empty(), jnp.zeros((), bool), sums)
+
+    def merge(self, other: Self, sums: dict[str, PyTree]) -> Self:
+        spoiled = self.spoiled | other.spoiled | jnp.any(self.key != other.key)
+        return self._replace(groups=self.groups.merge(other.groups), spoiled=spoiled, sums=sums)
+
+    def without_rows(self, sums: dict[str, PyTree]) -> Self:
+        return self._replace(groups=SeenGroups.empty(), sums=sums)
 
 
 class State(NamedTuple):
@@ -35,19 +78,23 @@ class State(NamedTuple):
     # are set where it is not known which rows are which.
     has_local_rows: Bool[Array, ""]
     has_reduced_rows: Bool[Array, ""]
-    sums: dict[str, Any]
+    sums: dict[str, PyTree]
     buffer: Buffer | None = None
-    bootstrap: Bootstrap | None = None
+    bootstrap: RowDraws | GroupDraws | None = None
 
 
 def stored_fields(spec: Spec) -> list[str]:
-    absent = {"buffer": spec.capacity is None, "bootstrap": spec.n_resamples is None}
+    absent = {
+        "buffer": spec.settings.capacity is None,
+        "bootstrap": spec.settings.n_resamples is None,
+    }
     return [name for name in State._fields if not absent.get(name)]
 
 
-def is_foreign(spec: Spec, state: State) -> Bool[Array, ""]:
+def is_foreign(spec: Spec, state: State) -> Bool[AnyArray, ""]:
     """Whether the state was restored from a checkpoint in which its numbers meant other things."""
-    return (state.format_version != FORMAT_VERSION) | jnp.any(state.signature != signature(spec))
+    known = (state.signature[None] == signatures(spec)).all(axis=1).any()
+    return namespace(known).asarray((state.format_version != FORMAT_VERSION) | ~known)
 
 
 def with_findings(
@@ -62,22 +109,15 @@ def with_findings(
 
 
 def merge(spec: Spec, first: State, second: State) -> State:
-    layout = layout_of(spec)
     state = with_findings(first, second.invalid | is_foreign(spec, second), second.negative_label)
     state = state._replace(
         has_local_rows=first.has_local_rows | second.has_local_rows,
         has_reduced_rows=first.has_reduced_rows | second.has_reduced_rows,
-        sums=layout.merge(first.sums, second.sums),
+        sums=spec.layout.merge(first.sums, second.sums),
     )
     if first.buffer and second.buffer:
         state = state._replace(buffer=first.buffer.merge(second.buffer))
     if first.bootstrap and second.bootstrap:
-        ours, theirs = first.bootstrap, second.bootstrap
-        bootstrap = Bootstrap(
-            ours.key,
-            jnp.maximum(ours.next_update, theirs.next_update),
-            ours.streams.merge(theirs.streams),
-            jax.vmap(layout.merge)(ours.sums, theirs.sums),
-        )
-        state = state._replace(bootstrap=bootstrap)
+        sums = jax.vmap(spec.layout.merge)(first.bootstrap.sums, second.bootstrap.sums)
+        state = state._replace(bootstrap=first.bootstrap.merge(second.bootstrap, sums))  # type: ignore[arg-type]
     return state

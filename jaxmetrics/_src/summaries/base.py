@@ -1,52 +1,107 @@
-"""The protocol that every metric stands on: prepare once, then finish for any row weights."""
+"""The protocol that every metric stands on: prepare once, then finish for any weights."""
 
 import abc
-from collections.abc import Collection
-from typing import Any, ClassVar, NamedTuple
+import enum
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmetrics._src.core.numerics import DoubleFloat
+from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.inputs.readers import InputSpec
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.call import Scope
+
+Prepared = TypeVar("Prepared")
+Statistics = TypeVar("Statistics")
 
 
-class Summary(abc.ABC):
-    """Statistics of weighted rows, which formulas turn into metrics.
+class Need(enum.Enum):
+    """What a call may ask of a summary, and some summaries cannot give."""
 
-    Its rows are a metric's observations, which may be the positions of the caller's rows. One of
+    ACCUMULATING = enum.auto()
+    INFLUENCE = enum.auto()
+    WEIGHTS = enum.auto()
+    FEWER_ROWS = enum.auto()  # Masks, groups and slices all change how many rows there are.
+
+
+class Wanted(NamedTuple):
+    need: Need
+    words: str  # How the caller asked for it, such as "groups=".
+
+
+class Kernel(Protocol):
+    """A pytree that finds a summary's statistics in many resamples faster than `finish` does."""
+
+    def statistics(self, drawn: Resamples) -> PyTree: ...
+
+
+class Reweighted(NamedTuple):
+    """What stands for a `Kernel` where there is none: `finish` runs on each resample's weights."""
+
+    prepared: PyTree
+    units: Units
+
+
+class Basis(NamedTuple):
+    """The observations that a metric rests on, which tell how much data it has."""
+
+    units: Units  # With weight 0 for an observation that it leaves out.
+    slices: Slicing
+
+
+class Summary(abc.ABC, Generic[Prepared, Statistics]):
+    """Statistics of weighted observations, which formulas turn into metrics.
+
+    Here a row is an observation, which may be one position of the caller's row. A summary of
     several columns must also take weights of shape `(rows, columns)`. Subclasses are frozen
     dataclasses, so that equal summaries are computed once.
     """
 
-    # The caller's function, which may hold arrays that run parallel to the rows. So these are
-    # neither padded nor sorted, and nothing is known of how it varies.
-    opaque: ClassVar[bool] = False
+    @property
+    def opaque(self) -> bool:
+        """Whether it is the caller's function, of which nothing is known.
 
-    def of(self, *inputs: InputSpec, operands: tuple[Any, ...] = ()) -> "Use":
-        return Use(self, inputs, operands)
+        That may hold arrays that run parallel to the rows, so these are neither padded nor sorted.
+        """
+        return False
+
+    def of(self, *inputs: Input, operands: tuple[AnyArray, ...] = ()) -> "Use":
+        return Use(self, inputs[0].scope, inputs, operands)
 
     @abc.abstractmethod
-    def prepare(self, weights: Float[Array, "rows *columns"], /, *inputs: Any) -> Any:
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: Any, **_: Any) -> Prepared:
         """Do what need not be repeated for other weights, such as sorting."""
 
     @abc.abstractmethod
-    def finish(self, prepared: Any, weights: Float[Array, "rows *columns"]) -> Any:
-        """The statistics, in time linear in the rows, and differentiable by the weights."""
+    def finish(self, prepared: Prepared, weights: Float[Array, "rows *columns"]) -> Statistics:
+        """The statistics of each slice, in time linear in the rows, and differentiable."""
 
-    def unweighted(self, weights: Float[Array, "rows *columns"], /, *inputs: Any) -> Any:
+    def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Statistics:
         """Both steps, for a subclass to make faster when every weight is a constant 0 or 1."""
-        return self.finish(self.prepare(weights, *inputs), weights)
+        return self.finish(self.prepare(weights, slices, *inputs), weights)
 
-    def for_replicates(self, prepared: Any, units: Units) -> Any:
-        """What `replicates` needs. A subclass that makes one faster overrides both."""
-        return prepared, units
+    def for_replicates(self, prepared: Prepared, units: Units) -> Kernel | Reweighted:
+        return Reweighted(prepared, units)
 
-    def replicates(self, ready: Any, drawn: Resamples) -> Any:
+    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> Statistics:
         """`finish` under the weights of each resample, stacked. It needs no gradient."""
+        if not isinstance(ready, Reweighted):
+            return ready.statistics(drawn)
         prepared, units = ready
         return jax.vmap(lambda counts: self.finish(prepared, units.weigh(counts)))(drawn.counts)
+
+    def basis(self, prepared: Prepared, units: Units) -> Basis:
+        """Only the summaries that count a metric's data have one."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for summaries that are computed, and stored, only once."""
+        return self
 
     @property
     def needs_draws(self) -> bool:
@@ -58,40 +113,44 @@ class Summary(abc.ABC):
         """The numbers that a replicate holds, apart from those for each row."""
         return 0
 
-    def refusal(self, wanted: Collection[str]) -> str | None:
-        """Why it cannot serve with these options or entry points, if it cannot."""
+    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
+        """Why it cannot give what is wanted, if it cannot."""
         return None
 
 
 class Use(NamedTuple):
-    """A summary, what it reads, and any arrays that it is given after those."""
+    """A summary, and what it is given after the weights and the slices."""
 
     summary: Summary
-    inputs: tuple[InputSpec, ...]
-    operands: tuple[Any, ...]
+    scope: Scope
+    inputs: tuple[Input, ...] = ()
+    operands: tuple[AnyArray, ...] = ()
+    part: Any = None  # The `Recipe` of a metric that the summary evaluates for itself.
 
 
-class Mergeable(Summary):
+class Mergeable(Summary[Prepared, Statistics]):
     """A summary whose batches combine in constant memory. By default its statistics just add.
 
     A state is the statistics in a form that does not drift. A state of zeros stands for no rows.
     """
 
-    keeps_void_columns: ClassVar[bool] = False
+    @property
+    def keeps_void_columns(self) -> bool:
+        """Whether a bad cell can make just its own column NaN for good, by `voided`."""
+        return False
 
-    def to_state(self, statistics: Any) -> Any:
-        return jax.tree.map(DoubleFloat.of, statistics)
-
-    def merge(self, first: Any, second: Any) -> Any:
-        return jax.tree.map(DoubleFloat.plus, first, second, is_leaf=_is_double)
-
-    def voided(self, statistics: Any, intact: Bool[Array, " columns"]) -> Any:
-        """If it `keeps_void_columns`, the statistics with a lasting NaN in the other columns."""
+    def voided(self, statistics: Statistics, intact: Bool[Array, " columns"]) -> Statistics:
         return statistics
 
-    def from_state(self, state: Any) -> Any:
+    def to_state(self, statistics: Statistics) -> PyTree:
+        return jax.tree.map(DoubleFloat.of, statistics)
+
+    def merge(self, first: PyTree, second: PyTree) -> PyTree:
+        return jax.tree.map(DoubleFloat.plus, first, second, is_leaf=_is_double)
+
+    def from_state(self, state: PyTree) -> Statistics:
         return jax.tree.map(lambda pair: pair.rounded, state, is_leaf=_is_double)
 
 
-def _is_double(node: Any) -> bool:
+def _is_double(node: object) -> bool:
     return isinstance(node, DoubleFloat)

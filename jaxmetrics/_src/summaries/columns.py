@@ -1,82 +1,103 @@
 """Ways to apply a summary of one column to several."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from jaxmetrics._src.core.loops import in_turn
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
+from jaxmetrics._src.summaries.ranking import Score
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Columns:
+    """What each column's summary made, along a first axis."""
+
+    each: PyTree
+    slice_axes: int = field(metadata={"static": True})  # In the statistics, these come first.
 
 
 @dataclass(frozen=True)
-class EachColumn(Summary):
+class EachColumn(Summary[Columns, PyTree]):
     """Stacks the statistics of every column. They are finished in turn, to bound memory."""
 
     column: Summary
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Any:
-        axes = 1 if weights.ndim > 1 else None, *(1 for _ in inputs)
-        return jax.vmap(self.column.prepare, axes)(weights, *inputs)
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Columns:
+        axes = 1 if weights.ndim > 1 else None, None, *(1 for _ in inputs)
+        each = jax.vmap(self.column.prepare, axes)(weights, slices, *inputs)
+        return Columns(each, len(slices.shape))
 
-    def finish(self, prepared: Any, weights: Array) -> Any:
+    def finish(self, prepared: Columns, weights: Array) -> PyTree:
         if weights.ndim > 1:
-            return lax.map(lambda both: self.column.finish(*both), (prepared, weights.T))
-        return lax.map(lambda ready: self.column.finish(ready, weights), prepared)
+            found = lax.map(lambda both: self.column.finish(*both), (prepared.each, weights.T))
+        else:
+            found = lax.map(lambda one: self.column.finish(one, weights), prepared.each)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, prepared.slice_axes), found)
 
-    def for_replicates(self, prepared: Any, units: Units) -> Any:
-        def of_column(prepared: Any, weights: Array) -> Any:
+    def for_replicates(self, prepared: Columns, units: Units) -> Any:
+        def of_column(prepared: PyTree, weights: Array) -> Kernel | Reweighted:
             return self.column.for_replicates(prepared, replace(units, weights=weights))
 
         axes = 0, 1 if units.weights.ndim > 1 else None
-        return jax.vmap(of_column, axes)(prepared, units.weights)
+        return replace(prepared, each=jax.vmap(of_column, axes)(prepared.each, units.weights))
 
-    def replicates(self, ready: Any, drawn: Resamples) -> Any:
-        by_column = in_turn(lambda x: self.column.replicates(x, drawn), ready)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1), by_column)
+    def replicates(self, ready: Any, drawn: Resamples) -> PyTree:
+        by_column = in_turn(lambda x: self.column.replicates(x, drawn), ready.each)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1 + ready.slice_axes), by_column)
 
 
 @dataclass(frozen=True)
 class OneVsRest(EachColumn):
     """`EachColumn` of labels and keys, where the labels may be class numbers."""
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Any:
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Columns:
         labels, keys = inputs
-        return super().prepare(weights, indicators(labels, keys.words.shape[1]), keys)
+        return super().prepare(weights, slices, indicators(labels, keys.words.shape[1]), keys)
 
 
 @dataclass(frozen=True)
-class Pooled(Summary):
+class Pooled(Summary[PyTree, Score]):
     """Every entry of labels and keys as a row of its own, with the weight of the row it was in."""
 
-    column: Summary
+    column: Summary[PyTree, Score]
     size: int
+    kept: tuple[int, ...] | None = None  # The columns that count, if not all.
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Any:
-        labels, keys = inputs
-        pooled = SortKeys(keys.words.reshape(-1, keys.words.shape[-1]))
-        labels = indicators(labels, self.size).ravel()
-        return self.column.prepare(self._by_entry(weights), labels, pooled)
+    def prepare(self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys) -> PyTree:
+        labels, words = indicators(labels, self.size), keys.words
+        if self.kept is not None:
+            labels, words = labels[:, np.array(self.kept)], words[:, np.array(self.kept)]
+        pooled, weights = SortKeys(words.reshape(-1, words.shape[-1])), self._by_entry(weights)
+        return self.column.prepare(weights, slices.of_length(len(weights)), labels.ravel(), pooled)
 
-    def finish(self, prepared: Any, weights: Array) -> Any:
+    def finish(self, prepared: PyTree, weights: Array) -> Score:
         return self.column.finish(prepared, self._by_entry(weights))
 
-    def for_replicates(self, prepared: Any, units: Units) -> Any:
-        weights, positions = self._by_entry(units.weights), units.positions * self.size
+    def for_replicates(self, prepared: PyTree, units: Units) -> Kernel | Reweighted:
+        weights, positions = self._by_entry(units.weights), units.positions * self._width
         return self.column.for_replicates(
             prepared, replace(units, weights=weights, positions=positions)
         )
 
-    def replicates(self, ready: Any, drawn: Resamples) -> Any:
+    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> Score:
         return self.column.replicates(ready, drawn)
 
+    @property
+    def _width(self) -> int:
+        return self.size if self.kept is None else len(self.kept)
+
     def _by_entry(self, weights: Array) -> Array:
-        return weights.ravel() if weights.ndim > 1 else jnp.repeat(weights, self.size)
+        return weights.ravel() if weights.ndim > 1 else jnp.repeat(weights, self._width)
 
 
 def indicators(labels: Int[Array, "rows *classes"], size: int) -> Int[Array, "rows classes"]:

@@ -1,15 +1,16 @@
 """True and false positives and negatives of every class."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.compiling import bind
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.inputs.tasks import Task
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.sums import Entries, Histogram, Sums
+from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram
 
 _SMALL_MATRIX = 2**16
 
@@ -42,13 +43,13 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class _Outcomes(Histogram):
-    def unweighted(self, weights: Array, /, *inputs: Any) -> Float[Array, "4 classes"]:
+    def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Array:
         """A matrix takes one entry for each row and not two, which pays while it stays small."""
         size = self.shape[1]
-        if size**2 > min(len(weights), _SMALL_MATRIX):
-            return super().unweighted(weights, *inputs)
+        if slices.shape or size**2 > min(len(weights), _SMALL_MATRIX):
+            return super().unweighted(weights, slices, *inputs)
         whole = Histogram(bind(_matrix_entries, size=size), (size, size))
-        table = whole.unweighted(weights, *inputs)
+        table = whole.unweighted(weights, slices, *inputs)
         right, wrong = jnp.diagonal(table), jnp.where(jnp.eye(size, dtype=bool), 0, table)
         return jnp.stack([right, wrong.sum(axis=1), wrong.sum(axis=0), right])
 
@@ -57,7 +58,7 @@ def outcomes(task: Task) -> Summary:
     """The summary of truth and decisions behind `Counts`. It holds 4 numbers for each class."""
     if task.kind == "multiclass":
         return _Outcomes(bind(_outcome_entries, size=task.size), (4, task.size))
-    return Sums(bind(two_by_two))
+    return FeatureSums(bind(two_by_two))
 
 
 def matrix(task: Task) -> Summary:

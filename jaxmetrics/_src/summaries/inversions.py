@@ -5,9 +5,11 @@ counted at the level that parts it. There, tiles of neighbours in the first rank
 inside by a matmul, and with one another by prefix sums of the weight that each has in each part.
 """
 
+import functools
 import itertools
+import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +17,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import invert, take, take_weights
-from jaxmetrics._src.core.numerics import safe_scale
+from jaxmetrics._src.core.numerics import correlation, safe_scale
+from jaxmetrics._src.core.segments import OneSegment, Segmentation
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.correlations import correlation
-from jaxmetrics._src.summaries.cuts import running_totals
 from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order
 
 # Long tiles make few levels, but a level's table holds a tile and more for each row.
@@ -57,9 +60,12 @@ def levels_of(by_rank: Int[Array, " rows"]) -> list[Level]:
     return [level(group, part) for part, group in itertools.pairwise(sizes)]
 
 
-def inversions(levels: list[Level], weights: Float[Array, " rows"]) -> Float[Array, ""]:
-    """The weight of the pairs in which the earlier row has the higher rank."""
-    tile, n_parts, _ = _shape(len(weights))
+def inversions(
+    levels: list[Level], weights: Float[Array, " rows"], segments: Segmentation
+) -> Array:
+    """The weight of the pairs in which the earlier row has the higher rank, in each segment."""
+    size = len(weights)
+    tile, n_parts, _ = _shape(size)
     weights, earlier = jnp.pad(weights, (0, 1)), ~np.tri(tile, dtype=bool)[None, None]
     found = []
     for rows, parts in levels:
@@ -70,9 +76,20 @@ def inversions(levels: list[Level], weights: Float[Array, " rows"]) -> Float[Arr
             "gtr,gtrk->gtk", spread, table.astype(spread.dtype), precision=lax.Precision.HIGHEST
         )
         inside, in_part, above_part = jnp.split(sums, [tile, tile + each.size], axis=-1)
-        across = jnp.cumsum(above_part[:, :-1], axis=1) * in_part[:, 1:]
-        found += [total((inside * spread).ravel()), total(across.ravel())]
-    return jnp.stack(found).sum()
+        in_earlier_tiles = jnp.cumsum(above_part[:, :-1], axis=1)
+        if isinstance(segments, OneSegment):
+            found += [
+                total((inside * spread).ravel()),
+                total((in_earlier_tiles * in_part[:, 1:]).ravel()),
+            ]
+            continue
+        if each.size:
+            by_part = jnp.pad(in_earlier_tiles, [(0, 0), (1, 0), (0, 0)])
+            inside += jnp.where(own == each, by_part[:, :, None], 0).sum(axis=-1)
+        # Both rankings go slice by slice, so the rows of every level do too.
+        found.append((inside * spread).ravel()[:size])
+    added = functools.reduce(operator.add, found)
+    return added if isinstance(segments, OneSegment) else segments.total(added)
 
 
 class Crossed(NamedTuple):
@@ -84,13 +101,16 @@ class Crossed(NamedTuple):
     by_y: Int[Array, " rows"]
     y_places: Int[Array, " rows"]
     levels: list[Level]
+    segments: Segmentation
     unit: Float[Array, ""]  # A pair's weight is a product, which extreme weights would not survive.
 
 
 @dataclass(frozen=True)
-class KendallTau(Summary):
-    def prepare(self, weights: Array, /, *inputs: Any) -> Crossed:
-        x, y = (Ranking.of(keys) for keys in inputs)
+class KendallTau(Summary[Crossed, Array]):
+    def prepare(
+        self, weights: Array, slices: Slicing, first: SortKeys, second: SortKeys
+    ) -> Crossed:
+        x, y = Ranking.of(first, slices), Ranking.of(second, slices)
         x_places, y_places = (ranking.answering_by_row().first for ranking in (x, y))
         _, order = lax.sort_key_val(
             y.arrange(x_places), y.arrange(jnp.arange(len(weights), dtype=jnp.int32))
@@ -100,17 +120,17 @@ class KendallTau(Summary):
         # The sort is stable, so rows that tie in x or in y are no inversion.
         by_y = sort_order(y_places.astype(jnp.uint32)[:, None])
         unit = 1 / safe_scale(weights, headroom=16)
-        return Crossed(order, x.first, xy_places, by_y, y_places, levels_of(by_y), unit)
+        return Crossed(order, x.first, xy_places, by_y, y_places, levels_of(by_y), x.segments, unit)
 
-    def finish(self, prepared: Crossed, weights: Array) -> Float[Array, ""]:
-        weights = take_weights(weights, prepared.order) * prepared.unit
-        before = running_totals(weights)
+    def finish(self, prepared: Crossed, weights: Array) -> Float[Array, "*slices"]:
+        weights, segments = take_weights(weights, prepared.order) * prepared.unit, prepared.segments
+        before = segments.sums_before(weights)
+        before_by_y = segments.sums_before(take_weights(weights, prepared.by_y))
         lower_x = take_weights(before, prepared.x_places)
-        lower_y = take_weights(
-            running_totals(take_weights(weights, prepared.by_y)), prepared.y_places
-        )
+        lower_y = take_weights(before_by_y, prepared.y_places)
         same_x_lower_y = take_weights(before, prepared.xy_places) - lower_x
         untied, untied_x, untied_y = (
-            total(weights * x) for x in (lower_y - same_x_lower_y, lower_x, lower_y)
+            segments.total(weights * x) for x in (lower_y - same_x_lower_y, lower_x, lower_y)
         )
-        return correlation(untied - 2 * inversions(prepared.levels, weights), untied_x, untied_y)
+        discordant = inversions(prepared.levels, weights, segments)
+        return correlation(untied - 2 * discordant, untied_x, untied_y)

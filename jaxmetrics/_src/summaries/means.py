@@ -3,19 +3,22 @@
 Their statistics lie along a last axis: the total weight, and then the sum of each feature.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxmetrics._src.core.numerics import flat, ratio, working_float
-from jaxmetrics._src.core.sums import sum_rows, total
+from jaxmetrics._src.core.partials import HashablePartial
+from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core.traces import RowFunction
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.sources import keep_rows
-from jaxmetrics._src.summaries.sums import Features, Sums
+from jaxmetrics._src.inputs.readings import keep_rows
+from jaxmetrics._src.summaries.packed.features import Features
+from jaxmetrics._src.summaries.sums import Sums, Terms
 
 
 def with_ones(*features: Shaped[Array, "*rows"]) -> Float[Array, "*rows k"]:
@@ -45,7 +48,9 @@ class RowMeans(Sums):
     Columns are averaged at once, unless their cells have weights of their own.
     """
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
+    features: HashablePartial[tuple[Array, ...]]
+
+    def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows *k"]:
         features = with_ones(*self.features(*inputs))
         return features.mean(axis=1) if features.ndim > weights.ndim + 1 else features
 
@@ -58,37 +63,39 @@ class ListMeans(Sums):
     A row weighs the mean weight of those cells.
     """
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows k"]:
+    features: HashablePartial[Array]
+
+    def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows k"]:
         shape = jax.tree.leaves(inputs)[0].shape[:2]
         if weights.ndim == 1:
-            return self.features(jnp.ones(shape, bool), *inputs).astype(weights.dtype)
+            return self.features(jnp.ones(shape, bool), *inputs)
         present = weights > 0
         size = present.sum(axis=1, keepdims=True, dtype=weights.dtype)
         features = self.features(present, *inputs).astype(weights.dtype)
         return jnp.where(size > 0, ratio(features, size, 0), 0)
 
-    def finish(self, prepared: Array, weights: Array) -> Float[Array, " k"]:
-        return sum_rows(_by_row(weights), prepared)
+    def finish(self, prepared: Terms, weights: Array) -> Array:
+        return prepared.sums(weights if weights.ndim == 1 else total(weights))
 
-    def for_replicates(self, prepared: Array, units: Units) -> Features:
-        return Features.of(replace(units, weights=_by_row(units.weights)), prepared)
-
-
-def _by_row(weights: Float[Array, "rows *columns"]) -> Float[Array, " rows"]:
-    return weights if weights.ndim == 1 else total(weights)
+    def for_replicates(self, prepared: Terms, units: Units) -> Features:
+        return super().for_replicates(prepared, units.joined(1))
 
 
 @dataclass(frozen=True)
 class DefinedMeans(Sums):
     """Of the caller's function, which sees the data in its own shape and may return any pytree."""
 
-    features: Any  # A `CallersFunction`.
+    per_row: RowFunction
     axes: int  # Of observations, in what it returns.
     has_columns: bool
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Float[Array, "rows *k"]:
-        data, arrays = self.features.split(inputs)
-        parts = jax.tree.map(lambda x: jnp.asarray(x, weights.dtype), self.features(arrays, *data))
+    @property
+    def identity(self) -> Hashable:
+        """A checkpoint has sums for each function, even for two that compute the same."""
+        return self, self.per_row.function
+
+    def terms(self, weights: Array, /, *inputs: Array) -> Float[Array, "rows *k"]:
+        parts = jax.tree.map(lambda x: jnp.asarray(x, weights.dtype), self.per_row(*inputs))
         features = lax.collapse(flat(parts, self.axes + self.has_columns), 0, self.axes)
         # A masked row was zeroed, and the function may have divided by that.
         features = keep_rows(weights > 0, features)

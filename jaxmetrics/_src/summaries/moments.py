@@ -1,12 +1,12 @@
 """Means and centred sums of squares, free of cancellation."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmetrics._src.core.backends import budget
 from jaxmetrics._src.core.numerics import (
@@ -18,22 +18,26 @@ from jaxmetrics._src.core.numerics import (
     smallest_safe,
 )
 from jaxmetrics._src.core.packing import unpack
-from jaxmetrics._src.core.sums import sum_rows
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.summaries.base import Mergeable
-from jaxmetrics._src.summaries.sums import Features, rescalings, total_weight
+from jaxmetrics._src.summaries.base import Kernel, Mergeable
+from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
+from jaxmetrics._src.summaries.sums import Terms, rescalings
 
 # One-pass sums lose this many times the rounding error before a replicate is centred afresh.
 _CANCELLATION_ALLOWED = 8
 
 
 class Moments(NamedTuple):
-    """Of one or two variables, column by column, each in units of its `scale`."""
+    """Of one or two variables, column by column, each in units of its `scale`.
+
+    In a stored state, `weight` and `products` are `DoubleFloat`s too.
+    """
 
     weight: Any  # Of each column, where their cells have weights of their own.
     mean: DoubleFloat  # (variables, columns)
     products: Any  # (variables, variables, columns): the sums of products of deviations.
-    scale: Float[Array, "variables columns"]
+    scale: Float[Array, "*slices variables columns"]
 
     @property
     def sure_products(self) -> Array:
@@ -43,105 +47,125 @@ class Moments(NamedTuple):
         return jnp.where((vanishing & faint)[None, None], jnp.nan, self.products)
 
 
+class ScaledValues(NamedTuple):
+    values: Digits  # (rows, variables, columns)
+    scale: Float[Array, "variables columns"]
+    slices: Slicing
+
+    def sums(self, weights: Array, x: Array) -> Array:
+        return self.slices.totals(x * _by_column(weights, x))
+
+    def less(self, centre: Digits) -> Float[Array, "rows variables columns"]:
+        return self.values.minus(jax.tree.map(self.slices.spread, centre))
+
+    def centre(self, weights: Array) -> Digits:
+        """Nearly each slice's mean. It starts from a row that counts, so a constant is matched."""
+        scaled, weights = lax.stop_gradient((self, weights))
+        rows = self.slices.heaviest(_by_column(weights, self.values.rest))
+        start = jax.tree.map(lambda x: _rows_by_column(x, rows), scaled.values)
+        sums, weight = scaled.sums(weights, scaled.less(start)), self.slices.totals(weights)
+        offset = self.slices.each(_mean_of)(sums, weight)
+        return Digits(start.pair.plus(DoubleFloat.of(offset)), start.rest)
+
+    def moments(self, weights: Array) -> Moments:
+        centre = self.centre(weights)
+        deviations = self.less(centre)
+        sums = self.sums(weights, deviations), self.sums(weights, _outer(deviations))
+        return self.recentred(self.slices.totals(weights), *sums, centre)
+
+    def recentred(self, weight: Array, first: Array, second: Array, centre: Digits) -> Moments:
+        """Moments from the sums of deviations about `centre`, and of their products."""
+
+        def of_slice(weight: Array, first: Array, second: Array, centre: Digits) -> Moments:
+            offset = _mean_of(first, weight)
+            mean = centre.pair.plus(DoubleFloat.of(offset + centre.rest))
+            # A sum that overflowed must not pass for a vast spread, which makes a correlation 0.
+            products = second - _like(weight, second) * _outer(offset)
+            return Moments(
+                weight, mean, jnp.where(jnp.isinf(second), jnp.nan, products), self.scale
+            )
+
+        return self.slices.each(of_slice)(weight, first, second, centre)
+
+
 def _outer(x: Float[Array, "*rows v k"]) -> Float[Array, "*rows v v k"]:
     return x[..., :, None, :] * x[..., None, :, :]
 
 
-def _less(values: Digits, centre: Digits) -> Array:
-    return values.minus(jax.tree.map(lambda part: part[None], centre))
-
-
-def _spread(weights: Array, like: Array) -> Array:
+def _by_column(weights: Array, like: Array) -> Array:
     """Weights by row or by cell, shaped to meet an array whose last axis is the columns."""
     return weights.reshape(len(weights), *(1,) * (like.ndim - 2), -1)
 
 
-def _sums(weights: Array, x: Array) -> Array:
-    return sum_rows(_spread(weights, x), x)
+def _rows_by_column(x: Float[Array, "rows v k"], rows: Int[Array, "*slices 1 _k"]) -> Array:
+    taken = jnp.take_along_axis(x, rows.reshape(-1, *rows.shape[-2:]), axis=0)
+    return taken.reshape(*rows.shape[:-2], *x.shape[1:])
 
 
 def _like(by_column: Array, x: Array) -> Array:
     return jnp.broadcast_to(by_column, x.shape)
 
 
-def _centre(values: Digits, weights: Array) -> Digits:
-    """Nearly the mean. It starts from a row that counts, so a constant is matched exactly."""
-    values, weights = lax.stop_gradient((values, weights))
-    heaviest = jnp.argmax(_spread(weights, values.rest), axis=0, keepdims=True)
-    start = jax.tree.map(lambda part: jnp.take_along_axis(part, heaviest, axis=0)[0], values)
-    offset = ratio(
-        _sums(weights, _less(values, start)), _like(total_weight(weights), start.rest), 0
-    )
-    return Digits(start.pair.plus(DoubleFloat.of(offset)), start.rest)
+def _mean_of(sums: Array, weight: Array) -> Array:
+    return ratio(sums, _like(weight, sums), 0)
 
 
-def _recentred(weight: Array, first: Array, second: Array, centre: Digits, scale: Array) -> Moments:
-    """Moments from the sums of deviations about `centre`, and of their products."""
-    offset = ratio(first, _like(weight, first), 0)
-    mean = centre.pair.plus(DoubleFloat.of(offset + centre.rest))
-    # A sum that overflowed must not pass for a vast spread, which makes a correlation 0.
-    products = second - _like(weight, second) * _outer(offset)
-    return Moments(weight, mean, jnp.where(jnp.isinf(second), jnp.nan, products), scale)
+class _MomentsKernel(NamedTuple):
+    """One pass about the full data's centre, which serves unless a replicate lies far from it.
 
+    That is one that missed an outlier, say, or drew a single value. It is done again by the row.
+    """
 
-@dataclass(frozen=True)
-class CentredMoments(Mergeable):
-    keeps_void_columns = True
+    scaled: ScaledValues
+    units: Units
+    centre: Digits
+    features: Features
 
-    def prepare(self, weights: Array, /, *inputs: Digits) -> tuple[Digits, Array]:
-        """The values as `(rows, variables, columns)`, and their scale."""
-        values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
-        return in_safe_units(values, values.pair.high, _spread(weights, values.rest))
-
-    def finish(self, prepared: tuple[Digits, Array], weights: Array) -> Moments:
-        values, scale = prepared
-        centre = _centre(values, weights)
-        deviations = _less(values, centre)
-        first, second = _sums(weights, deviations), _sums(weights, _outer(deviations))
-        return _recentred(total_weight(weights), first, second, centre, scale)
-
-    def for_replicates(self, prepared: tuple[Digits, Array], units: Units) -> Any:
-        centre = _centre(prepared[0], units.weights)
-        deviations = _less(prepared[0], centre)
-        # The columns go first, where weights by cell have theirs.
-        parts = (jnp.moveaxis(x, -1, 1) for x in (deviations, _outer(deviations)))
-        return prepared, units, centre, Features.after_weight(units, *parts)
-
-    def replicates(self, ready: Any, drawn: Resamples) -> Moments:
-        prepared, units, centre, features = ready
-
-        # One pass about the full data's centre serves, unless the replicate lies far from it:
-        # one that missed an outlier, say, or drew a single value.
-        def quickly(sums: list[Array]) -> tuple[Array, Moments]:
-            first, second = (jnp.moveaxis(x, 0, -1) for x in sums[1:])
-            quick = _recentred(sums[0], first, second, centre, prepared[1])
-            lost = jnp.diagonal(second) > _CANCELLATION_ALLOWED * jnp.diagonal(quick.products)
-            return lost.any(), quick
-
-        # Those are done again by the row, as many at a time as a chunk of rows has room for.
-        at_once = min(len(drawn.counts), max(budget().chunk // len(units.weights), 1))
-
-        def centre_afresh(carry: tuple[Array, Moments]) -> tuple[Array, Moments]:
-            start = jnp.argmax(carry[0])
-
-            def part(x: Array) -> Array:
-                return lax.dynamic_slice_in_dim(x, start, at_once)
-
-            # Unpacked only here, so that no array of all the counts is made for a rare case.
-            packed, lost = drawn.packed, part(carry[0])
-            counts = part(drawn.counts) if packed is None else unpack(part(packed), units.size)
-            counts = jnp.where(lost[:, None], counts, 0)  # Or the compiler lifts it from the loop.
-            afresh = jax.vmap(lambda x: self.finish(prepared, units.weigh(x)))(counts)
-
-            def updated(old: Array, new: Array) -> Array:
-                new = jnp.where(along_rows(lost, new), new, part(old))
-                return lax.dynamic_update_slice_in_dim(old, new, start, 0)
-
-            return jax.tree.map(updated, carry, (jnp.zeros_like(lost), afresh))
-
+    def statistics(self, drawn: Resamples) -> Moments:
+        start = jax.vmap(self._in_one_pass)(*self.features.statistics(drawn))
         # Under vmap a cond always runs both branches, but a loop is skipped if none needs it.
-        start = jax.vmap(quickly)(features.sums(drawn))
-        return lax.while_loop(lambda carry: carry[0].any(), centre_afresh, start)[1]
+        _, moments = lax.while_loop(
+            lambda carry: carry[0].any(), lambda carry: self._centred_afresh(drawn, *carry), start
+        )
+        return moments
+
+    def _in_one_pass(self, weight: Array, sums: tuple[Array, Array]) -> tuple[Array, Moments]:
+        """Whether too many digits cancelled, and the moments."""
+        first, second = (jnp.moveaxis(x, len(self.scaled.slices.shape), -1) for x in sums)
+        quick = self.scaled.recentred(weight, first, second, self.centre)
+        about_centre, about_mean = (jnp.diagonal(x, 0, -3, -2) for x in (second, quick.products))
+        return jnp.any(about_centre > _CANCELLATION_ALLOWED * about_mean), quick
+
+    def _centred_afresh(
+        self, drawn: Resamples, pending: Bool[Array, " replicates"], moments: Moments
+    ) -> tuple[Array, Moments]:
+        """Redo the first pending replicates, as many as a chunk of rows has room for."""
+        units, start = self.units, jnp.argmax(pending)
+        at_once = min(len(pending), max(budget().chunk // len(units.weights), 1))
+
+        def part(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, at_once)
+
+        # Unpacked only here, so that no array of all the counts is made for a rare case.
+        packed, lost = drawn.packed, part(pending)
+        counts = part(drawn.counts) if packed is None else unpack(part(packed), units.size)
+        counts = jnp.where(lost[:, None], counts, 0)  # Or the compiler lifts it from the loop.
+        afresh = jax.vmap(lambda x: self.scaled.moments(units.weigh(x)))(counts)
+
+        def updated(old: Array, new: Array) -> Array:
+            new = jnp.where(along_rows(lost, new), new, part(old))
+            return lax.dynamic_update_slice_in_dim(old, new, start, 0)
+
+        return jax.tree.map(updated, (pending, moments), (jnp.zeros_like(lost), afresh))
+
+
+Prepared = TypeVar("Prepared")
+
+
+class _StoredAsMoments(Mergeable[Prepared, Moments]):
+    @property
+    def keeps_void_columns(self) -> bool:
+        return True
 
     def voided(self, statistics: Moments, intact: Array) -> Moments:
         mean = jax.tree.map(lambda x: jnp.where(_like(intact, x), x, jnp.nan), statistics.mean)
@@ -150,6 +174,28 @@ class CentredMoments(Mergeable):
     def to_state(self, statistics: Moments) -> Moments:
         weight, mean, products, scale = statistics
         return Moments(DoubleFloat.of(weight), mean, DoubleFloat.of(products), scale)
+
+    def from_state(self, state: Moments) -> Moments:
+        return Moments(state.weight.rounded, state.mean, state.products.rounded, state.scale)
+
+
+@dataclass(frozen=True)
+class CentredMoments(_StoredAsMoments[ScaledValues]):
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: Digits) -> ScaledValues:
+        values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
+        scaled = in_safe_units(values, values.pair.high, _by_column(weights, values.rest))
+        return ScaledValues(*scaled, slices)
+
+    def finish(self, prepared: ScaledValues, weights: Array) -> Moments:
+        return prepared.moments(weights)
+
+    def for_replicates(self, prepared: ScaledValues, units: Units) -> Kernel:
+        centre = prepared.centre(units.weights)
+        deviations = prepared.less(centre)
+        # The columns go first, where weights by cell have theirs.
+        parts = tuple(jnp.moveaxis(x, -1, 1) for x in (deviations, _outer(deviations)))
+        features = weight_and_features_of(units, prepared.slices, parts)
+        return _MomentsKernel(prepared, units, centre, features)
 
     def merge(self, first: Moments, second: Moments) -> Moments:
         """The pairwise update of Chan, Golub and LeVeque (1979)."""
@@ -166,10 +212,67 @@ class CentredMoments(Mergeable):
         mean = heavy.mean.scaled(a).plus(DoubleFloat.of(gap * _like(share, gap)))
         return Moments(weight, mean, within.plus(DoubleFloat.of(between)), scale)
 
-    def from_state(self, state: Moments) -> Moments:
-        return Moments(state.weight.rounded, state.mean, state.products.rounded, state.scale)
-
 
 def _nonzero(state: Moments) -> Array:
     varies = jnp.diagonal(state.products.high).T != 0
     return _like(state.weight.high > 0, varies) & ((state.mean.high != 0) | varies)
+
+
+class Deviations(NamedTuple):
+    """Values less a centre, in units of a scale."""
+
+    terms: Terms
+    centre: Float[Array, " columns"]
+    scale: Float[Array, " columns"]
+
+
+def _means(weight: Array, sums: Array, centre: Array, scale: Array) -> Moments:
+    """Axes of replicates and of slices come first in `weight` and `sums`."""
+    offset = ratio(sums, along_rows(weight, sums), 0)[..., None, :]
+    mean = DoubleFloat(_like(centre, offset), offset)
+    return Moments(weight, mean, jnp.zeros_like(offset[..., None, :]), _like(scale, offset))
+
+
+class _MeansKernel(NamedTuple):
+    features: Features
+    centre: Float[Array, " columns"]
+    scale: Float[Array, " columns"]
+
+    def statistics(self, drawn: Resamples) -> Moments:
+        weight, sums = self.features.statistics(drawn)
+        return _means(weight, sums, self.centre, self.scale)
+
+
+@dataclass(frozen=True)
+class Means(_StoredAsMoments[Deviations]):
+    """The mean of one variable. Checkpoints hold it as `Moments`, whose products it leaves at 0."""
+
+    def prepare(self, weights: Array, slices: Slicing, values: DoubleFloat) -> Deviations:
+        (high, low), scale = in_safe_units(values, values.high, weights)
+        # The point of the values' range that is nearest to 0. A constant then comes back exactly,
+        # and unlike the mean it cannot lie far from a resample that missed an outlier.
+        counted = jnp.broadcast_to(along_rows(weights > 0, high), high.shape)
+        least = jnp.where(counted, high, jnp.inf).min(axis=0)
+        most = jnp.where(counted, high, -jnp.inf).max(axis=0)
+        centre = lax.stop_gradient(jnp.where(least <= most, jnp.clip(0, least, most), 0))
+        return Deviations(Terms((high - centre[None]) + low, slices), centre, scale)
+
+    def finish(self, prepared: Deviations, weights: Array) -> Moments:
+        terms, centre, scale = prepared
+        return _means(terms.slices.totals(weights), terms.sums(weights), centre, scale)
+
+    def for_replicates(self, prepared: Deviations, units: Units) -> Kernel:
+        (deviations, slices), centre, scale = prepared
+        return _MeansKernel(weight_and_features_of(units, slices, deviations), centre, scale)
+
+    def merge(self, first: Moments, second: Moments) -> Moments:
+        # The lighter side moves the heavier one's mean, so an empty side changes nothing.
+        weight, swap = first.weight.plus(second.weight), first.weight.high < second.weight.high
+        scale, a, b = rescalings(
+            first.scale, second.scale, first.mean.rounded != 0, second.mean.rounded != 0
+        )
+        ours, theirs = first.mean.scaled(a), second.mean.scaled(b)
+        heavy = jax.tree.map(lambda x, y: jnp.where(_like(swap, x), y, x), ours, theirs)
+        share = ratio(jnp.where(swap, -first.weight.high, second.weight.high), weight.high, 0)
+        step = theirs.minus(ours) * _like(share, scale)
+        return Moments(weight, heavy.plus(DoubleFloat.of(step)), first.products, scale)

@@ -1,83 +1,145 @@
 """The caller's Python function of NumPy arrays, which a program calls back on the host."""
 
-from collections.abc import Collection, Sequence
+import collections
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from jaxmetrics._src.core.fingerprints import Held
+from jaxmetrics._src.core.numerics import TreeShape
+from jaxmetrics._src.core.slices import Slices, Slicing
 from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary, Wanted
 from jaxmetrics._src.summaries.functions import NOT_ACCUMULATED
 
-_ONE_LEAF = jax.tree.structure(0)
+_ONE_NUMBER = TreeShape(jax.tree.structure(0), ((),))
+
+# JAX turns an exception in a callback into an error of its own, and keeps only the message. So the
+# last few are kept here, under a mark that goes into the message.
+_failures: collections.deque[tuple[str, Exception]] = collections.deque(maxlen=16)
+
+
+@contextlib.contextmanager
+def raising_callers_errors() -> Iterator[None]:
+    """Raise the very exception that a Python metric raised, in place of JAX's report of it."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        for mark, failure in tuple(_failures):
+            if mark in str(error):
+                raise failure from None
+        raise
+
+
+class PythonData(NamedTuple):
+    data: Sequence[Array]
+    slices: Slicing
 
 
 @dataclass(frozen=True)
-class PythonFunction(Summary):
-    function: Any  # By value, as `by_value` holds it, like each of the options.
-    options: tuple[tuple[str, Any], ...]
+class PythonFunction(Summary[PythonData, PyTree]):
+    function: Held
+    options: tuple[tuple[str, Held], ...]
     dtypes: tuple[np.dtype | None, ...]  # Of the data that travels as bytes.
     weighted: bool  # It takes `sample_weight`.
-    structure: Any = _ONE_LEAF  # Of what it returns, with the shape of each leaf.
-    shapes: tuple[tuple[int, ...], ...] = ((),)
-    opaque = True
+    result: TreeShape = _ONE_NUMBER
 
-    def prepare(self, weights: Array, /, *inputs: Any) -> Any:
-        return inputs
+    @property
+    def opaque(self) -> bool:
+        return True
 
-    def finish(self, prepared: Any, weights: Array) -> Any:
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: Array) -> PythonData:
+        return PythonData(inputs, slices)
+
+    def finish(self, prepared: PythonData, weights: Array) -> PyTree:
         return self._called(prepared, weights, jnp.ones(len(weights), jnp.int32), None)
 
-    def replicates(self, ready: Any, drawn: Resamples) -> Any:
-        data, units = ready
-        counts = jax.vmap(units.counts)(drawn.counts)
-        listed = drawn.rows
+    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> PyTree:
+        assert isinstance(ready, Reweighted)
+        counts, listed = jax.vmap(ready.units.counts)(drawn.counts), drawn.rows
         if listed is not None:  # Where rows are masked, the list is longer than the draws.
             draws = jnp.arange(listed.shape[1], dtype=jnp.int32)[None]
             total = drawn.counts.sum(axis=1, keepdims=True, dtype=jnp.int32)
             listed = jnp.where(draws < total, listed, -1)
-        return self._called(data, units.weights, counts, listed)
+        return self._called(ready.prepared, ready.units.weights, counts, listed)
 
-    def refusal(self, wanted: Collection[str]) -> str | None:
-        if "an Accumulator" in wanted:
+    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
+        words = {x.need: x.words for x in wanted}
+        if Need.ACCUMULATING in words:
             return NOT_ACCUMULATED
-        if refused := [x for x in wanted if x == "influence" or x.startswith("method=")]:
-            return f"is a Python function, so it has no derivative, which {refused[0]} needs."
-        if "sample_weight=" in wanted and not self.weighted:
+        if Need.INFLUENCE in words:
+            return f"is a Python function, so it has no derivative, which {words[Need.INFLUENCE]} needs."
+        if Need.WEIGHTS in words and not self.weighted:
             return "has no sample_weight parameter. Add one, or leave the weights out."
         return None
 
-    def on_rows(self, data: Sequence[np.ndarray], weights: np.ndarray, rows: np.ndarray) -> Any:
+    def on_rows(self, data: Sequence[np.ndarray], weights: np.ndarray, rows: np.ndarray) -> PyTree:
         options = {name: held.value for name, held in self.options}
         more = {"sample_weight": weights[rows].astype(float)} if self.weighted else {}
         return self.function.value(*(x[rows] for x in data), **options, **more)
 
-    def _called(self, data: Any, weights: Array, counts: Array, listed: Array | None) -> Any:
-        leading, dtype = counts.shape[:-1], weights.dtype
-        like = [jax.ShapeDtypeStruct((*leading, *shape), dtype) for shape in self.shapes]
+    def _called(
+        self, prepared: PythonData, weights: Array, counts: Array, listed: Array | None
+    ) -> PyTree:
+        """Floats cross as bytes, since the callback's thread may not share our x64 mode."""
+        (data, slices), dtype = prepared, weights.dtype
+        shape = *counts.shape[:-1], *slices.shape, self.result.size
+        dtypes = [x.dtype if own is None else own for x, own in zip(data, self.dtypes, strict=True)]
+        data = [
+            x if own is not None else x[..., None].view(np.uint8)
+            for x, own in zip(data, self.dtypes, strict=True)
+        ]
+        codes = slices.by_observation if isinstance(slices, Slices) else None
 
-        def on_host(*arrays: Any) -> list[np.ndarray]:
-            data, weights, counts, listed = jax.tree.map(np.asarray, arrays)
-            data = [
-                x if t is None else x.view(t)[..., 0]
-                for x, t in zip(data, self.dtypes, strict=True)
-            ]
-            results = [np.full(x.shape, np.nan, dtype) for x in like]
-            for i in np.ndindex(leading):
-                rows = np.repeat(np.arange(len(weights)), counts[i])
+        def on_host(*arrays: Array) -> np.ndarray:
+            data, weights, counts, listed, codes = jax.tree.map(np.asarray, arrays)
+            data = [x.view(own)[..., 0] for x, own in zip(data, dtypes, strict=True)]
+            results = np.full(shape, np.nan, dtype)
+            for i in np.ndindex(counts.shape[:-1]):
                 # Blocks must stay in the order in which they were drawn.
-                rows = rows if listed is None else listed[i][listed[i] >= 0]
-                if len(rows := rows[weights[rows] > 0]):
-                    values = self.structure.flatten_up_to(self.on_rows(data, weights, rows))
-                    for result, value in zip(results, values, strict=True):
-                        result[i] = value
-            return results
+                rows = (
+                    np.repeat(np.arange(counts.shape[-1]), counts[i])
+                    if listed is None
+                    else listed[i][listed[i] >= 0]
+                )
+                self._fill(results[i], data, weights.view(dtype), rows, codes)
+            return results.view(np.uint8)
 
-        arrays = lax.stop_gradient((data, weights, counts, listed))
-        leaves = jax.pure_callback(on_host, like, *arrays, vmap_method="sequential")
-        return jax.tree.unflatten(self.structure, leaves)
+        arrays = data, lax.stop_gradient(weights).view(np.uint8), counts, listed, codes
+        like = jax.ShapeDtypeStruct((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+        found = jax.pure_callback(on_host, like, *arrays, vmap_method="sequential")
+        return self.result.unflatten(found.view(dtype))
+
+    def _fill(
+        self,
+        results: np.ndarray,
+        data: Sequence[np.ndarray],
+        weights: np.ndarray,
+        rows: np.ndarray,
+        codes: np.ndarray | None,
+    ) -> None:
+        """Write the function's value on these rows, or on each slice of them, into `results`."""
+        rows = rows[weights[rows] > 0]
+        parts = [(results, rows)]
+        if codes is not None:
+            rows = rows[np.argsort(codes[rows], kind="stable")]
+            present, starts = np.unique(codes[rows], return_index=True)
+            pairs = zip(present, np.split(rows, starts[1:]), strict=False)
+            # The last slice holds the rows that are in none.
+            parts = [(results[code], own) for code, own in pairs if code < len(results) - 1]
+        for result, own in (part for part in parts if len(part[1])):
+            try:
+                values = self.result.structure.flatten_up_to(self.on_rows(data, weights, own))
+                for leaf, value in zip(self.result.split(result), values, strict=True):
+                    leaf[...] = value
+            except Exception as error:
+                _failures.append((mark := f"[python_metric {uuid.uuid4()}]", error))
+                raise RuntimeError(f"{error!r} {mark}") from error

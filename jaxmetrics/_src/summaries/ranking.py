@@ -1,22 +1,29 @@
 """Rows sorted once, so that ranks under any weights are prefix sums."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
-from jaxmetrics._src.core.indexing import invert, sums_before, take, take_weights
+from jaxmetrics._src.core.indexing import invert, take, take_weights
+from jaxmetrics._src.core.numerics import along_rows, working_float
+from jaxmetrics._src.core.segments import OneSegment, Segmentation, Segments
+from jaxmetrics._src.core.slices import WHOLE, Slicing, Whole
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
 
+Shares: TypeAlias = float | Sequence[float] | np.ndarray
 
-def sort_order(words: UInt32[Array, "rows words"]) -> Int[Array, " rows"]:
+
+def sort_order(words: UInt32[AnyArray, "rows words"]) -> Int[Array, " rows"]:
     """The stable ascending order of keys."""
     order = jnp.arange(len(words), dtype=jnp.int32)
     # A pass for each word, because only sorts of one key and one value are fast on any backend.
     for word in reversed(range(words.shape[1])):
-        _, order = lax.sort_key_val(take(words[:, word], order), order)
+        _, order = lax.sort_key_val(in_order(words[:, word], order), order)
     return order
 
 
@@ -50,7 +57,7 @@ def _sorted_if_any(members: Bool[Array, " rows"], words: Array, filler: np.uint3
     return lax.cond(members.any(), lax.sort, lambda x: x, jnp.where(members, words, filler))
 
 
-def run_starts(words: Shaped[Array, "rows words"]) -> Bool[Array, " rows"]:
+def run_starts(words: Shaped[AnyArray, "rows words"]) -> Bool[Array, " rows"]:
     """Whether each row differs from the one before."""
     return jnp.concatenate([jnp.ones(1, bool), jnp.any(words[1:] != words[:-1], axis=1)])
 
@@ -64,36 +71,58 @@ def run_bounds(starts: Bool[Array, " rows"]) -> tuple[Int[Array, " rows"], Int[A
     return first, len(starts) - 1 - from_the_end[::-1]
 
 
+def sorted_in_slices(
+    keys: SortKeys, slices: Slicing
+) -> tuple[Int[Array, " rows"] | None, Segmentation]:
+    """The order of the rows by slice and then by key, or None if they are in it already."""
+    if isinstance(slices, Whole):
+        return None if keys.presorted else sort_order(keys.words), OneSegment()
+    codes = slices.by_observation
+    words = [codes.astype(jnp.uint32)[:, None], *([] if keys.presorted else [keys.words])]
+    order = sort_order(jnp.concatenate(words, axis=1))
+    return order, Segments.of(take(codes, order), slices.size)
+
+
+def in_order(
+    x: Shaped[AnyArray, "rows *k"], order: Int[Array, " rows"] | None
+) -> Shaped[Array, "rows *k"]:
+    """None stands for the order that the rows are in."""
+    return jnp.asarray(x) if order is None else take(jnp.asarray(x), order)
+
+
 class Ranking(NamedTuple):
-    """Rows in ascending order of a score. Methods take and give arrays in that order."""
+    """Rows in ascending order of a score, slice by slice. Methods take and give that order."""
 
     order: Int[Array, " rows"] | None  # None if the rows came sorted.
     first: Int[Array, " rows"]  # Where each row's run of ties begins,
     last: Int[Array, " rows"]  # and where it ends.
+    segments: Segmentation
 
     @classmethod
-    def of(cls, keys: SortKeys) -> "Ranking":
-        order = None if keys.presorted else sort_order(keys.words)
-        words = keys.words if order is None else take(keys.words, order)
-        return cls(order, *run_bounds(run_starts(words)))
+    def of(cls, keys: SortKeys, slices: Slicing = WHOLE) -> Self:
+        order, segments = sorted_in_slices(keys, slices)
+        starts = run_starts(in_order(keys.words, order))
+        if isinstance(segments, Segments):
+            starts |= run_starts(segments.ids[:, None])
+        return cls(order, *run_bounds(starts), segments)
 
     def arrange(self, x: Shaped[Array, " rows"]) -> Shaped[Array, " rows"]:
         """Bring `x` from the rows' own order into this one."""
-        return x if self.order is None else take(x, self.order)
+        return in_order(x, self.order)
 
     def arrange_weights(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
         return weights if self.order is None else take_weights(weights, self.order)
 
-    def answering_by_row(self) -> "Ranking":
+    def answering_by_row(self) -> Self:
         """The ranking whose methods still take sorted weights, but answer in the rows' order."""
         if self.order is None:
             return self
         places = invert(self.order)
-        return Ranking(self.order, take(self.first, places), take(self.last, places))
+        return self._replace(first=take(self.first, places), last=take(self.last, places))
 
     def midranks(self, weights: Real[Array, " rows"]) -> Float[Array, " rows"]:
         """The weight below each row, plus half the weight that ties with it, its own included."""
-        before = sums_before(weights)
+        before = self.segments.sums_before(weights)
         return (take_weights(before, self.first) + take_weights(before + weights, self.last)) / 2
 
     def balance(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
@@ -101,8 +130,75 @@ class Ranking(NamedTuple):
 
         The weight of its own run plays no part, so however large that is, nothing cancels.
         """
-        below, above = sums_before(weights), sums_before(weights, reverse=True)
+        below = self.segments.sums_before(weights)
+        above = self.segments.sums_before(weights, reverse=True)
         return take_weights(below, self.first) - take_weights(above, self.last)
 
     def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        return take_weights(sums_before(weights, reverse=True) + weights, self.first)
+        return take_weights(self.segments.sums_before(weights, reverse=True) + weights, self.first)
+
+
+class RankedLabels(NamedTuple):
+    ranking: Ranking
+    positive: Float[Array, " rows"]  # In the ranking's order.
+
+    @classmethod
+    def of(cls, labels: Int[Array, " rows"], keys: SortKeys, slices: Slicing) -> Self:
+        ranking = Ranking.of(keys, slices)
+        return cls(ranking, ranking.arrange(labels).astype(working_float()))
+
+
+class Score(NamedTuple):
+    """One class's value, and the weight of its positive rows."""
+
+    value: Float[Array, "*classes"]
+    support: Float[Array, "*classes"]
+    prevalence: Float[Array, "*classes"] | None = None  # Their share. Only `finish` gives it.
+
+
+class RunningTotals(NamedTuple):
+    """The weight of sorted rows up to any place. Place i lies just before row i."""
+
+    through: Float[Array, " rows"]  # Up to and with each row, from the start of its segment.
+    segments: Segmentation
+
+    @classmethod
+    def of(cls, weights: Float[Array, " rows"], segments: Segmentation) -> Self:
+        return cls(segments.sums_before(weights) + weights, segments)
+
+    @property
+    def total(self) -> Float[Array, "*slices"]:
+        return self.segments.at_end(self.through)
+
+    def at(self, places: Int[Array, "*slices_and_targets"]) -> Array:
+        starts, _ = self.segments.bounds(len(self.through))
+        return self._at(places, along_rows(starts, places))
+
+    def at_each_row(self, places: Int[Array, " rows"]) -> Float[Array, " rows"]:
+        """`at`, for a place in each row's own segment."""
+        starts, _ = self.segments.bounds(len(self.through))
+        return self._at(places, self.segments.spread(starts))
+
+    def last_within(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
+        """The last place at which the total is at most each share of the whole, up to rounding."""
+        return self.segments.search(self.through, outer(self.total, lenient(shares)), "right")
+
+    def row_reaching(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
+        """The first row with which the total reaches each share of the whole."""
+        limits = outer(self.total, np.asarray(shares, working_float()))
+        _, ends = self.segments.bounds(len(self.through))
+        rows = self.segments.search(self.through, limits, "left")
+        return jnp.maximum(jnp.minimum(rows, along_rows(ends, rows) - 1), 0)
+
+    def _at(self, places: Array, starts: Array) -> Array:
+        return jnp.where(places > starts, take_weights(self.through, jnp.maximum(places - 1, 0)), 0)
+
+
+def lenient(shares: Shares) -> np.ndarray:
+    return np.asarray(np.asarray(shares, working_float()) * (1 + 4 * np.finfo(working_float()).eps))
+
+
+def outer(of_slices: Array, targets: np.ndarray) -> Array:
+    """Each of the first times each of the second."""
+    first = of_slices.reshape(of_slices.shape + (1,) * targets.ndim)
+    return first * np.broadcast_to(targets, (1,) * of_slices.ndim + targets.shape)

@@ -1,0 +1,119 @@
+"""Descriptions of Python values, which are equal only if the values mean the same.
+
+A metric's options are described to find its plan again, and the static part of a program is
+described to find that program on disk.
+"""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import PyTreeDef
+
+_PLAIN = (bool, int, str, bytes, range, type(None))
+# The disk cache knows the version of these packages, so their functions can go by name.
+_KNOWN_PACKAGES = ("jaxmetrics", "jax", "numpy", "builtins")
+# A larger array is data, which is not worth hashing at every call.
+_LARGEST_ARRAY = 4096
+
+
+@dataclass(frozen=True)
+class Held:
+    """An object that is compared by a token, which means nothing to another process.
+
+    Holding the object keeps its `id` from being used again.
+    """
+
+    token: Hashable
+    value: Any = field(compare=False)
+
+
+def by_value(x: object) -> Held:
+    try:
+        hash(x)
+    except TypeError:  # It may change between calls, so it equals nothing else.
+        return Held(object(), x)
+    return Held((type(x), x), x)  # With the type, since 1 == 1.0 == True.
+
+
+class UndescribableError(Exception):
+    """A value holds an array that is on a device or large, or an object that can change."""
+
+
+def hashable_value(x: object) -> Hashable:
+    try:
+        hash(x)
+    except TypeError:
+        raise UndescribableError from None
+    return type(x), x
+
+
+def describe(x: object, unknown: Callable[[object], Hashable]) -> Hashable:
+    """Nested tuples of plain values. `unknown` describes what is not ours, JAX's or plain data."""
+    kind = type(x)
+    if kind in _PLAIN:
+        return kind.__name__, x
+    if isinstance(x, float | np.generic | np.dtype):
+        return _name_of(kind), repr(x)  # As text, since NaN does not equal itself.
+    if isinstance(x, np.ndarray | jax.Array):
+        if isinstance(x, jax.Array) or x.size > _LARGEST_ARRAY:
+            raise UndescribableError
+        items = describe(x.tolist(), unknown) if x.dtype == object else x.tobytes()
+        return "array", str(x.dtype), x.shape, items
+    if (parts := _parts_of(x)) is not None:
+        return _name_of(kind), *(describe(part, unknown) for part in parts)
+    if isinstance(x, type) and issubclass(x, tuple):  # A named tuple, in a pytree's structure.
+        return _name_of(x), getattr(x, "_fields", ())
+    return _name_of(x) if _is_known_by_name(x) else unknown(x)
+
+
+def portable_text(x: object) -> str | None:
+    """A description that is the same in every process, or None if there can be none."""
+    unknown: list[object] = []
+    try:
+        text = repr(describe(x, unknown.append))
+    except UndescribableError:
+        return None
+    return None if unknown else text
+
+
+def _parts_of(x: object) -> Iterable[object] | None:
+    """What decides the meaning of a container, or None if `x` is not one that we can see into."""
+    if isinstance(x, tuple | list):
+        return x
+    if isinstance(x, dict):
+        return x.items()
+    if isinstance(x, PyTreeDef):
+        return x.node_data(), x.children()
+    if isinstance(x, Mesh):
+        return x.axis_names, str(x.axis_types), x.device_ids.tolist()
+    if isinstance(x, NamedSharding):
+        return x.mesh, str(x.spec), x.memory_kind
+    if isinstance(x, jax.sharding.SingleDeviceSharding):
+        devices: Iterable[Any] = x.device_set
+        return [(device.platform, device.id) for device in devices], x.memory_kind
+    if isinstance(x, Held) or not _is_known_by_name(type(x)):
+        return None
+    if isinstance(x, enum.Enum):
+        return (x.name,)
+    if dataclasses.is_dataclass(x):
+        return [getattr(x, part.name) for part in dataclasses.fields(x) if part.compare]
+    return None
+
+
+def _is_known_by_name(x: object) -> bool:
+    """Whether importing its name gives this very object. A wrapper copies a function's name."""
+    module = getattr(x, "__module__", None) or ""
+    name = getattr(x, "__qualname__", "")
+    known = module.partition(".")[0] in _KNOWN_PACKAGES
+    return known and getattr(sys.modules.get(module), name, None) is x
+
+
+def _name_of(x: Any) -> str:
+    return f"{x.__module__}.{x.__qualname__}"

@@ -1,0 +1,236 @@
+"""How a kernel is run: compiled once for each kind of call, and kept in memory and on disk.
+
+A kernel is a function `kernel(static, *arrays)`. `static` is a hashable value that says what to
+compute, and the arrays may be any pytrees.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.backend import register_backend_cache
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array
+
+from jaxmetrics._src.core import backends, disk_cache
+from jaxmetrics._src.core.threads import finished, in_background
+from jaxmetrics._src.core.types import Tree
+
+Returned = TypeVar("Returned")
+
+PROGRAMS_KEPT = 128
+_SMALL = 2**15  # Unoptimised code passes over so many numbers in a few milliseconds.
+
+# JAX traces a function again whenever a setting that can change a trace has changed. So the trace
+# of this empty function stands for all those settings.
+_settings = jax.jit(lambda: None)
+
+
+class Effort(enum.Enum):
+    """How hard a CPU's compiler should work on a kernel."""
+
+    SET_UP = enum.auto()  # It runs once, beside a loop over replicates that takes far longer.
+    USUAL = enum.auto()
+    LONG_LOOP = enum.auto()  # It runs for long enough to repay the best code.
+
+
+class Program(NamedTuple):
+    """A kernel as a function of flat arrays."""
+
+    kernel: Callable[..., Any]
+    static: Hashable
+    structure: PyTreeDef  # Of the kernel's arrays.
+    platform: str | None
+
+    def __call__(self, *leaves: Array) -> Any:
+        kernel = functools.partial(self.kernel, self.static)
+        with backends.platform(self.platform):
+            return _with_auto_axes(kernel, jax.tree.unflatten(self.structure, leaves))
+
+
+def run(
+    kernel: Callable[..., Returned],
+    static: Hashable,
+    *arrays: object,
+    effort: Effort = Effort.USUAL,
+) -> Returned:
+    """Call `kernel(static, *arrays)`, compiled."""
+    leaves, structure = jax.tree.flatten(arrays)
+    program = Program(kernel, static, structure, backends.platform_of(leaves))
+    # A seed, an index or data read on the host is meant to go to the device, so no guard minds.
+    with jax.transfer_guard_host_to_device("allow"):
+        if backends.is_tracing():
+            shapes = tuple(getattr(x, "shape", ()) for x in leaves)
+            with jax.disable_jit(False):
+                return _jitted(program, shapes)(program, *leaves)
+        return _executable(program, leaves, effort, background=False).result()(*leaves)
+
+
+def start_compiling(
+    kernel: Callable[..., Returned], static: Hashable, *arrays: object, effort: Effort
+) -> Callable[..., Returned]:
+    """`run` for arrays like these, which compiles while the caller goes on. Not under `jit`.
+
+    The result may be called from threads that lack this one's JAX settings.
+    """
+    leaves, structure = jax.tree.flatten(arrays)
+    program = Program(kernel, static, structure, backends.platform_of(leaves))
+    executable = _executable(program, leaves, effort, background=True)
+    x64, debug_nans = jax.enable_x64.value, jax.debug_nans.value
+
+    def call(*arrays: object) -> Returned:
+        allowed = jax.transfer_guard_host_to_device("allow")
+        with jax.enable_x64(x64), jax.debug_nans(debug_nans), allowed:
+            return executable.result()(*jax.tree.leaves(arrays))
+
+    return call
+
+
+def on_host(kernel: Callable[..., Returned], static: Hashable, *arrays: object) -> Returned:
+    """`run` for a little arithmetic that is written for NumPy and JAX arrays alike.
+
+    Unless it is traced, NumPy does it, in less time than compiling would take, and its results
+    stay on the host.
+    """
+    if is_traced(arrays):
+        return run(kernel, static, *arrays)
+    with np.errstate(all="ignore"):
+        return kernel(static, *jax.device_get(arrays))
+
+
+def to_device(tree: Tree, placement: Sharding | None) -> Tree:
+    """Results as JAX arrays. Traced ones are that already."""
+    if is_traced(tree):
+        return tree
+    with jax.ensure_compile_time_eval():  # A result may be looked up inside the caller's `jit`.
+        return jax.device_put(tree, placement)
+
+
+def placement_of(tree: object) -> Sharding | None:
+    """Where results of these arrays belong: on all their devices. None leaves them free to move."""
+    placed = next(filter(_is_committed, jax.tree.leaves(tree)), None)
+    if placed is None or not placed.is_fully_addressable:
+        return None
+    if isinstance(placed.sharding, NamedSharding):
+        return NamedSharding(placed.sharding.mesh, PartitionSpec())
+    return placed.sharding if len(placed.devices()) == 1 else None
+
+
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@functools.lru_cache(maxsize=PROGRAMS_KEPT)
+def _jitted(program: Program, shapes: Hashable) -> Callable[..., Any]:
+    """JAX keeps what it made of a function while that lives, so each signature has its own.
+
+    The program is passed again at each call, since an equal one may hold a newer function of the
+    caller's, and it is that one which must be traced.
+    """
+
+    def call(program: Program, *leaves: Array) -> Any:
+        return program(*leaves)
+
+    call.__name__ = program.kernel.__name__
+    return jax.jit(call, static_argnums=0)
+
+
+@dataclass
+class _Slot:
+    executable: Future[jax.stages.Compiled] | None = None
+
+
+@functools.lru_cache(maxsize=PROGRAMS_KEPT)
+def _slot(*key: Hashable) -> _Slot:
+    return _Slot()
+
+
+register_backend_cache(_slot, "jaxmetrics' programs")  # So that `jax.clear_caches` frees them.
+
+
+def _executable(
+    program: Program, leaves: Sequence[object], effort: Effort, *, background: bool
+) -> Future[jax.stages.Compiled]:
+    """From memory, or else from disk, or else from the compiler."""
+    types, place = tuple(map(_type_of, leaves)), backends.default_place()
+    slot = _slot(program, types, effort, place, _settings.trace().jaxpr)
+    if slot.executable is not None:
+        return slot.executable
+
+    options = compiler_options(effort, leaves) if program.platform == backends.CPU else {}
+    with backends.platform(program.platform):
+        stored = disk_cache.entry_for((program, types, options, backends.budget()), place)
+    if stored and (loaded := stored.load()):
+        slot.executable = finished(loaded)
+        return slot.executable
+
+    def call(*leaves: Array) -> Any:
+        return program(*leaves)
+
+    call.__name__ = program.kernel.__name__
+    # Run one operation at a time, a bootstrap would take minutes, so `disable_jit` does not apply.
+    with jax.disable_jit(False):
+        lowered = jax.jit(call, compiler_options=options).lower(*leaves)
+
+    def compiled() -> jax.stages.Compiled:
+        try:
+            executable = lowered.compile()
+        except BaseException:
+            slot.executable = None  # The next call tries again.
+            raise
+        if stored:
+            stored.save(executable)  # Now, since some programs cannot be saved once they have run.
+        return executable
+
+    slot.executable = future = in_background(compiled) if background else finished(compiled())
+    return future
+
+
+def _type_of(x: object) -> Hashable:
+    """All that the compiler is told of an argument."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.shape, x.dtype
+    if isinstance(x, jax.Array):
+        key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        plain = x.shape, str(x.dtype) if key else x.dtype
+        return (
+            (*plain, x.weak_type, x.committed and x.sharding)
+            if x.committed or x.weak_type
+            else plain
+        )
+    return type(x).__name__
+
+
+def compiler_options(effort: Effort, leaves: Sequence[object]) -> dict[str, int | bool]:
+    """For a CPU. Below `LONG_LOOP` they spare a half to four fifths of the compiling."""
+    if effort is Effort.LONG_LOOP:
+        return {"xla_cpu_prefer_vector_width": 512}
+    small = effort is Effort.SET_UP and all(np.size(x) <= _SMALL for x in leaves)  # type: ignore[arg-type]
+    options: dict[str, int | bool] = {"xla_backend_optimization_level": 0 if small else 1}
+    if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def _is_committed(x: object) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+
+
+def _with_auto_axes(function: Callable[..., Returned], arrays: tuple[object, ...]) -> Returned:
+    """Let the compiler place the work, since sorts and scatters have no Explicit sharding rule."""
+    for leaf in jax.tree.leaves(arrays):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            replicated = NamedSharding(mesh, PartitionSpec())
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(
+                    function, axes=mesh.explicit_axes, out_sharding=replicated
+                )(*arrays)
+    return function(*arrays)

@@ -1,0 +1,110 @@
+"""The parts of the data that each get a value of their own, such as domains or users.
+
+A summary is written once, against `Whole` or `Slices`. With the first its statistics are those of
+all the observations, and with the second they gain a first axis of slices.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Integer, Shaped
+
+from jaxmetrics._src.core.indexing import take
+from jaxmetrics._src.core.sums import segment_sums, total
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Whole:
+    """All the observations together."""
+
+    shape: ClassVar[tuple[int, ...]] = ()
+
+    def totals(self, x: Float[Array, "rows *k"]) -> Float[Array, "*k"]:
+        return total(jnp.moveaxis(x, 0, -1))
+
+    def spread(self, of_slices: Shaped[Array, "*k"]) -> Shaped[Array, "1 *k"]:
+        """For each observation, the value of its slice."""
+        return of_slices[None]
+
+    def heaviest(self, weights: Float[Array, "rows *k"]) -> Int[Array, "*k"]:
+        """A row of the greatest weight in each slice."""
+        return jnp.argmax(weights, axis=0)
+
+    def each(self, function: Function) -> Function:
+        """The function that applies `function` to the statistics of each slice."""
+        return function
+
+    def of_length(self, observations: int) -> "Whole":
+        return self
+
+    def split_by(self, inner: "Slices") -> "Slices":
+        return inner
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Slices:
+    """Each observation is in one of `size` slices.
+
+    One code stands for `repeat` observations in a row, as a sequence's domain does for its tokens.
+    """
+
+    codes: Int[Array, " codes"]
+    size: int = field(metadata={"static": True})
+    repeat: int = field(default=1, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def by_observation(self) -> Int[Array, " rows"]:
+        return repeated(self.codes, self.repeat)
+
+    def totals(self, x: Float[Array, "rows *k"]) -> Float[Array, "slices *k"]:
+        return segment_sums(sums_of_runs(x, self.repeat), self.codes, self.size)
+
+    def spread(self, of_slices: Shaped[Array, "slices *k"]) -> Shaped[Array, "rows *k"]:
+        return repeated(take(of_slices, self.codes), self.repeat)
+
+    def greatest(self, x: Integer[Array, "rows *k"]) -> Integer[Array, "slices *k"]:
+        """Of integers of 0 or more. A GPU has no quick way to scatter the maximum of floats."""
+        return jnp.zeros_like(x, shape=(self.size, *x.shape[1:])).at[self.by_observation].max(x)
+
+    def heaviest(self, weights: Float[Array, "rows *k"]) -> Int[Array, "slices *k"]:
+        bits = weights.astype(jnp.float32).view(jnp.int32)  # They order as the weights do.
+        rows = lax.broadcasted_iota(jnp.int32, bits.shape, 0)
+        return self.greatest(jnp.where(bits == self.spread(self.greatest(bits)), rows, 0))
+
+    def each(self, function: Function) -> Function:
+        return jax.vmap(function)
+
+    def of_length(self, observations: int) -> "Slices":
+        """The same slices, where each code stands for more observations or for fewer."""
+        return replace(self, repeat=observations // len(self.codes))
+
+    def split_by(self, inner: "Slices") -> "Slices":
+        """A slice for each pair of one of these and one of `inner`, which varies fastest."""
+        repeat = min(self.repeat, inner.repeat)
+        outer_codes, inner_codes = (repeated(x.codes, x.repeat // repeat) for x in (self, inner))
+        return Slices(outer_codes * inner.size + inner_codes, self.size * inner.size, repeat)
+
+
+Slicing: TypeAlias = Whole | Slices
+WHOLE = Whole()
+
+
+def repeated(x: Shaped[Array, "rows *k"], times: int) -> Shaped[Array, "more_rows *k"]:
+    return x if times == 1 else jnp.repeat(x, times, axis=0)
+
+
+def sums_of_runs(x: Float[Array, "rows *k"], length: int) -> Float[Array, "runs *k"]:
+    """The sum of each `length` rows in a row."""
+    return x if length == 1 else total(jnp.moveaxis(x.reshape(-1, length, *x.shape[1:]), 1, -1))

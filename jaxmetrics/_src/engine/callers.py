@@ -1,0 +1,92 @@
+"""Planning with the caller's own JAX functions, whose traces are asked for at every call."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction
+from jaxmetrics._src.core.types import AnyArray, Tree
+from jaxmetrics._src.inputs.arguments import Argument, Arguments
+from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.values import widened
+
+
+class CallersCall(NamedTuple):
+    """A function of the caller's, with what is bound to it."""
+
+    name: str
+    function: Callable[..., object]
+    args: tuple[object, ...] = ()
+    options: Mapping[str, object] = MappingProxyType({})
+
+    def bound(self) -> tuple[BoundFunction, tuple[AnyArray, ...]]:
+        return BoundFunction.of(self.function, *self.args, **self.options)
+
+    def traced_on_rows(
+        self,
+        arguments: Arguments,
+        data: Sequence[Argument],
+        rows: int,
+        keywords: Mapping[str, jax.ShapeDtypeStruct] | None = None,
+    ) -> Trace:
+        """On so many rows of the data, after the function's operands."""
+        for x in data:
+            Checks(x.name).refuse_text(x)
+        like = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), widened(x.dtype)) for x in data]
+        trace = arguments.facts.ask(_RowsTrace(self, like, keywords))
+        check_real(self.name, trace.result)
+        if (dtype := trace.wrapping_dtype()) is not None:
+            arguments.facts.warnings.append(
+                f"{self.name} does arithmetic in {dtype}, which wraps around. Integers are passed "
+                "on as they are, since they may be labels. Cast them first, with .astype(float)."
+            )
+        return trace
+
+    def of_values(self, arguments: Arguments, values: Sequence[PyTree]) -> ValueFunction:
+        """As a formula of arrays of these types."""
+        return ValueFunction(arguments.facts.ask(_ValuesTrace(self, tuple(values))), *self.bound())
+
+
+@dataclass(frozen=True, eq=False)
+class _RowsTrace:
+    call: CallersCall
+    like: Sequence[jax.ShapeDtypeStruct]
+    keywords: Mapping[str, jax.ShapeDtypeStruct] | None
+
+    def answer(self, data: CallData) -> Trace:
+        function, operands = self.call.bound()
+        return Trace.of(function, self.call.name, (operands, *self.like), self.keywords)
+
+
+@dataclass(frozen=True, eq=False)
+class _ValuesTrace:
+    call: CallersCall
+    values: tuple[PyTree, ...]
+
+    def answer(self, data: CallData) -> Trace:
+        function, operands = self.call.bound()
+        return Trace.of(functools.partial(function, operands), self.call.name, self.values)
+
+
+def unchanged(statistics: Tree) -> Tree:
+    return statistics
+
+
+def check_real(name: str, result: PyTree) -> None:
+    leaves = jax.tree.leaves(result)
+    if not leaves or any(x.dtype.kind in "cOUS" for x in leaves):
+        raise ValueError(f"{name} must return one real array, or a tuple or dict of them.")
+
+
+def check_functions(name: object, **functions: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"A metric's name comes first, and must be a string; got {name!r}.")
+    for role, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{role} of {name} must be a function; got {function!r}.")

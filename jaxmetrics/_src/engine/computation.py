@@ -1,0 +1,206 @@
+"""The engine: several metrics as one computation, in which each summary is computed once.
+
+Everything here runs inside a compiled program, which a `Computation` is the key of.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxmetrics._src.core.loops import alike_together, each_apart
+from jaxmetrics._src.core.numerics import flat, nan_unless
+from jaxmetrics._src.core.slices import WHOLE
+from jaxmetrics._src.core.types import Tree
+from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.engine.formulas import Formula, Stage, Statistics
+from jaxmetrics._src.inputs.batch import Batch, Findings, Rows
+from jaxmetrics._src.summaries.base import Summary
+
+
+class Term(NamedTuple):
+    """A summary, with the places of what it reads."""
+
+    summary: Summary
+    scope: int
+    inputs: tuple[int, ...] = ()
+    operands: int | None = None
+    part: "Computation | None" = None  # A metric that the summary evaluates for itself.
+
+
+class Output(NamedTuple):
+    """One metric."""
+
+    formula: Formula
+    terms: tuple[int, ...]
+    inputs: tuple[tuple[int, ...], ...]  # All that it depends on, scope by scope.
+
+    def flat(self, value: PyTree) -> Float[Array, " outputs"]:
+        """Its numbers in the order that every table has: slice by slice."""
+        return flat(value, len(self.formula.slice_shape)).ravel()
+
+
+# What each term has come to so far, by its place. A dict, since an accumulator sums some terms
+# batch by batch and leaves the others to the end.
+ByTerm: TypeAlias = dict[int, PyTree]
+Step: TypeAlias = Literal[
+    "prepare",
+    "finish",
+    "unweighted",
+    "for_replicates",
+    "replicates",
+    "to_state",
+    "merge",
+    "from_state",
+]
+
+
+@dataclass(frozen=True)
+class Computation:
+    terms: tuple[Term, ...]  # The first are the total weights of the scopes, in their order.
+    outputs: tuple[Output, ...]
+    input_axes: tuple[int, ...]  # How many leading axes of each input are its observations.
+    scope_axes: tuple[int, ...]  # The same of each scope's weights.
+    stacks_alike: bool = False  # Equal summaries of different data are computed as one.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.terms, self.outputs))
+
+    @cached_property
+    def opaque(self) -> bool:
+        """Whether the caller's function sees the rows, which must then stay as they are."""
+        return any(x.summary.opaque or (x.part and x.part.opaque) for x in self.terms)
+
+    def weights(self, rows: Rows) -> list[Array]:
+        """Of each scope's observations."""
+        return [_observations(*pair) for pair in zip(rows.weights, self.scope_axes, strict=True)]
+
+    def prepare(
+        self, rows: Rows, weights: Sequence[Array], terms: Iterable[int] | None = None
+    ) -> ByTerm:
+        given = {
+            i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in self._chosen(terms)
+        }
+        return self.apply("prepare", given)
+
+    def finish(self, prepared: ByTerm, weights: Sequence[Array]) -> ByTerm:
+        return self.apply(
+            "finish", {i: (prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)}
+        )
+
+    def statistics(
+        self, rows: Rows, terms: Iterable[int] | None = None, *, weighted: bool = True
+    ) -> ByTerm:
+        """Both steps, under the rows' own weights. Unless `weighted`, those are only masks."""
+        weights = self.weights(rows)
+        if weighted:
+            return self.finish(self.prepare(rows, weights, terms), weights)
+        given = {
+            i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in self._chosen(terms)
+        }
+        return self.apply("unweighted", given)
+
+    def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:
+        return self.apply(
+            "for_replicates", {i: (prepared[i], units[x.scope]) for i, x in self._chosen(prepared)}
+        )
+
+    def replicates(self, ready: ByTerm, drawn: Resamples) -> ByTerm:
+        return self.apply("replicates", {i: (own, drawn) for i, own in ready.items()})
+
+    def apply(self, method: Step, given: Mapping[int, tuple[PyTree, ...]]) -> ByTerm:
+        """Call this method of each term's summary, with the arguments that are given for it."""
+        each = alike_together if self.stacks_alike else each_apart
+        items = [(self.terms[i].summary, arguments) for i, arguments in given.items()]
+        found = each(lambda summary, arguments: getattr(summary, method)(*arguments), items)
+        return dict(zip(given, found, strict=True))
+
+    def validity(self, findings: Findings) -> list[Array]:
+        """For each metric, False if it met a bad value. It is by column if its data has columns."""
+        return [findings.verdict(output.inputs)[0] for output in self.outputs]
+
+    def values(
+        self, statistics: ByTerm, valid: Sequence[Array], stage: Stage = "value"
+    ) -> list[PyTree]:
+        """Of each metric: NaN where it is not `valid`, or has no data."""
+        values = []
+        for (formula, terms, _), sound in zip(self.outputs, valid, strict=True):
+            own = [statistics[i] for i in terms]
+            if sound.ndim and (formula.slice_shape or not formula.by_column):
+                sound = sound.all()
+            # In a resample, an empty slice is NaN of itself, and its weight is not worth finding.
+            if not (stage == "replicate" and formula.slice_shape):
+                sound &= formula.has_data(own)
+            values.append(nan_unless(sound, formula.value(own, stage)))
+        return values
+
+    def flat_replicates(
+        self, statistics: ByTerm, valid: Sequence[Array]
+    ) -> Float[Array, "replicates outputs"]:
+        """The numbers of all the metrics, end to end, from the statistics of many resamples."""
+
+        def of_resample(statistics: ByTerm) -> Array:
+            values = self.values(statistics, valid, "replicate")
+            return jnp.concatenate(list(map(Output.flat, self.outputs, values)))
+
+        return jax.vmap(of_resample)(statistics)
+
+    def _chosen(self, places: Iterable[int] | None) -> list[tuple[int, Term]]:
+        return [(i, self.terms[i]) for i in (range(len(self.terms)) if places is None else places)]
+
+    def _inputs(self, term: Term, rows: Rows) -> list[PyTree]:
+        inputs = [_observations(rows.values[i], self.input_axes[i]) for i in term.inputs]
+        operands = () if term.operands is None else rows.operands[term.operands]
+        return [*inputs, *operands, *([OnRows(term.part, rows)] if term.part else [])]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OnRows:
+    """A computation of one metric with its rows, as `UnitMeans` is given it."""
+
+    computation: Computation = field(metadata={"static": True})
+    rows: Rows
+
+    def by_slice(self) -> Float[Array, "units values"]:
+        """For a metric all of whose summaries are by slice."""
+        return jax.vmap(lambda x: flat(self._value(x)))(self._statistics(self.rows))
+
+    def by_row(self) -> Float[Array, "units values"]:
+        return flat(self.of_each_row(), leading=1)
+
+    def of_each_row(self) -> PyTree:
+        def of_row(values: PyTree, weights: PyTree, mask: Array) -> PyTree:
+            row = Rows(values, weights, mask, self.rows.operands).map(lambda x: x[None])
+            return self._value(self._statistics(row))
+
+        return jax.vmap(of_row)(self.rows.values, self.rows.weights, self.rows.mask)
+
+    def _statistics(self, rows: Rows) -> Statistics:
+        (output,) = self.computation.outputs
+        statistics = self.computation.statistics(rows, set(output.terms))
+        return [statistics[i] for i in output.terms]
+
+    def _value(self, statistics: Statistics) -> PyTree:
+        (output,) = self.computation.outputs
+        return output.formula.strictly(statistics, "value")
+
+
+def _observations(tree: Tree, axes: int) -> Tree:
+    return tree if axes == 1 else jax.tree.map(lambda x: lax.collapse(x, 0, axes), tree)
+
+
+def values_of(computation: Computation, batch: Batch) -> list[PyTree]:
+    """The kernel of a single call: each metric on all the rows."""
+    rows, findings = batch.rows()
+    statistics = computation.statistics(rows, weighted=batch.is_weighted)
+    return computation.values(statistics, computation.validity(findings))

@@ -1,0 +1,233 @@
+"""Read which slice or which unit each observation belongs to, from an entry of a table."""
+
+import abc
+import hashlib
+import numbers
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from jaxmetrics._src.core.numerics import along_rows
+from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.call import CallData, Scope, Source
+from jaxmetrics._src.inputs.columns import Column, as_column, common_length, is_missing
+from jaxmetrics._src.inputs.facts import Facts, TypeOf
+from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words, not_integers, on_device
+from jaxmetrics._src.inputs.labels import class_places
+from jaxmetrics._src.inputs.padding import fine_bucket
+from jaxmetrics._src.inputs.readers import Checks, Reader, reduced
+from jaxmetrics._src.inputs.tables import entry
+
+_MISSING_CURE = "Give such rows an id of their own, or leave them out with mask=."
+
+
+def host_ids(data: CallData, key: Hashable) -> HostIds | None:
+    """Those of an entry, or None if it is a JAX array."""
+
+    def find() -> HostIds | None:
+        if on_device(given := entry(data.given, key)):
+            return None
+        data.shared.row_order.check(repr(key), given)
+        ids = HostIds.of(repr(key), given)
+        if ids.are_floats:  # A missing id is the usual reason, and the more useful one to hear of.
+            ids.check_none_missing(None, _MISSING_CURE)
+            raise not_integers(ids.name, "floats")
+        return ids
+
+    return data.once(("ids", key), find)
+
+
+class Slicer(Source):
+    """The source of the ids that split a metric's observations."""
+
+    key: Hashable
+
+    @property
+    def name(self) -> str:
+        return repr(self.key)
+
+    @abc.abstractmethod
+    def function(self) -> HashablePartial[AnyArray]:
+        """The reader of its column."""
+
+    @property
+    def levels(self) -> int | None:
+        """How many codes that reader gives, unless it gives words."""
+        return None
+
+    def read(self, facts: Facts, scope: Scope) -> Input:
+        """For the observations of a scope, of whose shape the ids must have a leading part."""
+        ndim = 1 + len(facts.ask(TypeOf(self)).row_shape)
+        ids, observations = facts.data.column(self), facts.data.shape_of(scope)[: scope.axes]
+        if ids.shape[1:] != observations[1:ndim]:
+            raise ValueError(
+                f"{self.name} has shape {ids.shape}, but this metric sees {scope.truth.name} as "
+                f"observations of shape {observations}. Pass a leading part of that shape"
+                + (
+                    ", or pooled=True if the last axis is positions too."
+                    if scope.has_columns
+                    else "."
+                )
+            )
+        reader = Reader(self.function(), self.name, ndim, ndim, zeroed_where_masked=False)
+        return Input(self, scope, reader, levels=self.levels)
+
+    def _on_device(self, data: CallData) -> Column:
+        column = as_column(self.name, entry(data.given, self.key))
+        check_integers(self.name, column.values)
+        return column.squeezed(max(column.ndim, 2))
+
+
+@dataclass(frozen=True)
+class ListedSlices(Slicer):
+    """Each id's place among `values`. An id that is not listed comes after the last."""
+
+    key: Hashable
+    values: tuple[Hashable, ...]
+
+    @property
+    def levels(self) -> int:
+        return len(self.values) + 1
+
+    def column(self, data: CallData) -> Column:
+        if (ids := host_ids(data, self.key)) is None:
+            return self._on_device(data)
+        integers = all(isinstance(x, numbers.Integral) for x in ids.distinct if not is_missing(x))
+        return replace(
+            ids.column, values=ids.places_among(self._numbers if integers else self.values)
+        )
+
+    def function(self) -> HashablePartial[AnyArray]:
+        whole = all(isinstance(x, numbers.Integral) for x in self._numbers)
+        return bind(_places, listed=self._numbers if whole else None)
+
+    @property
+    def _numbers(self) -> Sequence[Hashable]:
+        """What integer ids are matched with. Strings name the codes from 0."""
+        named = all(isinstance(x, str) for x in self.values)
+        return range(len(self.values)) if named else self.values
+
+
+@dataclass(frozen=True)
+class GivenSlices(ListedSlices):
+    """Slices whose codes the entry point has put in `Shared.codes`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.key)
+
+    def column(self, data: CallData) -> Column:
+        return Column(self.name, data.shared.codes[self.key])
+
+
+def _places(x: AnyArray, checks: Checks, *, listed: Sequence[int] | None) -> AnyArray:
+    if isinstance(x, np.ndarray):  # `ListedSlices.column` has found them already.
+        return x
+    if listed is None:
+        raise ValueError(
+            f"{checks.name} is a JAX array, so values must list integers, or strings that name "
+            "the integers from 0."
+        )
+    if isinstance(listed, range):
+        x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
+        return jnp.where((x >= 0) & (x < len(listed)), x, len(listed)).astype(np.int32)
+    return class_places(x, checks, classes=tuple(map(int, listed)), allow_others=True)
+
+
+@dataclass(frozen=True)
+class UnitIds(Slicer):
+    """Ids whose values are not known beforehand. Each is read as two words."""
+
+    key: Hashable
+
+    def column(self, data: CallData) -> Column:
+        if (ids := host_ids(data, self.key)) is None:
+            return self._on_device(data)
+        return ids.column if data.is_complete else replace(ids.column, values=lasting_numbers(ids))
+
+    def function(self) -> HashablePartial[AnyArray]:
+        return bind(id_words)
+
+
+@dataclass(frozen=True)
+class NumberedUnits(UnitIds):
+    """`UnitIds` that the host has numbered from 0, which spares the device a sort."""
+
+    room: int  # No fewer than the units, and rounded up so that nearby numbers share a program.
+
+    @property
+    def levels(self) -> int:
+        return self.room
+
+    def function(self) -> HashablePartial[AnyArray]:
+        return bind(_places, listed=None)
+
+
+@dataclass(frozen=True)
+class RowNumbers(Slicer):
+    """An id for each row of another column."""
+
+    beside: Slicer
+    key: Hashable = "row"
+
+    def column(self, data: CallData) -> Column:
+        return Column("the row", np.arange(len(data.column(self.beside).values), dtype=np.int32))
+
+    def function(self) -> HashablePartial[AnyArray]:
+        return bind(id_words)
+
+
+def lasting_numbers(ids: HostIds) -> Int[np.ndarray, "rows *positions"]:
+    """A number for each id that is the same in every batch: an integer itself, or else a hash."""
+    if isinstance(ids.distinct, np.ndarray) and ids.distinct.dtype.kind in "iub":
+        return ids.distinct.astype(np.int64)[ids.codes] if len(ids.distinct) else ids.codes
+
+    def number(x: Hashable) -> int:
+        if isinstance(x, numbers.Integral) and -(2**63) <= int(x) < 2**64:
+            return int(x) % 2**64
+        return int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=8).digest())
+
+    table = np.array([number(ids.value(i)) for i in range(len(ids.distinct))], np.uint64)
+    return table.view(np.int64)[ids.codes]
+
+
+class SliceValues(NamedTuple):
+    """The question which ids the unmasked rows have. The answer is None if the host cannot know."""
+
+    key: Hashable
+
+    def answer(self, data: CallData) -> tuple[tuple[Hashable, type], ...] | None:
+        ids, mask = host_ids(data, self.key), data.mask
+        if ids is None or not data.is_complete:
+            return None
+        counted = None
+        if mask and data.shared.same_mask and not is_traced(mask.values):
+            common_length([ids.column, mask])
+            kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
+            fits = kept.shape == ids.codes.shape[: kept.ndim]
+            counted = along_rows(kept if fits else reduced(kept), ids.codes)
+        found = data.shared.labels.setdefault(self, set())
+        found.update(own := ids.in_order(counted))
+        if len(found) > len(own):  # Another model's table has ids that this one's lacks.
+            own = replace(
+                ids, codes=np.arange(len(found)), missing=None, distinct=list(found)
+            ).in_order()
+        return tuple((x, type(x)) for x in own)  # With the types, since 1 == True.
+
+
+class RoomForUnits(NamedTuple):
+    """The question how many distinct ids there are, rounded up, or None if the host cannot know."""
+
+    key: Hashable
+
+    def answer(self, data: CallData) -> int | None:
+        ids = host_ids(data, self.key)
+        return fine_bucket(len(ids.distinct) or 1) if ids and data.is_complete else None

@@ -1,0 +1,106 @@
+"""An estimate with its replicates in order, for NumPy and JAX arrays alike."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
+
+# A replicate adds its rows in another order than the estimate does. Values this many roundings
+# apart are the same number.
+_ROUNDINGS = 4
+
+
+class Distribution(NamedTuple):
+    """Each field has the estimate's shape, and the first two have an axis of replicates too."""
+
+    replicates: AnyArray  # Along the first axis.
+    ordered: AnyArray  # Along the last axis, with NaN last.
+    estimate: AnyArray
+    magnitude: AnyArray | float  # As for `agree`.
+    defined: AnyArray  # How many replicates are not NaN, as a float.
+    mean: AnyArray
+    std_error: AnyArray
+    degenerate: AnyArray
+
+    @classmethod
+    def of(
+        cls, estimate: AnyArray, replicates: AnyArray, magnitude: AnyArray | float = 0.0
+    ) -> "Distribution":
+        xp = namespace(replicates)
+        ordered = ascending(xp.moveaxis(replicates, 0, -1))
+        defined = (~xp.isnan(ordered)).sum(axis=-1, dtype=np.int32).astype(estimate.dtype)
+        least, most = ordered[..., 0], nth(ordered, defined[None] - 1)[0]
+        degenerate = agree(least, most, magnitude) & ~xp.isnan(estimate)
+
+        scale = most / 2 - least / 2  # So that the squares neither overflow nor vanish.
+        mean, spread = mean_and_deviation(
+            (ordered / 2 - least[..., None] / 2) / scale[..., None], defined
+        )
+        spread = xp.where(xp.isinf(least) | xp.isinf(most), np.inf, 2 * spread * scale)
+        spread = xp.where(degenerate & (defined > 1), 0, spread)
+        mean = xp.where(degenerate, least, least + 2 * mean * scale)
+        spread = xp.where(xp.isnan(estimate), np.nan, spread)
+        return cls(replicates, ordered, estimate, magnitude, defined, mean, spread, degenerate)
+
+    @property
+    def point(self) -> AnyArray:
+        """What the replicates all are, if they are `degenerate`."""
+        xp, least = namespace(self.ordered), self.ordered[..., 0]
+        # The estimate is summed in longer runs than a replicate, and so is rounded more.
+        magnitude = xp.maximum(self.magnitude, 16 * xp.abs(self.estimate))
+        return xp.where(agree(least, self.estimate, magnitude), self.estimate, least)
+
+    def count_below(self) -> AnyArray:
+        """The replicates below the estimate, a tie counting half."""
+        xp, estimate = namespace(self.ordered), self.estimate[None]
+        tied = agree(self.replicates, estimate, self.magnitude)
+        below = (self.replicates < estimate).astype(estimate.dtype)
+        return xp.where(tied, 0.5, below).sum(axis=0)
+
+    def quantiles(self, shares: AnyArray) -> AnyArray:
+        """NumPy's linear quantiles, for shares along a first axis. Replicates may be infinite."""
+        xp, place = namespace(self.ordered), shares * (self.defined[None] - 1)
+        below, above = nth(self.ordered, xp.floor(place)), nth(self.ordered, xp.ceil(place))
+        between = below + (above - below) * (place - xp.floor(place))
+        return xp.where(xp.isnan(shares), np.nan, xp.where(xp.isinf(below), below, between))
+
+
+def agree(a: AnyArray, b: AnyArray, magnitude: AnyArray | float = 0.0) -> AnyArray:
+    """Whether two values differ by no more than their rounding, or that of a larger `magnitude`."""
+    xp = namespace(a)
+    size = xp.maximum(xp.minimum(abs(a), abs(b)), xp.broadcast_to(magnitude, a.shape))
+    tolerance = xp.where(xp.isinf(size), 0, _ROUNDINGS * float(np.finfo(a.dtype).eps) * size)
+    return (a == b) | (abs(a - b) <= tolerance)
+
+
+def mean_and_deviation(values: AnyArray, defined: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The mean and standard deviation along the last axis, of the values that are not NaN."""
+    xp = namespace(values)
+    mean = xp.nansum(values, axis=-1) / defined
+    squares = xp.nansum((values - mean[..., None]) ** 2, axis=-1)
+    return mean, xp.where(defined > 1, xp.sqrt(squares / (defined - 1)), np.nan)
+
+
+def ascending(x: AnyArray) -> AnyArray:
+    """Along the last axis, with NaN last."""
+    if namespace(x) is np:
+        return np.sort(np.ascontiguousarray(x))
+    integer = jnp.iinfo(jnp.dtype(f"int{8 * x.dtype.itemsize}"))  # XLA sorts these far faster.
+
+    def flip(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ integer.max, bits)
+
+    bits = jnp.where(jnp.isnan(x), integer.max, lax.bitcast_convert_type(x, integer.dtype))
+    return lax.bitcast_convert_type(flip(lax.sort(flip(bits), is_stable=False)), x.dtype)
+
+
+def nth(ordered: AnyArray, places: AnyArray) -> AnyArray:
+    """Entries of the last axis, at places that lie along a first axis."""
+    xp = namespace(ordered)
+    index = xp.where(places > 0, places, 0).astype(np.int32)
+    return xp.take_along_axis(ordered[None], index[..., None], axis=-1)[..., 0]

@@ -1,0 +1,62 @@
+"""What an interval needs to know of the data besides the replicates: a few numbers an entry."""
+
+from typing import NamedTuple
+
+from jaxtyping import Float, PyTree
+
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
+
+
+class Sizes(NamedTuple):
+    """How much data each entry rests on."""
+
+    n_units: AnyArray  # The independent rows, groups or blocks that have any weight.
+    # Kish's count of them, which is lower if their weights differ. Where a metric ignores all but
+    # its trials, this and the next count only those.
+    effective: AnyArray
+    observations: AnyArray  # The rows, or the positions in them, that have any weight.
+    trials: AnyArray  # How many the metric has among those, over `part`. NaN if it declares none.
+    part: AnyArray  # How much of the metric's range those trials decide.
+    varying: AnyArray  # The share of the units that are not alone in their stratum.
+
+
+class InfluenceMoments(NamedTuple):
+    """How each entry's variance is spread over the units, from their influences u.
+
+    Each field is 0 where it is not known.
+    """
+
+    acceleration: AnyArray  # sum(u**3) / (6 sum(u**2)**1.5), as BCa has it.
+    # sum(u**4) / sum(u**2)**2. If m units carry equal shares of the variance, it is 1 / m.
+    concentration: AnyArray
+    widening: AnyArray  # By how much the replicates' variance falls short of the true one.
+    df: AnyArray  # Satterthwaite's degrees of freedom over the strata.
+
+    def of_sum(self, deviations: AnyArray) -> "InfluenceMoments":
+        """For the sum of the entries along the first axis, if no two share a unit.
+
+        `deviations` are the entries' standard errors, each times its coefficient in the sum.
+        """
+        xp = namespace(deviations)
+        deviations = xp.nan_to_num(deviations / xp.abs(deviations).max(axis=0, keepdims=True))
+        shares = deviations**2 / (deviations**2).sum(axis=0, keepdims=True)
+        unbiased = shares * self.widening
+        doubt = xp.where(self.df > 0, unbiased**2 / self.df, 0)
+        found = (
+            (self.acceleration * xp.sign(deviations) * shares**1.5).sum(axis=0),
+            (self.concentration * shares**2).sum(axis=0),
+            unbiased.sum(axis=0),
+            unbiased.sum(axis=0) ** 2 / doubt.sum(axis=0),
+        )
+        return InfluenceMoments(*(xp.where(xp.isfinite(x), x, 0) for x in found))
+
+
+class Evidence(NamedTuple):
+    """Of one metric, as a compiled program leaves it. The fields lie along each last axis."""
+
+    values: PyTree  # The estimates, in the metric's own container, with a first axis of models.
+    sizes: Float[AnyArray, "models outputs 6"]
+    # These take the rows, and a metric that has a derivative.
+    moments: Float[AnyArray, "models outputs 4"] | None = None
+    pair_moments: Float[AnyArray, "pairs _outputs 4"] | None = None

@@ -1,0 +1,247 @@
+"""The default interval: BCa, widened where the sample is too small for it. See docs/intervals.md.
+
+Everything is a function of the normal quantile z of the level, and grows with it. So a p-value is
+found by looking for the z at which an end reaches zero.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+
+import numpy as np
+
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.intervals.distribution import Distribution, mean_and_deviation, nth
+from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
+from jaxmetrics._src.intervals.quantiles import normal_cdf, normal_quantile, student_quantile
+from jaxmetrics._src.intervals.textbook import bca_score
+from jaxmetrics._src.results.entries import FEW_UNITS
+
+# The last few replicates on either side are too erratic to read a quantile from.
+_ERRATIC = 5
+# The search for a p-value goes down to 1e-15, in two rounds of this many steps.
+_LARGEST_Z, _STEPS = 8, 32
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """The intervals of some entries. Each array has their shape.
+
+    The methods take z and a side, -1 or 1, along a further first axis, and give the end times the
+    side: of two such, the greater is the wider.
+    """
+
+    drawn: Distribution
+    sizes: Sizes
+    moments: InfluenceMoments
+    traits: Traits
+    # For a difference, the two scores that it was taken from.
+    scores: tuple[AnyArray, AnyArray] | None = None
+
+    def ends(self, z: AnyArray, side: AnyArray) -> AnyArray:
+        xp, drawn, size = self._xp, self.drawn, self.sizes
+        estimate = side * drawn.estimate[None]
+        bca = side * self._extended(self._bca_score(side * z * xp.sqrt(self._widening)))
+        bca = xp.where(drawn.degenerate[None], side * drawn.point[None], bca)
+
+        # The small-sample end counts in full up to 30 units or trials, and then ever less.
+        small = self._small_sample(z, side)
+        share = xp.minimum(1, FEW_UNITS / xp.fmin(size.effective, size.trials))[None]
+        wider = (small > bca) & ~drawn.degenerate[None]
+        end = xp.where(wider, share * small + (1 - share) * bca, bca)
+
+        end = xp.fmax(end, self._unseen_mistakes(z, side))
+        if self.traits.is_distance and self.scores is None:
+            end = xp.fmax(end, side * self._distance(z, side))
+        if self.traits.trials and self.traits.trials.kind == "proportion" and self.scores is None:
+            end = xp.fmin(end, self._wilson_cap(z, side))
+        end = xp.maximum(xp.minimum(end, side * _bound(self.bounds, side)), estimate)
+        return side * xp.where(self._known[None], end, np.nan)
+
+    def reach_of_zero(self) -> AnyArray:
+        """The greatest z at which the interval leaves out zero, or 0 if there is none."""
+        xp, estimate = self._xp, self.drawn.estimate
+        side = xp.where(estimate > 0, -1, xp.ones_like(estimate))[None]
+        steps = xp.arange(_STEPS + 1, dtype=estimate.dtype).reshape(-1, *[1] * estimate.ndim)
+        start, step = xp.zeros_like(estimate), float(_LARGEST_Z)
+        for _ in range(2):
+            step /= _STEPS
+            past_zero = side * self.ends(start[None] + step * steps, side)
+            last = xp.clip((past_zero < 0).sum(axis=0, dtype=start.dtype) - 1, 0, _STEPS - 1)
+            start = start + step * last
+        before, after = nth(xp.moveaxis(past_zero, 0, -1), xp.stack([last, last + 1]))
+        between = xp.where(after < 0, 1, xp.nan_to_num(before / (before - after)))
+        return xp.where(self._known, start + step * xp.where(before < 0, between, 0), np.nan)
+
+    # BCa (Efron, 1987), on replicates whose quantiles go on as a normal's beyond their range.
+
+    def _bca_score(self, z: AnyArray) -> AnyArray:
+        return bca_score(z, self._bias, self.moments.acceleration, least_stretch=0.5)
+
+    def _extended(self, score: AnyArray) -> AnyArray:
+        within = self._xp.clip(score, -self._edge[None], self._edge[None])
+        return self.drawn.quantiles(normal_cdf(within)) + (score - within) * self._spread[None]
+
+    @cached_property
+    def _bias(self) -> AnyArray:
+        """The normal score of the estimate among the replicates."""
+        xp, drawn, (least, most, *_) = self._xp, self.drawn, self._landmarks
+        share = xp.nan_to_num(drawn.count_below() / drawn.defined, nan=0.5)
+        beyond = (drawn.estimate - xp.clip(drawn.estimate, least, most)) / self._spread
+        within = normal_quantile(xp.clip(share, self._erratic, 1 - self._erratic))
+        return within + xp.where(xp.isfinite(beyond), beyond, 0)
+
+    @cached_property
+    def _erratic(self) -> AnyArray:
+        return _ERRATIC / (self.drawn.defined + 4 * _ERRATIC)
+
+    @cached_property
+    def _edge(self) -> AnyArray:
+        return -normal_quantile(self._erratic)
+
+    @cached_property
+    def _landmarks(self) -> AnyArray:
+        xp, edge = self._xp, self._erratic
+        central = xp.full_like(edge, 0.025)
+        return self.drawn.quantiles(xp.stack([edge, 1 - edge, central, 1 - central]))
+
+    @cached_property
+    def _spread(self) -> AnyArray:
+        """The standard error, unless a few wild replicates have doubled it, as a ratio's can."""
+        xp, (*_, low, high), std_error = self._xp, self._landmarks, self.drawn.std_error
+        spread = xp.where(high > low, xp.minimum(std_error, high / 2 - low / 2), std_error)
+        return xp.where(xp.isfinite(std_error), spread, 0)
+
+    # Few units.
+
+    def _small_sample(self, z: AnyArray, side: AnyArray) -> AnyArray:
+        xp, shape, units = self._xp, self.moments, self.sizes.effective
+        # Heavy tails make the variance uncertain. A scale that follows the bounds already allows
+        # for the part of that which goes with the skew.
+        excess = shape.concentration - (units - 3) / (units * (units - 1))
+        excess = xp.stack([excess - (6 * shape.acceleration) ** 2, excess])
+        df = xp.where(shape.df > 0, xp.minimum(shape.df, units - 1), units - 1)
+        df = xp.maximum(xp.fmin(df[None], 2 / xp.maximum(excess, 0)), 1)
+        t, heavy_t = xp.sqrt(self._widening)[None] * student_quantile(z[None], df[:, None])
+
+        end = side * self._student(t, side)
+        if math.isfinite(self.bounds[1] - self.bounds[0]):
+            return end
+        # Hesterberg's (2015) expanded quantiles, towards a side on which any value is possible.
+        heavy = side * self.drawn.quantiles(normal_cdf(self._bca_score(side * heavy_t)))
+        return xp.where(xp.isinf(_bound(self.bounds, side)), xp.fmax(end, heavy), end)
+
+    def _student(self, t: AnyArray, side: AnyArray) -> AnyArray:
+        """Student's end: plain with no bound, on a log scale with one, and Wilson's with two."""
+        xp, (least, most), estimate = self._xp, self.bounds, self.drawn.estimate[None]
+        if math.isinf(least) and math.isinf(most):
+            return estimate + side * t * self._spread[None]
+        drift, spread = (x[None] for x in self._on_link_scale)
+        below, above = estimate - least, most - estimate
+        if math.isfinite(most - least):
+            # Korn and Graubard's (1998) effective number of trials gives this variance.
+            variance = (t * spread / (1 / below + 1 / above)) ** 2
+            return self._wilson(estimate, 1 / (1 + below * above / variance), side)
+        move = side * t * spread - xp.clip(drift, -(spread**2) / 2, spread**2 / 2)
+        return estimate + (below * xp.expm1(move) if math.isinf(most) else -above * xp.expm1(-move))
+
+    @cached_property
+    def _on_link_scale(self) -> tuple[AnyArray, AnyArray]:
+        """The bias and the standard error of the estimate's log, or logit, within its bounds."""
+        xp, drawn, (least, most) = self._xp, self.drawn, self.bounds
+        below, above = drawn.estimate - least, most - drawn.estimate
+        moved = drawn.ordered - drawn.estimate[..., None]
+        logs = sum(
+            sign * xp.log1p(xp.maximum(moved * (sign / room)[..., None], -1))
+            for sign, room, bound in ((1, below, least), (-1, above, most))
+            if math.isfinite(bound)
+        )
+        drift, spread = mean_and_deviation(logs, drawn.defined)
+        # A replicate on a bound has no logarithm, which leaves the delta method.
+        finite, by_slope = xp.isfinite(drift), self._spread * (1 / below + 1 / above)
+        return xp.where(finite, drift, 0), xp.where(finite, xp.fmin(spread, by_slope), by_slope)
+
+    def _wilson(self, centre: AnyArray, share: AnyArray, side: AnyArray) -> AnyArray:
+        """The end of Wilson's (1927) interval, where `share` is `z**2 / (trials + z**2)`."""
+        below, above = centre - self.bounds[0], self.bounds[1] - centre
+        shift = share * (above - below) / 2
+        return centre + shift + side * self._xp.sqrt(shift**2 + share * below * above)
+
+    @cached_property
+    def _widening(self) -> AnyArray:
+        xp = self._xp
+        units = xp.maximum(self.sizes.effective, 2)
+        return xp.maximum(self.moments.widening, units / (units - 1))[None]
+
+    # Few mistakes.
+
+    def _unseen_mistakes(self, z: AnyArray, side: AnyArray) -> AnyArray:
+        """No resample shows a mistake that the sample lacks, but z**2 more trials might."""
+        xp, size, estimate = self._xp, self.sizes, self.drawn.estimate[None]
+        # If nothing varies, nothing shows that the observations of a unit are independent either.
+        units = size.effective * xp.fmin(size.trials / size.observations, 1)
+        constant = _pulled(estimate, self.bounds, z**2 / (units[None] + z**2), side)
+        bounded = math.isfinite(self.bounds[1] - self.bounds[0])
+        constant = xp.where(self.drawn.degenerate[None] & bounded, constant, np.nan)
+        if self.traits.trials is None:
+            return constant
+
+        def of(score: AnyArray, side: AnyArray) -> AnyArray:
+            bounds = self.traits.bounds
+            if self.traits.trials and self.traits.trials.kind == "ranks":
+                # Its mistakes come in all sizes, so it only stays as wide as a perfect score's.
+                score = _bound(bounds, -side)
+            return _pulled(score, bounds, z**2 / (size.trials[None] + z**2 / size.part[None]), side)
+
+        if self.scores is None:
+            return xp.fmax(constant, of(estimate, side))
+        first, second = (x[None] for x in self.scores)
+        either = xp.fmax(of(first, side) - side * second, of(second, -side) + side * first)
+        return xp.fmax(constant, either)
+
+    def _wilson_cap(self, z: AnyArray, side: AnyArray) -> AnyArray:
+        """Independent trials can vary no more than Wilson's interval allows, with its half step."""
+        xp, size, trials = self._xp, self.sizes, self.sizes.trials[None]
+        centre = xp.clip(self.drawn.estimate[None] + side / (2 * trials), *self.bounds)
+        end = side * self._wilson(centre, z**2 / (trials + z**2), side)
+        return xp.where((size.effective > 0.999 * size.observations)[None], end, np.nan)
+
+    def _distance(self, z: AnyArray, side: AnyArray) -> AnyArray:
+        """Noise adds to a distance in quadrature, and a resample adds as much again."""
+        xp, estimate = self._xp, self.drawn.estimate[None]
+        end = xp.maximum(estimate + side * z * xp.sqrt(self._widening) * self._spread[None], 0)
+        noise = xp.maximum(self.drawn.mean[None] ** 2 - estimate**2, 0)
+        return xp.where(side < 0, xp.sqrt(xp.maximum(end**2 - noise, 0)), end)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        least, most = self.traits.bounds
+        return (least, most) if self.scores is None else (least - most, most - least)
+
+    @property
+    def _known(self) -> AnyArray:
+        return (
+            (self.sizes.n_units > 1)
+            & (self.drawn.defined > 0)
+            & ~self._xp.isnan(self.drawn.estimate)
+        )
+
+    @property
+    def _xp(self) -> ModuleType:
+        return namespace(self.drawn.ordered)
+
+
+def _bound(bounds: tuple[float, float], side: AnyArray) -> AnyArray:
+    xp = namespace(side)
+    return xp.where(side < 0, bounds[0], xp.full_like(side, bounds[1]))
+
+
+def _pulled(
+    value: AnyArray, bounds: tuple[float, float], share: AnyArray, side: AnyArray
+) -> AnyArray:
+    """The value moved that share of the way to a bound, times the side. NaN if there is none."""
+    room = _bound(bounds, side) - value
+    return namespace(side).where(abs(room) < np.inf, side * (value + share * room), np.nan)

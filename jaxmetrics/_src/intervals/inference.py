@@ -1,0 +1,120 @@
+"""From replicates to confidence intervals and p-values, for NumPy and JAX arrays alike."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.intervals.bands import Band
+from jaxmetrics._src.intervals.distribution import Distribution
+from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
+from jaxmetrics._src.intervals.expanded import Expanded
+from jaxmetrics._src.intervals.quantiles import normal_cdf, normal_quantile
+from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.intervals.textbook import counted_p_value, textbook_ends
+from jaxmetrics._src.results.types import Interval
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Of one metric, for a table of models or of pairs by outputs. Every array has that shape."""
+
+    rule: IntervalRule
+    drawn: Distribution
+    sizes: Sizes
+    moments: InfluenceMoments
+    scores: tuple[AnyArray, AnyArray] | None = None  # For pairs, what they are the differences of.
+    band: Band | None = None  # If the intervals are to hold at once.
+
+    @cached_property
+    def interval(self) -> Interval:
+        """NaN replicates are left out."""
+        rule, drawn, xp = self.rule, self.drawn, namespace(self.drawn.ordered)
+        ones = xp.ones_like(drawn.estimate)
+        tail = ones * (
+            self.band.tail(rule.level) if self.band else (1 - rule.level) / len(rule.sides)
+        )
+        side, bounds = xp.stack([-ones, ones]), (-np.inf, np.inf)
+        if rule.method == "expanded":
+            # An interval holds its estimate, so none is narrower than at z = 0.
+            ends = self._expanded.ends(xp.maximum(-normal_quantile(tail[None]), 0), side)
+            bounds = self._expanded.bounds
+        else:
+            ends = textbook_ends(rule.method, drawn, self.moments.acceleration, tail[None], side)
+
+        def limited(end: AnyArray, side: int, bound: float) -> AnyArray:
+            if self.scores is not None:
+                end = xp.where(
+                    self._sign_test > tail, bound if math.isfinite(bound) else np.nan, end
+                )
+            end = xp.where(self._can_vary, end, np.nan)
+            return end if side in rule.sides else xp.where(xp.isnan(end), np.nan, bound * ones)
+
+        low, high = map(limited, ends, (-1, 1), bounds)
+        # They are NumPy's until the whole report goes to the device.
+        arrays: dict[str, Any] = {
+            "estimate": drawn.estimate,
+            "low": low,
+            "high": high,
+            "std_error": drawn.std_error,
+            "replicates": drawn.replicates,
+            "n_undefined": len(drawn.replicates) - drawn.defined.astype(np.int32),
+            "degenerate": drawn.degenerate,
+            "n_units": xp.round(xp.nan_to_num(self.sizes.n_units)).astype(np.int32),
+        }
+        return Interval(
+            **arrays,
+            method=rule.method,
+            confidence_level=rule.level,
+            unit=rule.unit,
+            alternative=rule.alternative,
+            simultaneous=rule.simultaneous,
+            _shows_units=rule.shows_units,
+        )
+
+    @property
+    def p_value(self) -> AnyArray:
+        """Against zero."""
+        rule, xp = self.rule, namespace(self.drawn.ordered)
+        inverted = rule.method == "expanded"
+        p = self._inverted() if inverted else counted_p_value(self.drawn, rule.sides)
+        p = xp.maximum(p, xp.minimum(1, len(rule.sides) * self._sign_test))
+        p = xp.where(self._can_vary, p, np.nan)
+        if not inverted:
+            return p
+        p = self.band.p_values(p) if self.band else p
+        # The search is good to several digits, which must not decide against the interval itself.
+        alpha, found = 1 - rule.level, (self.interval.low > 0) | (self.interval.high < 0)
+        return xp.where(found, xp.minimum(p, alpha * (1 - 1e-6)), xp.maximum(p, alpha * (1 + 1e-6)))
+
+    def _inverted(self) -> AnyArray:
+        """One less the level at which the interval just reaches zero."""
+        drawn, sides, xp = self.drawn, self.rule.sides, namespace(self.drawn.ordered)
+        p = normal_cdf(-self._expanded.reach_of_zero())
+        if len(sides) == 2:
+            return 2 * p
+        p = xp.where(sides[0] * drawn.estimate < 0, p, 1 - p)
+        return xp.where(drawn.degenerate & (drawn.estimate == 0) & ~xp.isnan(p), 1, p)
+
+    @cached_property
+    def _sign_test(self) -> AnyArray:
+        """Where a difference is the same in every unit, the chance that equals would all agree.
+
+        The replicates then have no spread, and that chance is all the evidence there is.
+        """
+        drawn, xp = self.drawn, namespace(self.drawn.ordered)
+        return xp.where(drawn.degenerate & (drawn.estimate != 0), 0.5**self.sizes.n_units, 0)
+
+    @cached_property
+    def _can_vary(self) -> AnyArray:
+        """False where resampling cannot show how the value varies, whatever the method."""
+        alone_in_strata = (self.sizes.varying == 0) & (self.sizes.n_units > 1)
+        return ~alone_in_strata & (not self.rule.traits.is_extreme)
+
+    @cached_property
+    def _expanded(self) -> Expanded:
+        return Expanded(self.drawn, self.sizes, self.moments, self.rule.traits, self.scores)

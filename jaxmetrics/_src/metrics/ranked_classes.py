@@ -1,0 +1,96 @@
+"""How a summary of one column of scores becomes a metric of a task: each class against the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxmetrics._src.core.numerics import ratio, weighted_average
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.traits import Traits, least_trials, trials
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.facts import SizeWithinLimit
+from jaxmetrics._src.inputs.scores import ranking_keys
+from jaxmetrics._src.inputs.tasks import Task
+from jaxmetrics._src.metrics.averaging import of_classes
+from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
+from jaxmetrics._src.summaries.ranking import Score
+
+# From a class's share of the weight, to the share that a metric's trials are.
+TrialShare: TypeAlias = Callable[[Array], Array]
+
+
+class ClassAverage(NamedTuple):
+    """How the values of a task's classes become the metric's."""
+
+    average: Average  # None leaves them as they are. "micro" has pooled them into one already.
+    kept: tuple[int, ...] | None  # The classes that count, if one is ignored.
+    size: int
+
+    @classmethod
+    def of(cls, task: Task, average: Average) -> Self:
+        average = task.average(average)
+        average = None if task.kind == "binary" else average
+        return cls(average, None if average is None else task.averaged, task.size)
+
+    def value(self, score: Score) -> Float[Array, "*entries"]:
+        """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
+        if self.average not in ("macro", "weighted"):
+            return score.value
+        values, support, _ = of_classes(score, self.kept)
+        if self.average == "macro":
+            return values.mean(axis=0)
+        return jnp.vectorize(weighted_average, signature="(k),(k)->()")(values.T, support)
+
+    def trials(self, score: Score, share: TrialShare) -> Array:
+        assert score.prevalence is not None
+        if self.average not in ("macro", "weighted"):
+            pooled = len(self.kept or range(self.size)) if self.average == "micro" else 1
+            return trials(share(score.prevalence) * pooled)
+        prevalence, support = of_classes((score.prevalence, score.support), self.kept)
+        parts = support if self.average == "weighted" else jnp.ones_like(support)
+        return least_trials(share(prevalence), ratio(parts, parts.sum()))
+
+    def traits(self, task: Task, traits: Traits) -> Traits:
+        """With the names of the classes, if it has a value for each."""
+        if self.average is not None or task.kind == "binary":
+            return traits
+        return replace(
+            traits, entry_names=None if traits.entry_names else task.names, by_column=True
+        )
+
+
+def over_classes(
+    column: Summary[PyTree, Score],
+    task: Task,
+    average: Average,
+    traits: Traits,
+    share: TrialShare | None = None,
+    checks: Sequence[Input] = (),
+) -> Recipe:
+    """`share` says what the trials are, of the kind that `traits` gives."""
+    over = ClassAverage.of(task, average)
+    summary: Summary = column if task.kind == "binary" else OneVsRest(column)
+    if over.average == "micro":
+        what = "The number of scores that average='micro' ranks"
+        task.y_pred.facts.ask(SizeWithinLimit(task.y_pred.source, what))
+        summary = Pooled(column, task.size, over.kept)
+    if traits.trials and share:
+        traits = replace(
+            traits, trials=traits.trials._replace(formula=bind(_trials, over=over, share=share))
+        )
+    use = summary.of(task.truth(), task.scores(ranking_keys))
+    return Recipe.of(bind(_value, over=over), use, traits=over.traits(task, traits), checks=checks)
+
+
+def _value(score: Score, *, over: ClassAverage) -> Array:
+    return over.value(score)
+
+
+def _trials(score: Score, *, over: ClassAverage, share: TrialShare) -> Array:
+    return over.trials(score, share)

@@ -1,0 +1,227 @@
+"""A metric for each part of the data, and its mean over parts such as images or users."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxmetrics._src.core.limits import check_count
+from jaxmetrics._src.core.numerics import TreeShape
+from jaxmetrics._src.engine.formulas import BySlice, MeanOfUnits
+from jaxmetrics._src.engine.keys import MetricKey
+from jaxmetrics._src.engine.metric import Function, Metric
+from jaxmetrics._src.engine.plan import value_types
+from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.requested import as_metric
+from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.call import Scope, Shared
+from jaxmetrics._src.inputs.facts import TypeOf
+from jaxmetrics._src.inputs.slicers import (
+    GivenSlices,
+    ListedSlices,
+    NumberedUnits,
+    RoomForUnits,
+    RowNumbers,
+    Slicer,
+    SliceValues,
+    UnitIds,
+)
+from jaxmetrics._src.summaries.base import Use
+from jaxmetrics._src.summaries.sliced import Numbering
+from jaxmetrics._src.summaries.unit_means import MergeableUnitMeans, UnitMeans
+
+MAX_SLICES = 2**20
+
+
+def per(metric: Function, name: Hashable, values: Iterable[Hashable] | None = None) -> Metric:
+    """A metric with a value for each slice of a table, such as each domain or site.
+
+    The result has a first axis of slices, which tables and `scalars` name. Classes are those of all
+    the rows. A slice that is empty, or on which the metric is undefined, is NaN. Each slice's
+    interval rests on that slice's own rows.
+
+    Args:
+        metric: One that reads a table, as from `on`.
+        name: The entry that says which slice each row is in. It may have any leading part of the
+            truth's shape, so that each token has a domain of its own.
+        values: The slices, in their order. A row whose value is not listed is in none. Strings
+            name the integers from 0, if the entry holds integers. By default they are the values
+            of the unmasked rows, sorted or in a categorical's own order, which JAX arrays and
+            accumulators cannot tell.
+
+    >>> table = {"loss": [1.0, 2.0, 6.0], "domain": ["code", "code", "wiki"]}
+    >>> print(jm.per(jm.on(jm.mean, "loss"), "domain")(table))
+    [1.5 6. ]
+    """
+    inner = _reading_a_table("per", metric, name)
+    return Per(inner.name, inner, name, None if values is None else _checked_values(values))
+
+
+def mean_over(metric: Function, name: Hashable | None = None) -> Metric:
+    """The mean, over units such as images, users or queries, of the metric on each unit alone.
+
+    Units count equally, and weights act within them. A unit on which the metric is undefined is
+    left out, and so is one with a zero denominator, unless `zero_division` is bound. Intervals draw
+    whole units, and `n_units` counts those that are defined.
+
+    Args:
+        metric: Any metric. With `name`, one that reads a table, as from `on`. For a metric of
+            lists, such as `ndcg`, a unit's rows are then its list.
+        name: The entry that holds each row's unit. By default a row, with its positions, is one.
+
+    >>> table = {"right": [1, 1, 1, 0], "user": ["ann", "ann", "ann", "bo"]}
+    >>> print(jm.mean_over(jm.on(jm.mean, "right"), "user")(table))
+    0.5
+    """
+    inner = as_metric(metric) if name is None else _reading_a_table("mean_over", metric, name)
+    return MeanOver(inner.name, inner, name)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Splitting(Metric):
+    inner: Metric
+    entry: Hashable | None
+
+    @property
+    def data_names(self) -> Sequence[str]:
+        return self.inner.data_names
+
+    @property
+    def parts(self) -> Sequence[Metric]:
+        return [self.inner.bound(self.options)]
+
+    @property
+    def id_entries(self) -> list[Hashable]:
+        return [*([] if self.entry is None else [self.entry]), *self.inner.id_entries]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Per(_Splitting):
+    values: tuple[Hashable, ...] | None
+
+    @property
+    def key(self) -> MetricKey:
+        inner = self.parts[0].key
+        return inner.within(f"{inner.text} per {self.entry!r} in {self.values!r}")
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        values = self.values or self._found_values(arguments)
+        return by_slice(self.parts[0], arguments, ListedSlices(self.entry, values))
+
+    def _found_values(self, arguments: Arguments) -> tuple[Hashable, ...]:
+        found = arguments.facts.ask(SliceValues(self.entry))
+        if found is None:
+            raise ValueError(
+                f"per cannot learn the values of {self.entry!r} from a JAX array, or in an "
+                "accumulator. List them: per(metric, name, values=[...])."
+            )
+        if not found:
+            raise ValueError(
+                f"{self.entry!r} has no unmasked id, so there is no slice. Pass values=."
+            )
+        return _checked_values(value for value, _ in found)
+
+
+def by_slice(metric: Metric, arguments: Arguments, slicer: ListedSlices) -> Recipe:
+    """The recipe of a metric in each of these slices."""
+    recipe = metric.recipe(replace(arguments, sliced_by=(*arguments.sliced_by, slicer)))
+    size, traits = len(slicer.values), recipe.traits
+    uses = recipe.sliced(Numbering(size), lambda scope: [slicer.read(arguments.facts, scope)])
+    traits = replace(traits, slice_names=(slicer.values, *traits.slice_names), by_column=False)
+    return Recipe(BySlice(recipe.formula, size), uses, traits, recipe.checks)
+
+
+def per_code(metric: Metric, shared: Shared, name: str, codes: np.ndarray, size: int) -> Metric:
+    """`per`, for any metric, by codes from 0 that are in no table. `size` stands for no slice."""
+    shared.codes[name] = codes
+    return _PerCode(metric.name, metric, name, size)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _PerCode(_Splitting):
+    size: int
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        return by_slice(self.parts[0], arguments, GivenSlices(self.entry, tuple(range(self.size))))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MeanOver(_Splitting):
+    @property
+    def key(self) -> MetricKey:
+        inner = self.parts[0].key
+        return inner.within(f"mean of {inner.text} over {self.entry!r}")
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        slicers, numbering = self._units(arguments)
+        inner = replace(
+            arguments, sliced_by=slicers, each_row_alone=arguments.each_row_alone or not slicers
+        )
+        recipe = self.parts[0].recipe(inner)
+        (value,), scope = value_types([recipe], inner), recipe.uses[0].scope
+
+        def ids(scope: Scope) -> list[Input]:
+            return [slicer.read(arguments.facts, scope) for slicer in slicers]
+
+        part = replace(recipe, uses=recipe.sliced(numbering, ids)) if numbering else recipe
+        summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(numbering)
+        use = Use(summary, scope, tuple(ids(scope)), part=part)
+        traits = replace(
+            recipe.traits, by_column=False, trials=None, is_distance=False, is_extreme=False
+        )
+        return Recipe(MeanOfUnits(TreeShape.of(value)), (use,), traits)
+
+    def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:
+        """The ids whose combinations are the units, and how to number them. Rows need neither.
+
+        A unit that spans the slices of a wrapper around this one is a unit in each of them.
+        """
+        facts, around = arguments.facts, arguments.sliced_by
+        if self.entry is None:
+            if not any(facts.ask(TypeOf(x)).row_shape for x in around):
+                return (), None
+            if not facts.data.is_complete and any(isinstance(x, UnitIds) for x in around):
+                raise ValueError(
+                    "An accumulator cannot take a mean over rows within both units and slices of "
+                    "positions. Give mean_over the name of an id for each row."
+                )
+            return (*around, RowNumbers(around[0])), Numbering(None, len(around) + 1)
+        if shape := facts.ask(TypeOf(UnitIds(self.entry))).row_shape:
+            raise ValueError(f"{self.entry!r} has rows of shape {shape}. Pass one id for each row.")
+        if not around and (room := facts.ask(RoomForUnits(self.entry))):
+            return (NumberedUnits(self.entry, room),), Numbering(room)
+        return (*around, UnitIds(self.entry)), Numbering(None, len(around) + 1)
+
+
+def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:
+    inner = as_metric(metric)
+    if not isinstance(name, str | int | tuple):
+        raise ValueError(
+            f'{wrapper} takes the name of a table\'s entry, such as "site", and not its values.'
+        )
+    if not inner.entries:
+        raise ValueError(
+            f"{inner.name} reads no table, so there is no entry {name!r} to split it by. Name its "
+            f'data first, as in {wrapper}(on({inner.name}, "labels", "scores"), {name!r}).'
+        )
+    return inner
+
+
+def _checked_values(values: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    if (
+        isinstance(values, str)
+        or not isinstance(values, Iterable)
+        or isinstance(values, jax.core.Tracer)
+    ):
+        raise ValueError(f"values must list the slices, such as range(4); got {values!r}.")
+    listed = itertools.islice(
+        jax.device_get(values) if isinstance(values, jax.Array) else values, MAX_SLICES + 1
+    )
+    plain = tuple(x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in listed)
+    check_count("The number of slices", len(plain), most=MAX_SLICES)
+    if len(set(plain)) < len(plain):
+        raise ValueError(f"values lists a slice twice: {list(plain[:20])}.")
+    return plain

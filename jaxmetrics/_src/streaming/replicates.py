@@ -1,0 +1,119 @@
+"""The Poisson bootstrap of an accumulator: how a batch adds to the sums of every replicate."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int, PyTree, UInt32
+
+from jaxmetrics._src.core.indexing import ranks_among, take
+from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.loops import in_chunks
+from jaxmetrics._src.core.numerics import along_rows
+from jaxmetrics._src.core.slices import repeated
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.engine.computation import ByTerm, Computation
+from jaxmetrics._src.inputs.batch import Rows
+from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.sampling.base import Population
+from jaxmetrics._src.sampling.poisson import PoissonSampler, group_tickets
+from jaxmetrics._src.streaming.groups import SeenGroups
+from jaxmetrics._src.streaming.spec import Spec
+from jaxmetrics._src.streaming.state import GroupDraws
+from jaxmetrics._src.summaries.ranking import run_starts
+
+# How many numbers the replicates that run at once may take between them.
+_CELLS_AT_ONCE = 2**22
+# Packed sequences are taken this many groups at a time for each row, unless that needs more turns.
+_GROUPS_PER_ROW, _MOST_TURNS = 4, 256
+
+
+def poisson_replicates(
+    computation: Computation,
+    prepared: ByTerm,
+    units: Sequence[Units],
+    tickets: UInt32[Array, "units 2"],
+    n_resamples: int,
+) -> ByTerm:
+    """The statistics of the prepared terms in each replicate."""
+    sampler = PoissonSampler(len(tickets))
+    frame = sampler.frame(Population(jnp.ones(len(tickets), bool), {"tickets": tickets}))
+    ready = computation.for_replicates(prepared, units)
+    held = cells(ready) + sum(computation.terms[i].summary.table_size for i in ready)
+    return in_chunks(
+        lambda numbers: computation.replicates(ready, sampler.draw(frame, tickets[0], numbers)),
+        n_resamples,
+        _CELLS_AT_ONCE // held,
+    )
+
+
+def units_of(weights: Sequence[Array], size: int) -> list[Units]:
+    """For each scope, where its observations make up so many units of equal length."""
+    return [Units(x, None, size, positions=len(x) // size) for x in weights]
+
+
+def added_by_row(
+    spec: Spec, sums: dict[str, PyTree], rows: Rows, tickets: UInt32[Array, "rows 2"]
+) -> dict[str, PyTree]:
+    weights = spec.layout.computation.weights(rows)
+    prepared = spec.layout.computation.prepare(rows, weights, spec.layout.summed_terms)
+    return _added(spec, sums, prepared, units_of(weights, len(tickets)), tickets)
+
+
+def added_by_position(
+    spec: Spec, draws: GroupDraws, rows: Rows, ids: UInt32[Array, "rows *positions 2"]
+) -> GroupDraws:
+    """A count is drawn once for each run of equal ids, and not for each position in it.
+
+    How many runs there are is not known beforehand, so a loop takes a fixed number at a time.
+    """
+    computation, shape = spec.layout.computation, ids.shape[:-1]
+    ids, rows = ids.reshape(-1, 2), lax.stop_gradient(rows)
+    weights = computation.weights(rows)
+    prepared = computation.prepare(rows, weights, spec.layout.summed_terms)
+    runs = ranks_among(run_starts(ids))
+    counted = counted_positions(rows, shape).ravel().astype(jnp.int32)
+    size = max(_GROUPS_PER_ROW * shape[0], -(-len(ids) // _MOST_TURNS))
+
+    def units(weights: Array, own: Int[Array, " positions"]) -> Units:
+        # Only a scalar, which gets no interval, can have fewer observations than there are ids.
+        own = own if len(weights) % len(own) == 0 else own[:: len(own) // len(weights)]
+        positions = len(weights) // len(own)
+        inside = along_rows(repeated((own >= 0) & (own < size), positions), weights)
+        return Units(
+            jnp.where(inside, weights, 0), jnp.clip(own, 0, size - 1), size, positions=positions
+        )
+
+    def turn(carry: tuple[Array, GroupDraws]) -> tuple[Array, GroupDraws]:
+        first, draws = carry
+        starts = jnp.searchsorted(runs, first + jnp.arange(size + 1, dtype=jnp.int32))
+        tickets = group_tickets(draws.key, take(ids, jnp.minimum(starts[:-1], len(ids) - 1)))
+        sizes = jnp.diff(take(counted_before, starts))
+        sums = _added(
+            spec, draws.sums, prepared, [units(x, runs - first) for x in weights], tickets
+        )
+        return first + size, draws._replace(
+            groups=draws.groups.merge(SeenGroups.of(tickets, sizes)), sums=sums
+        )
+
+    counted_before = jnp.pad(jnp.cumsum(counted, dtype=jnp.int32), (1, 0))
+    _, draws = lax.while_loop(lambda carry: carry[0] <= runs[-1], turn, (0 * runs[-1], draws))
+    return draws
+
+
+def counted_positions(rows: Rows, shape: tuple[int, ...]) -> Bool[Array, "*shape"]:
+    """Which of the leading positions of this shape have any weight, in the scopes that have them."""
+    own = [reduced(x > 0, len(shape)) for x in rows.weights if x.shape[: len(shape)] == shape]
+    return functools.reduce(operator.or_, own, jnp.zeros(shape, bool))
+
+
+def _added(
+    spec: Spec, sums: dict[str, PyTree], prepared: ByTerm, units: Sequence[Units], tickets: Array
+) -> dict[str, PyTree]:
+    layout, n_resamples = spec.layout, spec.settings.n_resamples
+    assert n_resamples
+    added = poisson_replicates(layout.computation, prepared, units, tickets, n_resamples)
+    return jax.vmap(lambda sums, own: layout.merge(sums, layout.to_states(own)))(sums, added)

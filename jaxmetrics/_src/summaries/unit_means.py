@@ -1,0 +1,72 @@
+"""The mean, over units such as images or users, of a metric's value on each unit alone.
+
+Those values are found once. Each of a unit's observations then carries its share of the unit's
+value, so the mean is a plain weighted sum, and a unit that is drawn twice counts twice.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Summary
+from jaxmetrics._src.summaries.packed.features import features_of
+from jaxmetrics._src.summaries.sliced import Numbering
+from jaxmetrics._src.summaries.sums import Terms
+
+
+class Evaluated(Protocol):
+    """A metric on the rows of a call. Its values are flat, and NaN where it is undefined."""
+
+    def by_slice(self) -> Float[Array, "units values"]: ...
+
+    def by_row(self) -> Float[Array, "units values"]: ...
+
+
+@dataclass(frozen=True)
+class UnitMeans(Summary[Terms, Array]):
+    """Its statistics are `(2, values)`: how many units are defined, and their values' sum."""
+
+    numbering: Numbering | None  # None if each row is a unit.
+
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: Any) -> Terms:
+        *ids, metric = inputs
+        if self.numbering is None:
+            values = metric.by_row()
+            runs = _by_run(weights, len(values))
+            shares = ratio(1.0, runs, 0)
+        else:
+            units = self.numbering.slices(ids, len(weights))
+            runs, units = _by_run(weights, len(units.codes)), replace(units, repeat=1)
+            values = units.spread(metric.by_slice())
+            shares = units.spread(ratio(1.0, units.totals(runs), 0))
+        defined = ~jnp.isnan(values) & (runs > 0)[:, None]
+        features = jnp.stack([defined, jnp.where(defined, values, 0)], axis=1, dtype=values.dtype)
+        return Terms(features * shares[:, None, None], slices.of_length(len(runs)))
+
+    def finish(self, prepared: Terms, weights: Array) -> Array:
+        return prepared.sums(_by_run(weights, len(prepared.features)))
+
+    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
+        runs = units.joined(len(units.weights) // len(prepared.features))
+        return features_of(runs, prepared.slices, prepared.features)
+
+    def basis(self, prepared: Terms, units: Units) -> Basis:
+        runs = units.joined(len(units.weights) // len(prepared.features))
+        shares = runs.weights[:, None] * prepared.features[:, 0]
+        return Basis(replace(runs, weights=shares, weighted=True), prepared.slices)
+
+
+@dataclass(frozen=True)
+class MergeableUnitMeans(UnitMeans, Mergeable[Terms, Array]):
+    """For units that lie within a row, and so within a batch."""
+
+
+def _by_run(weights: Float[Array, "rows *columns"], runs: int) -> Float[Array, " runs"]:
+    """The total weight of each of so many runs of observations, all of whose ids are the same."""
+    return total(weights.reshape(runs, -1))
