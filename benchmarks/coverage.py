@@ -287,9 +287,7 @@ def disagreements(expected: int, effort: Effort) -> Iterator[list[str]]:
         outcome = np.repeat(range(4), [wins, losses, both_wrong, rows - wins - losses - both_wrong])
         models = {"new": np.isin(outcome, (0, 3)), "old": np.isin(outcome, (1, 3))}
         key = effort.seed + rows * wins + losses
-        board = jm.compare(
-            key, jm.accuracy, np.ones(rows, bool), models, n_resamples=effort.replicates
-        )
+        board = jm.compare(key, jm.accuracy, np.ones(rows, bool), models)
         tail = stats.binom.cdf(min(wins, losses) - np.array([0, 1]), wins + losses, 0.5)
         return float(board.differences["new", "old"]["accuracy"].p_value), tail.sum()
 

@@ -14,6 +14,7 @@ from jaxmetrics._src.experiments.curves import (
     top_k_mean_curve,
     trapezoid_auc,
 )
+from jaxmetrics._src.inference.benchmark import benchmark
 from jaxmetrics._src.inference.bootstrap import bootstrap
 from jaxmetrics._src.inference.compare import compare
 from jaxmetrics._src.inference.delong import delong
@@ -36,11 +37,13 @@ from jaxmetrics._src.metrics.decisions import (
     specificity,
     top_k_accuracy,
 )
-from jaxmetrics._src.metrics.location import interquartile_mean, mean
+from jaxmetrics._src.metrics.location import interquartile_mean, maximum, mean, minimum, std, total
 from jaxmetrics._src.metrics.named import on
 from jaxmetrics._src.metrics.operating_points import (
+    choose_threshold,
     enrichment_factor,
     precision_at_recall,
+    recall_at_precision,
     recall_at_specificity,
     specificity_at_recall,
 )
@@ -77,7 +80,7 @@ from jaxmetrics._src.metrics.sliced import mean_over, per
 from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [  # noqa: RUF022 (in the manual's order)
     # Decisions
@@ -102,6 +105,8 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "recall_at_specificity",
     "specificity_at_recall",
     "precision_at_recall",
+    "recall_at_precision",
+    "choose_threshold",
     "enrichment_factor",
     # Probabilities
     "log_loss",
@@ -130,6 +135,10 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     # Any values
     "mean",
     "interquartile_mean",
+    "std",
+    "total",
+    "maximum",
+    "minimum",
     # Named data, and metrics of your own
     "on",
     "per",
@@ -143,6 +152,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "influence",
     "compare",
     "subgroups",
+    "benchmark",
     "delong",
     # Training loops
     "Accumulator",

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmetrics._src.results import digits
+from jaxmetrics._src.results.benchmark import Benchmark
 from jaxmetrics._src.results.entries import Entry, Part, entries_of, host_fields
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Result, Scores
@@ -20,6 +21,7 @@ try:
 
     from jaxmetrics._src.plotting import canvas
     from jaxmetrics._src.plotting.classifiers import calibration, precision_recall, roc
+    from jaxmetrics._src.plotting.suites import suite_forest
 except ImportError as error:
     raise ImportError("jaxmetrics.plot needs matplotlib. Install jaxmetrics[plot].") from error
 
@@ -40,7 +42,8 @@ def forest(
 
     Args:
         result: What `bootstrap` or `delong` returns, the `scores` or `differences` of a
-            comparison, or a dict of names to intervals. A whole comparison shows its scores.
+            comparison, or a dict of names to intervals. A whole comparison shows its scores, and
+            a benchmark its tasks down the page, with a colour and a marker for each model.
         metric: The one metric to show. By default each gets a panel, and the first is returned.
         ax: Where to draw. All the metrics then share it.
 
@@ -49,6 +52,8 @@ def forest(
     >>> ax.get_xlabel()
     'estimate with 95% DeLong interval'
     """
+    if isinstance(result, Benchmark) and result.by_task:
+        return suite_forest(result, metric, ax)
     entries = entries_of(_parts(result, metric), _MOST_ROWS + 1)
     if len(entries) > _MOST_ROWS:
         raise ValueError(f"result has over {_MOST_ROWS} intervals. Choose a metric, or fewer.")

@@ -35,6 +35,8 @@ AT_CUTS = (
     jm.recall_at_specificity,
     jm.specificity_at_recall,
     jm.precision_at_recall,
+    jm.recall_at_precision,
+    jm.choose_threshold,
     jm.enrichment_factor,
 )
 RANKED = (
@@ -184,6 +186,12 @@ def _curves():
     yield _with_oracle(jm.recall_at_specificity, specificity=targets)
     yield _with_oracle(jm.specificity_at_recall, recall=0.75)
     yield _with_oracle(jm.precision_at_recall, recall=targets)
+    yield _with_oracle(jm.recall_at_precision, precision=targets)
+    yield _with_oracle(jm.choose_threshold)
+    yield _with_oracle(jm.choose_threshold, specificity=targets)
+    yield _with_oracle(jm.choose_threshold, recall=0.75)
+    yield _with_oracle(jm.choose_threshold, precision=0.7)
+    yield _with_oracle(jm.calibration_error, bin_edges=(0, 0.125, 0.3, 1))
     yield _with_oracle(jm.enrichment_factor, fraction=0.3)
     yield _with_oracle(jm.auroc, max_fpr=0.3)
     yield _with_oracle(jm.calibration_curve, n_bins=4)
@@ -192,6 +200,7 @@ def _curves():
 def _class_curves():
     yield _with_oracle(jm.recall_at_specificity, specificity=(0.5, 0.8), average="weighted")
     yield _with_oracle(jm.precision_at_recall, recall=0.5, average=None)
+    yield _with_oracle(jm.recall_at_precision, precision=0.5, average=None)
     for average in ("macro", "weighted"):
         oracle = functools.partial(oracles.one_vs_one, average=average)
         yield _case(jm.auroc, oracle, multi_class="ovo", average=average)
@@ -335,7 +344,8 @@ def _gap(x):
 
 _OF_PROBABILITIES = {"decide": _above(0.5), "probabilities": np.asarray, "threshold": _above(0.25)}
 _OF_LOGITS = {"decide": _above(0), "probabilities": special.expit, "threshold": _above(0.25)}
-_LOCATION = [_case(metric, _oracle(metric)) for metric in (jm.mean, jm.interquartile_mean)]
+_LOCATION = [_case(metric, _oracle(metric)) for metric in (jm.mean, jm.interquartile_mean, jm.std, jm.total, jm.maximum, jm.minimum)]
+_LOCATION += [_case(jm.mean, oracles.mean, bounds=(-50, 50), higher_is_better=False)]
 _LOGITS = {"from_logits": True}
 _OF_TOKENS = [
     case

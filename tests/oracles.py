@@ -185,6 +185,37 @@ def precision_at_recall(y, scores, w, *, recall):
 
 
 @_ranked
+def recall_at_precision(y, scores, w, *, precision):
+    if not y.any():
+        return np.full(np.shape(precision), np.nan)
+    precisions, recalls, _ = sk.precision_recall_curve(y, scores, sample_weight=w)
+    return _best(recalls, precisions, precision)
+
+
+def choose_threshold(y, scores, w, **target):
+    """Half way below the score of scikit-learn's best point. The first point admits no row."""
+    if not y.any() or (y.all() and "precision" not in target):
+        return np.full(np.shape(*target.values() or [0]), np.nan)
+    fpr, recall, admitted = sk.roc_curve(y, scores, sample_weight=w, drop_intermediate=False)
+    fpr = np.nan_to_num(fpr)
+    hits, false_alarms = recall * (w @ y), fpr * (w @ (1 - y))
+    rates = {"specificity": 1 - fpr, "recall": recall}
+    rates["precision"] = np.append(1, hits[1:] / (hits + false_alarms)[1:])
+    between = (admitted + np.append(admitted[1:], admitted[-1] - 2.0**-20)) / 2
+    between[0] = admitted[1]
+    if not target:
+        return between[np.round(recall - fpr, 12).argmax()]
+    ((name, targets),) = target.items()
+
+    def chosen(least):
+        reached = np.flatnonzero(rates[name] >= least - 1e-12)
+        order = (recall, -fpr) if name == "recall" else (-fpr, recall)  # The last decides first.
+        return between[reached[np.lexsort([np.round(x[reached], 12) for x in order])[-1]]]
+
+    return np.vectorize(chosen)(targets)
+
+
+@_ranked
 def enrichment_factor(y, scores, w, *, fraction=0.01):
     """Read off the gains curve, whose straight segments share out a tie."""
     run = np.unique(-scores, return_inverse=True)[1]
@@ -206,10 +237,10 @@ def brier(y, p, w):
     return sk.brier_score_loss(y, p, sample_weight=w, labels=range(p.shape[1]))
 
 
-def calibration_error(y, p, w, *, n_bins=15):
+def calibration_error(y, p, w, *, n_bins=15, bin_edges=None):
     if p.ndim == 2:
         y, p = y == p.argmax(axis=1), p.max(axis=1)
-    bins = np.searchsorted(np.arange(1, n_bins) / n_bins, p)
+    bins = np.searchsorted(bin_edges[1:-1] if bin_edges else np.arange(1, n_bins) / n_bins, p)
     return np.abs(np.bincount(bins, w * (y - p))).sum() / w.sum()
 
 
@@ -350,6 +381,22 @@ def pass_at_k(passed, w, *, k):
 
 def mean(x, w):
     return np.average(x, axis=0, weights=w)
+
+
+def std(x, w):
+    return np.sqrt(per_column(_variance)(x, w)).reshape(x.shape[1:])
+
+
+def total(x, w):
+    return w @ x
+
+
+def maximum(x, w):
+    return x.max(axis=0)
+
+
+def minimum(x, w):
+    return x.min(axis=0)
 
 
 def interquartile_mean(x, w):

@@ -123,7 +123,7 @@ def test_the_program_does_not_grow_with_the_models():
         ({"a": SCORE, "b": SCORE[1:]}, {}, "Model 'b': y_pred has 119 rows"),
         ({"a": SCORE, "b": SCORE * np.nan}, {}, "Model 'b': y_pred has a missing value"),
         ({"a": SCORE, "b": [object()] * 120}, {}, "Model 'b': y_pred holds objects"),
-        ({"a": SCORE, "b": NOISE.T}, {}, "differ in shape"),
+        ({"a": SCORE, "b": 10 * NOISE.T}, {}, "differ in shape"),
     ],
 )
 def test_refusals(predictions, options, message):

@@ -86,8 +86,8 @@ def test_row_order_does_not_matter(task, drawing):
 def test_the_unit_of_the_weights_does_not_matter(task, unit):
     data, weights = task.data(), np.random.default_rng(0).random(64)
     actual = together(task.functions(), *data, sample_weight=weights * unit)
-    if "confusion_matrix" in actual:
-        actual["confusion_matrix"] /= unit
+    for name in actual.keys() & {"confusion_matrix", "total"}:
+        actual[name] /= unit
     task.check(actual, task.expected(*data, sample_weight=weights))
 
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 
+from jaxmetrics._src.core import backends
 from jaxmetrics._src.experiments.curves import Curve, normalized_auc, top_k_mean_curve
 from jaxmetrics._src.inputs.columns import per_row_column
 from jaxmetrics._src.inputs.padding import coarse_bucket
@@ -50,7 +50,7 @@ def auc_top_k(round_values: Curve, best_value: float) -> dict[str, float]:
         raise ValueError(f"best_value must be strictly positive and finite, got {best_value}")
     if not np.isfinite(values).all():
         raise ValueError("round_values has a value that is not finite. Remove that round.")
-    with jax.enable_x64(True):
+    with backends.in_float64():
         area = float(normalized_auc(values, best_value))
     if (values < 0).any():
         warnings.warn(
@@ -141,5 +141,5 @@ def _top_k_means(history: Sequence[Any]) -> np.ndarray:
     table = np.full((coarse_bucket(int(ends[-1])), _LABELS_PER_ROW), np.nan)
     for start, labels in zip(ends - rows, rounds, strict=True):
         table[start:].flat[: len(labels)] = labels
-    with jax.enable_x64(True):
+    with backends.in_float64():
         return np.asarray(top_k_mean_curve(table, k=_TOP_K, mask=~np.isnan(table)))[ends - 1]

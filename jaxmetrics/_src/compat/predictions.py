@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.planning import plan_for
@@ -129,13 +130,8 @@ def _summary(values: np.ndarray, ci: float) -> dict[str, float]:
 def _reporting(pred_task: str) -> Iterator[None]:
     """Work in float64, and recommend no option that only the metrics have."""
     # A TPU has no float64 of its own, and refuses to take one apart.
-    device = (
-        jax.local_devices(backend="cpu")[0]
-        if jax.default_backend() == "tpu"
-        else jax.default_device.value
-    )
     try:
-        with jax.enable_x64(True), jax.default_device(device), jax.debug_nans(False):
+        with backends.in_float64(), jax.debug_nans(False):
             yield
     except BadValueError as error:
         raise BadValueError(error.args[0], _CURES[pred_task]) from None

@@ -4,9 +4,10 @@ A program is told which platform it is for. Inside the caller's own `jit` nobody
 both forms of a kernel are traced, and JAX keeps one when it lowers them.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -49,6 +50,15 @@ def default_place() -> Mesh | jax.Device:
     """Where JAX runs a program if none of its arrays was put anywhere."""
     mesh = jax.sharding.get_mesh()
     return get_default_device() if mesh.empty else mesh
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """For host data whose every digit counts. A TPU cannot read a float64's bits, so a CPU does."""
+    on_tpu = jax.default_backend() == "tpu"
+    device = jax.local_devices(backend="cpu")[0] if on_tpu else jax.default_device.value
+    with jax.enable_x64(True), jax.default_device(device):
+        yield
 
 
 def by_platform(

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.types import AnyArray, Tree
@@ -98,6 +98,13 @@ def in_safe_units(
     scale = safe_scale(jnp.where(counted, leading, 0))
     kept = counted | (jnp.abs(leading / scale[None]) < 2.0**60)
     return jax.tree.map(lambda x: jnp.where(kept, x, 0) / scale[None], parts), scale
+
+
+def ordered_bits(x: Shaped[Array, "*shape"]) -> Int[Array, "*shape"]:
+    """Integers that order as the floats do. Of those, it gives the floats' own bits again."""
+    integer = jnp.iinfo(jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), integer.dtype)
+    return jnp.where(bits < 0, bits ^ integer.max, bits)
 
 
 def smallest_safe() -> float:

@@ -58,6 +58,10 @@ class OneSegment:
         """The segments of the rows in the opposite order."""
         return self
 
+    def greatest(self, x: Real[Array, " rows"]) -> Real[Array, ""]:
+        """Of each segment's numbers, which are 0 or more."""
+        return x.max()
+
     def linear_total(self, x: Float[Array, "k rows"]) -> Float[Array, " k"]:
         """`total` in a form that JAX can transpose, for the rule of a derivative."""
         return x.sum(axis=-1)
@@ -124,7 +128,7 @@ class Segments:
             x, window = materialised(functools.reduce(combine, earlier, x)), _RADIX * window
         return x
 
-    def at_end(self, x: Float[Array, "*k rows"], *, reverse: bool = False) -> Array:
+    def at_end(self, x: Real[Array, "*k rows"], *, reverse: bool = False) -> Array:
         places = jnp.clip(self.starts if reverse else self.ends - 1, 0, x.shape[-1] - 1)
         found = _take_last(x, places)
         return jnp.where(jnp.broadcast_to(self.ends > self.starts, found.shape), found, 0)
@@ -134,6 +138,9 @@ class Segments:
 
     def reversed(self) -> "Segments":
         return Segments(self.ids[::-1], len(self.ids) - self.ends, len(self.ids) - self.starts)
+
+    def greatest(self, x: Real[Array, " rows"]) -> Real[Array, " segments"]:
+        return self.at_end(self.scan(lax.max, x))
 
     def linear_total(self, x: Float[Array, "k rows"]) -> Float[Array, "k segments"]:
         size = len(self.starts)

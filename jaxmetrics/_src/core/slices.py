@@ -4,6 +4,7 @@ A summary is written once, against `Whole` or `Slices`. With the first its stati
 all the observations, and with the second they gain a first axis of slices.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeAlias, TypeVar
@@ -11,9 +12,10 @@ from typing import ClassVar, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Integer, Shaped
+from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from jaxmetrics._src.core.indexing import take
+from jaxmetrics._src.core.numerics import ordered_bits
 from jaxmetrics._src.core.sums import segment_sums, total
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -33,9 +35,13 @@ class Whole:
         """For each observation, the value of its slice."""
         return of_slices[None]
 
-    def heaviest(self, weights: Float[Array, "rows *k"]) -> Int[Array, "*k"]:
-        """A row of the greatest weight in each slice."""
-        return jnp.argmax(weights, axis=0)
+    def wrapped_totals(self, x: UInt32[Array, "rows *k"]) -> UInt32[Array, "*k"]:
+        """The totals of integers, modulo 2**32."""
+        return x.sum(axis=0, dtype=x.dtype)
+
+    def argmax(self, x: Float[Array, "rows *k"]) -> Int[Array, "*k"]:
+        """A row that has the greatest value of each slice."""
+        return jnp.argmax(x, axis=0)
 
     def each(self, function: Function) -> Function:
         """The function that applies `function` to the statistics of each slice."""
@@ -74,14 +80,16 @@ class Slices:
     def spread(self, of_slices: Shaped[Array, "slices *k"]) -> Shaped[Array, "rows *k"]:
         return repeated(take(of_slices, self.codes), self.repeat)
 
-    def greatest(self, x: Integer[Array, "rows *k"]) -> Integer[Array, "slices *k"]:
-        """Of integers of 0 or more. A GPU has no quick way to scatter the maximum of floats."""
-        return jnp.zeros_like(x, shape=(self.size, *x.shape[1:])).at[self.by_observation].max(x)
+    def wrapped_totals(self, x: UInt32[Array, "rows *k"]) -> UInt32[Array, "slices *k"]:
+        return jax.ops.segment_sum(x, self.by_observation, self.size)
 
-    def heaviest(self, weights: Float[Array, "rows *k"]) -> Int[Array, "slices *k"]:
-        bits = weights.astype(jnp.float32).view(jnp.int32)  # They order as the weights do.
-        rows = lax.broadcasted_iota(jnp.int32, bits.shape, 0)
-        return self.greatest(jnp.where(bits == self.spread(self.greatest(bits)), rows, 0))
+    def argmax(self, x: Float[Array, "rows *k"]) -> Int[Array, "slices *k"]:
+        """By integers, since a GPU has no quick way to scatter the maximum of floats."""
+        greatest = functools.partial(
+            jax.ops.segment_max, segment_ids=self.by_observation, num_segments=self.size
+        )
+        bits, rows = ordered_bits(x), lax.broadcasted_iota(jnp.int32, x.shape, 0)
+        return jnp.maximum(greatest(jnp.where(bits == self.spread(greatest(bits)), rows, 0)), 0)
 
     def each(self, function: Function) -> Function:
         return jax.vmap(function)

@@ -5,7 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
-from jaxmetrics._src.core.types import Data, PerRow
+import jax
+import numpy as np
+
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.types import AnyArray, Data, PerRow
 from jaxmetrics._src.engine.keys import MetricKey, callables, options_text
 from jaxmetrics._src.engine.plan import wanted_by_rows
 from jaxmetrics._src.engine.planning import plan_for
@@ -69,6 +73,10 @@ class Metric(abc.ABC):
     ) -> Any:
         call = call_data([self], data, sample_weight, mask)
         plan = plan_for([self.bound(options)], call)
+        if plan.traits[0].needs_float64 and not (jax.enable_x64.value or backends.is_tracing()):
+            with backends.in_float64():
+                wide = jax.device_get(plan_for([self.bound(options)], call).values(call)[0])
+            return _narrowed_if_exact(wide)
         if plan.computation.opaque:
             plan.check_usable(
                 [self.name], wanted_by_rows(weights=bool(call.sample_weight), mask=bool(call.mask))
@@ -96,3 +104,9 @@ def data_names(metrics: Iterable[Metric], count: int) -> Sequence[str]:
     if not count:
         raise ValueError("No data was given. Pass the metrics' arguments after the metrics.")
     return next((x.data_names for x in metrics if len(x.data_names) == count), ())
+
+
+def _narrowed_if_exact(wide: np.ndarray) -> AnyArray:
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(np.float32)
+    return jax.device_put(narrow) if np.array_equal(narrow, wide, equal_nan=True) else wide[()]

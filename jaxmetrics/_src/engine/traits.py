@@ -47,6 +47,8 @@ class Traits:
     is_distance: bool = False
     # The value is the sample's greatest or least, which no resample can go beyond.
     is_extreme: bool = False
+    # The value is to be compared with float64 data, so a direct call must not round it.
+    needs_float64: bool = False
 
 
 def trials(share: ArrayLike, part: ArrayLike = 1.0) -> Float[Array, "*entries 2"]:

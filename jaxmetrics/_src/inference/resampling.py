@@ -80,7 +80,7 @@ def resample(
 
     check_size(len(metrics))
     models = planned_models(metrics.values(), given, options, shared or Shared())
-    rules = _rules(metrics, list(models.values()), options, rules)
+    rules = rules_of(metrics, list(models.values()), options, rules)
     study = read_study(models, options)
     rules = [replace(rule, unit=study.design.sampler.unit) for rule in rules]
     if not compared.are_slices and warn_of_unequal_masks(models):
@@ -125,7 +125,7 @@ def resample(
     )
 
 
-def _rules(
+def rules_of(
     names: Collection[str],
     models: Sequence[Model],
     options: RowArguments,

@@ -183,6 +183,19 @@ class CallData:
             counted &= along_rows(reduced(kept, scope.axes), counted)
         return counted
 
+    def host_weights(self, scope: Scope) -> np.ndarray | None:
+        """Of each cell, and 0 where it is masked. None if that is only known inside a trace."""
+        masks, weights = (
+            [x.values for x in own] for own in (self.masks_of(scope), self.weights_of(scope))
+        )
+        if is_traced(weights) or (counted := self.counted(scope)) is None:
+            return None
+        masks, weights = jax.device_get((masks, weights))
+        found = np.ones(self.shape_of(scope))
+        for factor in [*weights, counted, *(reduced(x != 0, scope.ndim) for x in masks)]:
+            found = np.where(along_rows(factor, found) > 0, found * along_rows(factor, found), 0)
+        return found
+
     def known_values(self, source: Source, scope: Scope) -> np.ndarray | None:
         """The unmasked observations of host data, or None if the host cannot know them all."""
         column = self.column(source)

@@ -43,6 +43,10 @@ class Column:
         missing = None if self.missing is None else self.missing[..., 0]
         return replace(self, values=self.values[..., 0], missing=missing)
 
+    def rows(self, index: np.ndarray) -> "Column":
+        missing = None if self.missing is None else self.missing[index]
+        return replace(self, values=self.values[index], missing=missing)
+
     def with_nan(self) -> "Column":
         """With NaN in place of the numbers that are missing."""
         if self.missing is None or is_text(self.values):

@@ -1,7 +1,7 @@
 """Ids of any type, such as those of groups, strata, slices and users, as numbers."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -26,6 +26,10 @@ class HostIds:
 
     @classmethod
     def of(cls, name: str, ids: PerRow) -> Self:
+        if isinstance(ids, cls):
+            return ids
+        if isinstance(ids, Column):
+            ids = ids.values if ids.missing is None else np.ma.masked_array(ids.values, ids.missing)
         codes, distinct, missing = _factorised(name, ids)
         if codes.ndim > 1 and codes.shape[-1] == 1:
             codes, missing = codes[..., 0], missing[..., 0]
@@ -51,10 +55,25 @@ class HostIds:
         kept = np.ones(self.codes.shape, bool) if self.missing is None else ~self.missing
         codes = self.codes[kept if counted is None else kept & counted]
         found = [self.value(code) for code in np.flatnonzero(np.bincount(codes)).tolist()]
-        if self.categories:
-            places = {x: i for i, x in enumerate(self.categories)}
-            return tuple(sorted(found, key=places.__getitem__))
-        return tuple(sorted(found, key=_sort_key))
+        return self._sorted(found)
+
+    def renumbered(self, kept: np.ndarray) -> Self:
+        """The ids of these rows, with codes that follow the order of `in_order`."""
+        codes = self.codes[kept]
+        present = np.flatnonzero(np.bincount(codes))
+        values = (
+            np.asarray(self.distinct)[present] if isinstance(self.distinct, np.ndarray) else None
+        )
+        if values is not None and values.dtype.kind != "O" and not self.categories:
+            order = np.argsort(values)  # Items may be many, and NumPy sorts these at once.
+            distinct: Sequence[Hashable] | np.ndarray = values[order]
+        else:
+            found = {self.value(code): i for i, code in enumerate(present.tolist())}
+            distinct = self._sorted(found)
+            order = np.array([found[x] for x in distinct], np.intp)
+        ranks = np.zeros(len(self.distinct), np.int32)
+        ranks[present[order]] = np.arange(len(order))
+        return replace(self, codes=ranks[codes], missing=None, distinct=distinct)
 
     def places_among(self, values: Sequence[Hashable]) -> Int[np.ndarray, "rows *positions"]:
         """Each id's place among `values`, or one past the last if it is not there."""
@@ -69,6 +88,14 @@ class HostIds:
                 raise ValueError(
                     f"{self.name} has {MISSING}: row {reduced(found).argmax()}. {cure}"
                 )
+
+    def _sorted(self, values: Iterable[Hashable]) -> tuple[Hashable, ...]:
+        places = {x: i for i, x in enumerate(self.categories)}
+        return tuple(sorted(values, key=places.__getitem__ if places else _sort_key))
+
+    def rows(self, index: np.ndarray) -> Self:
+        missing = None if self.missing is None else self.missing[index]
+        return replace(self, codes=self.codes[index], missing=missing)
 
 
 def id_column(name: str, ids: PerRow) -> Column:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from jaxmetrics._src.core.numerics import along_rows, namespace
+from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
 from jaxmetrics._src.inputs.keys import with_sort_keys
@@ -73,11 +74,12 @@ def read_column(
     column = column.with_nan() if reader.missing_as_nan else column
     if not column.on_host:
         return Deferred(column.values, operands, reader, streaming)
-    if any(isinstance(operand, jax.Array) for operand in operands):
+    if is_traced(operands):
         # The host can check the values, but only the device can meet them with the operand.
         read_column(column, reader, counted, tuple(0.0 for _ in operands))
         return Deferred(column.with_nan().values, operands, reader, streaming)
     counted = None if counted is None else reduced(counted, reader.depth)
+    operands = jax.device_get(operands) if operands else ()
     value, checks = _read(reader, column.values, operands, counted, streaming)
     if column.missing is not None and not (checks.allows_missing and not is_text(column.values)):
         checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING))

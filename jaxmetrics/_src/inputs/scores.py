@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Array
 
-from jaxmetrics._src.core.numerics import namespace
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.numerics import namespace, working_float
+from jaxmetrics._src.core.types import AnyArray, HasDtype
 from jaxmetrics._src.inputs.keys import Ranked, SortKeys, own_bits
 from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, Checks
 
@@ -84,11 +84,32 @@ def above_threshold(
 ) -> AnyArray:
     xp, score = namespace(x), ranking_scores(x, checks, layout=layout, from_logits=from_logits)
     # As in `x > 0.3`, the threshold is rounded to the scores' precision, so float32(0.3) ties.
-    dtype = np.float64 if x.dtype.itemsize > 4 else np.float32
+    dtype = compared_in(x)
     threshold = xp.asarray(threshold).astype(dtype)
     undefined = xp.broadcast_to(xp.isnan(threshold), score.shape)
     checks.reject(undefined, "been compared with threshold=nan", "Pass a number.")
     return (score.astype(dtype) > threshold).astype(np.int32)
+
+
+def compared_in(x: HasDtype) -> type[np.floating]:
+    """The precision in which scores meet a threshold."""
+    return np.float64 if x.dtype.itemsize > 4 else np.float32
+
+
+def least_rejecting_thresholds(
+    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
+) -> AnyArray:
+    """The scores as `above_threshold` sees them, rounded up to numbers that a result can hold."""
+    checks.refuse_text(x)
+    scores = ranking_scores(x, checks, layout=layout, from_logits=from_logits).astype(
+        compared_in(x)
+    )
+    narrow = scores.astype(working_float())
+    return (
+        np.where(narrow < scores, np.nextafter(narrow, np.inf), narrow)
+        if isinstance(x, np.ndarray)
+        else narrow
+    )
 
 
 def ranking_scores(
@@ -158,15 +179,6 @@ def count_edges_below(edges: np.ndarray, x: AnyArray) -> AnyArray:
     rounded_down = np.where(narrow > edges, np.nextafter(narrow, -np.inf), narrow)
     xp = namespace(x)
     return xp.searchsorted(xp.asarray(rounded_down), x).astype(np.int32)
-
-
-def probability_bins(p: AnyArray, n_bins: int) -> AnyArray:
-    """Equal bins of [0, 1], closed on the right.
-
-    They are found in float32, so that 5/6 is on its edge in whatever precision it is held.
-    """
-    xp, edges = namespace(p), (np.arange(1, n_bins) / n_bins).astype(np.float32)
-    return xp.searchsorted(xp.asarray(edges), p.astype(np.float32)).astype(np.int32)
 
 
 def _probabilities(x: AnyArray, checks: Checks, layout: ScoreLayout) -> AnyArray:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
 
-from jaxmetrics._src.core.numerics import namespace
+from jaxmetrics._src.core.numerics import namespace, ordered_bits
 from jaxmetrics._src.core.types import AnyArray
 
 # A replicate adds its rows in another order than the estimate does. Values this many roundings
@@ -55,6 +54,13 @@ class Distribution(NamedTuple):
         magnitude = xp.maximum(self.magnitude, 16 * xp.abs(self.estimate))
         return xp.where(agree(least, self.estimate, magnitude), self.estimate, least)
 
+    def skew(self) -> AnyArray:
+        """Of the replicates, within -1 and 1 as that of a sum of Poisson terms is."""
+        xp = namespace(self.ordered)
+        scores = (self.ordered - self.mean[..., None]) / self.std_error[..., None]
+        cubes = xp.nansum(scores * scores * scores, axis=-1)
+        return xp.clip(xp.nan_to_num(cubes / self.defined), -1, 1)
+
     def count_below(self) -> AnyArray:
         """The replicates below the estimate, a tie counting half."""
         xp, estimate = namespace(self.ordered), self.estimate[None]
@@ -88,15 +94,10 @@ def mean_and_deviation(values: AnyArray, defined: AnyArray) -> tuple[AnyArray, A
 
 def ascending(x: AnyArray) -> AnyArray:
     """Along the last axis, with NaN last."""
-    if namespace(x) is np:
+    if isinstance(x, np.ndarray):
         return np.sort(np.ascontiguousarray(x))
-    integer = jnp.iinfo(jnp.dtype(f"int{8 * x.dtype.itemsize}"))  # XLA sorts these far faster.
-
-    def flip(bits: Array) -> Array:
-        return jnp.where(bits < 0, bits ^ integer.max, bits)
-
-    bits = jnp.where(jnp.isnan(x), integer.max, lax.bitcast_convert_type(x, integer.dtype))
-    return lax.bitcast_convert_type(flip(lax.sort(flip(bits), is_stable=False)), x.dtype)
+    bits = ordered_bits(jnp.where(jnp.isnan(x), np.nan, x))  # XLA sorts integers far faster.
+    return lax.bitcast_convert_type(ordered_bits(lax.sort(bits, is_stable=False)), x.dtype)
 
 
 def nth(ordered: AnyArray, places: AnyArray) -> AnyArray:

@@ -22,8 +22,8 @@ from jaxmetrics._src.results.entries import FEW_UNITS
 
 # The last few replicates on either side are too erratic to read a quantile from.
 _ERRATIC = 5
-# The search for a p-value goes down to 1e-15, in two rounds of this many steps.
-_LARGEST_Z, _STEPS = 8, 32
+# The search for a p-value goes down to 1e-15, in three rounds of this many steps.
+_LARGEST_Z, _STEPS = 8, 16
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,23 @@ class Expanded:
     scores: tuple[AnyArray, AnyArray] | None = None
 
     def ends(self, z: AnyArray, side: AnyArray) -> AnyArray:
-        xp, drawn, size = self._xp, self.drawn, self.sizes
-        estimate = side * drawn.estimate[None]
-        bca = side * self._extended(self._bca_score(side * z * xp.sqrt(self._widening)))
-        bca = xp.where(drawn.degenerate[None], side * drawn.point[None], bca)
+        xp, drawn, is_score = self._xp, self.drawn, self.scores is None
+        widened = xp.sqrt(self._widening)
+        bca = side * self._bca(side * z * widened)
+        student = side * self._student(student_quantile(z, self._df[None]) * widened, side)
 
-        # The small-sample end counts in full up to 30 units or trials, and then ever less.
-        small = self._small_sample(z, side)
-        share = xp.minimum(1, FEW_UNITS / xp.fmin(size.effective, size.trials))[None]
-        wider = (small > bca) & ~drawn.degenerate[None]
-        end = xp.where(wider, share * small + (1 - share) * bca, bca)
+        # What Student's interval adds counts in full up to 30 units or trials, and then ever less.
+        share = xp.minimum(1, FEW_UNITS / xp.fmin(self._df + 1, self.sizes.trials))[None]
+        end = xp.where(student > bca, share * student + (1 - share) * bca, bca)
+        end = xp.where(drawn.degenerate[None], side * drawn.point[None], end)
 
         end = xp.fmax(end, self._unseen_mistakes(z, side))
-        if self.traits.is_distance and self.scores is None:
+        if self.traits.is_distance and is_score:
             end = xp.fmax(end, side * self._distance(z, side))
-        if self.traits.trials and self.traits.trials.kind == "proportion" and self.scores is None:
+        if self._is_proportion:
             end = xp.fmin(end, self._wilson_cap(z, side))
-        end = xp.maximum(xp.minimum(end, side * _bound(self.bounds, side)), estimate)
+        end = xp.minimum(end, side * _bound(self.bounds, side))
+        end = xp.maximum(end, side * drawn.estimate[None])
         return side * xp.where(self._known[None], end, np.nan)
 
     def reach_of_zero(self) -> AnyArray:
@@ -67,7 +67,7 @@ class Expanded:
         side = xp.where(estimate > 0, -1, xp.ones_like(estimate))[None]
         steps = xp.arange(_STEPS + 1, dtype=estimate.dtype).reshape(-1, *[1] * estimate.ndim)
         start, step = xp.zeros_like(estimate), float(_LARGEST_Z)
-        for _ in range(2):
+        for _ in range(3):
             step /= _STEPS
             past_zero = side * self.ends(start[None] + step * steps, side)
             last = xp.clip((past_zero < 0).sum(axis=0, dtype=start.dtype) - 1, 0, _STEPS - 1)
@@ -78,10 +78,8 @@ class Expanded:
 
     # BCa (Efron, 1987), on replicates whose quantiles go on as a normal's beyond their range.
 
-    def _bca_score(self, z: AnyArray) -> AnyArray:
-        return bca_score(z, self._bias, self.moments.acceleration, least_stretch=0.5)
-
-    def _extended(self, score: AnyArray) -> AnyArray:
+    def _bca(self, z: AnyArray) -> AnyArray:
+        score = bca_score(z, self._bias, self.moments.acceleration, least_stretch=0.5)
         within = self._xp.clip(score, -self._edge[None], self._edge[None])
         return self.drawn.quantiles(normal_cdf(within)) + (score - within) * self._spread[None]
 
@@ -117,52 +115,44 @@ class Expanded:
 
     # Few units.
 
-    def _small_sample(self, z: AnyArray, side: AnyArray) -> AnyArray:
-        xp, shape, units = self._xp, self.moments, self.sizes.effective
-        # Heavy tails make the variance uncertain. A scale that follows the bounds already allows
-        # for the part of that which goes with the skew.
-        excess = shape.concentration - (units - 3) / (units * (units - 1))
-        excess = xp.stack([excess - (6 * shape.acceleration) ** 2, excess])
-        df = xp.where(shape.df > 0, xp.minimum(shape.df, units - 1), units - 1)
-        df = xp.maximum(xp.fmin(df[None], 2 / xp.maximum(excess, 0)), 1)
-        t, heavy_t = xp.sqrt(self._widening)[None] * student_quantile(z[None], df[:, None])
-
-        end = side * self._student(t, side)
-        if math.isfinite(self.bounds[1] - self.bounds[0]):
-            return end
-        # Hesterberg's (2015) expanded quantiles, towards a side on which any value is possible.
-        heavy = side * self.drawn.quantiles(normal_cdf(self._bca_score(side * heavy_t)))
-        return xp.where(xp.isinf(_bound(self.bounds, side)), xp.fmax(end, heavy), end)
+    @cached_property
+    def _df(self) -> AnyArray:
+        """If three rows of a thousand carry the variance, it is only as well known as a few rows'."""
+        xp, moments, units = self._xp, self.moments, self.sizes.effective
+        beyond_normal = moments.concentration - (units - 3) / (units * (units - 1))
+        if self._is_proportion:  # Its variance follows from its value, as Wilson's form knows.
+            beyond_normal = beyond_normal - (6 * moments.acceleration) ** 2
+        df = xp.where(moments.df > 0, xp.minimum(moments.df, units - 1), units - 1)
+        df = xp.fmin(df, 1 + 2 / xp.maximum(beyond_normal, 0))
+        # However heavy one unit is, the others still show how far it may lie from the truth.
+        return xp.maximum(df, xp.clip(self.sizes.n_units - 1, 1, 2))
 
     def _student(self, t: AnyArray, side: AnyArray) -> AnyArray:
         """Student's end: plain with no bound, on a log scale with one, and Wilson's with two."""
         xp, (least, most), estimate = self._xp, self.bounds, self.drawn.estimate[None]
         if math.isinf(least) and math.isinf(most):
             return estimate + side * t * self._spread[None]
-        drift, spread = (x[None] for x in self._on_link_scale)
-        below, above = estimate - least, most - estimate
+        below, above, reach = estimate - least, most - estimate, t * self._relative_spread[None]
         if math.isfinite(most - least):
             # Korn and Graubard's (1998) effective number of trials gives this variance.
-            variance = (t * spread / (1 / below + 1 / above)) ** 2
+            variance = (reach / (1 / below + 1 / above)) ** 2
             return self._wilson(estimate, 1 / (1 + below * above / variance), side)
-        move = side * t * spread - xp.clip(drift, -(spread**2) / 2, spread**2 / 2)
-        return estimate + (below * xp.expm1(move) if math.isinf(most) else -above * xp.expm1(-move))
+        room, outward = (below, side) if math.isinf(most) else (above, -side)
+        # Far from the data the log scale is a guess, so it may only double the plain reach.
+        return estimate + side * room * xp.minimum(xp.abs(xp.expm1(outward * reach)), 2 * reach)
 
     @cached_property
-    def _on_link_scale(self) -> tuple[AnyArray, AnyArray]:
-        """The bias and the standard error of the estimate's log, or logit, within its bounds."""
+    def _relative_spread(self) -> AnyArray:
+        """The standard error of the estimate's log, or logit, within its bounds."""
         xp, drawn, (least, most) = self._xp, self.drawn, self.bounds
         below, above = drawn.estimate - least, most - drawn.estimate
         moved = drawn.ordered - drawn.estimate[..., None]
-        logs = sum(
-            sign * xp.log1p(xp.maximum(moved * (sign / room)[..., None], -1))
-            for sign, room, bound in ((1, below, least), (-1, above, most))
-            if math.isfinite(bound)
-        )
-        drift, spread = mean_and_deviation(logs, drawn.defined)
+        logs = xp.log1p(xp.maximum(moved / below[..., None], -1))
+        logs -= xp.log1p(xp.maximum(-moved / above[..., None], -1))
         # A replicate on a bound has no logarithm, which leaves the delta method.
-        finite, by_slope = xp.isfinite(drift), self._spread * (1 / below + 1 / above)
-        return xp.where(finite, drift, 0), xp.where(finite, xp.fmin(spread, by_slope), by_slope)
+        mean, spread = mean_and_deviation(logs, drawn.defined)
+        by_slope = self._spread * (1 / below + 1 / above)
+        return xp.where(xp.isfinite(mean), xp.fmin(spread, by_slope), by_slope)
 
     def _wilson(self, centre: AnyArray, share: AnyArray, side: AnyArray) -> AnyArray:
         """The end of Wilson's (1927) interval, where `share` is `z**2 / (trials + z**2)`."""
@@ -172,9 +162,9 @@ class Expanded:
 
     @cached_property
     def _widening(self) -> AnyArray:
-        xp = self._xp
-        units = xp.maximum(self.sizes.effective, 2)
-        return xp.maximum(self.moments.widening, units / (units - 1))[None]
+        """A unit that is alone in its stratum is taken to vary as the others do."""
+        xp, units = self._xp, self._xp.maximum(self.sizes.effective, 2)
+        return (xp.maximum(self.moments.widening, units / (units - 1)) / self.sizes.varying)[None]
 
     # Few mistakes.
 
@@ -222,6 +212,11 @@ class Expanded:
         return (least, most) if self.scores is None else (least - most, most - least)
 
     @property
+    def _is_proportion(self) -> bool:
+        trials = self.traits.trials
+        return self.scores is None and trials is not None and trials.kind == "proportion"
+
+    @property
     def _known(self) -> AnyArray:
         return (
             (self.sizes.n_units > 1)
@@ -244,4 +239,6 @@ def _pulled(
 ) -> AnyArray:
     """The value moved that share of the way to a bound, times the side. NaN if there is none."""
     room = _bound(bounds, side) - value
-    return namespace(side).where(abs(room) < np.inf, side * (value + share * room), np.nan)
+    return namespace(side).where(
+        namespace(side).isfinite(room), side * (value + share * room), np.nan
+    )

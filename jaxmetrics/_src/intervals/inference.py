@@ -117,4 +117,12 @@ class Inference:
 
     @cached_property
     def _expanded(self) -> Expanded:
-        return Expanded(self.drawn, self.sizes, self.moments, self.rule.traits, self.scores)
+        moments = self.moments
+        if self.rule.skew_from_replicates:
+            skew = self.drawn.skew()
+            moments = moments._replace(acceleration=skew / 6)
+            # Its square is the least that the concentration can be, and is reached where one model
+            # wins a few rows and loses none. A score's own skew may come from its formula instead.
+            if self.scores is not None:
+                moments = moments._replace(concentration=skew**2)
+        return Expanded(self.drawn, self.sizes, moments, self.rule.traits, self.scores)

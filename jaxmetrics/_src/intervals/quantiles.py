@@ -29,6 +29,14 @@ def _each(function: Callable[[float], float], x: AnyArray) -> np.ndarray:
     return np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
+def student_tail(t: np.ndarray, df: np.ndarray) -> np.ndarray:
+    """The chance of more than `t`, which is 0 or more. It inverts `student_quantile` by halving."""
+    z, step = np.zeros_like(t), 8.0
+    while (step := step / 2) > 1e-6:
+        z = np.where(student_quantile(z + step, df) <= t, z + step, z)
+    return np.where(np.isnan(t), np.nan, normal_cdf(-z))
+
+
 def student_quantile(z: AnyArray, df: AnyArray) -> AnyArray:
     """The t that leaves as much in its tail as `z`, which is 0 or more, leaves in the normal's.
 

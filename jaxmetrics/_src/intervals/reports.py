@@ -17,7 +17,7 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.tables import EntryTable, difference, pair_moments
+from jaxmetrics._src.intervals.tables import EntryTable, adjusted, difference, pair_moments
 from jaxmetrics._src.results.types import (
     Comparison,
     Difference,
@@ -133,7 +133,8 @@ def summarise(
             table, layout = table.with_rows(layout.slice_shape[0]), layout.of_one_slice()
         scores, differences = table.intervals(rule), None
         if pairs is not None:
-            differences = table.differences(rule, pairs, pair_moments(known, table, scores, pairs))
+            moments = pair_moments(known, table, scores, pairs)
+            differences = adjusted(rule, table.differences(rule, pairs, moments))
         found.append(Summarised(scores, differences, layout))
     return found
 
@@ -170,7 +171,7 @@ class Report:
         pairs: Sequence[tuple[Any, Any]],
         rules: Sequence[IntervalRule],
     ) -> Comparison:
-        """`rows` gives each model's row of the tables, and `pairs` names those that were compared."""
+        """`rows` gives each model's row of the tables, and `pairs` names those compared."""
 
         def of_pair(place: int) -> Intervals:
             first, second = pairs[place]

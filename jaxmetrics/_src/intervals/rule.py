@@ -25,6 +25,7 @@ class IntervalRule:
     traits: Traits = field(default_factory=Traits)
     unit: str = "rows"
     shows_units: bool = False  # Tables state the number of rows, however many there are.
+    skew_from_replicates: bool = False  # And not from the units' influence, which is not at hand.
 
     @classmethod
     def checked(
@@ -52,7 +53,7 @@ class IntervalRule:
 
     @property
     def needs_influence(self) -> bool:
-        return self.method in ("expanded", "bca")
+        return self.method in ("expanded", "bca") and not self.skew_from_replicates
 
     @property
     def counts_only_trials(self) -> bool:

@@ -60,7 +60,7 @@ class EntryTable(NamedTuple):
     def differences(
         self, rule: IntervalRule, pairs: Int[AnyArray, "pairs 2"], moments: InfluenceMoments
     ) -> Difference:
-        """Of each pair's first row less its second, without their replicates.
+        """Of each pair's first row less its second, without replicates or adjustment.
 
         All of them hold at once, if any are to.
         """
@@ -78,8 +78,7 @@ class EntryTable(NamedTuple):
             )
             band = functools.reduce(Band.joined, each)
         found = [_tested(replace(inference(chunk), band=band)) for chunk in chunks]
-        joined = found[0] if len(found) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *found)
-        return adjusted(rule, joined)
+        return found[0] if len(found) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *found)
 
     def _paired(self, rule: IntervalRule, pairs: AnyArray, moments: InfluenceMoments) -> Inference:
         xp, (first, second) = namespace(self.estimate), pairs.T
@@ -105,7 +104,7 @@ def pair_moments(
 
 
 def difference(first: AnyArray, second: AnyArray) -> AnyArray:
-    """Equal scores that were summed in different orders must tie, or rounding would pick a winner."""
+    """Equal scores that were summed in other orders must tie, or rounding would pick a winner."""
     xp = namespace(first)
     return xp.where(agree(first, second) & xp.isfinite(first), 0, first - second)
 

@@ -1,38 +1,83 @@
-"""Averages of any values, such as losses or the scores of several runs."""
+"""Averages, sums and extremes of any values, such as losses or the scores of several runs."""
 
 from dataclasses import replace
 from typing import Unpack
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.numerics import nan_unless
+from jaxmetrics._src.core.numerics import (
+    DoubleFloat,
+    namespace,
+    nan_unless,
+    ratio,
+    root,
+    working_float,
+)
 from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits
+from jaxmetrics._src.engine.traits import (
+    LOSS,
+    PROPORTION,
+    SHARE,
+    UNBOUNDED,
+    Traits,
+    declared_traits,
+)
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.facts import OnlyZerosAndOnes
 from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.options import ValueOptions
-from jaxmetrics._src.inputs.values import real_values
+from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.values import all_digits, real_values
 from jaxmetrics._src.summaries.columns import EachColumn
-from jaxmetrics._src.summaries.moments import Means, Moments
+from jaxmetrics._src.summaries.extremes import Greatest, Peak
+from jaxmetrics._src.summaries.moments import CentredMoments, Means, Moments
 from jaxmetrics._src.summaries.quantiles import MiddleHalf
+from jaxmetrics._src.summaries.totals import Totals
 
 
 @metric
-def mean(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+def mean(
+    x: Argument,
+    *,
+    bounds: tuple[float, float] | None = None,
+    higher_is_better: bool | None = True,
+    **options: Unpack[ValueOptions],
+) -> Recipe:
     """The mean: one value for `(rows,)`, and else one for each entry of the last axis.
 
     With `pooled=True` it is the mean of all the entries. Booleans, and host data of nothing but 0
     and 1, get the interval of a proportion.
 
+    Args:
+        bounds: The least and the greatest possible value, such as `(0, 1)` for scores or `(0, inf)`
+            for losses. Intervals stay within them, and a value outside them is an error.
+        higher_is_better: For ranking models. Pass False for a loss.
+
     >>> print(jm.mean([1.0, 2.0, 6.0]))
     3.0
     """
-    moments = Means().of(x.read(bind(real_values)))
-    return Recipe.of(bind(_mean, shape=x.shape[1:]), moments, traits=_traits(x, PROPORTION))
+    declared = declared_traits(UNBOUNDED if bounds is None else bounds, higher_is_better)
+    traits = replace(_traits(x, PROPORTION), higher_is_better=higher_is_better)
+    if declared.bounds not in (UNBOUNDED, traits.bounds):
+        traits = replace(declared, by_column=traits.by_column)
+    reader = bind(real_values) if bounds is None else bind(_within, bounds=declared.bounds)
+    return Recipe.of(bind(_mean, shape=x.shape[1:]), Means().of(x.read(reader)), traits=traits)
+
+
+def _within(x: AnyArray, checks: Checks, *, bounds: tuple[float, float]) -> DoubleFloat:
+    # Compared in float32, in which a score that is on a bound is on it whatever its dtype.
+    rounded, (least, most) = checks.numbers(x).astype(np.float32), np.array(bounds, np.float32)
+    checks.reject(
+        (rounded < least) | (rounded > most),
+        f"a value outside {bounds}",
+        "Widen bounds, or clip it.",
+    )
+    return real_values(x, checks)
 
 
 def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
@@ -58,3 +103,88 @@ def interquartile_mean(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
     summary = MiddleHalf() if x.ndim == 1 else EachColumn(MiddleHalf())
     reads = x.read(bind(real_values)), x.read(bind(ranked))
     return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=_traits(x))
+
+
+@metric
+def std(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+    """The standard deviation, as `numpy.std` has it. Columns are treated as by `mean`.
+
+    It keeps its digits when the values lie far from 0, as in 1000 ± 0.1.
+
+    >>> print(jm.std([1.0, 3.0, 1.0, 3.0]))
+    1.0
+    """
+    moments = CentredMoments().of(x.read(bind(all_digits)))
+    traits = Traits(LOSS.bounds, by_column=x.ndim == 2)
+    return Recipe.of(bind(_deviation, shape=x.shape[1:]), moments, traits=traits)
+
+
+def _deviation(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
+    squares = moments.sure_products[0, 0]
+    deviation = root(ratio(squares, jnp.broadcast_to(moments.weight, squares.shape)))
+    return nan_unless(~jnp.isnan(moments.mean.high[0]), deviation * moments.scale[0]).reshape(shape)
+
+
+@metric
+def total(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+    """The sum. Columns are treated as by `mean`.
+
+    An accumulator counts a table's scalar entry once, however many rows its batch has. Its
+    `scalars` give a total of integers exactly, up to 2**47.
+
+    >>> print(jm.total([1, 2, 6]))
+    9.0
+    """
+    x = replace(x, scope=x.scope._replace(scalar_counts_once=True))
+    sums = Totals().of(x.read(bind(real_values)))
+    value, remainder = (bind(f, shape=x.shape[1:]) for f in (_rounded, _lost_in_rounding))
+    return Recipe.of(value, sums, traits=Traits(by_column=x.ndim == 2), remainder=remainder)
+
+
+def _rounded(sums: DoubleFloat, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
+    return sums.rounded.reshape(shape)
+
+
+def _lost_in_rounding(sums: DoubleFloat, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
+    return sums.minus(DoubleFloat.of(sums.rounded)).reshape(shape)
+
+
+@metric
+def maximum(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+    """The greatest value that has any weight. Columns are treated as by `mean`.
+
+    No resample can go beyond it, so the ends of its interval are NaN.
+
+    >>> print(jm.maximum([1.0, 6.0, 2.0]))
+    6.0
+    """
+    return _extreme(x, sign=1)
+
+
+@metric
+def minimum(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+    """The least value that has any weight. It is treated as `maximum` is.
+
+    >>> print(jm.minimum([1.0, 6.0, 2.0]))
+    1.0
+    """
+    return _extreme(x, sign=-1)
+
+
+def _extreme(x: Argument, sign: int) -> Recipe:
+    peak = Greatest().of(x.read(bind(_signed, sign=sign)))
+    traits = Traits(by_column=x.ndim == 2, is_extreme=True)
+    return Recipe.of(bind(_peak, sign=sign, shape=x.shape[1:]), peak, traits=traits)
+
+
+def _signed(x: AnyArray, checks: Checks, *, sign: int) -> AnyArray:
+    wide = checks.numbers(x)
+    values, xp = wide.astype(working_float()), namespace(x)
+    checks.reject(
+        xp.isinf(values) & ~xp.isinf(wide), f"a value too large for {values.dtype}", "Rescale it."
+    )
+    return sign * values.reshape(len(x), -1)
+
+
+def _peak(peak: Peak, *, sign: int, shape: tuple[int, ...]) -> Float[Array, "*columns"]:
+    return nan_unless(peak.seen, sign * peak.value).reshape(shape)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Unpack, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.limits import check_fraction
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
@@ -16,10 +18,13 @@ from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.cuts import BestPrecision, Enrichment, RocPoints
+from jaxmetrics._src.summaries.chosen_thresholds import ChosenThreshold, Goal
+from jaxmetrics._src.summaries.columns import EachColumn
+from jaxmetrics._src.summaries.cuts import BestPrecision, BestRecall, Enrichment, RocPoints
 from jaxmetrics._src.summaries.ranking import Score
 
 Targets = float | Sequence[float] | np.ndarray | jax.Array
@@ -99,6 +104,82 @@ def precision_at_recall(
 
 
 @metric
+def recall_at_precision(
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    precision: Targets,
+    average: Average = "auto",
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The best recall among the thresholds that reach this precision, or 0 if none does.
+
+    It is NaN if no row is positive. Targets, ties and classes are treated as by
+    `recall_at_specificity`.
+
+    >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
+    >>> print(jm.recall_at_precision(y_true, y_pred, precision=0.9))
+    0.75
+    """
+    targets = _checked_targets("precision", precision)
+    task = classification_task(y_true, y_pred, options, average="binary")
+    return _recipe(BestRecall(_allowed(targets)), task, average, SHARE, targets, _positives)
+
+
+@metric
+def choose_threshold(
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    specificity: Targets | None = None,
+    recall: Targets | None = None,
+    precision: Targets | None = None,
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
+    """The `threshold=` that gives the operating point of one target, or with none Youden's best.
+
+    The points are those of `recall_at_specificity`, `specificity_at_recall` and
+    `recall_at_precision`. Youden's has the greatest sum of recall and specificity. The threshold
+    lies half way between two scores, and so never splits a tie. If no threshold reaches a
+    precision, it admits no row. Multilabel: one for each label.
+
+    Scores on the host that only float64 tells apart get a NumPy float64. In `jit`, a bootstrap or
+    an accumulator it is the best threshold that float32 can hold.
+
+    >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
+    >>> threshold = jm.choose_threshold(y_true, y_pred, specificity=0.9)
+    >>> print(f"{threshold:.2f}", jm.recall(y_true, y_pred, threshold=threshold))
+    0.65 0.75
+    """
+    goals: dict[Goal, Targets | None] = {
+        "specificity": specificity,
+        "recall": recall,
+        "precision": precision,
+    }
+    given = {goal: _checked_targets(goal, x) for goal, x in goals.items() if x is not None}
+    if len(given) > 1:
+        raise ValueError(
+            f"A threshold can meet one target, but {list(given)} were given. Keep one."
+        )
+    task = classification_task(y_true, y_pred, options, average="binary")
+    if task.kind == "multiclass":
+        raise ValueError(
+            "A threshold parts one class from the rest, but this task is multiclass. Pass "
+            "y_true == that class, and its column of the scores."
+        )
+    goal, targets = given.popitem() if given else (cast(Goal, "youden"), np.array(1.0))
+    column = ChosenThreshold(goal, _allowed(targets))
+    summary = EachColumn(column) if task.kind == "multilabel" else column
+    traits = Traits(
+        entry_names=_names(targets),
+        by_column=task.kind == "multilabel",
+        needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
+    )
+    reads = task.truth(), task.scores(least_rejecting_thresholds)
+    return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=traits)
+
+
+@metric
 def enrichment_factor(
     y_true: Argument,
     y_pred: Argument,
@@ -140,6 +221,10 @@ def _allowed(targets: np.ndarray) -> float | tuple[float, ...]:
     return tuple(allowed.tolist()) if allowed.ndim else float(allowed)
 
 
+def _names(targets: np.ndarray) -> tuple[float, ...] | None:
+    return tuple(float(f"{x:.6g}") for x in targets) if targets.ndim else None
+
+
 def _positives(prevalence: Array) -> Array:
     return prevalence
 
@@ -160,6 +245,6 @@ def _recipe(
         raise ValueError("A threshold is set over rows, so average='samples' does not apply.")
     if share:
         traits = replace(traits, trials=Trials("decisions"))
-    if targets is not None and targets.ndim:
-        traits = replace(traits, entry_names=tuple(float(f"{x:.6g}") for x in targets))
+    if targets is not None:
+        traits = replace(traits, entry_names=_names(targets))
     return over_classes(column, task, average, traits, share)

@@ -5,34 +5,29 @@ from dataclasses import replace
 from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.limits import check_cells, check_count
+from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.sums import total
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits, Trials, trials
 from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.bins import Bins, Claims, Strategy
 from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import (
     LogSoftmax,
-    ScoreLayout,
     class_probabilities,
     less_top,
     log_probabilities,
     log_softmax,
-    probability_bins,
 )
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.summaries.means import RowMeans, first_mean
 from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram
-
-_MAX_BINS = 100_000
 
 
 @metric
@@ -114,7 +109,13 @@ def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
 
 @metric
 def calibration_error(
-    y_true: Argument, y_pred: Argument, *, n_bins: int = 15, **options: Unpack[ScoreOptions]
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    n_bins: int = 15,
+    bin_edges: Data | None = None,
+    strategy: Strategy = "uniform",
+    **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The expected calibration error: the mean gap between probability and frequency.
 
@@ -122,41 +123,29 @@ def calibration_error(
     by its rows. Binary: of the positive class. Multiclass: of each row's top class. Multilabel:
     the mean over the labels.
 
+    Args:
+        bin_edges: The edges of other bins, from the lowest to the highest, in place of `n_bins`.
+        strategy: With `"quantile"` the bins hold equal shares of the weight, which suits rare
+            events. Their edges are found once from all the rows, on the host, and so not in `jit`
+            or an accumulator.
+
     >>> print(f"{jm.calibration_error([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.360
     """
     task = classification_task(y_true, y_pred, options)
-    n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
+    n_bins, claims = Bins.of(task, n_bins, bin_edges, strategy)
     shape = (task.size if task.kind == "multilabel" else 1, n_bins)
     check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
     return Recipe.of(
         bind(_mean_gap),
-        gaps.of(task.truth(), task.scores(_claims, n_bins=n_bins)),
+        gaps.of(task.truth(), claims),
         ColumnWeights().of(task.truth()),
         traits=replace(LOSS, bounds=SHARE.bounds, is_distance=True),
     )
 
 
-class _Claims(NamedTuple):
-    """The class that each prediction speaks of, its probability, and that probability's bin."""
-
-    label: AnyArray
-    probability: AnyArray
-    bin: AnyArray
-
-
-def _claims(
-    x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool, n_bins: int
-) -> _Claims:
-    probabilities = class_probabilities(x, checks, layout=layout, from_logits=from_logits)
-    probability = probabilities.max(axis=1) if layout == "classes" else probabilities[..., 1]
-    bins = probability_bins(probability, n_bins)
-    label = x.argmax(axis=1).astype(np.int32) if layout == "classes" else bins * 0 + 1
-    return _Claims(label, probability, bins)
-
-
-def _gap_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
+def _gap_entries(labels: Array, claims: Claims, *, n_bins: int) -> Entries:
     happened = jnp.equal(labels, claims.label).astype(claims.probability.dtype)
     gaps = (happened - claims.probability).reshape(len(labels), -1)
     first_cells = n_bins * jnp.arange(gaps.shape[1], dtype=jnp.int32)[None]
@@ -181,7 +170,13 @@ class CalibrationCurve(NamedTuple):
 
 @metric_returning(CalibrationCurve)
 def calibration_curve(
-    y_true: Argument, y_pred: Argument, *, n_bins: int = 10, **options: Unpack[ScoreOptions]
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    n_bins: int = 10,
+    bin_edges: Data | None = None,
+    strategy: Strategy = "uniform",
+    **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The observed frequency and the mean probability in each bin, for a reliability diagram.
 
@@ -192,11 +187,10 @@ def calibration_curve(
     [0.5 1. ] [0.25 0.75]
     """
     task = classification_task(y_true, y_pred, options, average="binary")
-    n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
+    n_bins, claims = Bins.of(task, n_bins, bin_edges, strategy)
     shape = (task.size, n_bins, 3) if task.kind == "multilabel" else (n_bins, 3)
     check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
-    claims = task.scores(_claims, n_bins=n_bins)
     traits = Traits(SHARE.bounds, trials=Trials("decisions", bind(_rows_of_bins), only_rows=True))
     return Recipe.of(bind(_curve), bins.of(task.truth(), claims), traits=traits)
 
@@ -208,7 +202,7 @@ def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labe
     return jnp.stack([observed, jnp.full_like(observed, jnp.nan)])
 
 
-def _curve_entries(labels: Array, claims: _Claims, *, n_bins: int) -> Entries:
+def _curve_entries(labels: Array, claims: Claims, *, n_bins: int) -> Entries:
     """A bin holds the weight of its misses, that of its hits, and the sum of its probabilities."""
     happened, p, bins = (
         x.reshape(len(labels), -1)

@@ -170,7 +170,12 @@ class MeanOver(_Splitting):
         summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(numbering)
         use = Use(summary, scope, tuple(ids(scope)), part=part)
         traits = replace(
-            recipe.traits, by_column=False, trials=None, is_distance=False, is_extreme=False
+            recipe.traits,
+            by_column=False,
+            trials=None,
+            is_distance=False,
+            is_extreme=False,
+            needs_float64=False,
         )
         return Recipe(MeanOfUnits(TreeShape.of(value)), (use,), traits)
 
@@ -194,6 +199,12 @@ class MeanOver(_Splitting):
         if not around and (room := facts.ask(RoomForUnits(self.entry))):
             return (NumberedUnits(self.entry, room),), Numbering(room)
         return (*around, UnitIds(self.entry)), Numbering(None, len(around) + 1)
+
+
+def unit_entries(metric: Metric) -> list[Hashable]:
+    """The entries that name the units of every `mean_over` in it."""
+    own = [metric.entry] if isinstance(metric, MeanOver) and metric.entry is not None else []
+    return own + [entry for part in metric.parts for entry in unit_entries(part)]
 
 
 def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:

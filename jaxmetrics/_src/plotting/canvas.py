@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib import pyplot
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
 from matplotlib.rcsetup import cycler
 
 # Keeps matplotlib from reading a name such as $x$ as mathematics.
@@ -39,7 +40,9 @@ def axes(ax: Axes | None, figsize: tuple[float, float]) -> Axes:
     return new_panels(figsize)[0] if ax is None else ax
 
 
-def legend(ax: Axes, handles: Sequence[Artist], names: Iterable[str], **options: Any) -> None:
+def legend(
+    ax: Axes | FigureBase, handles: Sequence[Artist], names: Iterable[str], **options: Any
+) -> None:
     # The names go in afterwards, because matplotlib drops one that begins with an underscore.
     box = ax.legend(handles, ["name"] * len(handles), **{"frameon": False} | options)
     for handle, text, name in zip(handles, box.get_texts(), names, strict=True):

@@ -3,17 +3,18 @@
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jaxmetrics._src.core.limits import check_count
 from jaxmetrics._src.results import digits
 from jaxmetrics._src.results.tables import Table, TextColumn, one_line
 
 FEW_UNITS = 30  # The customary end of a small sample.
 
-_METHOD_NAMES = {"bca": "BCa", "delong": "DeLong"}
+_METHOD_NAMES = {"bca": "BCa", "delong": "DeLong", "student": "Student"}
 _MOST_METRICS_ACROSS = 4
 _MOST_EXTRA_DIGITS = 2
 
@@ -22,12 +23,27 @@ class NoValuesError(ValueError):
     """A result holds tracers, or whatever else `jax.tree.map` put in it, in place of numbers."""
 
 
+class Style(NamedTuple):
+    """How a result is to be written out."""
+
+    most: int | None = None  # Of the entries of one interval, of the pairs, and of the tasks.
+    digits: int | None = None
+    bold: bool = False
+
+    @classmethod
+    def checked(cls, digits: int | None, bold: bool) -> Self:
+        places = None if digits is None else check_count("digits", digits, least=0, most=20)
+        return cls(None, places, bool(bold))
+
+
 class Part(NamedTuple):
     """An interval of any shape, with the names that it stands under."""
 
     interval: Any
     metric: Hashable = None
     models: tuple[Hashable, ...] = ()  # None, one, or the two of a difference.
+    task: tuple[Hashable, ...] = ()  # None or one.
+    best: np.ndarray | None = None  # Which of its numbers are to be bold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +58,11 @@ class Entry:
     def numbers(self) -> tuple[float, float, float]:
         return self.fields["estimate"], self.fields["low"], self.fields["high"]
 
+    def formatted(self, spec: str) -> tuple[str, str]:
+        """The estimate, and the interval."""
+        estimate, low, high = (format(x + 0.0, spec) for x in self.numbers)
+        return estimate, f"[{low}, {high}]"
+
     @property
     def who(self) -> str:
         return " vs ".join(map(one_line, self.part.models))
@@ -50,9 +71,8 @@ class Entry:
     def label(self) -> tuple[Hashable, ...]:
         """Its index, with the classes' names where the metric has them."""
         if by_axis := getattr(self.part.interval, "_axis_names", None):
-            named = [None] * (len(self.index) - len(by_axis)) + list(
-                by_axis
-            )  # vmap adds axes in front.
+            added_by_vmap = [None] * (len(self.index) - len(by_axis))
+            named = [*added_by_vmap, *by_axis]
             return tuple(own[i] if own else i for own, i in zip(named, self.index, strict=False))
         names = self.fields.get("entry_names", ())
         if not names:
@@ -69,10 +89,14 @@ class Entry:
 
     @property
     def names(self) -> dict[str, Hashable]:
-        """Those of its model, the one it is set against, its metric and its entry that apply."""
+        """Those of its task, its model, the one it is set against, its metric and its entry."""
         own = {"metric": self.part.metric, "entry": self.label or None}
         models = dict(zip(("model", "versus"), self.part.models, strict=False))
-        return models | {header: name for header, name in own.items() if name is not None}
+        return (
+            dict(zip(["task"], self.part.task, strict=False))
+            | models
+            | {header: name for header, name in own.items() if name is not None}
+        )
 
     @property
     def is_rank(self) -> bool:
@@ -159,33 +183,38 @@ def entries_of(parts: Iterable[Part], most_of_each: int | None = None) -> list[E
 def as_line(entry: Entry) -> str:
     p_values = (f"{name} {p}" for name, p in entry.p_values.items())
     remarks = [entry.kind, entry.units, *p_values, entry.note]
-    return f"{' '.join(_written([entry])[0])} ({', '.join(filter(None, remarks))})"
+    return f"{' '.join(written([entry])[0])} ({', '.join(filter(None, remarks))})"
 
 
-def as_table(entries: Sequence[Entry]) -> Table:
+def as_table(entries: Sequence[Entry], places: int | None = None) -> Table:
     """A leaderboard if these are a few scores of each model, and otherwise a row for each."""
     scores = all(len(e.part.models) == 1 for e in entries)
-    by_metric = _by_metric(entries)
-    models = [[entry.who for entry in group] for group in by_metric]
-    few = 0 < len(by_metric) <= _MOST_METRICS_ACROSS
+    groups = by_metric(entries)
+    models = [[entry.who for entry in group] for group in groups]
+    few = 0 < len(groups) <= _MOST_METRICS_ACROSS
     if scores and few and all(names == models[0] for names in models):
-        return _leaderboard(by_metric)
-    return _listing(entries)
+        return _leaderboard(groups, places)
+    return _listing(entries, places)
 
 
-def _listing(entries: Sequence[Entry]) -> Table:
+def _listing(entries: Sequence[Entry], places: int | None) -> Table:
     kinds = [entry.kind for entry in entries]
     one_kind = len(set(kinds)) == 1
     paired = any(len(entry.part.models) == 2 for entry in entries)
     named = any(entry.part.metric is not None for entry in entries)
-    written = _written(entries)
+    numbers = written(entries, places)
     p_values = [entry.p_values for entry in entries]
-    return _without_blank_columns(
+    return without_blank_columns(
         TextColumn("models" if paired else "model", [entry.who for entry in entries]),
         TextColumn("metric" if named else "entry", [entry.what for entry in entries]),
-        TextColumn("difference" if paired else "estimate", [x for x, _ in written], True),
         TextColumn(
-            f"{kinds[0]} interval" if one_kind else "interval", [x for _, x in written], True
+            "difference" if paired else "estimate",
+            [x for x, _ in numbers],
+            True,
+            best_rows(entries),
+        ),
+        TextColumn(
+            f"{kinds[0]} interval" if one_kind else "interval", [x for _, x in numbers], True
         ),
         TextColumn("method", [] if one_kind else kinds),
         *(TextColumn(h, [p.get(h, "") for p in p_values], True) for h in ("p", "p adjusted")),
@@ -194,8 +223,8 @@ def _listing(entries: Sequence[Entry]) -> Table:
     )
 
 
-def _leaderboard(by_metric: Sequence[Sequence[Entry]]) -> Table:
-    rows = list(zip(*by_metric, strict=True))
+def _leaderboard(groups: Sequence[Sequence[Entry]], places: int | None) -> Table:
+    rows = list(zip(*groups, strict=True))
     notes = [
         "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note) for row in rows
     ]
@@ -205,42 +234,51 @@ def _leaderboard(by_metric: Sequence[Sequence[Entry]]) -> Table:
         else "; ".join(f"{entry.what}: {entry.units}" for entry in row if entry.units)
         for row in rows
     ]
-    return _without_blank_columns(
-        TextColumn("model", [entry.who for entry in by_metric[0]]),
+    return without_blank_columns(
+        TextColumn("model", [entry.who for entry in groups[0]]),
         *(
             TextColumn(
-                f"{group[0].what} [{group[0].kind}]", list(map(" ".join, _written(group))), True
+                f"{group[0].what} [{group[0].kind}]",
+                list(map(" ".join, written(group, places))),
+                True,
+                best_rows(group),
             )
-            for group in by_metric
+            for group in groups
         ),
         TextColumn("units", units, True),
         TextColumn("note", notes),
     )
 
 
-def _written(entries: Sequence[Entry]) -> list[tuple[str, str]]:
-    """Each estimate and interval. A metric has the same digits throughout, within reason."""
+def best_rows(entries: Sequence[Entry]) -> list[int]:
+    return [i for i, x in enumerate(entries) if x.part.best is not None and x.part.best[x.index]]
+
+
+def written(entries: Sequence[Entry], decimals: int | None = None) -> list[tuple[str, str]]:
+    """Each estimate and interval. By default a metric has like digits throughout, within reason."""
+    if decimals is not None:
+        return [entry.formatted(".0f" if entry.is_rank else f".{decimals}f") for entry in entries]
     places = [0 if entry.is_rank else digits.last_place(entry.numbers) for entry in entries]
     finest: dict[Hashable, int] = {}
     for entry, place in zip(entries, places, strict=True):
         if not entry.fields.get("degenerate") and np.isfinite(entry.numbers).all():
             finest[entry.part.metric] = min(place, finest.get(entry.part.metric, place))
-    written = []
+    found = []
     for entry, place in zip(entries, places, strict=True):
         shared = max(finest.get(entry.part.metric, place), place - _MOST_EXTRA_DIGITS)
         estimate, low, high = digits.rounded(entry.numbers, min(place, shared))
-        written.append((estimate, f"[{low}, {high}]"))
-    return written
+        found.append((estimate, f"[{low}, {high}]"))
+    return found
 
 
-def _by_metric(entries: Sequence[Entry]) -> list[list[Entry]]:
+def by_metric(entries: Sequence[Entry]) -> list[list[Entry]]:
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
         groups.setdefault((entry.what, entry.index), []).append(entry)
     return list(groups.values())
 
 
-def _without_blank_columns(*columns: TextColumn) -> Table:
+def without_blank_columns(*columns: TextColumn) -> Table:
     return Table([column for column in columns if any(column.cells)])
 
 

@@ -4,7 +4,7 @@ import html
 import importlib
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Literal, NamedTuple
 
@@ -33,6 +33,7 @@ class TextColumn(NamedTuple):
     header: str
     cells: Sequence[str]
     numeric: bool = False
+    bold: Collection[int] = ()  # The rows whose first number stands out, in the formats that can.
 
     @property
     def side(self) -> Literal["left", "right"]:
@@ -41,6 +42,7 @@ class TextColumn(NamedTuple):
 
 class Table(NamedTuple):
     columns: Sequence[TextColumn]
+    ends_in_total: bool = False  # Its last row sums up the others.
 
     def text(self) -> str:
         padded = [_padded(column) for column in self.columns]
@@ -64,18 +66,23 @@ class Table(NamedTuple):
         )
 
     def markdown(self) -> str:
-        return self._tabulated("pipe", _markdown_text, _markdown_text)
+        return self._tabulated("pipe", markdown_text, markdown_text, "**{}**")
 
     def latex(self) -> str:
-        table = self._tabulated("latex_raw", _latex_text, _latex_number)
+        table = self._tabulated("latex_raw", latex_text, _latex_number, r"\textbf{{{}}}")
         for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
             table = table.replace(r"\hline", rule, 1)
-        return table
+        lines = table.splitlines()
+        return "\n".join([*lines[:-3], *[r"\midrule"] * self.ends_in_total, *lines[-3:]])
 
     def _tabulated(
-        self, style: str, text: Callable[[str], str], number: Callable[[str], str]
+        self, style: str, text: Callable[[str], str], number: Callable[[str], str], bold: str
     ) -> str:
-        cells = [map(number if c.numeric else text, c.cells) for c in self.columns]
+        cells = [list(map(number if c.numeric else text, c.cells)) for c in self.columns]
+        for column, own in zip(self.columns, cells, strict=True):
+            for row in column.bold:
+                first, *rest = own[row].partition(" ")
+                own[row] = bold.format(first) + "".join(rest)
         return import_for_tables("tabulate").tabulate(
             list(zip(*cells, strict=True)),
             headers=[text(column.header) for column in self.columns],
@@ -110,12 +117,12 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     text = _MARKDOWN_ENTITIES.sub(lambda match: f"&#{ord(match[0])};", text)
     return _MARKDOWN_ESCAPED.sub(r"\\\g<0>", text)
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return _LATEX_SEPARATED.sub("{}", text.translate(_LATEX_ESCAPES))
 
 

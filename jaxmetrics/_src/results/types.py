@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import html
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
@@ -15,15 +16,17 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.results.entries import (
     NoValuesError,
     Part,
+    Style,
     as_line,
     as_table,
     entries_of,
     host_fields,
 )
-from jaxmetrics._src.results.tables import Table, import_for_tables
+from jaxmetrics._src.results.tables import Table, import_for_tables, latex_text, markdown_text
 
 if TYPE_CHECKING:
     import pandas
@@ -34,7 +37,7 @@ Value = TypeVar("Value")
 # The names along each axis of a value, where they differ from axis to axis.
 AxisNames: TypeAlias = tuple[tuple[Hashable, ...] | None, ...]
 
-_ENTRIES_SHOWN = 30
+ENTRIES_SHOWN = 30
 _OPPOSITES = {"less": "greater", "greater": "less"}
 
 
@@ -52,15 +55,16 @@ class Result(abc.ABC):
     def to_pandas(self) -> "pandas.DataFrame":
         """A data frame with a row for each number, at full precision. Needs `jaxmetrics[tables]`.
 
-        The columns `model`, `versus`, `metric` and `entry` (the index or classes within a metric
-        that has several values) come first, where they apply. The fields of `to_dict` follow.
+        The columns `task` (None for the mean over tasks), `model`, `versus`, `metric` and `entry`
+        (the index or classes within a metric that has several values) come first, where they
+        apply. The fields of `to_dict` follow.
         """
         pandas = import_for_tables("pandas")
         entries = entries_of(self._parts())
         names = [entry.names for entry in entries]
         columns = {
             header: [own.get(header) for own in names]
-            for header in ("model", "versus", "metric", "entry")
+            for header in ("task", "model", "versus", "metric", "entry")
             if any(header in own for own in names)
         }
         # Beside a None, pandas would turn a model named 5 into 5.0.
@@ -72,25 +76,32 @@ class Result(abc.ABC):
         fields = fields.drop(columns="entry_names", errors="ignore")
         return pandas.concat([pandas.DataFrame(used), fields], axis=1)
 
-    def to_markdown(self) -> str:
-        """The printed table in Markdown, with every row. Needs `jaxmetrics[tables]`."""
-        return "\n\n".join(table.markdown() for table in self._tables())
+    def to_markdown(self, *, digits: int | None = None, bold: bool = False) -> str:
+        """The printed table in Markdown, with every row. Needs `jaxmetrics[tables]`.
 
-    def to_latex(self) -> str:
-        """The printed table as a `booktabs` tabular, with every row. Needs `jaxmetrics[tables]`."""
-        return "\n\n".join(table.latex() for table in self._tables())
+        Args:
+            digits: The decimal places. By default they follow from the intervals' widths.
+            bold: In a comparison, mark each model that no other beats significantly.
+        """
+        tables = [table.markdown() for table in self._tables(Style.checked(digits, bold))]
+        return "\n\n".join([*tables, *map(markdown_text, self._remarks())])
+
+    def to_latex(self, *, digits: int | None = None, bold: bool = False) -> str:
+        """The printed table as a `booktabs` tabular, with the options of `to_markdown`."""
+        tables = [table.latex() for table in self._tables(Style.checked(digits, bold))]
+        return "\n\n".join([*tables, *map(latex_text, self._remarks())])
 
     def __repr__(self) -> str:
         try:
-            tables = [table.text() for table in self._tables(_ENTRIES_SHOWN)]
-            return "\n\n".join(tables + self._omissions()) or self._plain_repr()
+            tables = [table.text() for table in self._tables(Style(ENTRIES_SHOWN))]
+            return "\n\n".join(tables + self._footer()) or self._plain_repr()
         except NoValuesError:
             return self._plain_repr()
 
     def _repr_html_(self) -> str | None:
         try:
-            tables = [table.html() for table in self._tables(_ENTRIES_SHOWN)]
-            return "\n".join(tables + [f"<p>{line}</p>" for line in self._omissions()])
+            tables = [table.html() for table in self._tables(Style(ENTRIES_SHOWN))]
+            return "\n".join(tables + [f"<p>{html.escape(line)}</p>" for line in self._footer()])
         except NoValuesError:
             return None
 
@@ -102,22 +113,22 @@ class Result(abc.ABC):
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
 
-    def _tables(self, most_of_each: int | None = None) -> list[Table]:
-        entries = entries_of(self._parts(most_of_each), most_of_each)
-        return [as_table(entries)] if entries else []
+    def _tables(self, style: Style) -> list[Table]:
+        return _as_tables(self._parts(style.most), style)
 
-    @property
-    def _n_pairs(self) -> int:
-        return 0
+    def _hidden(self) -> dict[str, int]:
+        """How many of each thing a printed table leaves out, if that is above 0."""
+        sizes = (np.size(x.interval.estimate) for x in self._parts(ENTRIES_SHOWN))
+        return {"Rows": sum(max(size - ENTRIES_SHOWN, 0) for size in sizes)}
 
-    def _omissions(self) -> list[str]:
-        parts = self._parts(_ENTRIES_SHOWN)
-        rows = sum(max(np.size(x.interval.estimate) - _ENTRIES_SHOWN, 0) for x in parts)
-        hidden = {"Rows": rows, "Pairs": self._n_pairs - _ENTRIES_SHOWN}
-        return [
-            f"{what} not shown: {n:,}. The exports have them all."
-            for what, n in hidden.items()
-            if n > 0
+    def _remarks(self) -> list[str]:
+        """Sentences that go under its tables."""
+        return []
+
+    def _footer(self) -> list[str]:
+        hidden = ((what, n) for what, n in self._hidden().items() if n > 0)
+        return self._remarks() + [
+            f"{what} not shown: {n:,}. The exports have them all." for what, n in hidden
         ]
 
 
@@ -140,6 +151,12 @@ class Estimate(Result):
             return self._plain_repr()
         return as_line(first[0]) if first and not first[0].index else super().__repr__()
 
+    def __format__(self, spec: str) -> str:
+        """`f"{interval:.2f}"` gives the estimate and both ends, as in `0.84 [0.80, 0.88]`."""
+        if not spec:
+            return str(self)
+        return ", ".join(" ".join(entry.formatted(spec)) for entry in entries_of(self._parts()))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,10 +176,11 @@ class Interval(Estimate):
         degenerate: Whether all the other replicates are equal, and so say nothing about the
             uncertainty. The interval is then that point, unless `"expanded"` can widen it
             towards the metric's bounds.
-        method: `"expanded"`, `"bca"`, `"percentile"` or `"basic"`.
+        method: `"expanded"`, `"bca"`, `"percentile"` or `"basic"`. It is `"student"` for a benchmark
+            of finished scores.
         confidence_level: The share of data sets for which the interval should hold the truth.
-        n_units: How many independent rows, groups or blocks the metric rests on.
-        unit: Which of those they are: `"rows"`, `"groups"` or `"blocks"`.
+        n_units: How many independent units the metric rests on.
+        unit: Which of those they are: `"rows"`, `"groups"`, `"blocks"`, `"runs"` or `"tasks"`.
         alternative: `"two-sided"`, or `"less"` or `"greater"` for a one-sided interval.
         simultaneous: Whether the level is that of all the entries at once.
         entry_names: The slices of a result from `per`. Otherwise the classes of a per-class result,
@@ -254,7 +272,7 @@ class Rank(Estimate):
     _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
 
 
-class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
+class Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
     """A mapping that keeps its order through `jit`, which sorts the keys of a dict."""
 
     def __init__(self, items: Mapping[Name, Value]) -> None:
@@ -286,7 +304,7 @@ class _Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
         return f"{type(self).__name__}({self._all()!r})"
 
 
-class Intervals(_Ordered[str, Any]):
+class Intervals(Ordered[str, Any]):
     """The `Interval` of each metric, by name. A metric that returns a tree has a tree of them."""
 
     def _parts(self, most: int | None = None) -> list[Part]:
@@ -297,11 +315,16 @@ class Intervals(_Ordered[str, Any]):
         return _metric_dicts(self)
 
 
-class Scores(_Ordered[str, Intervals]):
+class Scores(Ordered[str, Intervals]):
     """The `Intervals` of each model, by name."""
 
     def _parts(self, most: int | None = None) -> list[Part]:
         return [part for model, own in self.items() for part in _metric_parts(own, model)]
+
+    def _tables(self, style: Style) -> list[Table]:
+        if style.bold:
+            warn("Scores alone hold no tests, so none is bold. Export the whole comparison.")
+        return super()._tables(style)
 
     def to_dict(self) -> dict[str, Any]:
         """`{model: {metric: {field: value}}}`, in plain Python values."""
@@ -348,7 +371,7 @@ class PendingPairs(Mapping[Pair, Intervals]):
         return len(self._places)
 
 
-class Differences(_Ordered[Pair, Intervals]):
+class Differences(Ordered[Pair, Intervals]):
     """`differences[b, a]` holds b less a, for each metric. Either order of a pair is found."""
 
     def __init__(self, items: Mapping[Pair, Intervals]) -> None:
@@ -389,9 +412,8 @@ class Differences(_Ordered[Pair, Intervals]):
         ]
         return [part for of_metric in zip(*by_pair, strict=True) for part in of_metric]
 
-    @property
-    def _n_pairs(self) -> int:
-        return len(self)
+    def _hidden(self) -> dict[str, int]:
+        return super()._hidden() | {"Pairs": len(self) - ENTRIES_SHOWN}
 
     def to_dict(self) -> dict[str, Any]:
         """`{b: {a: {metric: {field: value}}}}` for b less a, in plain Python values."""
@@ -430,14 +452,17 @@ class Comparison(Result):
         worse. It needs two-sided tests of all pairs, and has the metrics that know whether higher
         is better.
         """
+        return self._ranks("ranks")
+
+    def _ranks(self, asked: str) -> Scores:
         models = list(self.scores)
         if len(self.differences) < len(models) * (len(models) - 1) // 2:
-            raise ValueError("ranks needs all pairs of models. Leave baseline= out.")
+            raise ValueError(f"{asked} needs all pairs of models. Leave baseline= out.")
         if any(part.interval.alternative != "two-sided" for part in self.differences._parts(1)):
-            raise ValueError("ranks needs two-sided tests. Leave alternative= out.")
+            raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
         if not self._directions:
             raise ValueError(
-                "ranks needs a metric that knows which way is better. Give yours "
+                f"{asked} needs a metric that knows which way is better. Give yours "
                 "higher_is_better= in define_metric or derive."
             )
 
@@ -462,12 +487,21 @@ class Comparison(Result):
     def _parts(self, most: int | None = None) -> list[Part]:
         return self.scores._parts() + self.differences._parts(most)
 
-    @property
-    def _n_pairs(self) -> int:
-        return len(self.differences)
+    def _hidden(self) -> dict[str, int]:
+        return super()._hidden() | {"Pairs": len(self.differences) - ENTRIES_SHOWN}
 
-    def _tables(self, most_of_each: int | None = None) -> list[Table]:
-        return self.scores._tables(most_of_each) + self.differences._tables(most_of_each)
+    def _score_parts(self, style: Style) -> list[Part]:
+        parts = self.scores._parts()
+        if not style.bold:
+            return parts
+        best = {
+            (x.metric, x.models): jax.device_get(x.interval.low) == 1
+            for x in self._ranks("bold=True")._parts()
+        }
+        return [x._replace(best=best.get((x.metric, x.models))) for x in parts]
+
+    def _tables(self, style: Style) -> list[Table]:
+        return _as_tables(self._score_parts(style), style) + self.differences._tables(style)
 
     def to_dict(self) -> dict[str, Any]:
         """The dicts of `scores` and `differences` under those names, and `correction`."""
@@ -476,6 +510,11 @@ class Comparison(Result):
             "differences": self.differences.to_dict(),
             "correction": self.correction,
         }
+
+
+def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
+    entries = entries_of(parts, style.most)
+    return [as_table(entries, style.digits)] if entries else []
 
 
 def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:

@@ -32,7 +32,7 @@ def report(
         )
     for own in accumulators:
         check_groups(*own)
-    rule = replace(rule, unit="groups" if spec.draws_groups else "rows")
+    rule = replace(rule, unit="groups" if spec.draws_groups else "rows", skew_from_replicates=True)
     rules = tuple(rule.of_metric(traits) for traits in spec.traits)
     slice_axes = tuple(len(x.formula.slice_shape) for x in spec.layout.computation.outputs)
 
@@ -48,8 +48,8 @@ def report(
 
 
 def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:
-    """Refuse accumulators whose replicates are not of the same resamples, as far as the host sees."""
-    (first, (spec, state)), *others = accumulators.items()
+    """Refuse accumulators whose replicates are not paired, as far as the host can see."""
+    (first, (spec, _)), *others = accumulators.items()
     for name, (own_spec, _) in accumulators.items():
         if not own_spec.draws_groups:
             raise ValueError(

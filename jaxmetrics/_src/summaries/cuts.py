@@ -13,7 +13,7 @@ from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed.ranks import PackedRocPoints
 from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals, Score
-from jaxmetrics._src.summaries.thresholds import Thresholds, share_gained
+from jaxmetrics._src.summaries.thresholds import Admitted, Thresholds, for_each_target, share_gained
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,23 @@ class BestPrecision(AtCuts):
         best = segments.greatest_through(precision, missed.last_within(self.allowed))
         value = jnp.where(along_rows(missed.total > 0, best), best, jnp.nan)
         return score_of(value, missed.total, segments.at_end(false_alarms, reverse=True))
+
+
+@dataclass(frozen=True)
+class BestRecall(AtCuts):
+    """Among the thresholds of whose admitted weight only so much is false."""
+
+    allowed: float | tuple[float, ...]
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        thresholds = Thresholds.of(prepared, weights, falling=False)
+        admitted = Admitted.of(thresholds)
+
+        def best(allowed: Array) -> Array:
+            hits = jnp.where(admitted.is_precise(allowed), admitted.hits, 0)
+            return jnp.minimum(ratio(thresholds.segments.greatest(hits), admitted.positives), 1)
+
+        return score_of(for_each_target(best, self.allowed), admitted.positives, admitted.negatives)
 
 
 @dataclass(frozen=True)

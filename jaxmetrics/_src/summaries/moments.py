@@ -61,7 +61,7 @@ class ScaledValues(NamedTuple):
     def centre(self, weights: Array) -> Digits:
         """Nearly each slice's mean. It starts from a row that counts, so a constant is matched."""
         scaled, weights = lax.stop_gradient((self, weights))
-        rows = self.slices.heaviest(_by_column(weights, self.values.rest))
+        rows = self.slices.argmax(_by_column(weights, self.values.rest))
         start = jax.tree.map(lambda x: _rows_by_column(x, rows), scaled.values)
         sums, weight = scaled.sums(weights, scaled.less(start)), self.slices.totals(weights)
         offset = self.slices.each(_mean_of)(sums, weight)

@@ -1,14 +1,17 @@
 """The places where a threshold can cut one column of scores, which is never inside a tie."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxmetrics._src.core.indexing import take_weights
 from jaxmetrics._src.core.numerics import along_rows, ratio
 from jaxmetrics._src.core.segments import Segmentation
-from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, RunningTotals
+from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, RunningTotals, lenient
 
 
 def cuts_of(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
@@ -56,3 +59,31 @@ def share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
     """Of one class, at a cut. It is NaN if the other class is absent."""
     to_gain, to_spend = along_rows(to_gain, gained), along_rows(to_spend, gained)
     return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
+
+
+class Admitted(NamedTuple):
+    """For each row in ascending order, the weight that a threshold just below its score admits."""
+
+    hits: Float[Array, " rows"]
+    false_alarms: Float[Array, " rows"]
+    positives: Float[Array, "*slices"]  # These two are the totals.
+    negatives: Float[Array, "*slices"]
+
+    @classmethod
+    def of(cls, rising: Thresholds) -> Self:
+        ahead = rising.ahead()
+        hits, false_alarms = (take_weights(x, rising.cuts[:-1]) for x in ahead)
+        positives, negatives = (rising.segments.at_end(x, reverse=True) for x in ahead)
+        return cls(hits, false_alarms, positives, negatives)
+
+    def is_precise(self, allowed: Float[Array, ""]) -> Bool[Array, " rows"]:
+        """Whether at most this share of what is admitted is false."""
+        return self.false_alarms <= allowed * (self.hits + self.false_alarms)
+
+
+def for_each_target(
+    function: Callable[[Array], Array], allowed: float | tuple[float, ...]
+) -> Float[Array, "*slices_and_targets"]:
+    """`function` takes the share of mistakes that one target allows."""
+    shares = jnp.asarray(lenient(allowed))
+    return jax.vmap(function, out_axes=-1)(shares) if shares.ndim else function(shares)
