@@ -138,7 +138,7 @@ def jaxmetrics_compare(rows, replicates, models) -> Work:
         board = jm.compare(
             0, [jm.auroc], truth, predictions, n_resamples=replicates, method="percentile"
         )
-        first = jax.block_until_ready(board).scores["model 0"]["auroc"]
+        first = jax.block_until_ready(board.scores)["model 0"]["auroc"]
         return _answer("auroc", first.estimate, first.low, first.high)
 
     return work
@@ -163,6 +163,21 @@ def jaxmetrics_auroc(rows, _) -> Work:
 
     data = jax.block_until_ready(jax.device_put(classification(rows)))
     return lambda: Answer({"auroc": float(jm.auroc(*data))}, {})
+
+
+def jaxmetrics_call(rows, _, metric) -> Work:
+    import jaxmetrics as jm
+
+    function, data = getattr(jm, metric), _data_for("mcc", rows)
+    return lambda: Answer({metric: float(function(*data))}, {})
+
+
+def sklearn_call(rows, _, metric) -> Work:
+    from sklearn import metrics
+
+    function = {"f1": metrics.f1_score, "mcc": metrics.matthews_corrcoef}[metric]
+    data = _data_for("mcc", rows)
+    return lambda: Answer({metric: function(*data)}, {})
 
 
 def jaxmetrics_evaluate(count, _) -> Work:

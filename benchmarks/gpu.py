@@ -16,13 +16,11 @@ and a loop of unknown length takes one turn. The time is that of those bytes at
 the cache."""
 
 
-def counts(metric: str, rows: int, replicates: int, released: bool) -> list[str]:
+def counts(metric: str, rows: int, replicates: int) -> list[str]:
     import jax
 
     import jaxmetrics as jm
 
-    if released:  # It chose its branch by the default backend, which here is the CPU.
-        sys.modules["jaxmetrics._src.backends"]._on_cpu = lambda: False
     truth = jax.ShapeDtypeStruct((rows,), "int32" if metric in ("auroc", "mcc") else "float32")
     work = partial(jm.bootstrap, 0, getattr(jm, metric), n_resamples=replicates)
     program = h100.compile_for_h100(work, truth, jax.ShapeDtypeStruct((rows,), "float32"))
@@ -45,10 +43,10 @@ def main() -> None:
     table = []
     for metric, name in list(METRICS.items())[: 1 if quick else None]:
         work = partial(counts, metric, rows, replicates)
-        if release.is_available():
-            before = timing.in_fresh_process(release.with_release, work, True)
-            table.append([name, release.LABEL, *before])
-        table.append([name, "now", *timing.in_fresh_process(work, False)])
+        if release.is_available(release.LAST):
+            before = timing.in_fresh_process(release.with_release, release.LAST, work)
+            table.append([name, f"release {release.LAST}", *before])
+        table.append([name, "now", *timing.in_fresh_process(work)])
     print(timing.environment("none; compiled for an H100"))
     print(f"\nDefault intervals, {rows:,} rows, {replicates:,} replicates:\n")
     header = ["metric", "version", "kernels run", "loops of unknown length", "compare-and-swaps"]

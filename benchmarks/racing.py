@@ -10,45 +10,46 @@ from typing import NamedTuple
 
 from benchmarks import contestants, release
 from benchmarks.contestants import Answer, Work
-from benchmarks.timing import Timing, in_fresh_process, measure
+from benchmarks.timing import Timing, in_fresh_process, measure, peak_gib
 
 
 class Contestant(NamedTuple):
     label: str
     make: Callable[[int, int], Work]
-    needs: tuple[str, ...] = ()
-    released: bool = False  # It is run on the last release, and not on the working tree.
-    cached: bool = False  # An earlier process has filled the compilation cache.
+    needs: tuple[str, ...] = ()  # The packages of a peer. Without any, it is ours.
+    commit: str | None = None  # The release that it is run on, if not the working tree.
 
     @property
     def missing(self) -> list[str]:
         absent = [x for x in self.needs if not any(metadata.distributions(name=x))]
-        return absent + ["the git history"] * (self.released and not release.is_available())
+        return absent + ["the git history"] * bool(
+            self.commit and not release.is_available(self.commit)
+        )
 
-    @property
-    def as_released(self) -> "Contestant":
-        return self._replace(label=release.LABEL, released=True, cached=False)
+    def as_released(self, commit: str = release.LAST) -> "Contestant":
+        return self._replace(label=f"release {commit}", commit=commit)
 
-    def run_apart(self, *sizes: int) -> Timing:
-        work = partial(self.run, *sizes)
-        if self.released:
-            return in_fresh_process(release.with_release, work)
-        if not self.cached:
-            return in_fresh_process(work)
+    def run_apart(self, rows: int, replicates: int, repeats: int) -> Timing:
+        """A peer or a release keeps nothing on disk, so its second run is as its first."""
+        work = partial(self.run, rows, replicates, repeats)
+        if self.commit or self.needs:
+            first = in_fresh_process(
+                *([release.with_release, self.commit] if self.commit else []), work
+            )
+            return first._replace(second=first.cold)
         with TemporaryDirectory() as folder:
-            in_fresh_process(_with_cache, folder, work)
-            return in_fresh_process(_with_cache, folder, work)
+            first = in_fresh_process(_with_cache, folder, work)
+            second = in_fresh_process(_with_cache, folder, partial(self.run, rows, replicates, 0))
+        return first._replace(second=second.cold)
 
     def run(self, rows: int, replicates: int, repeats: int) -> Timing:
         # rapidstats overflows its threads' stacks on long runs.
         os.environ["RUST_MIN_STACK"] = str(2**30)
-        return measure(self.make(rows, replicates), repeats)
+        return measure(self.make(rows, replicates), repeats)._replace(peak=peak_gib())
 
 
 def _with_cache(folder: str, work: Callable[[], Timing]) -> Timing:
-    import jaxmetrics as jm
-
-    jm.enable_compilation_cache(folder)
+    os.environ["JAXMETRICS_CACHE"] = folder
     return work()
 
 
@@ -66,7 +67,7 @@ def scipy(metric: str, label: str) -> Contestant:
     return Contestant(label, make, ("scipy", "scikit-learn"))
 
 
-GATHER_AND_SORT = Contestant("JAX, vmap of gather and sort", contestants.gather_and_sort)
+GATHER_AND_SORT = Contestant("JAX, vmap of gather and sort", contestants.gather_and_sort, ("jax",))
 SCIPY_AUROC = scipy("auroc", "scipy.stats.bootstrap over scikit-learn")
 RAPIDSTATS_POISSON = rapidstats("auroc", "rapidstats, Poisson approximation", sampling="poisson")
 

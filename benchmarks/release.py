@@ -1,4 +1,4 @@
-"""The last release, taken from this repository's history, to be run beside the working tree."""
+"""A release, taken from this repository's history, to be run beside the working tree."""
 
 import io
 import subprocess
@@ -9,23 +9,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-COMMIT = "374bbea"
-LABEL = f"release {COMMIT}"
+FIRST, LAST = "374bbea", "14e72c3"
 _GIT = "git", "-C", str(Path(__file__).parents[1])
 
 
-def is_available() -> bool:
+def is_available(commit: str) -> bool:
     """It is not in a shallow clone, or in a copy without its history."""
     try:
-        return not subprocess.run([*_GIT, "cat-file", "-e", COMMIT], capture_output=True).returncode
+        return not subprocess.run([*_GIT, "cat-file", "-e", commit], capture_output=True).returncode
     except FileNotFoundError:
         return False
 
 
-def with_release(function: Callable[..., Any], *args: Any) -> Any:
+def with_release(commit: str, function: Callable[..., Any], *args: Any) -> Any:
     """Call `function` where `import jaxmetrics` finds the release. It needs a fresh process."""
     assert "jaxmetrics" not in sys.modules
-    archive = subprocess.check_output([*_GIT, "archive", "--format=zip", COMMIT, "jaxmetrics"])
+    archive = subprocess.check_output([*_GIT, "archive", "--format=zip", commit, "jaxmetrics"])
     with TemporaryDirectory() as folder:
         zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
         sys.path.insert(0, folder)

@@ -90,27 +90,38 @@ def _plot(lines: Lines, device: str, path: Path) -> None:
     print(f"The plot is in {path}.")
 
 
-def _peak_gib(rows: int, replicates: int) -> float:
-    import resource
-
-    import jax
-
+def _peak_gib(work: str, rows: int, replicates: int) -> float:
     import jaxmetrics as jm
 
-    data = contestants.classification(rows)
-    jax.block_until_ready(jm.bootstrap(0, [jm.auroc, jm.log_loss], *data, n_resamples=replicates))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**30 if sys.platform == "darwin" else 2**20)
+    if work == "kendall":
+        float(jm.kendall(*contestants.regression(rows)))
+    elif work == "compare":
+        models = {i: contestants.classification(rows, seed=i)[1] for i in range(replicates // 100)}
+        str(
+            jm.compare(
+                0, [jm.auroc], contestants.classification(rows)[0], models, n_resamples=replicates
+            )
+        )
+    else:
+        data = contestants.classification(rows)
+        str(jm.bootstrap(0, [jm.auroc, jm.log_loss], *data, n_resamples=replicates))
+    return timing.peak_gib()
 
 
-def _print_memory(rows: int, counts: tuple[int, ...]) -> None:
+def _print_memory(quick: bool) -> None:
+    cases = [
+        ("AUROC and log loss", "bootstrap", 10**6, 200, 1.5),
+        ("AUROC and log loss", "bootstrap", 10**6, 2_000, 1.5),
+        ("`compare` of 100 models' AUROCs, printed", "compare", 100, 10_000, 1),
+        ("one `kendall`", "kendall", 10**6, 0, 0.8),
+    ]
     table = []
-    for replicates in counts:
-        peak = timing.in_fresh_process(_peak_gib, rows, replicates)
-        table.append([f"{replicates:,}", f"{peak:.2f} GiB", "met" if peak < 1.5 else "MISSED"])
-    print(f"\nAUROC and log loss on {rows:,} rows, with the default intervals:\n")
-    header = ["replicates", "peak host memory of the whole process", "target: under 1.5 GiB"]
-    print(timing.markdown_table(header, table))
+    for title, work, rows, replicates, most in [(*cases[-1][:2], 200, 0, 0.8)] if quick else cases:
+        peak = timing.in_fresh_process(_peak_gib, work, rows, replicates)
+        verdict = f"under {most} GiB: {'met' if peak < most else 'MISSED'}"
+        table.append([title, f"{rows:,}", f"{replicates:,}", f"{peak:.2f} GiB", verdict])
+    header = ["work", "rows", "replicates", "peak host memory of the whole process", "target"]
+    print(f"\n{timing.markdown_table(header, table)}")
 
 
 def main() -> None:
@@ -121,9 +132,8 @@ def main() -> None:
     print(timing.environment(device, sorted({p for peer in present for p in peer.needs})))
     for peer in entrants.keys() - present.keys():
         print(f"Skipped {peer.label}, for want of: {', '.join(peer.missing)}.")
-    # First, because a process starts with its parent's peak. Windows has no `resource`.
-    if sys.platform != "win32":
-        _print_memory(*((200, (10,)) if quick else (1_000_000, (200, 2_000))))
+    # First, because a process starts with its parent's peak.
+    _print_memory(quick)
     lines = _time_lines(present, quick)
     _print_times(lines)
     _plot(lines, device, Path("build" if quick else "docs/images") / "scaling.png")

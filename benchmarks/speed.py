@@ -1,235 +1,21 @@
-"""Time jaxmetrics beside its peers, and its options beside the plain bootstrap."""
+"""Time jaxmetrics beside its peers, and its options beside the plain call."""
 
 import sys
 from collections.abc import Iterator
-from functools import partial
-from typing import Literal, NamedTuple
 
 from benchmarks import contestants, timing
-from benchmarks.racing import (
-    GATHER_AND_SORT,
-    RAPIDSTATS_POISSON,
-    SCIPY_AUROC,
-    Contestant,
-    check_estimates,
-    check_intervals,
-    ours,
-    rapidstats,
-    scipy,
-)
+from benchmarks.races import Race, Rival, Target, races
+from benchmarks.racing import Contestant, check_estimates, check_intervals
 from benchmarks.timing import Timing, duration
 
+PHASES = {"cold": "first run", "second": "second run", "warm": "warm call", "peak": "memory"}
 METHOD = """\
-A ratio is the other's time over that of jaxmetrics (of the plain bootstrap, for an option).
-Each contestant ran in a process of its own, from NumPy input, with percentile intervals unless
-stated. Cold is the first call, with compiling and without imports. Warm is the median of later
-calls. Compiling is cold less warm. The targets are set for a CPU.
-The release is taken from the git history. A row that says `printed` has the default intervals.
-Estimates agreed to 1e-5, and the peers' intervals to within their sampling error."""
-
-
-class Target(NamedTuple):
-    phase: Literal["cold", "warm", "compiling"]
-    side: Literal["at least", "at most"]
-    ratio: float
-
-    def verdict(self, base: Timing, other: Timing) -> str:
-        ratio = self._seconds(other) / self._seconds(base)
-        met = ratio >= self.ratio if self.side == "at least" else ratio <= self.ratio
-        measured = f" at {_times(ratio)}" if self.phase == "compiling" else ""
-        return f"{self.phase}, {self.side} {self.ratio:g}x: {'met' if met else 'MISSED'}{measured}"
-
-    def _seconds(self, time: Timing) -> float:
-        return time.cold - time.warm if self.phase == "compiling" else getattr(time, self.phase)
-
-
-class Rival(NamedTuple):
-    contestant: Contestant
-    targets: tuple[Target, ...] = ()
-    timed_on: int | None = None  # Fewer replicates, for a slow peer whose time is then scaled.
-
-
-class Race(NamedTuple):
-    title: str
-    rows: int
-    replicates: int
-    base: Contestant
-    rivals: list[Rival]
-    repeats: int = 3
-    processes: int = 1  # The one with the median first call counts.
-    between_options: bool = False  # Both sides are jaxmetrics, and their intervals may differ.
-
-
-def _faster(ratio: float, phase: Literal["cold", "warm"] = "warm") -> tuple[Target]:
-    return (Target(phase, "at least", ratio),)
-
-
-def _release(base: Contestant, *targets: Target) -> Rival:
-    return Rival(base.as_released, targets)
-
-
-def _beats(warm: float) -> tuple[Target, ...]:
-    """No peer may be quicker on a first call."""
-    return _faster(warm) + _faster(1, "cold")
-
-
-def _costs(ratio: float, phase: Literal["warm", "compiling"] = "warm") -> tuple[Target]:
-    return (Target(phase, "at most", ratio),)
-
-
-def races(on_cpu: bool) -> dict[str, Race]:
-    def sklearn(label, make):
-        return Contestant(label, make, ("scikit-learn",))
-
-    def auroc(rows, replicates):
-        loop = sklearn("scikit-learn loop", partial(contestants.sklearn_loop, only_auroc=True))
-        few = max(50, 2_000_000 // rows)
-        rivals = [
-            Rival(rapidstats("auroc"), _beats(40), 20_000_000 // rows),
-            Rival(RAPIDSTATS_POISSON, (), 50_000_000 // rows),
-            Rival(SCIPY_AUROC, (), few),
-            Rival(loop, (), few),
-            # A few replicates would leave an accelerator idle.
-            Rival(GATHER_AND_SORT, (), few if on_cpu else None),
-        ]
-        return Race(f"AUROC, {sized}", rows, replicates, ours("auroc"), rivals)
-
-    def options(name, metric, rows, replicates, *rivals):
-        title = f"{name}, {sized}"
-        return Race(title, rows, replicates, ours(metric), list(rivals), 5, between_options=True)
-
-    def bca(metric):
-        return Rival(ours(metric, "BCa", method="bca"), _costs(1.2))
-
-    sized = "{rows:,} rows, {replicates:,} replicates"
-    report = Contestant("jaxmetrics", contestants.jaxmetrics_bootstrap_evaluate)
-    report_loop = sklearn("scikit-learn loop", contestants.sklearn_loop)
-    autopeptideml = Contestant(
-        "AutoPeptideML",
-        contestants.autopeptideml_bootstrap_evaluate,
-        ("autopeptideml", "scipy", "scikit-learn"),
-    )
-    models = Contestant("20 models, all pairs", partial(contestants.jaxmetrics_compare, models=20))
-    few = partial(contestants.jaxmetrics_few_metrics, task="classification")
-    five = "auroc", "average_precision", "f1", "mcc", "log_loss"
-    board = partial(contestants.jaxmetrics_leaderboard, data_sets=1, metrics=five[:3])
-
-    def first_call(title, make, cached=False):
-        base = Contestant("jaxmetrics", make, cached=cached)
-        title += ", {rows:,} rows, printed" + ", in a second process with the cache" * cached
-        rivals = [_release(base, *_faster(6 if cached else 2.5, "cold"))]
-        return Race(title, 1_000, 9_999, base, rivals, repeats=0, processes=3)
-
-    def against_release(title, rows, replicates, make, targets, repeats=3):
-        base = Contestant("jaxmetrics", make)
-        return Race(title, rows, replicates, base, [_release(base, *targets)], repeats)
-
-    beside_release = {
-        "first-bootstrap": first_call("AUROC, F1, MCC and log loss", few),
-        "first-regression": first_call("R², MAE and Spearman", partial(few, task="regression")),
-        "first-compare": first_call("`compare` of 3 models by 3 metrics", board),
-        "cached": first_call("AUROC, F1, MCC and log loss", few, cached=True),
-        "leaderboard": against_release(
-            "`compare` of 3 models by 5 metrics, on 20 data sets of 200 to {rows:,} rows, printed",
-            20_000,
-            9_999,
-            partial(board, data_sets=20, metrics=five),
-            _faster(3, "cold"),
-            repeats=0,
-        ),
-        "groups": against_release(
-            f"Accuracy, F1, Brier and log loss in groups of 50, {sized}, printed",
-            100_000,
-            9_999,
-            partial(few, task="additive", group_size=50),
-            _faster(8),
-            repeats=1,
-        ),
-        "many-models": against_release(
-            f"`compare` of 16 models' AUROCs, {sized}",
-            10_000,
-            2_000,
-            partial(contestants.jaxmetrics_compare, models=16),
-            _faster(2),
-        ),
-    }
-    beside_peers = {
-        "auroc-10k": auroc(10_000, 9_999),
-        "auroc-100k": auroc(100_000, 2_000 if on_cpu else 10_000),
-        "mcc": Race(
-            f"MCC, {sized}",
-            100_000,
-            9_999,
-            ours("mcc"),
-            [Rival(rapidstats("mcc", "rapidstats' confusion matrix"), _beats(30), 2_000)],
-        ),
-        "r2": Race(
-            f"R², {sized}", 100_000, 2_000, ours("r2"), [Rival(rapidstats("r2"), _beats(6))]
-        ),
-        "spearman": Race(
-            f"Spearman, {sized}",
-            10_000,
-            9_999,
-            ours("spearman"),
-            [Rival(scipy("spearman", "scipy.stats.bootstrap, vectorised"), _beats(40), 500)],
-        ),
-        "report": Race(
-            f"`bootstrap_evaluate`, {sized}",
-            10_000,
-            1_000,
-            report,
-            [Rival(report_loop, _beats(100), 100), Rival(autopeptideml, (), 100)],
-        ),
-        "first-call": Race(
-            f"The first `bootstrap_evaluate`, {sized}",
-            1_000,
-            1_000,
-            report,
-            [Rival(report_loop, _faster(15, "cold"))],
-            repeats=0,
-        ),
-        "single": Race(
-            "One `auroc`, {rows:,} rows already on the device",
-            1_000_000,
-            0,
-            Contestant("jaxmetrics", contestants.jaxmetrics_auroc),
-            [Rival(sklearn("scikit-learn", contestants.sklearn_auroc), _beats(6))],
-        ),
-        "lengths": Race(
-            "`evaluate` on {rows:,} data sets of 100, 104, 108... rows",
-            500,
-            0,
-            Contestant("jaxmetrics", contestants.jaxmetrics_evaluate),
-            [Rival(sklearn("scikit-learn", contestants.sklearn_evaluate), _faster(2, "cold"))],
-            repeats=1,
-        ),
-    }
-    for race in beside_peers.values():
-        race.rivals.append(_release(race.base))
-    return {
-        **beside_peers,
-        **beside_release,
-        "defined": options(
-            "MSE",
-            "mse",
-            100_000,
-            2_000,
-            Rival(ours("defined_mse", "by `define_metric`"), _costs(1.3)),
-        ),
-        "bca": options("AUROC", "auroc", 10_000, 9_999, bca("auroc")),
-        "bca-mcc": options("MCC", "mcc", 10_000, 9_999, bca("mcc")),
-        "units": options(
-            "AUROC",
-            "auroc",
-            10_000,
-            9_999,
-            Rival(ours("auroc", "`strata`, by class", units="strata"), _costs(3)),
-            Rival(ours("auroc", "`groups`, of about 10 rows", units="groups"), _costs(3)),
-        ),
-        "models": options(
-            "AUROC", "auroc", 10_000, 1_000, Rival(models, _costs(20) + _costs(2, "compiling"))
-        ),
-    }
+Each cell has the two figures, and the second over the first. Each contestant ran in a process of
+its own, from NumPy input, with percentile intervals unless it says `printed` or `default`, or is a
+`benchmark`. A run is timed from its first call, without imports: the first run with an empty cache,
+and the second with what the first left there. A warm call is the median of the later calls.
+Releases are taken from the git history. Estimates agreed to 1e-5, and the peers' intervals to
+within their sampling error."""
 
 
 def _shrunk(race: Race) -> Race:
@@ -237,7 +23,7 @@ def _shrunk(race: Race) -> Race:
     return race._replace(
         rows=3 if race.base.make is contestants.jaxmetrics_evaluate else 300,
         replicates=min(race.replicates, 30),
-        rivals=[Rival(rival.contestant) for rival in race.rivals if not rival.contestant.released],
+        rivals=[Rival(rival.contestant) for rival in race.rivals if not rival.contestant.commit],
         processes=1,
         repeats=min(race.repeats, 1),
     )
@@ -245,17 +31,26 @@ def _shrunk(race: Race) -> Race:
 
 def _scaled(time: Timing, factor: float) -> Timing:
     """What only the first call costs is not scaled."""
-    return Timing(time.value, time.cold + (factor - 1) * time.warm, factor * time.warm)
+    first = time.cold + (factor - 1) * time.warm
+    return time._replace(cold=first, second=first, warm=factor * time.warm)
 
 
 def _times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 99.95 else f"{ratio:.3g}x"
 
 
-def _cells(base: float | None, other: float | None) -> list[str]:
-    if base is None or other is None:
-        return ["", "", ""]
-    return [duration(base), duration(other), f"**{_times(other / base)}**"]
+def _cell(phase: str, base: Timing, other: Timing) -> str:
+    ours, theirs = getattr(base, phase), getattr(other, phase)
+    if ours is None or theirs is None:
+        return ""
+    shown = "{:.2f} GiB".format if phase == "peak" else duration
+    return f"{shown(ours)}, {shown(theirs)}: **{_times(theirs / ours)}**"
+
+
+def _verdict(target: Target, base: Timing, other: Timing) -> str:
+    ratio = getattr(other, target.phase) / getattr(base, target.phase)
+    met = ratio >= target.ratio if target.side == "at least" else ratio <= target.ratio
+    return f"{PHASES[target.phase]} {target.side} {target.ratio:g}x: {'met' if met else 'MISSED'}"
 
 
 def _run(race: Race, isolated: bool) -> Iterator[list[str]]:
@@ -276,25 +71,15 @@ def _run(race: Race, isolated: bool) -> Iterator[list[str]]:
             continue
         label, replicates = contestant.label, timed_on or race.replicates
         other = run(contestant, replicates)
-        check_estimates(label, base.value, other.value)
+        if other.value.estimates.keys() <= base.value.estimates.keys() or not race.between_options:
+            check_estimates(label, base.value, other.value)
         if not race.between_options:
             check_intervals(label, base.value, other.value, race.replicates, replicates)
         if timed_on:
             label += f" (scaled from {timed_on:,} replicates)"
             other = _scaled(other, race.replicates / timed_on)
-        verdicts = "; ".join(target.verdict(base, other) for target in targets)
-        yield [
-            title,
-            label,
-            *_cells(base.warm, other.warm),
-            *_cells(base.cold, other.cold),
-            verdicts,
-        ]
-
-
-def _header(base: str, other: str) -> list[str]:
-    times = [f"{phase}: {part}" for phase in ("warm", "cold") for part in (base, other, "ratio")]
-    return ["work", other, *times, "target"]
+        verdicts = "; ".join(_verdict(target, base, other) for target in targets)
+        yield [title, label, *(_cell(phase, base, other) for phase in PHASES), verdicts]
 
 
 def main() -> None:
@@ -313,9 +98,10 @@ def main() -> None:
     missing = {package for peer in peers for package in peer.missing}
     present = {package for peer in peers for package in peer.needs} - missing
     print(timing.environment(device, ["numpy", *sorted(present)]))
-    for between_options, names in (False, ("ours", "peer")), (True, ("plain", "option")):
+    for between_options, other in (False, "ours, and this peer"), (True, "plain, and this option"):
+        header = ["work", other, *PHASES.values(), "target"]
         if tables[between_options]:
-            print(f"\n{timing.markdown_table(_header(*names), tables[between_options])}")
+            print(f"\n{timing.markdown_table(header, tables[between_options])}")
     print("\nA quick run in one process: the times mean nothing." if args.quick else f"\n{METHOD}")
     if missing:
         print(f"Peers were skipped for want of: {', '.join(sorted(missing))}.")

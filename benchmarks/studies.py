@@ -83,18 +83,6 @@ def kendall(rows: int, resamples: int, repeats: int) -> list[str]:
     return row
 
 
-def subgroups(rows: int, resamples: int, repeats: int) -> list[str]:
-    data, site = classifier(rows), np.random.default_rng(1).integers(20, size=rows)
-    plain = functools.partial(jm.bootstrap, 0, jm.auroc, *data, n_resamples=resamples)
-    ours = functools.partial(jm.subgroups, 0, [jm.auroc], *data, by=site, n_resamples=resamples)
-    whole = timing.measure(lambda: jax.block_until_ready(plain()), repeats)
-    work = f"AUROC in 20 subgroups of {rows:,} rows, by the default method"
-    row = race(work, ours, "our plain bootstrap", whole, repeats)
-    expected = metrics.roc_auc_score(*(x[site == 7] for x in data))
-    np.testing.assert_allclose(ours().scores[7]["auroc"].estimate, expected, 1e-5)
-    return row
-
-
 def main() -> None:
     quick = timing.options(__doc__).parse_args().quick
     rows, resamples, repeats = (600, 50, 1) if quick else (10_000, 2_000, 5)
@@ -103,7 +91,6 @@ def main() -> None:
     results = [
         *roc_band(rows, resamples, repeats),
         kendall(rows // 2, resamples, repeats),
-        subgroups(rows, resamples, repeats),
     ]
     print(
         timing.markdown_table(["work", "cold", "warm", "against", "its time", "speed-up"], results)

@@ -1,10 +1,12 @@
 """What the benchmarks share: their options, a stopwatch, fresh processes and the report's form."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,9 +18,12 @@ class Timing(NamedTuple):
     value: Any
     cold: float  # Seconds for the first call, compiling included.
     warm: float | None  # The median of the later calls, if there were any.
+    second: float | None = None  # For the first call of a second process, which has the cache.
+    peak: float | None = None  # The process's greatest memory, in GiB.
 
 
 def options(description: str | None) -> argparse.ArgumentParser:
+    os.environ["JAXMETRICS_CACHE"] = "0"  # Or an earlier run would shorten a first call.
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     return parser
@@ -32,6 +37,16 @@ def measure(work: Callable[[], Any], repeats: int = 5) -> Timing:
         value = work()
         seconds.append(time.perf_counter() - start)
     return Timing(value, seconds[0], statistics.median(seconds[1:]) if repeats else None)
+
+
+def peak_gib() -> float:
+    """Of this process so far. It starts at its parent's."""
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -27,7 +27,7 @@ def test_another_interval_stops_the_run(ends):
 def test_a_row_scales_a_slow_peer_but_not_its_start_up(monkeypatch):
     times = {"ours": Timing(REFERENCE, 2.0, 0.5), "peer": Timing(REFERENCE, 4.0, 1.0)}
     monkeypatch.setattr(Contestant, "run", lambda self, *_: times[self.label])
-    targets = speed.Target("warm", "at least", 20), speed.Target("compiling", "at most", 1.5)
+    targets = speed.Target("warm", "at least", 20), speed.Target("cold", "at most", 1.5)
     rivals = [
         speed.Rival(Contestant("peer", None), targets, timed_on=100),
         speed.Rival(Contestant("absent", None, needs=("not-installed",))),
@@ -37,5 +37,5 @@ def test_a_row_scales_a_slow_peer_but_not_its_start_up(monkeypatch):
     [row] = speed._run(race, isolated=False)
 
     assert row[1] == "peer (scaled from 100 replicates)"
-    assert row[2:8] == ["500 ms", "10 s", "**20x**", "2 s", "13 s", "**6.5x**"]
-    assert row[8] == "warm, at least 20x: met; compiling, at most 1.5x: MISSED at 2x"
+    assert row[2:6] == ["2 s, 13 s: **6.5x**", "", "500 ms, 10 s: **20x**", ""]
+    assert row[6] == "warm call at least 20x: met; first run at most 1.5x: MISSED"

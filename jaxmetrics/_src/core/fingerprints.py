@@ -7,6 +7,7 @@ described to find that program on disk.
 import dataclasses
 import enum
 import sys
+import types
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +71,7 @@ def describe(x: object, unknown: Callable[[object], Hashable]) -> Hashable:
         return _name_of(kind), *(describe(part, unknown) for part in parts)
     if isinstance(x, type) and issubclass(x, tuple):  # A named tuple, in a pytree's structure.
         return _name_of(x), getattr(x, "_fields", ())
-    return _name_of(x) if _is_known_by_name(x) else unknown(x)
+    return _name_of(x) if x is types.NoneType or _is_known_by_name(x) else unknown(x)
 
 
 def portable_text(x: object) -> str | None:
@@ -98,7 +99,7 @@ def _parts_of(x: object) -> Iterable[object] | None:
     if isinstance(x, jax.sharding.SingleDeviceSharding):
         devices: Iterable[Any] = x.device_set
         return [(device.platform, device.id) for device in devices], x.memory_kind
-    if isinstance(x, Held) or not _is_known_by_name(type(x)):
+    if isinstance(x, Held | type) or not _is_known_by_name(type(x)):
         return None
     if isinstance(x, enum.Enum):
         return (x.name,)

@@ -121,7 +121,12 @@ def along_rows(x: AnyArray, like: AnyArray) -> Any:
 def pad_rows(x: AnyArray, multiple: int) -> Any:
     """Append rows of zeros up to a multiple."""
     xp, more = namespace(x), -len(x) % multiple if len(x) else multiple
-    return xp.concatenate([x, xp.zeros_like(x, shape=(more, *x.shape[1:]))]) if more else x
+    if not more:
+        return x
+    shape = more, *x.shape[1:]
+    return xp.concatenate(
+        [x, np.zeros(shape, x.dtype) if xp is np else jnp.zeros_like(x, shape=shape)]
+    )
 
 
 class DoubleFloat(NamedTuple):

@@ -1,5 +1,6 @@
 """Readers of class labels."""
 
+import functools
 import zlib
 from typing import Any
 
@@ -83,7 +84,7 @@ def class_places(
         )
     xp = namespace(x)
     x = x if is_text(x) else _whole_numbers(x, checks, _NOT_SCORES)
-    known = sorted((label, i) for i, label in enumerate(classes) if _fits(x, label))
+    known = sorted((label, i) for i, label in enumerate(classes) if _fits(x.dtype, label))
     places = xp.full(x.shape, len(classes), np.int32)
     if known:
         table = xp.asarray([label for label, _ in known], None if is_text(x) else x.dtype)
@@ -125,13 +126,14 @@ def _whole_numbers(x: AnyArray, checks: Checks, cure: str = _TRUTH_FIRST) -> Any
 
 def equals(x: AnyArray, label: Label) -> AnyArray:
     xp = namespace(x)
-    if not _fits(x, label):
+    if not _fits(x.dtype, label):
         return xp.zeros_like(x, dtype=bool)
     return xp.equal(x, xp.asarray(label, x.dtype))
 
 
-def _fits(x: AnyArray, label: Label) -> bool:
+@functools.lru_cache(maxsize=256)  # NumPy takes longer to give a dtype's limits than to compare.
+def _fits(dtype: np.dtype, label: Label) -> bool:
     """JAX would wrap a label that the dtype cannot hold, such as -1 against unsigned integers."""
-    if x.dtype == bool:
+    if dtype.kind == "b":
         return label in (0, 1)
-    return x.dtype.kind not in "iu" or np.iinfo(x.dtype).min <= int(label) <= np.iinfo(x.dtype).max
+    return dtype.kind not in "iu" or np.iinfo(dtype).min <= int(label) <= np.iinfo(dtype).max

@@ -45,6 +45,13 @@ class Negatives(NamedTuple):
 
     def range(self, mask: AnyArray) -> tuple[Any, Any]:
         """The least and the greatest of them under a mask. With none, the least is the greater."""
+        if isinstance(mask, np.ndarray) and not (self.where & self.codes.astype(bool)).any():
+            # The usual case on the host: all of them are 0.
+            return (
+                (0, 0)
+                if (self.where & along_rows(mask, self.where)).any()
+                else (_TOP_LABEL, NO_LABEL)
+            )
         # By arithmetic, since NumPy's `where` stalls on labels that follow no pattern.
         counted = (self.where & along_rows(mask, self.where)).astype(np.int32)
         kept, others = self.codes * counted, 1 - counted
