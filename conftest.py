@@ -33,30 +33,16 @@ except ImportError:  # Flax can lag behind the newest JAX.
     collect_ignore = ["jaxmetrics/nnx.py"]
 
 
-# Tests of the numbers, which must hold under the compiler settings that users have.
-_VALUES = {
-    "test_accumulator_intervals.py",
-    "test_accumulator_splits.py",
-    "test_bootstrap_values.py",
-    "test_first_call.py",
-    "test_known_faults.py",
-    "test_large_data.py",
-    "test_metric_properties.py",
-    "test_releases.py",
-}
-
-
 def pytest_addoption(parser):
     parser.addoption(
-        "--part",
-        choices=["values", "plumbing"],
-        help="the tests of values, with XLA's defaults; or all the others, compiled in haste",
+        "--hasty",
+        action="store_true",
+        help="turn XLA's optimiser off, which is meant for the tests that are marked `plumbing`",
     )
-    parser.addoption("--slow", action="store_true", help="of a part, the tests that it leaves out")
 
 
 def pytest_configure(config):
-    if config.getoption("part") == "plumbing":
+    if config.getoption("hasty"):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
         # The package's own options would turn the optimiser on again.
@@ -65,16 +51,6 @@ def pytest_configure(config):
         flags = hasty | {"xla_cpu_parallel_codegen_split_count": 1}
         words = (f"--{name}={value}".lower() for name, value in flags.items())
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *words])
-
-
-def pytest_collection_modifyitems(config, items):
-    def chosen(item):
-        part = "values" if item.path.name in _VALUES else "plumbing"
-        slow = item.get_closest_marker("slow") is not None
-        return (part, slow) == (config.getoption("part"), config.getoption("slow"))
-
-    if config.getoption("part"):
-        items[:] = filter(chosen, items)
 
 
 @pytest.fixture(autouse=True)

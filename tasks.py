@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,18 +13,26 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "studies", "coverage")
-PARTS = ("values", "plumbing")
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
+
+
+def tests(which: str) -> list[str]:
+    """Numbers are tested under XLA's defaults. The rest save time with its optimiser off."""
+    return [
+        f"{PYTEST} -m '{which} and not plumbing and not examples'",
+        f"{PYTEST} -m '{which} and plumbing' --hasty",
+    ]
+
 
 # Each task's extras, and its commands as arguments to Python.
 TASKS = {
-    "test": ("test", [f"{PYTEST} --part {part}" for part in PARTS]),
-    "slow": ("test", [f"{PYTEST} --part {part} --slow" for part in PARTS]),
+    "test": ("test", tests("not slow")),
+    "slow": ("test", tests("slow")),
     "quickstart": ("quickstart", ["notebooks/quickstart.py"]),
     "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
     "docs": ("dev", ["-m mkdocs build --strict"]),
-    "examples": ("dev,examples", ["-m pytest -m examples tests/test_examples.py"]),
-    "h100": ("test", ["-m pytest tests/test_h100.py", "-m benchmarks.gpu {quick}"]),
+    "examples": ("dev,examples", ["-m pytest -m examples tests/project/test_examples.py"]),
+    "h100": ("test", ["-m pytest tests/core/test_h100.py", "-m benchmarks.gpu {quick}"]),
     "benchmark": (
         "benchmark",
         [
@@ -38,7 +47,7 @@ def python(arguments: str, **settings: str) -> None:
     print(f"$ python {arguments}", flush=True)
     # Or the first process to touch a GPU would take most of its memory from the others.
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **settings}
-    if status := subprocess.call([PYTHON, *arguments.split()], cwd=ROOT, env=variables):
+    if status := subprocess.call([PYTHON, *shlex.split(arguments)], cwd=ROOT, env=variables):
         sys.exit(status)
 
 

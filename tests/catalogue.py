@@ -344,7 +344,10 @@ def _gap(x):
 
 _OF_PROBABILITIES = {"decide": _above(0.5), "probabilities": np.asarray, "threshold": _above(0.25)}
 _OF_LOGITS = {"decide": _above(0), "probabilities": special.expit, "threshold": _above(0.25)}
-_LOCATION = [_case(metric, _oracle(metric)) for metric in (jm.mean, jm.interquartile_mean, jm.std, jm.total, jm.maximum, jm.minimum)]
+_LOCATION = [
+    _case(metric, _oracle(metric))
+    for metric in (jm.mean, jm.interquartile_mean, jm.std, jm.total, jm.maximum, jm.minimum)
+]
 _LOCATION += [_case(jm.mean, oracles.mean, bounds=(-50, 50), higher_is_better=False)]
 _LOGITS = {"from_logits": True}
 _OF_TOKENS = [

@@ -52,9 +52,9 @@ class Builtin(Metric):
             raise ValueError(f"Bind only options of {self.name} in a partial, and pass it no data.")
         if len(arguments.sources) != len(names):
             raise ValueError(
-                f"{self.name} takes ({', '.join(names)}), but {len(arguments.sources)} data arguments "
-                "were given. All the metrics of one call take the same data, unless each names "
-                "its entries of a table with jaxmetrics.on."
+                f"{self.name} takes ({', '.join(names)}), but {len(arguments.sources)} data "
+                "arguments were given. All the metrics of one call take the same data, unless "
+                "each names its entries of a table with jaxmetrics.on."
             )
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"{self.name}() got an unexpected keyword argument {min(unknown)!r}")

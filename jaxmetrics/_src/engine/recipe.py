@@ -66,7 +66,7 @@ class Recipe:
 def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) -> Recipe:
     """A hashable function of other metrics' values.
 
-    Its trials are those of the parts that count decisions, or if there are none, of those that rank.
+    Its trials are those of the parts that count decisions, or failing any, of those that rank.
     """
     trials = {
         i: x.traits.trials

@@ -25,7 +25,7 @@ from jaxmetrics._src.summaries.sliced import Sliced
 
 _NESTING_CURES = {
     "groups": "A group is drawn whole, so give all its rows the same stratum.",
-    "units": "A unit of mean_over is drawn whole, so groups and strata may join units but not split one.",
+    "units": "A unit of mean_over is drawn whole, so groups and strata must not split one.",
 }
 
 
@@ -57,8 +57,8 @@ def check_nesting(ids: Mapping[str, Column], batches: Sequence[Batch]) -> None:
             return
         if rows := straying_rows(np.asarray(inner.values), np.asarray(outer.values), counted):
             raise ValueError(
-                f"Rows {rows[0]} and {rows[1]} share an id in {inner.name} but not in {outer.name}. "
-                + _NESTING_CURES["groups" if inner.name == "groups" else "units"]
+                f"Rows {rows[0]} and {rows[1]} share an id in {inner.name} but not in "
+                f"{outer.name}. " + _NESTING_CURES["groups" if inner.name == "groups" else "units"]
             )
 
 
@@ -111,13 +111,14 @@ def choose_sampler(
     rows: int,
     masked: bool,
 ) -> Sampler:
-    """Of the batches' rows, the first `rows` are not padding. `masked` is for the caller's masks."""
+    """The batches have `rows` rows before their padding. `masked` is for the caller's masks."""
     computation, length = plans[0].computation, batches[0].length
     if block_size is not None:
         if ids:
             raise ValueError(
-                f"block_size does not work with {' or '.join(x.name for x in ids.values())}. Blocks "
-                "are for one series in time order; for several independent series, pass groups alone."
+                f"block_size does not work with {' or '.join(x.name for x in ids.values())}. "
+                "Blocks are for one series in time order; for several independent series, pass "
+                "groups alone."
             )
         block_size = check_count("block_size", block_size, most=max(rows, 1))
         return BlockSampler(length, block_size, lists_rows=computation.opaque)

@@ -59,8 +59,9 @@ class LongTable:
             first = np.argmax(rows[models.codes, places] != numbers)
             last = rows[models.codes[first], places[first]]
             raise ValueError(
-                f"Rows {caller_rows[first]} and {caller_rows[last]} are both of {_described(ids, first)}. "
-                "Drop one, or name the entry that tells them apart as item=, run= or task=."
+                f"Rows {caller_rows[first]} and {caller_rows[last]} are both of "
+                f"{_described(ids, first)}. Drop one, or name the entry that tells them apart as "
+                "item=, run= or task=."
             )
         complete = ~absent.any(axis=0)
         if not (complete.all() or (drops_missing and complete.any())):

@@ -72,7 +72,7 @@ def resample(
     compared: Compared = Compared(),  # noqa: B008 (it is immutable)
     shared: Shared | None = None,
 ) -> Resampled:
-    """`given` holds each model's arguments, by its name. `rules` are one, or one for each metric."""
+    """`given` holds each model's arguments by name. `rules` are one, or one for each metric."""
 
     def check_size(outputs: int) -> None:
         size = schedule.n_resamples * (len(compared.names) + len(compared.pairs)) * outputs

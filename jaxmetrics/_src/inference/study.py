@@ -181,7 +181,7 @@ def warn_of_unequal_masks(models: Mapping[Any, Model]) -> bool:
                     warn(
                         f"Models {first!r} and {name!r} are scored on different rows, since their "
                         f"{a.name} differs. Their difference then reflects which rows each keeps. "
-                        "To compare like with like, pass one mask of the rows that all of them have."
+                        "To compare like with like, pass one mask of the rows that they all have."
                     )
                     return True
     return unknown

@@ -133,6 +133,7 @@ def _checked_ignore_index(given: Any) -> tuple[int, ...]:
     labels = list(given) if several else [given]
     if not all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in labels):
         raise ValueError(
-            f"ignore_index must be one integer or a list of them, and static under jit; got {given!r}."
+            f"ignore_index must be one integer or a list of them, and static under jit; got "
+            f"{given!r}."
         )
     return tuple(sorted(set(map(int, labels))))

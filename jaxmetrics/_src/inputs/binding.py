@@ -91,7 +91,7 @@ class Inputs:
         return Batch(tuple(inputs), filters, length or 1, self.places, self.operands)
 
     def check_mask_fits(self, data: CallData) -> None:
-        """A mask of tokens serves a metric of whole sequences too, but only beside one of tokens."""
+        """A mask of tokens serves a metric of whole sequences only beside a metric of tokens."""
         if data.mask and data.mask.ndim > 1 and not data.scalars:
             data.fitted(max(self.scopes, key=lambda scope: scope.ndim), data.mask)
 

@@ -30,7 +30,7 @@ def entry(tables: Sequence[Data], name: Hashable) -> Data:
 
 
 class RowOrder:
-    """Notices pandas objects that have the same rows in different orders, as `pivot` leaves them."""
+    """Notices pandas objects with the same rows in different orders, as `pivot` leaves them."""
 
     def __init__(self) -> None:
         self._first: tuple[str, Data] | None = None
@@ -40,10 +40,11 @@ class RowOrder:
             return
         index = given.index
         first_name, first = self._first = self._first or (name, index)
-        if len(index) == len(first) and not index.equals(first):
-            if index.isin(first).all() and first.isin(index).all():
-                warn(
-                    f"{name} has the index labels of {first_name}, in another order. Rows are "
-                    "matched by position, and not by label. Align them with .reindex, or pass "
-                    ".to_numpy() if the positions are right."
-                )
+        if len(index) != len(first) or index.equals(first):
+            return
+        if index.isin(first).all() and first.isin(index).all():
+            warn(
+                f"{name} has the index labels of {first_name}, in another order. Rows are "
+                "matched by position, and not by label. Align them with .reindex, or pass "
+                ".to_numpy() if the positions are right."
+            )

@@ -228,7 +228,7 @@ def _of_labels(
 
 
 def _ignores_a_class(task: Task, classes: Classes) -> bool:
-    """Whether `ignore_index` is a class among the others, like a background of 0, and no padding."""
+    """Whether `ignore_index` is one of the classes, like a background of 0, and not padding."""
     greatest = max(classes)
     return not isinstance(greatest, str) and any(
         0 <= x < greatest for x in task.y_true.scope.ignored

@@ -117,7 +117,7 @@ class Expanded:
 
     @cached_property
     def _df(self) -> AnyArray:
-        """If three rows of a thousand carry the variance, it is only as well known as a few rows'."""
+        """If three rows of a thousand carry the variance, it is as uncertain as a few rows'."""
         xp, moments, units = self._xp, self.moments, self.sizes.effective
         beyond_normal = moments.concentration - (units - 3) / (units * (units - 1))
         if self._is_proportion:  # Its variance follows from its value, as Wilson's form knows.

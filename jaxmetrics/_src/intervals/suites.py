@@ -127,7 +127,7 @@ class Suite:
         return replace(rule, traits=replace(rule.traits, trials=trials._replace(kind="decisions")))
 
     def _redrawn(self, cells: Cells) -> Float[np.ndarray, "n_resamples models outputs"]:
-        """Replicates of finished scores, from the tasks or the runs drawn again. No end uses them."""
+        """Replicates of finished scores, from redrawn tasks or runs. No interval uses them."""
         scores = self.task_scores(cells)
         if self.tasks_vary:
             parts = (scores - scores.mean(axis=0)) / len(scores)

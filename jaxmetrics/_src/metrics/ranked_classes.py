@@ -39,7 +39,7 @@ class ClassAverage(NamedTuple):
         return cls(average, None if average is None else task.averaged, task.size)
 
     def value(self, score: Score) -> Float[Array, "*entries"]:
-        """An undefined class makes a macro average NaN. In a weighted one, absent classes weigh 0."""
+        """An undefined class makes a macro average NaN. A weighted one skips absent classes."""
         if self.average not in ("macro", "weighted"):
             return score.value
         values, support, _ = of_classes(score, self.kept)

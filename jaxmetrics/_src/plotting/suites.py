@@ -18,7 +18,8 @@ _PANELS_IN_A_ROW = 3
 def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
     if len(board.by_task) > _MOST_TASKS or len(board.scores) > _MOST_MODELS:
         raise ValueError(
-            f"result has over {_MOST_TASKS} tasks or {_MOST_MODELS} models. Draw its scores, or a task."
+            f"result has over {_MOST_TASKS} tasks or {_MOST_MODELS} models. Draw its scores, or "
+            "one task."
         )
     parts = board.by_task._parts() + (board.scores._parts() if len(board.by_task) > 1 else [])
     panels = by_metric(entries_of(x for x in parts if metric in (None, x.metric)))

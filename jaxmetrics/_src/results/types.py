@@ -176,8 +176,8 @@ class Interval(Estimate):
         degenerate: Whether all the other replicates are equal, and so say nothing about the
             uncertainty. The interval is then that point, unless `"expanded"` can widen it
             towards the metric's bounds.
-        method: `"expanded"`, `"bca"`, `"percentile"` or `"basic"`. It is `"student"` for a benchmark
-            of finished scores.
+        method: `"expanded"`, `"bca"`, `"percentile"` or `"basic"`. It is `"student"` for a
+            benchmark of finished scores.
         confidence_level: The share of data sets for which the interval should hold the truth.
         n_units: How many independent units the metric rests on.
         unit: Which of those they are: `"rows"`, `"groups"`, `"blocks"`, `"runs"` or `"tasks"`.

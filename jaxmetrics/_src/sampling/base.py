@@ -64,7 +64,7 @@ class Sampler(abc.ABC):
         return False
 
     def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, " units"]:
-        """If it `is_stratified`: for each unit, the sum over those that can be drawn in its place."""
+        """If it `is_stratified`: for each unit, the sum of `x` over the units of its stratum."""
         raise NotImplementedError
 
     @property

@@ -61,6 +61,6 @@ def poisson_counts(
 def group_tickets(
     key: UInt32[Array, " 2"], ids: UInt32[Array, "groups 2"]
 ) -> UInt32[Array, "groups 2"]:
-    """They go by the id alone, so a group has the same counts in every batch and on every device."""
+    """They go by the id alone, so a group has the same counts in every batch, on any device."""
     # The constant keeps them apart from the keys that `jax.random.split` makes of the same key.
     return derived_key(derived_key(key, np.uint32(0xACC00002), 0), ids[:, 0], ids[:, 1])

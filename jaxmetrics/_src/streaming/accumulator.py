@@ -165,8 +165,8 @@ class Accumulator:
             raise ValueError("all_reduce needs an axis. Pass axis_name= to Accumulator.create.")
         if not devices.is_mapped(self._spec.settings.axes):
             raise ValueError(
-                f"all_reduce must run inside shard_map or pmap over {self._spec.settings.axes}. Under a "
-                "plain jit, sharded batches are already counted whole: leave it out."
+                f"all_reduce must run inside shard_map or pmap over {self._spec.settings.axes}. "
+                "Under a plain jit, sharded batches are already counted whole: leave it out."
             )
         return Accumulator(self._spec, run(devices.all_reduce, self._spec, self._checked_state()))
 
@@ -264,13 +264,14 @@ class Accumulator:
 
     def __repr__(self) -> str:
         settings, names = self._spec.settings, [x.name for x in self._spec.tracked]
-        return f"Accumulator({names}, capacity={settings.capacity}, n_resamples={settings.n_resamples})"
+        sizes = f"capacity={settings.capacity}, n_resamples={settings.n_resamples}"
+        return f"Accumulator({names}, {sizes})"
 
     def _checked_state(self) -> State:
         if self._spec.settings.precision != working_float().name:
             raise ValueError(
-                f"This accumulator holds {self._spec.settings.precision}, but JAX's x64 mode has changed "
-                "since it was created. Use it in the mode that it was created in."
+                f"This accumulator holds {self._spec.settings.precision}, but JAX's x64 mode has "
+                "changed since it was created. Use it in the mode that it was created in."
             )
         if stacked := jnp.shape(self._state.format_version):
             raise ValueError(

@@ -105,7 +105,7 @@ def added_by_position(
 
 
 def counted_positions(rows: Rows, shape: tuple[int, ...]) -> Bool[Array, "*shape"]:
-    """Which of the leading positions of this shape have any weight, in the scopes that have them."""
+    """Which leading positions of this shape have any weight, in the scopes that have them."""
     own = [reduced(x > 0, len(shape)) for x in rows.weights if x.shape[: len(shape)] == shape]
     return functools.reduce(operator.or_, own, jnp.zeros(shape, bool))
 

@@ -42,7 +42,7 @@ class Tracked(NamedTuple):
     name: str
     text: str  # That of its key.
     output: int  # Its place in the computation.
-    # Its place among the stored flags. Metrics of one key share it, and the caller's order has no say.
+    # Its place among the stored flags. Metrics of one key share it, whatever the caller's order.
     slot: int
 
 

@@ -17,7 +17,7 @@ from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
 from jaxmetrics._src.summaries.thresholds import Admitted, Thresholds, for_each_target
 
 Goal: TypeAlias = Literal["specificity", "recall", "precision", "youden"]
-# To admit every row, a threshold goes below the lowest score by this share of it, or past 0 by this.
+# To admit every row, a threshold goes below the lowest score by this share, or below 0 by this.
 _MARGIN = 2.0**-20
 
 
@@ -111,7 +111,7 @@ def _is_youdens_best(admitted: Admitted, rising: Thresholds) -> Bool[Array, " ro
 
 
 def _between(rejected: Array, admitted: Array) -> Array:
-    """Half way, if float32 has a number there, and else at the rejected score. Either may be NaN."""
+    """Half way, if float32 has a number there, or else the rejected score. Either may be NaN."""
     top = jnp.minimum(admitted, np.finfo(np.float32).max)
     rejected = jnp.where(
         jnp.isnan(rejected), top - _MARGIN * jnp.maximum(jnp.abs(top), 1), rejected

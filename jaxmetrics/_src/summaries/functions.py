@@ -81,7 +81,8 @@ class WholeFunction(Summary[FunctionData, PyTree]):
             return None
         return (
             "has no sample_weight parameter, so it is given the drawn rows, which does not work "
-            f"with {' or '.join(x.words for x in wanted)}. Add that parameter, and weight each row by it."
+            f"with {' or '.join(x.words for x in wanted)}. Add that parameter, and weight each "
+            "row by it."
         )
 
     def _value(self, data: Sequence[Array], operands: Sequence[Array], weights: Array) -> PyTree:

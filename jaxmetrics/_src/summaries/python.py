@@ -76,7 +76,8 @@ class PythonFunction(Summary[PythonData, PyTree]):
         if Need.ACCUMULATING in words:
             return NOT_ACCUMULATED
         if Need.INFLUENCE in words:
-            return f"is a Python function, so it has no derivative, which {words[Need.INFLUENCE]} needs."
+            needing = words[Need.INFLUENCE]
+            return f"is a Python function, so it has no derivative, which {needing} needs."
         if Need.WEIGHTS in words and not self.weighted:
             return "has no sample_weight parameter. Add one, or leave the weights out."
         return None
