@@ -14,6 +14,7 @@ import pickle
 import platform
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,19 @@ _logger = logging.getLogger("jaxmetrics")
 _chosen_folder: Path | None = None  # By `enable_compilation_cache`.
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
 _CPU_FACTS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "isa", "cpu\t")
+_SUFFIX, _UNFINISHED = ".program", ".part"
+# JAX links these routines only while it lowers a call of one, so a loaded program would crash.
+_LINKED_ON_LOWERING = b"lapack_"
+
+_this_thread = threading.local()
+
+
+def _notice_hit_of_jax_s_cache(event: str, **details: object) -> None:
+    if event == "/jax/compilation_cache/cache_hits":
+        _this_thread.took_from_jax = True
+
+
+jax.monitoring.register_event_listener(_notice_hit_of_jax_s_cache)
 
 
 def enable_compilation_cache(directory: str | os.PathLike[str] | None = None) -> None:
@@ -76,7 +90,16 @@ class CacheEntry(NamedTuple):
             self.path.touch()  # Those that were used longest ago are the first to go.
         return loaded
 
-    def save(self, executable: jax.stages.Compiled) -> None:
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        """It is saved at once, since some programs cannot be saved after they have run."""
+        _this_thread.took_from_jax = False
+        executable = lowered.compile()
+        # A program from JAX's own cache is written without its machine code, and would not run.
+        if not _this_thread.took_from_jax:
+            self._save(executable)
+        return executable
+
+    def _save(self, executable: jax.stages.Compiled) -> None:
         folder = self.path.parent
         try:
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,10 +109,16 @@ class CacheEntry(NamedTuple):
             devices = executable.runtime_executable().local_devices()  # type: ignore[union-attr]
             serialized = serialize_executable.serialize(executable)
             payload = pickle.dumps((serialized, devices[0].platform, [x.id for x in devices]))
+            if _LINKED_ON_LOWERING in payload:
+                return
             # Written apart and then renamed, so that no other process sees half of a file.
-            with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
-                file.write(self._checksum(payload) + payload)
-            os.replace(file.name, self.path)
+            handle, unfinished = tempfile.mkstemp(_UNFINISHED, dir=folder)
+            try:
+                with open(handle, "wb") as file:
+                    file.write(self._checksum(payload) + payload)
+                os.replace(unfinished, self.path)
+            finally:
+                Path(unfinished).unlink(missing_ok=True)
             _trim(folder)
         except Exception:
             _logger.debug("Could not save %s.", self.path, exc_info=True)
@@ -113,12 +142,11 @@ def entry_for(program: object, place: Mesh | jax.Device) -> CacheEntry | None:
         return None
     key = hashlib.sha256(repr((text, _SOURCE, _machine(), _settings())).encode()).hexdigest()
     folder = _chosen_folder or chosen or platformdirs.user_cache_dir("jaxmetrics")
-    return CacheEntry(Path(os.path.expanduser(folder)) / "programs" / f"{key}.program")
+    return CacheEntry(Path(os.path.expanduser(folder)) / "programs" / (key + _SUFFIX))
 
 
-def _hash_of_source() -> str | None:
-    root = Path(__file__).parents[2]
-    files = sorted(root.rglob("*.py"))
+def _hash_of_source(root: Path) -> str | None:
+    files = sorted(x for x in root.rglob("*.py") if x.is_file())  # An editor may leave dead links.
     digest = hashlib.sha256()
     for file in files:
         digest.update(f"\0{file.relative_to(root)}\0".encode() + file.read_bytes())
@@ -126,7 +154,7 @@ def _hash_of_source() -> str | None:
 
 
 # Taken on import, since the files may be edited while this process still runs the old code.
-_SOURCE = _hash_of_source()
+_SOURCE = _hash_of_source(Path(__file__).parents[2])
 
 
 @functools.cache
@@ -160,7 +188,7 @@ def _is_private(folder: Path) -> bool:
 def _trim(folder: Path) -> None:
     """Delete the files that were used longest ago, until the rest fit in `MOST_BYTES`."""
     files = []
-    for path in folder.iterdir():
+    for path in (x for x in folder.iterdir() if x.suffix in (_SUFFIX, _UNFINISHED)):
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
             files.append((path.stat(), path))
     size = 0

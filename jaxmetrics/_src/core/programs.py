@@ -174,20 +174,19 @@ def _executable(
     def call(*leaves: Array) -> Any:
         return program(*leaves)
 
-    call.__name__ = program.kernel.__name__
+    # JAX's own cache goes by the name too. What it holds for another release or other settings is
+    # then not found, so that this program is compiled afresh, and can be saved.
+    call.__name__ = program.kernel.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
     # Run one operation at a time, a bootstrap would take minutes, so `disable_jit` does not apply.
     with jax.disable_jit(False):
         lowered = jax.jit(call, compiler_options=options).lower(*leaves)
 
     def compiled() -> jax.stages.Compiled:
         try:
-            executable = lowered.compile()
+            return stored.compile(lowered) if stored else lowered.compile()
         except BaseException:
             slot.executable = None  # The next call tries again.
             raise
-        if stored:
-            stored.save(executable)  # Now, since some programs cannot be saved once they have run.
-        return executable
 
     slot.executable = future = in_background(compiled) if background else finished(compiled())
     return future
