@@ -6,7 +6,8 @@
     task.expected(*data, sample_weight=w, mask=mask)     # name -> float64 value
 
 `task.core()` keeps one case for each metric, and `task.where(...)` filters in other ways. The
-metrics of the task "named" read a table, which `together.packed` makes of the data.
+metrics of the tasks "named", "slices" and "units" read a table, which `together.packed` makes of
+the data. `task.per_slice()` and `task.over_units()` make such a task of any other.
 """
 
 import functools
@@ -26,6 +27,8 @@ CLASSES = 4
 COLUMNS = 3
 CANDIDATES = 7
 POSITIONS = 2
+IDS = 6
+SLICES = (4, 0, 9, 1, 2, 5)  # They are out of order, no row has the id 9, and 3 is in no slice.
 
 WAPE = jm.define_metric(
     "wape", lambda y, p: (abs(y - p), abs(y)), lambda e, size: jnp.where(size > 0, e / size, np.nan)
@@ -95,6 +98,7 @@ class Task:
     name: str
     make: Callable
     cases: tuple[Case, ...]
+    has_units: bool = False  # Whether the first array holds ids whose rows are drawn together.
 
     def data(self, rows=64, seed=0):
         """NumPy arrays. The floats are float64 values that float32 holds exactly."""
@@ -107,6 +111,18 @@ class Task:
     def expected(self, *data, **rows):
         return {case.name: case.expected(*data, **rows) for case in self.cases}
 
+    def row_counts(self, data, counts):
+        """How often each row is drawn, if the rows or the units are drawn so often."""
+        return counts[..., data[0]] if self.has_units else counts
+
+    def expected_in_resample(self, data, row_counts):
+        if not self.has_units:
+            return self.expected(*data, sample_weight=row_counts)
+        # Each copy of a unit is a unit of its own.
+        copies, rows = np.nonzero(np.arange(row_counts.max())[:, None] < row_counts)
+        ids, *others = (x[rows] for x in data)
+        return self.expected(ids + IDS * copies, *others)
+
     def check(self, actual, expected, tolerance=2e-5):
         for case in self.cases:
             case.check(actual[case.name], expected[case.name], tolerance)
@@ -118,6 +134,39 @@ class Task:
         """Only the first case of each metric, which has its default options."""
         first = {case.metric: case for case in reversed(self.cases)}
         return self.where(lambda case: first[case.metric] is case)
+
+    def per_slice(self):
+        return self._split(functools.partial(jm.per, values=SLICES), _in_slices)
+
+    def over_units(self):
+        return replace(self._split(jm.mean_over, _over_units), has_units=True)
+
+    def _split(self, wrapper, loop):
+        """With a first array of ids, by which the wrapper splits each metric."""
+        names = ("first", "second")[: len(self.data(2))]
+
+        def make(rng, rows):
+            return rng.integers(IDS, size=rows), *self.make(rng, rows)
+
+        def split(case):
+            function = functools.partial(wrapper(jm.on(case.function, *names), "ids"))
+            return Case(case.name, function, functools.partial(loop, case.oracle))
+
+        return replace(self, make=make, cases=tuple(map(split, self.cases)))
+
+
+def _each_alone(oracle, values, ids, *arrays):
+    """The oracle on the rows of each of these ids, or NaN for one that has none."""
+    found = [oracle(*(x[ids == i] for x in arrays)) if i in ids else None for i in values]
+    return np.array([np.nan * np.asarray(oracle(*arrays)) if x is None else x for x in found])
+
+
+def _in_slices(oracle, ids, *arrays):
+    return _each_alone(oracle, SLICES, ids, *arrays)
+
+
+def _over_units(oracle, ids, *arrays):
+    return np.nanmean(_each_alone(oracle, np.unique(ids), ids, *arrays), axis=0)
 
 
 def _case(metric, oracle, shared=None, **options):
@@ -260,6 +309,18 @@ def _named():
     yield _case(jm.on(jm.r2, "second", "first"), lambda y, p, w: oracles.r2(p, y, w))
     yield _case(jm.on(jm.mean, "second"), lambda y, p, w: oracles.mean(p, w))
     yield _case(jm.on(jm.spearman, "first", "second"), oracles.spearman)
+
+
+def _to_split():
+    """Sums, ranks and a metric of the caller's. In a slice or a unit, 0 / 0 is undefined."""
+    f1 = functools.partial(oracles.f1, classes=2, average="binary", zero_division=np.nan)
+    wape, _ = _own()
+    cases = (
+        _case(jm.f1, lambda y, p, w: f1(y, 1 * (p > 0.5), w)),
+        _case(jm.auroc, oracles.auroc),
+        wape,
+    )
+    return Task("split", lambda *size: [x.astype(float) for x in _probabilities(*size)], cases)
 
 
 def _logits(rng, rows, *columns):
@@ -424,4 +485,6 @@ _TASKS = {
 }
 
 TASKS = {name: Task(name, make, tuple(cases)) for name, (make, cases) in _TASKS.items()}
+TASKS["slices"] = replace(_to_split().per_slice(), name="slices")
+TASKS["units"] = replace(_to_split().over_units(), name="units")
 CASES = [(task, case) for task in TASKS.values() for case in task.cases]

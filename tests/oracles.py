@@ -293,9 +293,9 @@ def mape(y, predicted, w):
 
 @_over_outputs
 def median_absolute_error(y, predicted, w):
-    """Tenths are made whole, or rounding would decide whether scikit-learn finds exactly half."""
-    tenths = np.round(10 * w)
-    w = tenths if np.allclose(10 * w, tenths, 1e-12, 0) else w / w.mean()
+    """Twentieths are made whole, or rounding would decide if scikit-learn finds exactly half."""
+    twentieths = np.round(20 * w)
+    w = twentieths if np.allclose(20 * w, twentieths, 1e-12, 0) else w / w.mean()
     return sk.median_absolute_error(y, predicted, sample_weight=w)
 
 

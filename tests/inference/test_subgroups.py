@@ -58,6 +58,21 @@ def test_one_class_or_one_row_is_marked_and_the_rest_stands():
     assert "undefined" in next(line for line in str(found).splitlines() if line.startswith("ill"))
 
 
+def test_a_list_of_entries_is_crossed():
+    sex = pd.Categorical(np.where(Y, "m", "f"), ["m", "f"])
+    table = pd.DataFrame({"p": P, "sex": sex, "site": SITE})
+    table["kept"] = (SITE != "c") & ~(Y & (SITE == "a"))
+    table.loc[SITE == "c", "site"] = None
+    options = {"by": ["sex", "site"], "mask": "kept", "baseline": ("f", "b"), "n_resamples": 200}
+    found = jm.subgroups(0, [jm.on(jm.mean, "p")], table, **options)
+    assert list(found.scores) == [("m", "b"), ("m", "d"), ("f", "a"), ("f", "b"), ("f", "d")]
+    expected = table[table.kept].groupby(["sex", "site"], observed=True).p.mean()
+    estimates = [scores["mean"].estimate for scores in found.scores.values()]
+    np.testing.assert_allclose(estimates, expected, atol=1e-6)
+    gap = found.differences[("m", "d"), ("f", "b")]["mean"]
+    np.testing.assert_allclose(gap.estimate, expected["m", "d"] - expected["f", "b"], 1e-5)
+
+
 def test_a_python_function_is_given_the_subgroup_s_drawn_rows():
     metrics = {"ours": jm.mean, "theirs": jm.python_metric(np.mean)}
     found = jm.subgroups(0, metrics, P, by=SITE, block_size=5, n_resamples=4)

@@ -10,10 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
-from jaxmetrics._src.core.units import Resamples, Units
 from tests.breadth import LONG, over_tasks, sampled
 from tests.catalogue import SMOOTH, TASKS
-from tests.together import planned, together
+from tests.together import in_resamples, together
 
 pytestmark = pytest.mark.plumbing
 
@@ -59,6 +58,8 @@ def test_x64_gives_float64_precision(task, place):
     "curves",
     "robust",
     "retrieval",
+    "slices",
+    "units",
 )
 def test_jit_scan_and_vmap_match_the_oracle_and_bad_values_give_nan(task):
     sets = [[*padded(task, seed), WEIGHTS.copy()] for seed in range(4)]
@@ -146,30 +147,27 @@ def test_each_shard_inside_shard_map(task):
 
 
 @sampled(
-    "binary", "regression", "own", "named", "tokens", "pixels", "curves", "robust", "retrieval"
+    "binary",
+    "regression",
+    "own",
+    "named",
+    "tokens",
+    "pixels",
+    "curves",
+    "robust",
+    "retrieval",
+    "slices",
+    "units",
 )
 def test_replicates_match_the_oracle(task):
     data = task.data(ROWS)
-    plan, call = planned(task.functions(), *data)
-    computation, batch = plan.computation, plan.bind(call)
     counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.int32)
     counts[2] = 3 * (np.arange(ROWS) == 5)  # Far from the centre, and constant.
-
-    @jax.jit
-    def replicates(batch, counts):
-        rows, findings = batch.rows()
-        weights = computation.weights(rows)
-        units = [Units(x, None, ROWS, positions=len(x) // ROWS) for x in weights]
-        ready = computation.for_replicates(computation.prepare(rows, weights), units)
-        statistics = computation.replicates(ready, Resamples.of(counts))
-        valid = computation.validity(findings)
-        return jax.vmap(lambda x: computation.values(x, valid))(statistics)
-
+    counts = task.row_counts(data, counts)
     with strict():
-        values = replicates(batch, counts)
-    results = dict(zip(task.functions(), jax.device_get(values), strict=True))
-    for i, weights in enumerate(counts):
-        expected = task.expected(*data, sample_weight=weights)
+        results = in_resamples(task.functions(), *data, counts=counts)
+    for i, own in enumerate(counts):
+        expected = task.expected_in_resample(data, own)
         task.check(jax.tree.map(lambda x, i=i: x[i], results), expected)
 
 

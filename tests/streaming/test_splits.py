@@ -44,6 +44,8 @@ def spread(x, places):
     "curves",
     "robust",
     "retrieval",
+    "slices",
+    "units",
 )
 def test_padded_batches_on_four_devices_match_the_oracle(task):
     rows = 80

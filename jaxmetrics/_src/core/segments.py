@@ -46,7 +46,7 @@ class OneSegment:
         """For each row, the sum of those before it in its segment, or with `reverse` after it."""
         return sums_before(x, reverse=reverse)
 
-    def at_end(self, x: Float[Array, "*k rows"], *, reverse: bool = False) -> Float[Array, "*k"]:
+    def at_end(self, x: Real[Array, "*k rows"], *, reverse: bool = False) -> Real[Array, "*k"]:
         """The last entry of each segment, or with `reverse` the first. It is 0 if there is none."""
         return x[..., 0 if reverse else -1]
 

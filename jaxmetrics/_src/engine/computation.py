@@ -171,9 +171,9 @@ class OnRows:
     computation: Computation = field(metadata={"static": True})
     rows: Rows
 
-    def by_slice(self) -> Float[Array, "units values"]:
+    def by_slice(self, *, weighted: bool) -> Float[Array, "units values"]:
         """For a metric all of whose summaries are by slice."""
-        return jax.vmap(lambda x: flat(self._value(x)))(self._statistics(self.rows))
+        return jax.vmap(lambda x: flat(self._value(x)))(self._statistics(self.rows, weighted))
 
     def by_row(self) -> Float[Array, "units values"]:
         return flat(self.of_each_row(), leading=1)
@@ -185,9 +185,9 @@ class OnRows:
 
         return jax.vmap(of_row)(self.rows.values, self.rows.weights, self.rows.mask)
 
-    def _statistics(self, rows: Rows) -> Statistics:
+    def _statistics(self, rows: Rows, weighted: bool = True) -> Statistics:
         (output,) = self.computation.outputs
-        statistics = self.computation.statistics(rows, set(output.terms))
+        statistics = self.computation.statistics(rows, set(output.terms), weighted=weighted)
         return [statistics[i] for i in output.terms]
 
     def _value(self, statistics: Statistics) -> PyTree:

@@ -8,13 +8,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.numerics import ratio, safe_scale
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.segments import OneSegment, Segmentation
+from jaxmetrics._src.core.slices import Slices, Slicing
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed.ranks import PackedAreaUnderRoc, PackedAveragePrecision
 from jaxmetrics._src.summaries.pairs import count_pairs, count_sorted_pairs
-from jaxmetrics._src.summaries.ranking import RankedLabels, Score, run_starts, sort_with_labels
+from jaxmetrics._src.summaries.ranking import (
+    RankedLabels,
+    Score,
+    sort_slices_with_labels,
+    sort_with_labels,
+    tie_starts,
+)
 
 
 class ScaledLabels(NamedTuple):
@@ -47,12 +54,18 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
 
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Score:
         labels, keys = inputs
-        if keys.words.shape[1] > 1 or slices.shape:
+        if keys.words.shape[1] > 1:
             return super().unweighted(weights, slices, *inputs)
-        keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
+        segments: Segmentation = OneSegment()
+        if isinstance(slices, Slices):
+            keys, labels, counted, segments = sort_slices_with_labels(
+                keys, labels, weights > 0, slices
+            )
+        else:
+            keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
         positive, negative = counted & (labels == 1), counted & (labels == 0)
-        pairs = count_sorted_pairs(run_starts(keys.words), positive, negative)
-        return Score(pairs.area, positive.sum(dtype=weights.dtype))
+        pairs = count_sorted_pairs(tie_starts(keys.words, segments), positive, negative, segments)
+        return Score(pairs.area, segments.total(positive.astype(weights.dtype)))
 
 
 @dataclass(frozen=True)

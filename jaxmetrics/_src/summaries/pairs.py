@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.numerics import ratio, working_float
-from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core.segments import Segmentation
 from jaxmetrics._src.summaries.ranking import Ranking
 
 
@@ -53,13 +53,23 @@ def _pairs_and_slopes(ranking: Ranking, positive: Array, weights: Array) -> tupl
 
 
 def count_sorted_pairs(
-    starts: Bool[Array, " rows"], positive: Bool[Array, " rows"], negative: Bool[Array, " rows"]
+    starts: Bool[Array, " rows"],
+    positive: Bool[Array, " rows"],
+    negative: Bool[Array, " rows"],
+    segments: Segmentation,
 ) -> Pairs:
-    """`count_pairs` with no gather, for unweighted rows whose runs of ties end in the positives."""
+    """`count_pairs` with no order, for unweighted rows whose runs of ties end in the positives."""
+    # These count the negatives from the very first row. Integers lose nothing when subtracted.
     through = jnp.cumsum(negative, dtype=jnp.int32)
     below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
+    at_start, at_end = (
+        segments.spread(segments.at_end(x, reverse=reverse))
+        for x, reverse in ((below, True), (through, False))
+    )
 
     def halved(first: Array, second: Array) -> Array:
-        return total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
+        return segments.total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
 
-    return Pairs(halved(below, through), halved(through[-1] - below, through[-1] - through))
+    return Pairs(
+        halved(below - at_start, through - at_start), halved(at_end - below, at_end - through)
+    )

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
+from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.indexing import invert, take, take_weights
 from jaxmetrics._src.core.numerics import along_rows, working_float
 from jaxmetrics._src.core.segments import OneSegment, Segmentation, Segments
-from jaxmetrics._src.core.slices import WHOLE, Slicing, Whole
+from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
 
@@ -20,11 +22,35 @@ Shares: TypeAlias = float | Sequence[float] | np.ndarray
 
 def sort_order(words: UInt32[AnyArray, "rows words"]) -> Int[Array, " rows"]:
     """The stable ascending order of keys."""
-    order = jnp.arange(len(words), dtype=jnp.int32)
-    # A pass for each word, because only sorts of one key and one value are fast on any backend.
+
+    def on_cpu(word: Array, order: Array) -> Array:
+        _, places = _sorted_as_wide_integers(word, jnp.arange(len(word), dtype=jnp.uint32))
+        return take(order, places.astype(jnp.int32))
+
+    def on_accelerator(word: Array, order: Array) -> Array:
+        return lax.sort_key_val(word, order)[1]
+
+    # With the zeros, `shard_map` knows from the start that each device has an order of its own.
+    order = jnp.arange(len(words), dtype=jnp.int32) + jnp.zeros_like(words[:, 0], jnp.int32)
+    # A pass for each word, because a sort by several keys is slow on every backend.
     for word in reversed(range(words.shape[1])):
-        _, order = lax.sort_key_val(in_order(words[:, word], order), order)
+        keys = in_order(words[:, word], order)
+        order = by_platform(keys, order, cpu=on_cpu, accelerator=on_accelerator)
     return order
+
+
+def _sorted_as_wide_integers(
+    high: UInt32[Array, " rows"], low: UInt32[Array, " rows"]
+) -> tuple[UInt32[Array, " rows"], UInt32[Array, " rows"]]:
+    """Both, sorted by `high` and then by `low`.
+
+    A CPU sorts one array of 64 bits three to six times faster than it sorts keys with values.
+    """
+    halves = jnp.stack([low, high], axis=-1)
+    with jax.enable_x64(True):
+        wide = lax.sort(lax.bitcast_convert_type(halves, np.uint64))
+        halves = lax.bitcast_convert_type(wide, np.uint32)
+    return halves[:, 1], halves[:, 0]
 
 
 def sort_with_labels(
@@ -52,6 +78,29 @@ def sort_with_labels(
     return SortKeys(words[:, None], presorted=True), labels, is_lower | is_upper
 
 
+def sort_slices_with_labels(
+    keys: SortKeys, labels: Int[Array, " rows"], counted: Bool[Array, " rows"], slices: Slices
+) -> tuple[SortKeys, Int[Array, " rows"], Bool[Array, " rows"], Segments]:
+    """`sort_with_labels` within each slice, in one sort. The rows that do not count come last."""
+
+    def in_two_passes(high: Array, low: Array) -> tuple[Array, Array]:
+        low, high = lax.sort_key_val(low, high)
+        return lax.sort_key_val(high, low)
+
+    # A code has 31 bits, a key 32 and a label 1, which just fill two words.
+    words = keys.words[:, 0]
+    codes = jnp.where(counted, slices.by_observation, slices.size).astype(jnp.uint32)
+    high, low = (codes << 1) | (words >> 31), (words << 1) | labels.astype(words.dtype)
+    high, low = by_platform(high, low, cpu=_sorted_as_wide_integers, accelerator=in_two_passes)
+    codes, words = (high >> 1).astype(jnp.int32), (high << 31) | (low >> 1)
+    return (
+        SortKeys(words[:, None], presorted=True),
+        (low & 1).astype(labels.dtype),
+        codes < slices.size,
+        Segments.of(jnp.minimum(codes, slices.size - 1), slices.size),
+    )
+
+
 def _sorted_if_any(members: Bool[Array, " rows"], words: Array, filler: np.uint32) -> Array:
     """Scores of one sign need only one of the sorts. A stable one is the quicker on a CPU."""
     return lax.cond(members.any(), lax.sort, lambda x: x, jnp.where(members, words, filler))
@@ -60,6 +109,12 @@ def _sorted_if_any(members: Bool[Array, " rows"], words: Array, filler: np.uint3
 def run_starts(words: Shaped[AnyArray, "rows words"]) -> Bool[Array, " rows"]:
     """Whether each row differs from the one before."""
     return jnp.concatenate([jnp.ones(1, bool), jnp.any(words[1:] != words[:-1], axis=1)])
+
+
+def tie_starts(words: UInt32[Array, "rows words"], segments: Segmentation) -> Bool[Array, " rows"]:
+    """`run_starts` of sorted keys, where no run goes on from one segment into the next."""
+    starts = run_starts(words)
+    return starts | run_starts(segments.ids[:, None]) if isinstance(segments, Segments) else starts
 
 
 def run_bounds(starts: Bool[Array, " rows"]) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
@@ -101,9 +156,7 @@ class Ranking(NamedTuple):
     @classmethod
     def of(cls, keys: SortKeys, slices: Slicing = WHOLE) -> Self:
         order, segments = sorted_in_slices(keys, slices)
-        starts = run_starts(in_order(keys.words, order))
-        if isinstance(segments, Segments):
-            starts |= run_starts(segments.ids[:, None])
+        starts = tie_starts(in_order(keys.words, order), segments)
         return cls(order, *run_bounds(starts), segments)
 
     def arrange(self, x: Shaped[Array, " rows"]) -> Shaped[Array, " rows"]:

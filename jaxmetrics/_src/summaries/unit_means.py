@@ -23,7 +23,7 @@ from jaxmetrics._src.summaries.sums import Terms
 class Evaluated(Protocol):
     """A metric on the rows of a call. Its values are flat, and NaN where it is undefined."""
 
-    def by_slice(self) -> Float[Array, "units values"]: ...
+    def by_slice(self, *, weighted: bool) -> Float[Array, "units values"]: ...
 
     def by_row(self) -> Float[Array, "units values"]: ...
 
@@ -34,7 +34,9 @@ class UnitMeans(Summary[Terms, Array]):
 
     numbering: Numbering | None  # None if each row is a unit.
 
-    def prepare(self, weights: Array, slices: Slicing, /, *inputs: Any) -> Terms:
+    def prepare(
+        self, weights: Array, slices: Slicing, /, *inputs: Any, weighted: bool = True
+    ) -> Terms:
         *ids, metric = inputs
         if self.numbering is None:
             values = metric.by_row()
@@ -43,7 +45,7 @@ class UnitMeans(Summary[Terms, Array]):
         else:
             units = self.numbering.slices(ids, len(weights))
             runs, units = _by_run(weights, len(units.codes)), replace(units, repeat=1)
-            values = units.spread(metric.by_slice())
+            values = units.spread(metric.by_slice(weighted=weighted))
             shares = units.spread(ratio(1.0, units.totals(runs), 0))
         defined = ~jnp.isnan(values) & (runs > 0)[:, None]
         features = jnp.stack([defined, jnp.where(defined, values, 0)], axis=1, dtype=values.dtype)
@@ -51,6 +53,9 @@ class UnitMeans(Summary[Terms, Array]):
 
     def finish(self, prepared: Terms, weights: Array) -> Array:
         return prepared.sums(_by_run(weights, len(prepared.features)))
+
+    def unweighted(self, weights: Array, slices: Slicing, /, *inputs: Any) -> Array:
+        return self.finish(self.prepare(weights, slices, *inputs, weighted=False), weights)
 
     def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
         runs = units.joined(len(units.weights) // len(prepared.features))
