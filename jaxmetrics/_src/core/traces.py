@@ -88,7 +88,7 @@ class Trace:
             ) from error
         writer = _Writer(function)
         digest = hashlib.sha256(repr(writer.text(jaxpr)).encode()).hexdigest()
-        return cls(digest, jax.tree.structure(result), tuple(writer.held), jaxpr, args)
+        return cls(digest, jax.tree.structure(result), tuple(writer.held), _detached(jaxpr), args)
 
     @property
     def result(self) -> PyTree[jax.ShapeDtypeStruct]:
@@ -96,7 +96,13 @@ class Trace:
 
     def is_current(self, function: Callable[..., object]) -> bool:
         """Whether the function still computes this."""
-        return Trace.of(function, "The function", self.arguments).digest == self.digest
+        now = Trace.of(function, "The function", self.arguments)
+        return (now.digest, now._device_arrays) == (self.digest, self._device_arrays)
+
+    @property
+    def _device_arrays(self) -> list[Held]:
+        """The rest of what is held may be new at every trace, as a callback's closure is."""
+        return [x for x in self.held if isinstance(x.value, jax.Array)]
 
     def replay(self, *args: object) -> PyTree:
         """What the function gave when it was traced, for arrays of the shapes that it had then."""
@@ -106,14 +112,33 @@ class Trace:
 
     def wrapping_dtype(self) -> np.dtype | None:
         """A dtype of integers in which it does arithmetic that easily wraps around, if any."""
-        given = {x.dtype for x in jax.tree.leaves(self.arguments)}
-        risky = {x for x in given if x.kind == "u" or (x.kind == "i" and x.itemsize < 4)}
+        risky = {x.dtype for x in jax.tree.leaves(self.arguments) if wraps_easily(x.dtype)}
         return next((x for x in _arithmetic_dtypes(self.jaxpr.jaxpr) if x in risky), None)
+
+
+def wraps_easily(dtype: np.dtype) -> bool:
+    return dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4)
 
 
 def abstract(x: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype that an array has inside a program."""
     return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
+
+
+def _detached(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """With copies of the NumPy arrays that the function read, which the caller may write to.
+
+    A trace would otherwise change with a float32 array. And while it held JAX's float32 form of a
+    float64 array, JAX would give that old form to every later trace.
+    """
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, Literal) and isinstance(x.val, np.ndarray):
+            return Literal(np.array(x.val), x.aval)
+        return np.array(x) if isinstance(x, np.ndarray) else x
+
+    equations = [x.replace(invars=list(map(copied, x.invars))) for x in closed.eqns]
+    return ClosedJaxpr(closed.jaxpr.replace(eqns=equations), list(map(copied, closed.consts)))
 
 
 def _arithmetic_dtypes(jaxpr: Jaxpr) -> Iterator[np.dtype]:
@@ -140,14 +165,17 @@ class _Writer:
         if isinstance(x, tuple | list):
             return [self.text(part) for part in x]
         if isinstance(x, WrappedFun):  # A custom derivative, which JAX traces only when needed.
-            source = x.debug_info.func_src_info
-            return (
-                source
-                if _JAX_FOLDER in source
-                else self._hold(by_value(getattr(self.function, "func", self.function)))
-            )
+            return self._source(x.debug_info.func_src_info)
         text = repr(x)
-        return self._hold(by_value(x)) if " at 0x" in text else text
+        # Two callbacks may print alike, whatever they do.
+        is_opaque = " at 0x" in text or (callable(x) and not isinstance(x, type))
+        return self._hold(by_value(x)) if is_opaque else text
+
+    def _source(self, source: str) -> object:
+        """JAX's own functions go by their place. Any other ties the trace to the whole function."""
+        if _JAX_FOLDER in source:
+            return source
+        return self._hold(by_value(getattr(self.function, "func", self.function)))
 
     def _equations(self, jaxpr: Jaxpr) -> object:
         numbers: dict[Var, int] = {}
@@ -171,6 +199,10 @@ class _Writer:
                 for name, value in sorted(equation.params.items())
                 if not any(word in name for word in _PLACEMENT)
             ]
+            if equation.primitive.name == "custom_jvp_call":
+                # JAX wraps the rules of `defjvps` in its own function, which hides whose they are.
+                source = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info
+                options.append(("source", self._source(source)))
             inputs, outputs = named(equation.invars), named(equation.outvars)
             lines.append((equation.primitive.name, options, inputs, outputs))
         return lines, named(jaxpr.outvars)

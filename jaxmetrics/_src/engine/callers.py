@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
-from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction
+from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction, wraps_easily
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
-from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.call import CallData, Source
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.values import widened
 
@@ -39,13 +40,13 @@ class CallersCall(NamedTuple):
         for x in data:
             Checks(x.name).refuse_text(x)
         like = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), widened(x.dtype)) for x in data]
-        trace = arguments.facts.ask(_RowsTrace(self, like, keywords))
+        question = _RowsTrace(self, like, keywords)
+        trace = arguments.facts.ask(question)
         check_real(self.name, trace.result)
-        if (dtype := trace.wrapping_dtype()) is not None:
-            arguments.facts.warnings.append(
-                f"{self.name} does arithmetic in {dtype}, which wraps around. Integers are passed "
-                "on as they are, since they may be labels. Cast them first, with .astype(float)."
-            )
+        sources = [x.source for x in data]
+        planned_for = _dtypes(arguments.facts.data, sources)
+        doubt = _WrapsAround(question, sources, {planned_for: trace.wrapping_dtype()})
+        arguments.facts.doubts.append(doubt)
         return trace
 
     def of_values(self, arguments: Arguments, values: Sequence[PyTree]) -> ValueFunction:
@@ -62,6 +63,33 @@ class _RowsTrace:
     def answer(self, data: CallData) -> Trace:
         function, operands = self.call.bound()
         return Trace.of(function, self.call.name, (operands, *self.like), self.keywords)
+
+
+@dataclass(frozen=True, eq=False)
+class _WrapsAround:
+    """An accumulator's batches may hold other integers than it was planned for."""
+
+    rows_trace: _RowsTrace
+    sources: Sequence[Source]
+    found: dict[tuple[np.dtype, ...], np.dtype | None]  # The one that wraps, by the data's dtypes.
+
+    def answer(self, data: CallData) -> str | None:
+        dtypes = _dtypes(data, self.sources)
+        if dtypes not in self.found and any(map(wraps_easily, dtypes)):
+            pairs = zip(self.rows_trace.like, dtypes, strict=True)
+            like = [jax.ShapeDtypeStruct(x.shape, widened(dtype)) for x, dtype in pairs]
+            self.found[dtypes] = replace(self.rows_trace, like=like).answer(data).wrapping_dtype()
+        if (dtype := self.found.get(dtypes)) is None:
+            return None
+        return (
+            f"{self.rows_trace.call.name} does arithmetic in {dtype}, which wraps around. Integers "
+            "are passed on as they are, since they may be labels. Cast them first, with "
+            ".astype(float)."
+        )
+
+
+def _dtypes(data: CallData, sources: Sequence[Source]) -> tuple[np.dtype, ...]:
+    return tuple(data.column(source).values.dtype for source in sources)
 
 
 @dataclass(frozen=True, eq=False)

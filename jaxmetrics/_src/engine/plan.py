@@ -22,6 +22,7 @@ from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.binding import Input, Inputs
 from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.facts import Doubt
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use, Wanted
@@ -34,23 +35,25 @@ class Plan:
     inputs: Inputs  # What to read.
     computation: Computation  # What to compute of it.
     traits: tuple[Traits, ...]  # Of each metric.
-    warnings: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
 
     @classmethod
-    def of(cls, recipes: Sequence[Recipe], warnings: Iterable[str] = ()) -> Self:
+    def of(cls, recipes: Sequence[Recipe], doubts: Iterable[Doubt] = ()) -> Self:
         places = _Places([x for recipe in recipes for x in recipe.inputs])
         computation = places.computation(recipes)
         tasks = dict.fromkeys(task for output in computation.outputs for task in output.inputs)
         inputs = Inputs(places.inputs, places.scopes, tuple(tasks), tuple(places.operands))
         return cls(
-            inputs, computation, tuple(x.traits for x in recipes), tuple(dict.fromkeys(warnings))
+            inputs, computation, tuple(x.traits for x in recipes), tuple(dict.fromkeys(doubts))
         )
 
     def bind(self, data: CallData, *, by_cell: bool = False) -> Batch:
         self.inputs.check_mask_fits(data)
         batch = self.inputs.bind(data, by_cell=by_cell)
-        for message in self.warnings:  # Only now, since an error about the data says more.
-            warn(message)
+        # Only now, since an error about the data says more.
+        for message in dict.fromkeys(doubt.answer(data) for doubt in self.doubts):
+            if message:
+                warn(message)
         return batch
 
     def values(self, data: CallData) -> list[PyTree]:

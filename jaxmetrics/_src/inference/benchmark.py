@@ -1,6 +1,6 @@
 """Several models on several tasks and runs, from one long table."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal
 
 import jax
@@ -17,7 +17,7 @@ from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.tables import entry_names
+from jaxmetrics._src.inputs.tables import entry, entry_names
 from jaxmetrics._src.intervals.boards import Board
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
@@ -85,6 +85,7 @@ def benchmark(
     readers = {name: _reading(x, names) for name, x in named_metrics(metrics).items()}
 
     whole = CallData([table], ["table"], sample_weight, mask)
+    _check_row_order(whole, entries, readers.values(), groups)
     long = LongTable.of(table, entries, unmasked_rows(whole, model), missing == "drop")
     if random_tasks and len(long.tasks) < 2:
         raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
@@ -142,6 +143,16 @@ def _check_design(
             "Nothing is given that could vary. Name the entry of item= or run=, or pass "
             "random_tasks=True if each row is the finished score of a task."
         )
+
+
+def _check_row_order(
+    whole: CallData, entries: IdEntries, metrics: Iterable[Metric], groups: PerRow | None
+) -> None:
+    """Of the ids. The other columns are checked as they are read."""
+    for name in (*entries, *(x for metric in metrics for x in metric.id_entries)):
+        if name is not None:
+            whole.shared.row_order.check(repr(name), entry(whole.given, name))
+    whole.shared.row_order.check("groups", whole.resolved(groups))
 
 
 def _reading(metric: Metric, names: Sequence[Hashable]) -> Metric:

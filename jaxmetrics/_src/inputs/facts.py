@@ -5,7 +5,7 @@ A later call that gives the same answers needs the same plan, and so gets the on
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -26,13 +26,17 @@ class Question(Protocol[Answer]):
     def answer(self, data: CallData) -> Answer: ...
 
 
+# A question that is asked of every call that uses a plan. Its answer is a warning, or None.
+Doubt: TypeAlias = Question[str | None]
+
+
 class Facts:
     """Answers the questions of one round of planning, and remembers them."""
 
     def __init__(self, data: CallData) -> None:
         self.data = data
         self.asked: list[tuple[Question[Hashable], Hashable]] = []
-        self.warnings: list[str] = []  # For every call that uses the plan.
+        self.doubts: list[Doubt] = []
 
     def ask(self, question: Question[Answer]) -> Answer:
         answer = question.answer(self.data)

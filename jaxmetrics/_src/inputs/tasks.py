@@ -26,6 +26,7 @@ from jaxmetrics._src.inputs.facts import GLANCE
 from jaxmetrics._src.inputs.options import flag
 
 _USUAL_PAIRS = ({0, 1}, {-1, 1})
+_TELLING_ROWS = 16  # So many rows with only labels 0 and 1 are seldom a batch of more classes.
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ def classification_task(
         default = "one" if y_pred.ndim == 2 or scores_label_1 else None
         task = _binary(task, pair, default if has_positive else "greater")
     if task.layout != "each" and not task.from_logits:
-        _warn_of_columns_that_are_not_classes(task)
+        y_pred.facts.doubts.append(_ColumnsAreNoClasses(y_true.source, y_pred.source, y_pred.scope))
     if listed is None or (task.kind == "binary" and has_positive):
         return task
     return _picking(task, listed, picks)
@@ -295,33 +296,35 @@ def _picking(task: Task, listed: Classes, picks: bool) -> Task:
     return replace(task, picked=tuple(places[label] for label in listed)) if picks else task
 
 
-def _warn_of_columns_that_are_not_classes(task: Task) -> None:
-    y_true, y_pred = task.y_true, task.y_pred
-    if y_pred.facts.ask(_SeparateProbabilities(y_pred.source, y_pred.scope)):
-        classes = own_classes(y_true)
-        if classes is not None and len(classes) == 2:
-            y_pred.facts.warnings.append(
-                f"{y_pred.name} is read as a score for each class, but its rows are probabilities "
-                f"that do not sum to 1, and {y_true.name} has two labels. If the columns are seeds "
-                "or models, pass one at a time, or use compare. Otherwise normalise each row."
-            )
+class _ColumnsAreNoClasses(NamedTuple):
+    """The doubt that two labels come with probabilities that are not those of one event."""
 
-
-class _SeparateProbabilities(NamedTuple):
-    """The question whether the first rows hold probabilities that are not those of one event."""
-
-    source: Source
+    truth: Source
+    scores: Source
     scope: Scope
 
-    def answer(self, data: CallData) -> bool:
-        column = data.column(self.source)
-        if not (data.is_complete and column.on_host and is_floating(column.values)):
+    def answer(self, data: CallData) -> str | None:
+        if not self._holds(data):
+            return None
+        return (
+            f"{self.scores.name} is read as a score for each class, but its rows are probabilities "
+            f"that do not sum to 1, and {self.truth.name} has two labels. If the columns are seeds "
+            "or models, pass one at a time, or use compare. Otherwise normalise each row."
+        )
+
+    def _holds(self, data: CallData) -> bool:
+        truth, column = data.column(self.truth), data.column(self.scores)
+        if not (truth.on_host and column.on_host and is_floating(column.values)):
             return False
-        rows = np.asarray(column.values).reshape(-1, column.shape[-1])
-        if data.mask or self.scope.masks or self.scope.ignored:
-            if (counted := data.counted(self.scope)) is None:
-                return False
-            rows = rows[np.flatnonzero(counted)[:GLANCE]]
-        rows = rows[:GLANCE].astype(np.float64)
+        if (counted := data.counted(self.scope)) is None:
+            return False
+        places = np.flatnonzero(counted)
+        first = np.unravel_index(places[:GLANCE], counted.shape)
+        rows = np.asarray(column.values)[first].astype(np.float64)
         in_range = ((rows >= 0) & (rows <= 1)).all()
-        return bool(in_range and (abs(rows.sum(axis=1) - 1) > scores.SUM_TOLERANCE).any())
+        if not (in_range and (abs(rows.sum(axis=-1) - 1) > scores.SUM_TOLERANCE).any()):
+            return False
+        labels = np.unique(np.ravel(truth.values)[places]).tolist()
+        # One batch of many classes may hold any two of them by chance.
+        is_all = data.is_complete or column.shape[-1] == 2
+        return len(labels) == 2 and (is_all or (labels == [0, 1] and len(places) >= _TELLING_ROWS))

@@ -10,7 +10,7 @@ from jaxmetrics._src.core.numerics import namespace, pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.call import CallData, TableEntry
+from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readings import Deferred, Incoming
@@ -43,7 +43,9 @@ def read_update(spec: Spec, update: Update) -> tuple[Batch, Incoming | None] | N
         return None
     _check_same_positions(spec, data)
     batch = spec.plan.bind(data, by_cell=spec.settings.by_cell)
-    groups = read_groups(spec, data, CallData(update.data).resolved(update.groups))
+    ids = CallData(update.data).resolved(update.groups)
+    data.shared.row_order.check("groups", ids)
+    groups = read_groups(spec, data, ids)
     if isinstance(groups, Deferred):
         return batch, groups
     batch = padded(batch, fine_bucket)
@@ -67,15 +69,17 @@ def _batch_data(spec: Spec, update: Update) -> BatchData | None:
             f"update takes ({', '.join(names)}), but {len(given)} data arguments were given. Pass "
             "sample_weight and mask by keyword."
         )
-    columns = as_columns(names, given, named=bool(table))
+    shared = Shared()
+    columns = as_columns(names, given, named=bool(table), order=shared.row_order)
     # An empty list has no row shape or dtype to check.
     if not any(len(x) for x in (*(c.values for c in columns), *per_row) if x is not None):
         return None
     _check_like_examples(spec, columns)
     common_length(columns)
+    sample_weight, mask = per_row
     if not table:
-        return BatchData(columns, names, *per_row)
-    data = BatchData([table], ["table"], *per_row)
+        return BatchData(columns, names, sample_weight, mask, shared)
+    data = BatchData([table], ["table"], sample_weight, mask, shared)
     for key, column in zip(examples.entries, columns, strict=True):
         data.provide(TableEntry(key), column)
     data.scalars = frozenset(map(TableEntry, scalars))

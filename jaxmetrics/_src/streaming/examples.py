@@ -108,8 +108,10 @@ def entries_of_batch(data: Sequence[Data], keys: Iterable[Hashable]) -> list[Dat
     return [entry(data, key) for key in keys]
 
 
-def as_columns(names: Sequence[str], data: Sequence[Data], *, named: bool) -> list[Column]:
-    order = RowOrder()
+def as_columns(
+    names: Sequence[str], data: Sequence[Data], *, named: bool, order: RowOrder | None = None
+) -> list[Column]:
+    order = order or RowOrder()
     for name, x in zip(names, data, strict=True):
         order.check(name, x)
     columns = [as_column(name, as_rows(x)) for name, x in zip(names, data, strict=True)]
