@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.intervals.quantiles import normal_quantile, student_quantile, student_tail
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.results.types import Difference, Interval
@@ -37,14 +38,17 @@ class Variation(NamedTuple):
         if not isinstance(found, Difference):
             return found
         constant = found.degenerate & (found.estimate != 0)
-        least = np.where(constant, min(1, len(rule.sides) * 0.5**self.n_units), 0)
-        undecided, p = least > 1 - rule.level, np.maximum(found.p_value, least)
-        least_value, most_value = _limits(rule, found, np.nan)
-        low, high = (
-            np.where(undecided, least_value, found.low),
-            np.where(undecided, most_value, found.high),
+        sign_test = np.where(constant, min(1, len(rule.sides) * 0.5**self.n_units), 0)
+        undecided = sign_test > 1 - rule.level
+        least, most = _limits(rule, found, unbounded=np.nan)
+        p = np.maximum(found.p_value, sign_test)
+        return changed(
+            found,
+            low=np.where(undecided, least, found.low),
+            high=np.where(undecided, most, found.high),
+            p_value=p,
+            p_adjusted=p,
         )
-        return changed(found, low=low, high=high, p_value=p, p_adjusted=p)
 
     def widening(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """The wider of this interval and one that held the runs or tasks fixed."""
@@ -56,33 +60,28 @@ class Variation(NamedTuple):
             "degenerate": found.degenerate & own.degenerate,
         }
         if isinstance(found, Difference) and isinstance(own, Difference):
-            changes |= dict.fromkeys(
-                ("p_value", "p_adjusted"), np.maximum(found.p_value, own.p_value)
-            )
+            p = np.maximum(found.p_value, own.p_value)
+            changes |= {"p_value": p, "p_adjusted": p}
         return changed(found, **changes)
 
     def _around(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
+        """Student's interval, and test, at the estimate of `found`."""
         estimate, error = np.asarray(found.estimate, float), np.sqrt(self.variance)
-        df, (least, most) = (
-            np.clip(np.nan_to_num(self.df, nan=1), 1, _MANY),
-            _limits(rule, found, np.inf),
-        )
+        df = np.clip(np.nan_to_num(self.df, nan=1), 1, _MANY)
         z = max(-float(normal_quantile(np.array((1 - rule.level) / len(rule.sides)))), 0)
         reach = error * student_quantile(np.full_like(df, z), df)
+
+        least, most = _limits(rule, found, unbounded=np.inf)
+        # The open end of a one-sided interval is the limit, unless the estimate is undefined.
+        open_end = np.where(np.isnan(reach), np.nan, np.inf)
         changes = {
-            "low": np.maximum(estimate - reach, least) if -1 in rule.sides else 0 * reach + least,
-            "high": np.minimum(estimate + reach, most) if 1 in rule.sides else 0 * reach + most,
+            "low": np.maximum(estimate - (reach if -1 in rule.sides else open_end), least),
+            "high": np.minimum(estimate + (reach if 1 in rule.sides else open_end), most),
             "std_error": error,
             "degenerate": error == 0,
         }
         if isinstance(found, Difference):
-            t = np.where((estimate == 0) & (error == 0), 0, estimate / error)
-            tail = student_tail(np.abs(t), df)
-            p = (
-                2 * tail
-                if len(rule.sides) == 2
-                else np.where(rule.sides[0] * t < 0, tail, 1 - tail)
-            )
+            p = _p_value(np.where((estimate == 0) & (error == 0), 0, estimate / error), df, rule)
             changes |= {"p_value": p, "p_adjusted": p}
         return changed(found, **changes)
 
@@ -90,15 +89,25 @@ class Variation(NamedTuple):
 _MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
 
 
+def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
+    tail = student_tail(np.abs(t), df)
+    if len(rule.sides) == 2:
+        return 2 * tail
+    return np.where(rule.sides[0] * t < 0, tail, 1 - tail)
+
+
 def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[float, float]:
+    """The least and the most that a score, or a difference, can be."""
     least, most = rule.traits.bounds
-    least, most = (least - most, most - least) if isinstance(found, Difference) else (least, most)
-    return (least if math.isfinite(least) else -unbounded), (
-        most if math.isfinite(most) else unbounded
+    if isinstance(found, Difference):
+        least, most = least - most, most - least
+    return (
+        least if math.isfinite(least) else -unbounded,
+        most if math.isfinite(most) else unbounded,
     )
 
 
-def changed(found: AnyInterval, **changes: Any) -> AnyInterval:
+def changed(found: AnyInterval, **changes: AnyArray) -> AnyInterval:
     """With other arrays, each of which keeps the dtype that it had."""
     return replace(
         found, **{name: x.astype(vars(found)[name].dtype) for name, x in changes.items()}

@@ -47,11 +47,12 @@ class Suite:
     seed: tuple[int, ...]
 
     def of_task(self, task: int, cells: Cells) -> tuple["Suite", Cells]:
+        """The suite of that task alone, and its cells."""
         own = slice(self._starts[task], self._starts[task] + self._runs[task])
         runs = np.arange(self._runs[task])
         suite = replace(
             self,
-            task_of_cell=0 * runs,
+            task_of_cell=np.zeros_like(runs),
             run_of_cell=runs,
             items_over_run=self.items_over_run[task : task + 1],
             tasks_vary=False,
@@ -81,13 +82,10 @@ class Suite:
             )
         else:  # A pair is as uncertain as the one of them that has less data.
             table = self._table(cells)
-            widening, df = (
-                table.moments.widening[pairs].max(axis=1),
-                table.moments.df[pairs].min(axis=1),
+            moments = _of_unknown_shape(
+                table.moments.widening[pairs].max(axis=1), table.moments.df[pairs].min(axis=1)
             )
-            found = table.differences(
-                self._rule_of_mean(rule), pairs, InfluenceMoments(0 * df, 0 * df, widening, df)
-            )
+            found = table.differences(self._rule_of_mean(rule), pairs, moments)
         return adjusted(rule, self._widened(found, cells, rule, first, second))
 
     def _means(self, cells: Cells) -> Float[np.ndarray, "models outputs"]:
@@ -96,8 +94,10 @@ class Suite:
     # With the runs and the tasks held fixed.
 
     def _table(self, cells: Cells) -> EntryTable:
+        """The mean over the tasks, as if it were one metric of all their items."""
         assert cells.replicates is not None and cells.sizes is not None
-        replicates, times = self._by_task(cells.replicates), self.items_over_run[:, None, None]
+        replicates = self._by_task(cells.replicates)
+        times = self.items_over_run[:, None, None]  # From the size of a run to that of its task.
         own = Sizes(*np.moveaxis(self._by_task(cells.sizes), -1, 0))
         # As for a mean over classes, the trials are those in which one mistake costs most.
         worst = np.nan_to_num(own.trials * times, nan=np.inf).argmin(axis=0)[None]
@@ -109,13 +109,9 @@ class Suite:
             part=np.take_along_axis(own.part, worst, 0)[0] / len(times),
             varying=own.varying.mean(axis=0),
         )
-        units, errors = (
-            np.maximum(own.effective * times, 2),
-            np.linalg.norm(_deviations(replicates), axis=1),
-        )
-        moments = InfluenceMoments(0 * units, 0 * units, units / (units - 1), units - 1).of_sum(
-            errors
-        )
+        units = np.maximum(own.effective * times, 2)
+        errors = np.linalg.norm(_deviations(replicates), axis=1)
+        moments = _of_unknown_shape(units / (units - 1), units - 1).of_sum(errors)
         table = EntryTable(self._means(cells), replicates.mean(axis=0, dtype=float), sizes, moments)
         return table.map(lambda x: x.astype(cells.estimate.dtype))
 
@@ -150,9 +146,9 @@ class Suite:
     ) -> AnyInterval:
         """Its entries are the models `first`, less the models `second` if there are any."""
         own = cells.estimate[:, first]
-        values = np.asarray(
-            own if second is None else difference(own, cells.estimate[:, second]), float
-        )
+        if second is not None:
+            own = difference(own, cells.estimate[:, second])
+        values = np.asarray(own, float)
         variations = [Variation.of_mean(self._by_task(values), "tasks")] if self.tasks_vary else []
         if self._runs.max() > 1:
             variations.append(self._over_runs(values, self._shared_variance(cells, first, second)))
@@ -189,16 +185,10 @@ class Suite:
     def _shared_variance(
         self, cells: Cells, first: np.ndarray, second: np.ndarray | None
     ) -> np.ndarray | float:
+        """What the test items add to the mean's variance. No two tasks share an item."""
         if cells.replicates is None:
             return 0.0
-        covariance = np.zeros((cells.estimate.shape[2], *[cells.estimate.shape[1]] * 2))
-        for start, runs in zip(self._starts, self._runs, strict=True):
-            own = _deviations(cells.replicates[start : start + runs]).transpose(3, 2, 0, 1)
-            together, apart = own.sum(axis=2), own.reshape(*own.shape[:2], -1)
-            products = together @ together.mT
-            covariance += (
-                (products - apart @ apart.mT) / (runs * (runs - 1)) if runs > 1 else products
-            )
+        covariance = sum(map(_covariance_of_two_runs, np.split(cells.replicates, self._starts[1:])))
         variance = covariance[:, first, first]
         if second is not None:
             variance = variance + covariance[:, second, second] - 2 * covariance[:, first, second]
@@ -232,15 +222,33 @@ class Suite:
         return sums / len(factors)
 
 
+def _covariance_of_two_runs(
+    replicates: Float[np.ndarray, "runs n_resamples models outputs"],
+) -> Float[np.ndarray, "outputs models models"]:
+    """Of each two models' replicates, on average over two different runs of one task.
+
+    A task that has one run gives its whole variance.
+    """
+    runs, own = len(replicates), _deviations(replicates).transpose(3, 2, 0, 1)
+    summed = own.sum(axis=2)
+    of_any_two = summed @ summed.mT
+    if runs == 1:
+        return of_any_two
+    end_to_end = own.reshape(*own.shape[:2], -1)
+    return (of_any_two - end_to_end @ end_to_end.mT) / (runs * (runs - 1))
+
+
 def _deviations(replicates: Float[np.ndarray, "k n_resamples models outputs"]) -> np.ndarray:
     """From their mean, scaled so that their squares sum to the variance. An undefined one is 0."""
     defined = np.isfinite(replicates)
     count = defined.sum(axis=1, keepdims=True)
-    centred = (
-        replicates
-        - np.where(defined, replicates, 0).sum(axis=1, keepdims=True, dtype=float) / count
-    )
-    return np.where(defined, centred / np.sqrt(np.maximum(count - 1, 1)), 0)
+    mean = np.where(defined, replicates, 0).sum(axis=1, keepdims=True, dtype=float) / count
+    return np.where(defined, (replicates - mean) / np.sqrt(np.maximum(count - 1, 1)), 0)
+
+
+def _of_unknown_shape(widening: AnyArray, df: AnyArray) -> InfluenceMoments:
+    """The skew and the concentration are left to be found from the replicates."""
+    return InfluenceMoments(np.zeros_like(df), np.zeros_like(df), widening, df)
 
 
 def _without_ends(

@@ -111,9 +111,8 @@ class Benchmark(Comparison):
         if not self.by_task:
             return super()._tables(style)
         means = entries_of(self._score_parts(style), style.most) if len(self.by_task) > 1 else []
-        return tasks_by_models(
-            self.by_task._entries(style) + means, style.digits
-        ) + self.differences._tables(style)
+        scores = tasks_by_models(self.by_task._entries(style) + means, style.digits)
+        return scores + self.differences._tables(style)
 
     def _hidden(self) -> dict[str, int]:
         return super()._hidden() | self.by_task._hidden()
@@ -139,10 +138,8 @@ def tasks_by_models(entries: Sequence[Entry], digits: int | None) -> list[Table]
     tables = []
     for own in by_metric(entries):
         rows = [list(row) for _, row in itertools.groupby(own, lambda entry: entry.part.task)]
-        width, cells = (
-            len(rows[0]),
-            [" ".join(x).removesuffix(" [nan, nan]") for x in written(own, digits)],
-        )
+        width = len(rows[0])
+        cells = [" ".join(x).removesuffix(" [nan, nan]") for x in written(own, digits)]
         labels = [one_line(*row[0].part.task or [MEAN]) for row in rows]
         units = [" or ".join(dict.fromkeys(filter(None, (x.units for x in row)))) for row in rows]
         notes = [_notes(row) for row in rows]
