@@ -91,6 +91,16 @@ def test_average_of_metrax(metrax, loss, mask):
     assert theirs == same(AVERAGE({"loss": loss}, mask=mask))
 
 
+def test_welford_of_flax_and_std_of_clu(nnx):
+    theirs = by_flax(nnx.metrics.Welford("loss"), loss=LOSS)
+    assert theirs.standard_deviation == same(jm.std(LOSS, pooled=True))
+    assert theirs.mean == same(AVERAGE({"loss": LOSS}))
+
+    loss, mask = LOSS[:, 0], REAL[:, 0]
+    theirs = by_merging(clu.Std.from_output("loss").from_model_output, loss=loss, mask=mask)
+    assert theirs == same(jm.std(loss, mask=mask))
+
+
 def test_a_scalar_counts_once_there_and_for_each_row_of_its_table_here(nnx):
     first, second = (
         {"loss": x, "labels": TOKENS[rows, 0]} for x, rows in zip((1.0, 5.0), BATCHES, strict=True)
@@ -201,7 +211,7 @@ def test_psnr_is_a_mean_over_images(metrax):
 @pytest.mark.parametrize(
     ("name", "metric", "relevance"),
     [
-        ("NDCGAtK", jm.ndcg, 2**GRADES - 1),
+        ("NDCGAtK", partial(jm.ndcg, gain="exponential"), GRADES),
         ("PrecisionAtK", jm.precision_at_k, GRADES),
         ("RecallAtK", jm.recall_at_k, GRADES),
         ("AveragePrecisionAtK", jm.average_precision_at_k, GRADES),

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
+from tests.streaming import documents
 
 pytestmark = pytest.mark.plumbing
 
@@ -21,6 +22,7 @@ METRICS = [jm.mcc, jm.auroc]
 _RNG = np.random.default_rng(0)
 TRUTH = (_RNG.random(64) < 0.4).astype(np.int32)
 SCORES = (0.3 * TRUTH + 0.7 * _RNG.random(64)).astype(np.float32)
+STRADDLING = np.arange(documents.ROWS, dtype=np.int32) % 20  # Both hosts have every document.
 bootstrap = partial(jm.bootstrap, 0, jm.auroc, n_resamples=50, method="percentile")
 
 
@@ -34,11 +36,12 @@ def work_as(process, port):
     )
     mesh = jax.make_mesh((4,), ("data",))
     rows = NamedSharding(mesh, P("data"))
-    # Each process holds only its own half of the rows.
-    data = [
-        jax.make_array_from_process_local_data(rows, np.split(x, 2)[process])
-        for x in (TRUTH, SCORES)
-    ]
+
+    def shared(x):
+        """Each process holds only its own half of the rows."""
+        return jax.make_array_from_process_local_data(rows, np.split(x, 2)[process])
+
+    data = shared(TRUTH), shared(SCORES)
 
     @jax.jit
     @partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=P())
@@ -46,7 +49,19 @@ def work_as(process, port):
         acc = jm.Accumulator.create(METRICS, *batch, capacity=64, axis_name="data")
         return acc.update(*batch).all_reduce().compute()
 
+    @jax.jit
+    @partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=P())
+    def by_document(batch):
+        return documents.update(documents.created(axis_name="data"), batch).all_reduce()
+
+    table = {"loss": documents.LOSS, "mask": documents.REAL, "groups": STRADDLING}
+    grouped = by_document(jax.tree.map(shared, table))
+    grouped.check()
+    interval = jm.Accumulator.compare({"only": grouped}).scores["only"]["loss"]
+
     results = {
+        "by document": interval.replicates,
+        "documents": interval.n_units,
         "called": jm.auroc(*data),
         "accumulated": accumulate(*data),
         "from the host": bootstrap(TRUTH, SCORES, mesh=mesh).replicates,
@@ -80,6 +95,10 @@ def test_both_processes_get_the_results_of_one():
     for metric in METRICS:
         value = first["accumulated"][metric.__name__]
         np.testing.assert_allclose(value, metric(TRUTH, SCORES), 1e-6)
+    np.testing.assert_allclose(
+        first["by document"], documents.expected_replicates(STRADDLING), 2e-6
+    )
+    assert first["documents"] == 20
     for source in ("from the host", "from shards"):
         np.testing.assert_allclose(first[source], bootstrap(TRUTH, SCORES).replicates, 1e-6)
 
