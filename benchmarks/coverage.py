@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 
 import jaxmetrics as jm
+from benchmarks import simulated_studies
 from benchmarks.populations import (
     SPECIFICITIES,
     Classifier,
@@ -28,16 +29,10 @@ from benchmarks.populations import (
     UnequalGroups,
     Weighted,
 )
+from benchmarks.simulation import Effort, Ends, summary
 from benchmarks.timing import device, environment, markdown_table, options
 
 METHODS = ("expanded", "bca")
-Ends = tuple[np.ndarray, np.ndarray]
-
-
-class Effort(NamedTuple):
-    data_sets: int
-    replicates: int
-    seed: int
 
 
 class Case(NamedTuple):
@@ -127,13 +122,6 @@ def simulated(study: Callable, draw: Callable, case: Case, effort: Effort) -> An
         for _ in range(max(1, round(effort.data_sets * case.share)))
     ]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
-
-
-def summary(ends: Ends, true: Any) -> tuple[float, float]:
-    """The percentage of intervals that hold `true`, which NaN does not, and their mean width."""
-    low, high = ends
-    held = (low <= np.float32(true)) & (np.float32(true) <= high)
-    return 100 * held.reshape(len(held), -1).all(axis=1).mean(), np.nanmean(high - low)
 
 
 def columns(ends: dict[str, Ends], true: Any) -> list[str]:
@@ -355,6 +343,7 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
             false_findings,
             COMPARED_UNEQUAL + COMPARED,
         ),
+        **simulated_studies.parts(),
     }
 
 
@@ -371,7 +360,7 @@ def main() -> None:
         f"{effort.data_sets:,} data sets, or fewer from 1,000 rows, with {effort.replicates:,} "
         "replicates of each. Rates are in percent."
     )
-    for name in arguments.only or (["runs", "compare"] if arguments.quick else tables):
+    for name in arguments.only or (["runs", "compare", "suites"] if arguments.quick else tables):
         title, header, rows_of, cases = tables[name]
         chosen = cases[-1:] if arguments.quick else cases
         rows = itertools.chain.from_iterable(rows_of(case, effort) for case in chosen)

@@ -9,6 +9,7 @@ from sklearn import metrics
 
 from benchmarks import coverage
 from benchmarks.populations import SPECIFICITIES, Groups, Rows, Series, Strata
+from benchmarks.simulated_studies import Exam
 
 pytestmark = pytest.mark.plumbing
 
@@ -71,3 +72,9 @@ def test_an_undefined_interval_counts_as_a_miss_and_a_band_must_hold_throughout(
 def test_wilsons_interval_is_scipys():
     expected = stats.binomtest(7, 8).proportion_ci(method="wilson")
     assert coverage.wilson(7, 8) == pytest.approx(tuple(expected))
+
+
+def test_an_exams_accuracy_is_that_of_a_large_sample():
+    exam = Exam(items=2, runs=2, tasks=100_000, run_spread=0.5, task_spread=1)
+    right = exam.table(np.random.default_rng(0))["right"]
+    assert right.mean() == pytest.approx(exam.accuracy, abs=0.003)

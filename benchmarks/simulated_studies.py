@@ -1,0 +1,224 @@
+"""The coverage study's parts for slices, users, documents, runs, folds and tasks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import stats
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.model_selection import RepeatedKFold
+from sklearn.tree import DecisionTreeClassifier
+
+import jaxmetrics as jm
+from benchmarks.populations import Classifier, Groups, Regressor, Rows
+from benchmarks.simulation import Effort, summary
+
+Study = Callable[[np.random.Generator, int], dict[str, jm.Interval]]
+
+SMALL_SLICE, LARGE_SLICE = 30, 3000
+METRICS = {
+    "auroc": (jm.auroc, Classifier()),
+    "mcc": (partial(jm.mcc, threshold=0), Classifier()),
+    "accuracy": (partial(jm.accuracy, threshold=0), Classifier()),
+    "mse": (jm.mse, Regressor()),
+}
+
+
+def repeated(study: Study, name: object, effort: Effort, share: float = 1) -> dict[str, Any]:
+    """The intervals of `study(rng, key)` on many data sets, stacked without their replicates."""
+    rng = np.random.default_rng([effort.seed, *str(name).encode()])
+    found = [
+        jax.tree.map(
+            lambda x: np.nan if x.size == effort.replicates else np.asarray(x),
+            study(rng, int(rng.integers(2**31))),
+        )
+        for _ in range(max(2, round(effort.data_sets * share)))
+    ]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+
+
+def held_and_width(found: jm.Interval, true: float) -> list[str]:
+    held, width = summary((found.low, found.high), true)
+    return [f"{held:.1f}", f"{width:.3g}"]
+
+
+def small_slice(name: str, effort: Effort) -> Iterator[list[str]]:
+    metric, model = METRICS[name]
+    site = np.repeat([0, 1], [SMALL_SLICE, LARGE_SLICE])
+
+    def study(rng, key):
+        y, p = model.data(lambda: Rows(len(site)).noise(rng, 1)[0])
+        found = partial(jm.bootstrap, key, n_resamples=effort.replicates)
+        both = found(jm.per(jm.on(metric, "y", "p"), "site"), {"y": y, "p": p, "site": site})
+        alone = found(metric, y[:SMALL_SLICE], p[:SMALL_SLICE])
+        return {"beside": jax.tree.map(lambda x: np.asarray(x)[..., 0], both), "alone": alone}
+
+    found, true = repeated(study, name, effort), model.true_values()[name]
+    yield [name, *held_and_width(found["beside"], true), *held_and_width(found["alone"], true)]
+
+
+def users(count: int, effort: Effort) -> Iterator[list[str]]:
+    """Users have 4 to 20 rows, and the model ranks some users' better than others'."""
+    user = np.repeat(np.arange(count), 2 * np.resize([2, 4, 6, 8, 10], count))
+    shift, spread = 1.5, 0.7
+    metric = jm.mean_over(jm.on(jm.auroc, "click", "score"), "user")
+
+    def study(rng, key):
+        click = rng.random(len(user)) < 0.3
+        score = click * rng.normal(shift, spread, count)[user] + rng.normal(size=len(user))
+        table = {"click": click, "score": score, "user": user}
+        return {"auroc": jm.bootstrap(key, metric, table, n_resamples=effort.replicates)}
+
+    true = stats.norm.cdf(shift / np.sqrt(2 + spread**2))
+    yield [f"{count} users", *held_and_width(repeated(study, count, effort)["auroc"], true)]
+
+
+def documents(case: tuple[str, int], effort: Effort) -> Iterator[list[str]]:
+    """The rows come shuffled, in four batches, so that most documents span several."""
+    (name, count), (metric, model) = case, METRICS[case[0]]
+    design = Groups(count)
+
+    def study(rng, key):
+        y, p = model.data(lambda: design.noise(rng, 1)[0])
+        batches = np.split(rng.permutation(len(y)), 4)
+        acc = jm.Accumulator.create(
+            {name: metric}, y, p, n_resamples=effort.replicates, key=key, grouped=True
+        )
+        for rows in batches:
+            acc = acc.update(y[rows], p[rows], groups=design.ids[rows])
+        whole = jm.bootstrap(key, metric, y, p, groups=design.ids, n_resamples=effort.replicates)
+        return {"accumulated": acc.intervals()[name], "whole": whole}
+
+    found, true = repeated(study, case, effort), model.true_values()[name]
+    both = (x for way in ("accumulated", "whole") for x in held_and_width(found[way], true))
+    yield [name, f"{count} documents", *both]
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Two equal methods answer the same items. An answer is right if a sum of normals is above 0.
+
+    Each spread is the standard deviation of a term, beside 1 for an item's and 0.6 for an answer's.
+    """
+
+    items: int
+    runs: int = 1
+    tasks: int = 1
+    run_spread: float = 0
+    task_spread: float = 0  # Of a task for both methods. Half as much is each method's own.
+
+    def __str__(self) -> str:
+        if self.tasks > 1:
+            return f"{self.tasks} random tasks of {self.items} items"
+        return f"{self.runs} runs, spread {self.run_spread}, {self.items} items"
+
+    @property
+    def accuracy(self) -> float:
+        variance = 1 + 0.6**2 + self.run_spread**2 + 1.25 * self.task_spread**2
+        return stats.norm.cdf(1 / np.sqrt(variance))
+
+    def table(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        shape = 2, self.tasks, self.runs, self.items
+        skill = 1 + 0.6 * rng.normal(size=shape) + rng.normal(size=(self.tasks, 1, self.items))
+        skill += self.run_spread * rng.normal(size=(*shape[:3], 1))
+        skill += self.task_spread * rng.normal(size=(self.tasks, 1, 1))
+        skill += self.task_spread / 2 * rng.normal(size=(2, self.tasks, 1, 1))
+        ids = zip(("model", "task", "run", "item"), np.indices(shape).reshape(4, -1), strict=True)
+        return dict(ids, right=skill.ravel() > 0)
+
+
+def score_and_gap(key: int, table: dict, effort: Effort, **design: Any) -> dict[str, jm.Interval]:
+    board = jm.benchmark(
+        key, jm.mean, table, "right", model="model", n_resamples=effort.replicates, **design
+    )
+    return {"score": board.scores[0]["mean"], "gap": board.differences[1, 0]["mean"]}
+
+
+def verdicts(found: dict[str, Any], true: float) -> list[str]:
+    return [
+        *held_and_width(found["score"], true),
+        f"{100 * np.mean(found['gap'].p_value < 0.05):.1f}",
+    ]
+
+
+def exams(exam: Exam, effort: Effort) -> Iterator[list[str]]:
+    design = {"task": "task", "random_tasks": True} if exam.tasks > 1 else {"run": "run"}
+
+    def study(rng, key):
+        return score_and_gap(key, exam.table(rng), effort, item="item", **design)
+
+    yield [str(exam), *verdicts(repeated(study, exam, effort), exam.accuracy)]
+
+
+LEARNERS = {
+    "linear discriminant": LinearDiscriminantAnalysis,
+    "decision tree": partial(DecisionTreeClassifier, random_state=0),
+}
+
+
+def cross_validation(learner: str, effort: Effort) -> Iterator[list[str]]:
+    """5 x 5 folds of 200 rows. Two methods are one learner on two equally good sets of features.
+
+    The true score is the learner's mean accuracy when it is trained on 160 rows. Each data set's
+    estimate is unbiased for that, so it is taken to be their mean.
+    """
+    rows, folds = 200, 5
+
+    def study(rng, key):
+        y = rng.integers(2, size=rows)
+        features = rng.normal(size=(2, rows, 5)) + 0.6 * y[:, None]
+        splits = RepeatedKFold(n_splits=folds, n_repeats=5, random_state=key).split(y)
+        train, test = map(np.stack, zip(*splits, strict=True))
+        right = np.array(
+            [
+                [
+                    LEARNERS[learner]().fit(x[seen], y[seen]).predict(x[unseen]) == y[unseen]
+                    for seen, unseen in zip(train, test, strict=True)
+                ]
+                for x in features
+            ]
+        )
+        model, run, _ = np.indices(right.shape)
+        by_item = {"model": model, "run": run, "item": np.stack([test, test]), "right": right}
+        by_fold = {"model": model[..., 0], "run": run[..., 0], "right": right.mean(axis=-1)}
+
+        def scored(table, **design):
+            flat = {name: x.ravel() for name, x in table.items()}
+            return score_and_gap(key, flat, effort, run="run", **design)
+
+        return {
+            "folds' scores, `n_folds`": scored(by_fold, n_folds=folds),
+            "items, `n_folds`": scored(by_item, item="item", n_folds=folds),
+            "items, no `n_folds`": scored(by_item, item="item"),
+            "folds' scores, no `n_folds`": scored(by_fold),
+        }
+
+    for design, found in repeated(study, learner, effort, share=0.5).items():
+        yield [f"{learner}: {design}", *verdicts(found, found["score"].estimate.mean())]
+
+
+def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
+    """As `coverage.parts`."""
+    of_benchmark = ["design", "a score holds", "width", "equals told apart"]
+    runs = [Exam(500, runs, run_spread=x) for runs in (3, 5, 10) for x in (0, 0.05, 0.25)]
+    tasks = [Exam(100, tasks=count, task_spread=0.5) for count in (20, 6)]
+    return {
+        "slices": (
+            f"A slice of {SMALL_SLICE} rows beside one of {LARGE_SLICE:,}",
+            ["metric", "holds", "width", "holds alone", "width alone"],
+            small_slice,
+            ["auroc", "mcc", "mse"],
+        ),
+        "users": ("The mean of AUROC over users", ["data", "holds", "width"], users, [20, 200]),
+        "documents": (
+            "A grouped accumulator",
+            ["metric", "data", "holds", "width", "`bootstrap` holds", "its width"],
+            documents,
+            [(name, count) for count in (20, 200) for name in ("accuracy", "mcc", "mse")],
+        ),
+        "suites": ("`benchmark` of an accuracy", of_benchmark, exams, runs + tasks),
+        "folds": ("`benchmark` of cross-validation", of_benchmark, cross_validation, [*LEARNERS]),
+    }
