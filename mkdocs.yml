@@ -7,13 +7,15 @@ theme: readthedocs
 
 nav:
   - index.md
+  - training-loops.md
+  - intervals.md
+  - benchmarks.md
+  - comparing-models.md
   - metrics.md
   - data.md
+  - slices.md
   - curves-and-retrieval.md
   - own-metrics.md
-  - intervals.md
-  - comparing-models.md
-  - training-loops.md
   - design-experiments.md
   - migration.md
   - performance.md

@@ -35,7 +35,10 @@ for extra, use in needs_extra.items():
         raise AssertionError(f"The {extra} extra was not needed.")
 
 readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
-code, shown = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", readme, re.S).groups()
-with contextlib.redirect_stdout(io.StringIO()) as printed:
-    exec(code, {})
-assert printed.getvalue() == shown, printed.getvalue()
+examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", readme, re.S)
+assert examples and len(examples) == readme.count("```python"), "Each must show its output."
+names = {}  # An example may use what the earlier ones define.
+for code, shown in examples:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, names)
+    assert printed.getvalue() == shown, printed.getvalue()

@@ -19,19 +19,16 @@ import jaxmetrics as jm
 
 N_RESAMPLES = 10_000
 
-# Compiled programs are kept on disk, so the next run of this script starts sooner.
-jm.enable_compilation_cache("build/compiled")
-
 
 def report(title, metrics, y_true, y_pred):
     seconds = []
-    for _ in range(2):  # The first call compiles, and the second shows what later ones cost.
+    for _ in range(2):  # The first call compiles its programs, or loads them from disk.
         start = time.perf_counter()
         result = jm.bootstrap(0, metrics, y_true, y_pred, n_resamples=N_RESAMPLES)
         jax.block_until_ready(result)
         seconds.append(time.perf_counter() - start)
     print(f"{title}: {len(y_true)} held-out rows, {N_RESAMPLES:,} replicates\n\n{result}\n")
-    print(f"Took {seconds[1]:.3f} s, or {seconds[0]:.1f} s the first time, with compiling.\n")
+    print(f"The first call took {seconds[0]:.2f} s, and a warm one {seconds[1]:.2f} s.\n")
     return result
 
 
@@ -39,8 +36,8 @@ def report(title, metrics, y_true, y_pred):
 # ## Is the tumour malignant?
 #
 # Metrics take the truth first. Given probabilities, the decision metrics call a row positive
-# above 0.5. All the metrics of one call see the same resamples. The default interval is BCa,
-# expanded where there are few rows or, as here, few mistakes.
+# above 0.5. All the metrics of one call see the same resamples. The default interval widens
+# where there are few rows or, as here, few mistakes.
 
 # %%
 features, benign = load_breast_cancer(return_X_y=True)
@@ -73,3 +70,11 @@ diabetes = report("Diabetes", metrics, progression, predicted)
 # %%
 r2 = diabetes["r2"]
 print(f"The model explains {r2.estimate:.0%} of the variance ({r2.low:.0%} to {r2.high:.0%}).")
+
+# %% [markdown]
+# ## Run it again
+#
+# Compiled programs are kept in your cache folder, so only the first run on a machine compiles.
+
+# %%
+print("\nIf the first calls were slow, run this again: it will load the programs that it compiled.")

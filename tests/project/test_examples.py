@@ -12,6 +12,7 @@ pytestmark = pytest.mark.examples
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.py"))
+QUICKSTART = ROOT / "notebooks" / "quickstart.py"  # It has a test of its own.
 OFFLINE = [x for x in NOTEBOOKS if x.name != "language_model.py"]  # That one downloads a model.
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGE_BREAK = "\f"
@@ -23,11 +24,11 @@ def examples(page):
     return re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
 
 
-def run(script, directory):
+def run(script, directory, **variables):
     process = subprocess.run(
         [sys.executable, "-W", "error::DeprecationWarning", script],
         cwd=directory,
-        env=os.environ | {"MPLBACKEND": "agg", "PYTHONUTF8": "1"},
+        env=os.environ | {"MPLBACKEND": "agg", "PYTHONUTF8": "1"} | variables,
         capture_output=True,
         encoding="utf-8",
     )
@@ -44,10 +45,23 @@ def test_page_prints_the_output_that_it_shows(page, tmp_path):
         assert printed == expected or not expected
 
 
-@pytest.mark.parametrize("notebook", OFFLINE, ids=lambda notebook: notebook.name)
+@pytest.mark.parametrize("notebook", [x for x in OFFLINE if x != QUICKSTART], ids=lambda x: x.name)
 def test_notebook_runs(notebook, tmp_path):
     run(notebook, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} <= {"build"}
+
+
+def test_a_second_run_of_the_quickstart_compiles_nothing_and_prints_the_same(tmp_path):
+    def results_and_programs():
+        printed = run(QUICKSTART, tmp_path, JAXMETRICS_CACHE=str(tmp_path))
+        results, n_timings = re.subn(r"The first call took .*", "", printed)
+        assert n_timings == 2
+        # A program that is compiled again replaces its file with a new one.
+        return results, {path.name: path.stat().st_ino for path in tmp_path.rglob("*.program")}
+
+    results, programs = results_and_programs()
+    assert programs
+    assert results_and_programs() == (results, programs)
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
