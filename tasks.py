@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-BENCHMARKS = ("speed", "scaling", "accumulator", "curves", "studies", "coverage")
+BENCHMARKS = ("speed", "scaling", "accumulator", "light_updates", "curves", "studies", "coverage")
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
 
 
@@ -32,7 +32,13 @@ TASKS = {
     "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy"]),
     "docs": ("dev", ["-m mkdocs build --strict"]),
     "examples": ("dev,examples", ["-m pytest -m examples tests/project/test_examples.py"]),
-    "h100": ("test", ["-m pytest tests/core/test_h100.py", "-m benchmarks.gpu {quick}"]),
+    "h100": (
+        "test",
+        [
+            "-m pytest tests/core/test_h100.py tests/core/test_gpu_slices.py",
+            "-m benchmarks.gpu {quick}",
+        ],
+    ),
     "benchmark": (
         "benchmark",
         [

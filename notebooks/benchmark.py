@@ -89,7 +89,7 @@ for label, result in ("On these data sets", board), ("On new data sets", beyond)
 # %%
 output = Path("build")
 output.mkdir(exist_ok=True)
-latex = board.to_latex(digits=2, bold=True)
+latex = board.to_latex(digits=3, bold=True)
 (output / "benchmark.tex").write_text(latex, encoding="utf-8")
 print(latex)
 

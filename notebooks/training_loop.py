@@ -2,8 +2,9 @@
 # # Exact metrics inside a jitted training step
 #
 # We train a small Flax network on the handwritten digits that ship with scikit-learn (Alpaydin and
-# Kaynak, UCI Machine Learning Repository). An `Accumulator` rides through the compiled steps, so
-# nothing comes back to the host until an epoch is over.
+# Kaynak, UCI Machine Learning Repository). It logs its loss by domain, and stops when a paired test
+# no longer finds that it improves. Accumulators ride through the compiled steps, so nothing comes
+# back to the host until an epoch is over.
 
 # %%
 from functools import partial
@@ -14,47 +15,63 @@ import optax
 from flax import nnx
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import train_test_split
 
 import jaxmetrics as jm
 
 BATCH = 128
+DOMAINS = ["clean", "noisy", "faint"]
+
+# Each image is given one of three domains, as if it came from one of three scanners.
+rng = np.random.default_rng(0)
 pixels, digits = load_digits(return_X_y=True)
-x_train, x_test, y_train, y_test = train_test_split(
-    (pixels / 16).astype(np.float32), digits, test_size=0.3, stratify=digits, random_state=0
-)
+domain = rng.integers(3, size=len(digits))
+gain, noise = np.array([[1, 1, 0.4], [0, 0.3, 0]])[:, domain, None]
+images = (gain * pixels / 16 + noise * rng.normal(size=pixels.shape)).astype(np.float32)
+train, validation, test = np.split(rng.permutation(len(digits)), [900, 1350])
 
 
-def batches(x, y):
-    """Every batch has the same shape. The last one is padded, and its mask says where."""
-    for start in range(0, len(y), BATCH):
-        rows = np.arange(start, start + BATCH)
-        yield x.take(rows, axis=0, mode="clip"), y.take(rows, mode="clip"), rows < len(y)
+def batches(examples):
+    """Every batch has the same shape. The last one is padded, and `real` says where."""
+    for start in range(0, len(examples), BATCH):
+        places = np.arange(start, start + BATCH)
+        ids = examples.take(places, mode="clip")
+        yield {
+            "id": ids,
+            "image": images[ids],
+            "label": digits[ids],
+            "domain": domain[ids],
+            "real": places < len(examples),
+        }
 
 
 # %% [markdown]
 # ## The metrics
 #
-# `create` needs only the shapes of a batch. An exact AUROC keeps every row's scores, so it needs
-# a `capacity`. The held-out accumulator also carries 1,000 bootstrap replicates.
+# `on` names the entries of a batch that a metric reads, and `per` gives it a value for each domain.
+# `create` needs only the shapes of a batch. The held-out accumulator also carries 1,000 bootstrap
+# replicates. It is grouped by the examples' ids, so that two checkpoints get the same resamples and
+# can be compared. An exact AUROC keeps every row's scores, so it needs a `capacity`.
 
 # %%
+loss = jm.on(jm.log_loss, "label", "logits", mask="real", from_logits=True)
 metrics = {
-    "accuracy": jm.accuracy,
-    "macro F1": jm.f1,
-    "MCC": jm.mcc,
-    "AUROC": partial(jm.auroc, from_logits=True),
-    "log loss": partial(jm.log_loss, from_logits=True),
+    "loss": loss,
+    "loss in": jm.per(loss, "domain", values=DOMAINS),
+    "accuracy": jm.on(jm.accuracy, "label", "logits", mask="real"),
 }
-like = jax.ShapeDtypeStruct((BATCH,), np.int32), jax.ShapeDtypeStruct((BATCH, 10), np.float32)
-training = jm.Accumulator.create(metrics, *like, capacity=len(y_train))
-held_out = jm.Accumulator.create(metrics, *like, capacity=len(y_test), n_resamples=1000, key=0)
+auroc = jm.on(jm.auroc, "label", "logits", mask="real", from_logits=True)
+
+like = next(batches(train)) | {"logits": np.zeros((BATCH, 10), np.float32)}
+training = jm.Accumulator.create(metrics, like)
+held_out = jm.Accumulator.create(
+    metrics | {"AUROC": auroc}, like, capacity=512, n_resamples=1000, key=0, grouped=True
+)
 
 # %% [markdown]
 # ## The steps
 #
-# `log_loss` is differentiable, so it is the training loss too. Donating the accumulator lets its
-# buffer be updated in place.
+# `log_loss` is differentiable, so it is the training loss too. Donating the accumulator lets it be
+# updated in place.
 
 # %%
 rngs = nnx.Rngs(0)
@@ -64,58 +81,84 @@ optimiser = optax.adam(1e-2)
 compilations = []
 
 
-def predict(parameters, x):
-    return nnx.merge(graph, parameters)(x)
+def with_logits(parameters, batch):
+    return batch | {"logits": nnx.merge(graph, parameters)(batch["image"])}
 
 
 @partial(jax.jit, donate_argnames="acc")
-def train_step(parameters, optimiser_state, acc, x, y, mask):
+def train_step(parameters, optimiser_state, acc, batch):
     compilations.append("train")  # Python runs only while a step is being compiled.
 
-    def loss(parameters):
-        logits = predict(parameters, x)
-        return jm.log_loss(y, logits, mask=mask, from_logits=True), logits
+    def objective(parameters):
+        outputs = with_logits(parameters, batch)
+        return loss(outputs), outputs
 
-    gradients, logits = jax.grad(loss, has_aux=True)(parameters)
+    gradients, outputs = jax.grad(objective, has_aux=True)(parameters)
     updates, optimiser_state = optimiser.update(gradients, optimiser_state)
-    acc = acc.update(y, logits, mask=mask)
-    return optax.apply_updates(parameters, updates), optimiser_state, acc
+    return optax.apply_updates(parameters, updates), optimiser_state, acc.update(outputs)
 
 
 @partial(jax.jit, donate_argnames="acc")
-def test_step(parameters, acc, x, y, mask):
+def test_step(parameters, acc, batch):
     compilations.append("test")
-    return acc.update(y, predict(parameters, x), mask=mask)
+    return acc.update(with_logits(parameters, batch), mask="real", groups="id")
+
+
+def evaluate(parameters, examples):
+    acc = held_out.reset()
+    for batch in batches(examples):
+        acc = test_step(parameters, acc, batch)
+    acc.check()
+    return acc
 
 
 # %% [markdown]
-# ## Training
+# ## Training, until the gains are noise
+#
+# After each epoch, a paired test asks whether the validation loss is lower than that of the best
+# checkpoint. That one is not evaluated again: its accumulator is kept. We stop after three epochs
+# in a row that do not beat it.
 
 # %%
+PATIENCE = 3
 optimiser_state = optimiser.init(parameters)
-for epoch in range(1, 9):
+best_epoch, best_parameters, best = 0, parameters, evaluate(parameters, validation)
+for epoch in range(1, 101):
     training = training.reset()
     with jax.transfer_guard_device_to_host("disallow"):
-        for batch in batches(x_train, y_train):
+        for batch in batches(rng.permutation(train)):
             parameters, optimiser_state, training = train_step(
-                parameters, optimiser_state, training, *batch
+                parameters, optimiser_state, training, batch
             )
-    print(f"epoch {epoch}:", "  ".join(f"{k} {v:.3f}" for k, v in training.compute().items()))
+    print(f"epoch {epoch}:", "  ".join(f"{k} {v:.3f}" for k, v in training.scalars().items()))
+
+    latest = evaluate(parameters, validation)
+    board = jm.Accumulator.compare({"best": best, "latest": latest}, alternative="less")
+    change = board.differences["latest", "best"]["loss"]
+    print(f"  validation loss {change.estimate:+.3f} on epoch {best_epoch}, p {change.p_value:.3f}")
+    if change.p_value < 0.05:
+        best_epoch, best_parameters, best = epoch, parameters, latest
+    elif epoch - best_epoch == PATIENCE:
+        break
 
 # %% [markdown]
 # ## Held-out scores, with intervals
+#
+# We looked at the validation set after every epoch, and repeated looks raise the rate of false
+# findings. So the chosen checkpoint is reported on examples that took no part in the choice.
 
 # %%
-for batch in batches(x_test, y_test):
-    held_out = test_step(parameters, held_out, *batch)
-print(f"\n{held_out.intervals()}\n")
+final = evaluate(best_parameters, test)
+print(f"\nEpoch {best_epoch}, on the test set:\n{final.intervals()}\n")
 
 # %% [markdown]
 # Each step compiled once, and the padding did not count: scikit-learn gives the same AUROC from
 # all the rows at once.
 
 # %%
-assert compilations == ["train", "test"]
-expected = roc_auc_score(y_test, jax.nn.softmax(predict(parameters, x_test)), multi_class="ovr")
-assert np.isclose(held_out.compute()["AUROC"], expected)
-print(f"AUROC {held_out.compute()['AUROC']:.6f}; scikit-learn gives {expected:.6f}.")
+assert compilations == ["test", "train"]
+assert epoch == best_epoch + PATIENCE
+logits = with_logits(best_parameters, {"image": images[test]})["logits"]
+expected = roc_auc_score(digits[test], jax.nn.softmax(logits), multi_class="ovr")
+assert np.isclose(final.compute()["AUROC"], expected)
+print(f"AUROC {final.compute()['AUROC']:.6f}; scikit-learn gives {expected:.6f}.")

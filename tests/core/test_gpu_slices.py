@@ -1,4 +1,4 @@
-"""Slices and units in the form that a GPU runs. `python tasks.py h100` also compiles them for one."""
+"""Slices and units in the form that a GPU runs. `python tasks.py h100` compiles them for one."""
 
 import functools
 import re

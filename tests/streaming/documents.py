@@ -1,4 +1,4 @@
-"""Packed sequences of documents, on which the tests of grouped accumulators share their programs."""
+"""Packed sequences of documents, on which the tests of grouped accumulators share programs."""
 
 import jax
 import numpy as np

@@ -57,7 +57,7 @@ def test_a_bad_cell_voids_its_own_column_for_good():
     acc = with_batches(spoiled, WEIGHTS)
     for name, expected in by_numpy(COLUMNS, WEIGHTS).items():
         np.testing.assert_allclose(acc.compute()[name], expected * [1, np.nan, 1], 1e-5)
-    with pytest.raises(ValueError, match="'mean', 'std', 'total'.*NaN because of bad input"):
+    with pytest.raises(ValueError, match=r"'mean', 'std', 'total'.*NaN because of bad input"):
         acc.check()
 
 

@@ -61,15 +61,17 @@ def run(
     *arrays: object,
     effort: Effort = Effort.USUAL,
 ) -> Returned:
-    """Call `kernel(static, *arrays)`, compiled."""
+    """Call `kernel(static, *arrays)`, compiled.
+
+    Run one operation at a time, a bootstrap would take minutes, so `disable_jit` does not apply.
+    """
     leaves, structure = jax.tree.flatten(arrays)
     program = Program(kernel, static, structure, backends.platform_of(leaves))
     # A seed, an index or data read on the host is meant to go to the device, so no guard minds.
-    with jax.transfer_guard_host_to_device("allow"):
+    with jax.transfer_guard_host_to_device("allow"), jax.disable_jit(False):
         if backends.is_tracing():
             shapes = tuple(getattr(x, "shape", ()) for x in leaves)
-            with jax.disable_jit(False):
-                return _jitted(program, shapes)(program, *leaves)
+            return _jitted(program, shapes)(program, *leaves)
         return _executable(program, leaves, effort, background=False).result()(*leaves)
 
 
@@ -82,12 +84,13 @@ def start_compiling(
     """
     leaves, structure = jax.tree.flatten(arrays)
     program = Program(kernel, static, structure, backends.platform_of(leaves))
-    executable = _executable(program, leaves, effort, background=True)
+    with jax.disable_jit(False):
+        executable = _executable(program, leaves, effort, background=True)
     x64, debug_nans = jax.enable_x64.value, jax.debug_nans.value
 
     def call(*arrays: object) -> Returned:
         allowed = jax.transfer_guard_host_to_device("allow")
-        with jax.enable_x64(x64), jax.debug_nans(debug_nans), allowed:
+        with jax.enable_x64(x64), jax.debug_nans(debug_nans), jax.disable_jit(False), allowed:
             return executable.result()(*jax.tree.leaves(arrays))
 
     return call
@@ -177,9 +180,7 @@ def _executable(
     # JAX's own cache goes by the name too. What it holds for another release or other settings is
     # then not found, so that this program is compiled afresh, and can be saved.
     call.__name__ = program.kernel.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
-    # Run one operation at a time, a bootstrap would take minutes, so `disable_jit` does not apply.
-    with jax.disable_jit(False):
-        lowered = jax.jit(call, compiler_options=options).lower(*leaves)
+    lowered = jax.jit(call, compiler_options=options).lower(*leaves)
 
     def compiled() -> jax.stages.Compiled:
         try:

@@ -85,13 +85,8 @@ def resample(
     rules = [replace(rule, unit=study.design.sampler.unit) for rule in rules]
     if not compared.are_slices and warn_of_unequal_masks(models):
         rules = [replace(rule, shows_units=True) for rule in rules]
-    rows = dict(
-        zip(
-            compared.names,
-            range(len(compared.names)) if compared.are_slices else study.places,
-            strict=True,
-        )
-    )
+    places = range(len(compared.names)) if compared.are_slices else study.places
+    rows = dict(zip(compared.names, places, strict=True))
 
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
     with jax.debug_nans(False), raising_callers_errors():

@@ -119,10 +119,8 @@ def _with_tickets(
     """The random tickets of the rows or positions, and the state with a record of them."""
     draws = state.bootstrap
     if isinstance(draws, RowDraws):
-        stream, any_rows = (
-            stream_of(draws.key, devices.device_index(spec.settings.axes)),
-            rows.mask.any(),
-        )
+        stream = stream_of(draws.key, devices.device_index(spec.settings.axes))
+        any_rows = rows.mask.any()
         tickets = poisson.tickets(stream, draws.next_update, rows.mask)
         streams = draws.streams.including(stream, draws.next_update, any_rows)
         draws = draws._replace(
@@ -186,9 +184,9 @@ def _verdicts(
             valid = valid.any() if formula.by_column and keepers >= set(terms) else valid.all()
         flags.append(valid)
         labels.append(label)
-    return ~jnp.stack(flags), jnp.stack(labels) if is_traced(labels) else jnp.asarray(
-        np.array(labels)
-    )
+    # Labels that are already known make one constant, and not an equation each.
+    stacked = jnp.stack(labels) if is_traced(labels) else jnp.asarray(np.array(labels))
+    return ~jnp.stack(flags), stacked
 
 
 def _kept(spec: Spec, rows: Rows, tickets: Array | None) -> dict[str, PyTree]:
