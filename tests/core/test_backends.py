@@ -38,6 +38,19 @@ def test_arrays_on_a_cpu_take_its_branch_beside_a_gpu(monkeypatch):
         assert backends.platform_of([TRUTH]) == backends.CPU
 
 
+@pytest.mark.parametrize("report", [jm.evaluate, jm.bootstrap_evaluate])
+def test_beside_a_tpu_the_float64_reports_run_on_the_cpu(report, monkeypatch):
+    platforms, platform_of = set(), backends.platform_of
+    tpu = SimpleNamespace(platform="tpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(backends, "get_default_device", lambda: jax.default_device.value or tpu)
+    monkeypatch.setattr(
+        backends, "platform_of", lambda x: platforms.add(platform_of(x)) or platform_of(x)
+    )
+    report(SCORES[:100], TRUTH[:100], "class")
+    assert platforms == {backends.CPU}
+
+
 @pytest.mark.parametrize(
     ("metrics", "options"),
     [
