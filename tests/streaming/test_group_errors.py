@@ -1,5 +1,7 @@
 """What a grouped accumulator says of bad input, and what it gives inside `jit`."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,32 @@ def test_a_comparison_of_other_accumulators():
             jm.Accumulator.compare({"best": created(), "other": other})
     with pytest.raises(ValueError, match="baseline"):
         jm.Accumulator.compare({"best": created(), "last": created()}, "first")
+
+
+def test_booleans_do_not_lend_their_bounds_to_scores_that_join_them_or_are_compared_with_them():
+    scores, ids = np.random.default_rng(0).normal(5, 1, 100), np.arange(100)
+
+    def accumulated(x, like):
+        empty = jm.Accumulator.create(jm.mean, like, n_resamples=199, key=0, grouped=True)
+        return empty.update(x, groups=ids)
+
+    flags, numbers = accumulated(scores > 5, scores > 5), accumulated(scores, scores)
+    board = jm.Accumulator.compare({"flags": flags, "numbers": numbers})
+    assert board.scores["numbers"]["mean"].high == numbers.intervals()["mean"].high
+    assert (
+        accumulated(scores, scores > 5).intervals()["mean"].high == numbers.intervals()["mean"].high
+    )
+    merged, expected = flags.merge(numbers), numbers.merge(flags).intervals()["mean"]
+    for acc in merged, pickle.loads(pickle.dumps(merged)):
+        assert float(acc.intervals()["mean"].high) == pytest.approx(float(expected.high))
+    assert expected.high > expected.estimate + 0.1
+
+
+def test_namesakes_are_told_apart_whatever_the_dtypes_of_their_examples():
+    def accumulated(scale, like):
+        metric = jm.define_metric("m", lambda x: x * scale)
+        return jm.Accumulator.create(metric, like).update(like)
+
+    assert accumulated(2.0, [1.0]).merge(accumulated(2.0, [3])).scalars() == {"m": 4}
+    with pytest.raises(ValueError, match="share a name but not a per_row"):
+        accumulated(2.0, [1.0]).merge(accumulated(100.0, [3]))

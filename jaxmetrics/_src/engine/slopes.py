@@ -22,7 +22,10 @@ Returned = TypeVar("Returned")
 
 
 class Passes(NamedTuple):
-    """A metric's flat numbers as `(slices, columns, each)`."""
+    """A metric's flat numbers as `(slices, columns, each)`, and the backward passes that they take.
+
+    Slices and columns share no observation, so one pass finds the derivatives of all of them.
+    """
 
     slices: int
     columns: int
@@ -33,6 +36,10 @@ class Passes(NamedTuple):
         slices, first = math.prod(formula.slice_shape), jax.tree.leaves(value)[0]
         columns = first.shape[len(formula.slice_shape)] if formula.by_column else 1
         return cls(slices, columns, cells(value) // (slices * columns))
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.slices == self.columns == self.each == 1
 
 
 @jax.tree_util.register_dataclass

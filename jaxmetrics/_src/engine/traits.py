@@ -1,8 +1,8 @@
 """What a metric declares about its values, for those who put intervals and tables around them."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -89,3 +89,12 @@ def declared_traits(bounds: Any, higher_is_better: object) -> Traits:
     if not isinstance(higher_is_better, bool | None):
         raise ValueError(f"higher_is_better must be True, False or None; got {higher_is_better!r}.")
     return Traits((float(bounds[0]), float(bounds[1])), higher_is_better)
+
+
+def common_traits(by_model: Sequence[Traits]) -> Traits:
+    """What holds of one metric for all of several models. One may give booleans, another scores."""
+    first, (lows, highs) = by_model[0], zip(*(x.bounds for x in by_model), strict=True)
+    kinds = {x.trials and x.trials.kind for x in by_model}
+    return replace(
+        first, bounds=(min(lows), max(highs)), trials=first.trials if len(kinds) == 1 else None
+    )

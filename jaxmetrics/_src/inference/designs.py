@@ -50,7 +50,10 @@ def sampling_ids(
 def check_nesting(ids: Mapping[str, Column], batches: Sequence[Batch]) -> None:
     """Refuse host groups that span strata, and units that span groups. A program makes them NaN."""
     for name, inner in ids.items():
-        outer = ids.get({"strata": "", "groups": "strata"}.get(name, "groups"))
+        if name == "strata":
+            continue
+        # Groups lie within strata, and the units of a `mean_over` within groups.
+        outer = ids.get("strata" if name == "groups" else "groups")
         if outer is None or not (inner.on_host and outer.on_host):
             continue
         if (counted := host_rows(batches, len(inner.values))) is None:

@@ -46,7 +46,7 @@ class _Observed(NamedTuple):
     """One metric of one model."""
 
     value: PyTree
-    sizes: Float[Array, "outputs 6"]
+    sizes: Float[Array, "outputs 6"]  # The fields of `Sizes`.
     slopes: Slopes | None  # Each metric has its own, so that a NaN slope cannot spread.
     units: tuple[Units, ...]  # These two are by scope.
     bases: dict[int, Basis]
@@ -111,6 +111,7 @@ def _observe(
             counts[key], formula.trials([statistics[j] for j in output.terms]), cells(value)
         )
 
+        # Recall ignores the negatives, so a heavy row or group of them must not lower its count.
         basis, *_ = bases.values()
         if asked.only_trials[i] and not is_plain(sampler, basis.units):
             weight = functools.partial(_weight_of_trials, formula, cells(value))
@@ -148,7 +149,7 @@ def _moments(
     found = {}
 
     # The metrics that have one value share a pass, which then compiles once.
-    if single := [i for i in passes if passes[i] == (1, 1, 1) and not formulas[i].slice_shape]:
+    if single := [i for i in passes if passes[i].is_scalar and not formulas[i].slice_shape]:
         first = jnp.zeros(1, jnp.int32)
         together = jnp.concatenate(
             [_influence(shares[i], by_metric[i], first) for i in single], axis=1

@@ -26,9 +26,9 @@ from jaxmetrics._src.sampling.categories import CategorySampler
 class Stack(NamedTuple):
     """Models that share a computation. Every array has a leading axis of models."""
 
-    prepared: ByTerm
+    prepared: ByTerm  # What each summary's `finish` takes.
     units: tuple[Units, ...]  # Of each scope.
-    ready: ByTerm  # For replicates.
+    kernels: ByTerm  # What each summary's `for_replicates` made of that.
     valid: tuple[Array, ...]  # Of each metric.
 
     @property
@@ -57,11 +57,13 @@ def _prepare(design: Design, stacks: list[list[Batch]], ids: dict[str, Batch]) -
         )
         for computation, stack in zip(design.computations, stacks, strict=True)
     ]
-    leader = _leading_ranking(design, read)
-    frame = _frame(design, read, ids, leader)
+    sorted_by = _input_to_sort_by(design, read)
+    frame = _frame(design, read, ids, sorted_by)
     prepared = [
         in_turn(
-            functools.partial(_prepare_model, design, computation, stack[0].filters, frame, leader),
+            functools.partial(
+                _prepare_model, design, computation, stack[0].filters, frame, sorted_by
+            ),
             models,
         )
         for computation, stack, models in zip(design.computations, stacks, read, strict=True)
@@ -74,15 +76,18 @@ def _read(computation: Computation, batch: Batch) -> _Read:
     return _Read(rows, computation.validity(findings))
 
 
-def _leading_ranking(design: Design, read: list[_Read]) -> int | None:
+def _input_to_sort_by(design: Design, read: list[_Read]) -> int | None:
     """The input by which the sampler may sort the rows, which pays only for a lone model."""
     if not design.sampler.sorts_rows or sum(len(x.rows.mask) for x in read) > 1:
         return None
     inputs = enumerate(read[0].rows.values)
+    # Keys of shape (models, rows, words) are those of a single column of scores.
     return next((i for i, x in inputs if isinstance(x, SortKeys) and x.words.ndim == 3), None)
 
 
-def _frame(design: Design, read: list[_Read], ids: dict[str, Batch], leader: int | None) -> Frame:
+def _frame(
+    design: Design, read: list[_Read], ids: dict[str, Batch], sorted_by: int | None
+) -> Frame:
     codes: list[tuple[int, Array]] = []
     if isinstance(design.sampler, CategorySampler):
         for stack, all_levels in zip(read, design.levels, strict=True):
@@ -93,7 +98,7 @@ def _frame(design: Design, read: list[_Read], ids: dict[str, Batch], leader: int
         # A row exists if any metric of any model counts a part of it.
         mask=jnp.concatenate([stack.rows.mask for stack in read]).any(axis=0),
         ids={name: rows.values[0] for name, (rows, _) in checked.items()},
-        ranking=None if leader is None else SortKeys(read[0].rows.values[leader].words[0]),
+        ranking=None if sorted_by is None else SortKeys(read[0].rows.values[sorted_by].words[0]),
         codes=tuple(codes),
     )
     frame = design.sampler.frame(population)
@@ -106,25 +111,25 @@ def _prepare_model(
     computation: Computation,
     filters: Sequence[Filter],
     frame: Frame,
-    leader: int | None,
+    sorted_by: int | None,
     model: _Read,
 ) -> Stack:
     sampler, rows = design.sampler, model.rows
     valid = tuple(x & frame.sound & rows.mask.any() for x in model.valid)
     if (order := frame.order) is not None:
         rows = rows.map(lambda x: take(x, order))
-    if leader is not None:
+    if sorted_by is not None:
         values = list(rows.values)
-        values[leader] = replace(values[leader], presorted=True)
+        values[sorted_by] = replace(values[sorted_by], presorted=True)
         rows = rows._replace(values=tuple(values))
     units = tuple(
         Units(
             weights,
             frame.of_row,
             sampler.size,
-            not x.uniform,
-            len(weights) // len(rows.mask),
-            sampler.packs_counts,
+            weighted=not x.uniform,
+            positions=len(weights) // len(rows.mask),
+            packed=sampler.packs_counts,
         )
         for weights, x in zip(computation.weights(rows), filters, strict=True)
     )

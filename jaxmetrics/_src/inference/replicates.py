@@ -144,7 +144,7 @@ def _divided(design: Design, prepared: Prepared, schedule: Schedule, traced: boo
 def _work(design: Design, stack: Stack) -> int:
     """The numbers that a replicate passes over. Sums that are ready by the unit skip the rows."""
     terms, rows = design.computations[0].terms, [design.sampler.size]
-    for i, ready in stack.ready.items():
+    for i, ready in stack.kernels.items():
         parts = jax.tree.leaves(ready, lambda x: isinstance(x, UnitFeatures))
         if parts and not any(isinstance(x, UnitFeatures) for x in parts):
             rows.append(stack.units[terms[i].scope].weights.shape[1])
@@ -187,6 +187,6 @@ def _chunk(
         return computation.flat_replicates(computation.replicates(ready, drawn), valid)
 
     stacks = zip(design.computations, prepared.stacks, strict=True)
-    by_model = [in_turn(functools.partial(score, own), x.ready, x.valid) for own, x in stacks]
+    by_model = [in_turn(functools.partial(score, own), x.kernels, x.valid) for own, x in stacks]
     check_same_shapes(by_model)
     return jnp.concatenate(by_model).swapaxes(0, 1)

@@ -12,7 +12,7 @@ from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.traits import common_traits
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
 from jaxmetrics._src.inference.prepared import prepare
 from jaxmetrics._src.inference.replicates import Schedule, start_replicates
@@ -133,15 +133,6 @@ def rules_of(
     plan.check_usable(names, options.wanted + method)
     terms, by_metric = plan.computation.terms, zip(*(x.plan.traits for x in models), strict=True)
     return [
-        rule.of_metric(_shared_traits(traits), any(terms[i].summary.opaque for i in output.terms))
+        rule.of_metric(common_traits(traits), any(terms[i].summary.opaque for i in output.terms))
         for rule, traits, output in zip(asked, by_metric, plan.computation.outputs, strict=True)
     ]
-
-
-def _shared_traits(by_model: Sequence[Traits]) -> Traits:
-    """Of one metric for several models. One may hold booleans, and another scores."""
-    first, (lows, highs) = by_model[0], zip(*(x.bounds for x in by_model), strict=True)
-    kinds = {x.trials and x.trials.kind for x in by_model}
-    return replace(
-        first, bounds=(min(lows), max(highs)), trials=first.trials if len(kinds) == 1 else None
-    )

@@ -92,13 +92,13 @@ def planned_models(
         with blaming(name):
             return Model(data, plan_for(metrics, data))
 
-    models, labels_known = {}, set()
+    models, label_counts = {}, set()
     for name, own in given.items():
         models[name] = planned(
             name, call_data(metrics, own, options.sample_weight, options.mask, shared)
         )
-        labels_known.add(sum(map(len, shared.labels.values())))
-    if len(labels_known) == 1:
+        label_counts.add(sum(map(len, shared.labels.values())))
+    if len(label_counts) == 1:  # The classes did not grow after the first model.
         return models
     # A later model predicted a class that the earlier ones must have a place for too.
     return {name: planned(name, model.data) for name, model in models.items()}
@@ -106,10 +106,11 @@ def planned_models(
 
 def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     batches = []
-    for name, (data, plan) in models.items():
+    for name, model in models.items():
         with blaming(name):
-            batches.append(plan.bind(data))
+            batches.append(model.plan.bind(model.data))
     length = _common_rows(models)
+    *_, (data, plan) = models.values()  # The models share their rows, so any one's ids will do.
     id_columns = sampling_ids(data, plan, options.strata, options.groups)
     common_length([data.column(plan.inputs.each[0].source), *id_columns.values()])
     mask = data.mask if data.shared.same_mask else None
@@ -127,14 +128,15 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
         batches, ids = padded((batches, ids), fine_bucket)
     sampler = choose_sampler(plans, batches, id_columns, options.block_size, length, masked)
 
+    # Models that differ only in their numbers form a stack, which is compiled once.
     stacks: dict[Hashable, list[int]] = {}
     for i, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
         leaves, structure = jax.tree.flatten(batch)
         types = ((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
         stacks.setdefault((plan.computation, structure, *types), []).append(i)
-    leaders = [plans[members[0]] for members in stacks.values()]
-    levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in leaders)
-    design = Design(tuple(plan.computation for plan in leaders), levels, sampler, within)
+    stack_plans = [plans[members[0]] for members in stacks.values()]
+    levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in stack_plans)
+    design = Design(tuple(plan.computation for plan in stack_plans), levels, sampler, within)
     places = np.argsort([i for members in stacks.values() for i in members]).tolist()
     return Study(
         design, [[batches[i] for i in members] for members in stacks.values()], ids, places

@@ -110,8 +110,10 @@ class Inputs:
         shape = tuple(row_shape[: (scope.ndim if by_cell else max(ndim, scope.axes)) - 1])
         own_mask = scope.masks or scope.ignored or not data.shared.same_mask
         once = self._counts_once(data, scope)
-        uniform = not (weights or own_mask or once or ndim > 1 or len(shape) == scope.axes)
-        empty = Filter((), (), shape, scope.axes, uniform, once)
+        varies_within_rows = ndim > 1 or len(shape) == scope.axes
+        varies_between_rows = bool(weights or own_mask or once)
+        uniform = not (varies_within_rows or varies_between_rows)
+        empty = Filter((), (), shape, scope.axes, uniform=uniform, counts_once=once)
         if not length:
             return replace(empty, masks=(Reading(np.zeros(1, bool)),)), np.zeros(1, bool)
 

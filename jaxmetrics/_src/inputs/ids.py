@@ -200,7 +200,8 @@ def _as_dates(ids: PerRow) -> Any:
 def _categories(ids: PerRow) -> list[Hashable]:
     """Those of a pandas categorical, a polars `Enum` or an ordered Arrow dictionary."""
     if hasattr(getattr(ids, "dtype", None), "pyarrow_dtype"):  # pandas, backed by Arrow
-        ids = getattr(ids, "array", ids).__arrow_array__()
+        backing: Any = getattr(ids, "array", ids)
+        ids = backing.__arrow_array__()
     if getattr(getattr(ids, "type", None), "ordered", False):
         whole = ids.combine_chunks() if hasattr(ids, "chunks") else ids
         return whole.dictionary.to_pylist()

@@ -17,7 +17,7 @@ class Sizes(NamedTuple):
     effective: AnyArray
     observations: AnyArray  # The rows, or the positions in them, that have any weight.
     trials: AnyArray  # How many the metric has among those, over `part`. NaN if it declares none.
-    part: AnyArray  # How much of the metric's range those trials decide.
+    part: AnyArray  # How much of the metric's range those trials decide: half, of two recalls.
     varying: AnyArray  # The share of the units that are not alone in their stratum.
 
 

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.intervals.quantiles import normal_quantile, student_quantile, student_tail
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.results.types import Difference, Interval
@@ -50,7 +49,7 @@ class Variation(NamedTuple):
             p_adjusted=p,
         )
 
-    def widening(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
+    def wider_of(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """The wider of this interval and one that held the runs or tasks fixed."""
         own = self._around(found, rule)
         changes = {
@@ -107,7 +106,7 @@ def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[floa
     )
 
 
-def changed(found: AnyInterval, **changes: AnyArray) -> AnyInterval:
+def changed(found: AnyInterval, **changes: Any) -> AnyInterval:
     """With other arrays, each of which keeps the dtype that it had."""
     return replace(
         found, **{name: x.astype(vars(found)[name].dtype) for name, x in changes.items()}

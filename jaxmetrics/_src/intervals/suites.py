@@ -82,7 +82,7 @@ class Suite:
             )
         else:  # A pair is as uncertain as the one of them that has less data.
             table = self._table(cells)
-            moments = _of_unknown_shape(
+            moments = _moments_without_skew(
                 table.moments.widening[pairs].max(axis=1), table.moments.df[pairs].min(axis=1)
             )
             found = table.differences(self._rule_of_mean(rule), pairs, moments)
@@ -97,21 +97,21 @@ class Suite:
         """The mean over the tasks, as if it were one metric of all their items."""
         assert cells.replicates is not None and cells.sizes is not None
         replicates = self._by_task(cells.replicates)
-        times = self.items_over_run[:, None, None]  # From the size of a run to that of its task.
+        runs_to_task = self.items_over_run[:, None, None]
         own = Sizes(*np.moveaxis(self._by_task(cells.sizes), -1, 0))
         # As for a mean over classes, the trials are those in which one mistake costs most.
-        worst = np.nan_to_num(own.trials * times, nan=np.inf).argmin(axis=0)[None]
+        worst = np.nan_to_num(own.trials * runs_to_task, nan=np.inf).argmin(axis=0)[None]
         sizes = Sizes(
-            n_units=(own.n_units * times).sum(axis=0),
-            effective=(own.effective * times).sum(axis=0),
-            observations=(own.observations * times).sum(axis=0),
-            trials=np.take_along_axis(own.trials * times, worst, 0)[0] * len(times),
-            part=np.take_along_axis(own.part, worst, 0)[0] / len(times),
+            n_units=(own.n_units * runs_to_task).sum(axis=0),
+            effective=(own.effective * runs_to_task).sum(axis=0),
+            observations=(own.observations * runs_to_task).sum(axis=0),
+            trials=np.take_along_axis(own.trials * runs_to_task, worst, 0)[0] * len(runs_to_task),
+            part=np.take_along_axis(own.part, worst, 0)[0] / len(runs_to_task),
             varying=own.varying.mean(axis=0),
         )
-        units = np.maximum(own.effective * times, 2)
+        units = np.maximum(own.effective * runs_to_task, 2)
         errors = np.linalg.norm(_deviations(replicates), axis=1)
-        moments = _of_unknown_shape(units / (units - 1), units - 1).of_sum(errors)
+        moments = _moments_without_skew(units / (units - 1), units - 1).of_sum(errors)
         table = EntryTable(self._means(cells), replicates.mean(axis=0, dtype=float), sizes, moments)
         return table.map(lambda x: x.astype(cells.estimate.dtype))
 
@@ -145,17 +145,17 @@ class Suite:
         second: np.ndarray | None,
     ) -> AnyInterval:
         """Its entries are the models `first`, less the models `second` if there are any."""
-        own = cells.estimate[:, first]
+        own: AnyArray = cells.estimate[:, first]
         if second is not None:
             own = difference(own, cells.estimate[:, second])
         values = np.asarray(own, float)
         variations = [Variation.of_mean(self._by_task(values), "tasks")] if self.tasks_vary else []
         if self._runs.max() > 1:
             variations.append(self._over_runs(values, self._shared_variance(cells, first, second)))
-        if cells.replicates is None and variations:
+        if cells.replicates is None and variations:  # Finished scores have no ends yet to widen.
             found = variations[0].alone(found, rule)
         for variation in variations:
-            found = variation.widening(found, rule)
+            found = variation.wider_of(found, rule)
         if not (variations or self.runs_vary):
             return found
         # A table then says how many there were, and so shows a task that has had just one run.
@@ -188,7 +188,8 @@ class Suite:
         """What the test items add to the mean's variance. No two tasks share an item."""
         if cells.replicates is None:
             return 0.0
-        covariance = sum(map(_covariance_of_two_runs, np.split(cells.replicates, self._starts[1:])))
+        by_task = np.split(cells.replicates, self._starts[1:])
+        covariance = np.sum([_covariance_of_two_runs(x) for x in by_task], axis=0)
         variance = covariance[:, first, first]
         if second is not None:
             variance = variance + covariance[:, second, second] - 2 * covariance[:, first, second]
@@ -246,7 +247,7 @@ def _deviations(replicates: Float[np.ndarray, "k n_resamples models outputs"]) -
     return np.where(defined, (replicates - mean) / np.sqrt(np.maximum(count - 1, 1)), 0)
 
 
-def _of_unknown_shape(widening: AnyArray, df: AnyArray) -> InfluenceMoments:
+def _moments_without_skew(widening: AnyArray, df: AnyArray) -> InfluenceMoments:
     """The skew and the concentration are left to be found from the replicates."""
     return InfluenceMoments(np.zeros_like(df), np.zeros_like(df), widening, df)
 

@@ -108,6 +108,7 @@ class Accumulator:
         spec = _with_capacity(Spec.of(requested, settings))
         if first_format and updating.state_size(spec) > MAX_CELLS:  # No checkpoint of it can exist.
             spec = _with_capacity(Spec.of(requested, settings._replace(first_format=False)))
+        # Only a state in the first format can be too narrow for cell masks.
         spec = _by_cell(spec) if cell_masks or not spec.settings.first_format else spec
         return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)), True)
 
@@ -131,14 +132,11 @@ class Accumulator:
         state = self._checked_state()
         if (read := read_update(self._spec, Update(data, sample_weight, mask, groups))) is None:
             return self
-        batch, ids = read
-        if (
-            any(x.by_cell for x in batch.filters)
-            and (spec := _by_cell(self._spec)) is not self._spec
-        ):
-            wider = Accumulator(spec, _widened(spec, state))
+        spec, batch, ids = read
+        if any(x.by_cell for x in batch.filters) and (by_cell := _by_cell(spec)) is not spec:
+            wider = Accumulator(by_cell, _widened(by_cell, state))
             return wider.update(*data, sample_weight=sample_weight, mask=mask, groups=groups)
-        return Accumulator(self._spec, run(updating.update, self._spec, state, batch, ids))
+        return Accumulator(spec, run(updating.update, spec, state, batch, ids))
 
     def merge(self, other: "Accumulator") -> "Accumulator":
         """The accumulator of the rows of both, which must have been created alike."""
@@ -153,7 +151,8 @@ class Accumulator:
             raise ValueError(
                 f"Cannot merge grouped accumulators that have different keys. {SAME_KEY}"
             )
-        return Accumulator(self._spec, run(devices.merge_on_devices, self._spec, *states))
+        merged = run(devices.merge_on_devices, self._spec, *states)
+        return Accumulator(self._spec.covering(other._spec.traits), merged)
 
     def all_reduce(self) -> "Accumulator":
         """The accumulator of the rows of all devices along `axis_name`, the same on each.

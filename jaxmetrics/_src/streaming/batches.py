@@ -9,6 +9,7 @@ import jax
 from jaxmetrics._src.core.numerics import namespace, pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
@@ -36,23 +37,23 @@ class Update(NamedTuple):
     groups: PerRow | None = None
 
 
-def read_update(spec: Spec, update: Update) -> tuple[Batch, Incoming | None] | None:
-    """The batch and its groups' ids, or None if it has no rows."""
-    data = _batch_data(spec, update)
-    if data is None:
+def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | None] | None:
+    """The spec that covers the batch, the batch and its groups' ids. None if it has no rows."""
+    if (found := _batch_data(spec, update)) is None:
         return None
+    spec, data = found
     _check_same_positions(spec, data)
     batch = spec.plan.bind(data, by_cell=spec.settings.by_cell)
     ids = CallData(update.data).resolved(update.groups)
     data.shared.row_order.check("groups", ids)
     groups = read_groups(spec, data, ids)
     if isinstance(groups, Deferred):
-        return batch, groups
+        return spec, batch, groups
     batch = padded(batch, fine_bucket)
-    return batch, jax.tree.map(lambda x: pad_rows(x, batch.length), groups)
+    return spec, batch, jax.tree.map(lambda x: pad_rows(x, batch.length), groups)
 
 
-def _batch_data(spec: Spec, update: Update) -> BatchData | None:
+def _batch_data(spec: Spec, update: Update) -> tuple[Spec, BatchData] | None:
     examples, given = spec.settings.examples, update.data
     names = [x.name for x in examples.arguments]
     resolved = CallData(given).resolved
@@ -74,16 +75,17 @@ def _batch_data(spec: Spec, update: Update) -> BatchData | None:
     # An empty list has no row shape or dtype to check.
     if not any(len(x) for x in (*(c.values for c in columns), *per_row) if x is not None):
         return None
-    _check_like_examples(spec, columns)
+    _check_shapes(spec, columns)
+    spec = _for_dtypes(spec, columns)
     common_length(columns)
     sample_weight, mask = per_row
     if not table:
-        return BatchData(columns, names, sample_weight, mask, shared)
+        return spec, BatchData(columns, names, sample_weight, mask, shared)
     data = BatchData([table], ["table"], sample_weight, mask, shared)
     for key, column in zip(examples.entries, columns, strict=True):
         data.provide(TableEntry(key), column)
     data.scalars = frozenset(map(TableEntry, scalars))
-    return data
+    return spec, data
 
 
 def _with_scalars_spread(
@@ -116,7 +118,7 @@ def _check_same_positions(spec: Spec, data: BatchData) -> None:
             )
 
 
-def _check_like_examples(spec: Spec, columns: Sequence[Column]) -> None:
+def _check_shapes(spec: Spec, columns: Sequence[Column]) -> None:
     examples = spec.settings.examples.arguments
     for expected, column in zip(examples, columns, strict=True):
         free = spec.free_axes.get(expected.name, 1)
@@ -129,22 +131,30 @@ def _check_like_examples(spec: Spec, columns: Sequence[Column]) -> None:
                 "positions if no metric keeps them: reshape the batch, pad it under a mask, or "
                 "create the accumulator from one like it."
             )
+
+
+def _for_dtypes(spec: Spec, columns: Sequence[Column]) -> Spec:
+    """A batch may have other dtypes than the example, if it is read alike."""
+    examples = spec.settings.examples.arguments
     given = tuple(
         x._replace(dtype=Example.of(column).dtype)
         for x, column in zip(examples, columns, strict=True)
     )
-    if given != examples and not _reads_alike(spec, given):
+    if given == examples:
+        return spec
+    if (traits := _traits_if_read_alike(spec, given)) is None:
         column = [x for x, a, b in zip(columns, given, examples, strict=True) if a != b][-1]
         raise ValueError(
             f"{column.name} has dtype {column.values.dtype}, unlike the one that this "
             "accumulator was created for. Floats are read as scores and anything else as labels: "
             "cast the batch, or create the accumulator from one like it."
         )
+    return spec.covering(traits)
 
 
 @functools.lru_cache(maxsize=128)
-def _reads_alike(spec: Spec, arguments: tuple[Example, ...]) -> bool:
-    """Whether the accumulator would read a batch in the same way, had it been made for these."""
+def _traits_if_read_alike(spec: Spec, arguments: tuple[Example, ...]) -> tuple[Traits, ...] | None:
+    """Those of an accumulator that was made for these, or None if it reads a batch otherwise."""
     settings = spec.settings._replace(examples=spec.settings.examples._replace(arguments=arguments))
     other = planned(
         [spec.metrics[x.name] for x in sorted(spec.tracked, key=lambda x: x.output)], settings
@@ -154,4 +164,4 @@ def _reads_alike(spec: Spec, arguments: tuple[Example, ...]) -> bool:
         terms = tuple((type(x.summary), x.scope, x.inputs) for x in plan.computation.terms)
         return terms, tuple(x.identity for x in plan.inputs.each)
 
-    return reading(other) == reading(spec.plan)
+    return other.traits if reading(other) == reading(spec.plan) else None

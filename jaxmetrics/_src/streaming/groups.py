@@ -66,9 +66,13 @@ def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
 
 
 class SeenGroups(NamedTuple):
-    """Enough of the groups' random tickets to count them, and to tell two sets of them apart."""
+    """Enough of the groups' random tickets to count them, and to tell two sets of them apart.
 
-    # The smallest distinct first words, in order. Two records keep the same of those they share.
+    It is a bottom-k sketch. The tickets are uniform, so the more groups there are, the smaller the
+    smallest 1,024 tickets are. Two accumulators saw the same ids if both fields are equal.
+    """
+
+    # The smallest distinct first words of the tickets, in order.
     smallest: UInt32[Array, " kept"]
     checksum: UInt32[Array, " 2"]  # The sum of the tickets of all the rows, or positions.
 

@@ -25,7 +25,8 @@ def report(
     accumulators: Sequence[tuple[Spec, State]], rule: IntervalRule, pairs: np.ndarray | None = None
 ) -> tuple[Report, tuple[IntervalRule, ...]]:
     """With a row for each accumulator, and the rule of each metric."""
-    spec, state = accumulators[0]
+    (spec, state), *others = accumulators
+    spec = spec.covering(*(x.traits for x, _ in others))
     if spec.settings.n_resamples is None:
         raise ValueError(
             "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
@@ -42,9 +43,8 @@ def report(
     evidence, replicates = on_host(_side_by_side, None, found, seen)
     request = Request(rules, slice_axes, spec.settings.n_resamples)
     summarised = on_host(summarise, request, evidence, replicates, pairs)
-    return Report(spec.by_name(summarised), placement_of(state)), tuple(
-        spec.by_name(rules).values()
-    )
+    in_callers_order = tuple(spec.by_name(rules).values())
+    return Report(spec.by_name(summarised), placement_of(state)), in_callers_order
 
 
 def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:

@@ -74,13 +74,20 @@ def check_alike(first: Spec, second: Spec, verb: str, ignored: Collection[str] =
                 f"{theirs[what]}. Create both with the same arguments"
                 + ("." if first.draws_groups else ", apart from key.")
             )
-    if first.settings.examples == second.settings.examples and per_row_digests(
-        first.layout.computation.terms
-    ) != per_row_digests(second.layout.computation.terms):
+    if not _same_per_row(first, second):
         raise ValueError(
             f"Cannot {verb} accumulators whose defined metrics share a name but not a per_row. "
             "Create both with the same metrics."
         )
+
+
+def _same_per_row(first: Spec, second: Spec) -> bool:
+    digests = [per_row_digests(x.layout.computation.terms) for x in (first, second)]
+    if digests[0] != digests[1] and first.settings.examples != second.settings.examples:
+        # A trace depends on the dtypes, so both are traced again on one example.
+        again = (Spec.of(x.metrics, first.settings) for x in (first, second))
+        digests = [per_row_digests(x.layout.computation.terms) for x in again]
+    return digests[0] == digests[1]
 
 
 def per_row_digests(terms: Iterable[Term]) -> list[str]:

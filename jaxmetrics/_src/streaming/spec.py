@@ -16,7 +16,7 @@ from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.traits import Traits, common_traits
 from jaxmetrics._src.streaming.examples import Examples
 from jaxmetrics._src.streaming.first_format import in_first_format
 from jaxmetrics._src.streaming.layout import StoredLayout, numbered_names
@@ -84,12 +84,20 @@ class Spec:
         """For changes that need no other plan."""
         return replace(self, settings=self.settings._replace(**changes))
 
+    def covering(self, *others: tuple[Traits, ...]) -> Self:
+        """With intervals that suit rows of other traits too: floats, where these are booleans."""
+        if self.settings.n_resamples is None:
+            return self
+        traits = tuple(map(common_traits, zip(self.traits, *others, strict=True)))
+        return self if traits == self.traits else replace(self, traits=traits)
+
     def __hash__(self) -> int:
         """Every update hashes it several times, and these parts are quick and nearly enough."""
         return hash((self.layout.computation, self.tracked[0], self.settings.capacity))
 
-    def __reduce__(self) -> tuple[Callable[..., "Spec"], tuple[object, ...]]:
-        return Spec.of, (self.metrics, self.settings)  # A trace cannot be pickled.
+    def __reduce__(self) -> tuple[Callable[..., "Spec"], tuple[object, ...], dict[str, object]]:
+        """A trace cannot be pickled, so it is planned again. `covering` may have set traits."""
+        return Spec.of, (self.metrics, self.settings), {"traits": self.traits}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

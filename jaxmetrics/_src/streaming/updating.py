@@ -130,17 +130,21 @@ def _with_tickets(
     if draws is None or ids is None:
         return state, None
     tickets = poisson.group_tickets(draws.key, ids.reshape(-1, 2)).reshape(ids.shape)
-    if ids.ndim == 2:  # Those of positions are recorded run by run, as they are drawn.
+    if not _are_by_position(ids):  # Those of positions are recorded as they are drawn.
         seen = SeenGroups.of(tickets, rows.mask.astype(jnp.int32))
         state = state._replace(bootstrap=draws._replace(groups=draws.groups.merge(seen)))
     return state, tickets
+
+
+def _are_by_position(ids: UInt32[Array, "rows *positions 2"]) -> bool:
+    return ids.ndim > 2  # The last axis holds the two words of a 64-bit id.
 
 
 def _drawn(
     spec: Spec, draws: RowDraws | GroupDraws | None, rows: Rows, tickets: Array, ids: Array | None
 ) -> RowDraws | GroupDraws | None:
     """With these rows added to every replicate."""
-    if isinstance(draws, GroupDraws) and ids is not None and ids.ndim > 2:
+    if isinstance(draws, GroupDraws) and ids is not None and _are_by_position(ids):
         return added_by_position(spec, draws, rows, ids)
     return draws and draws._replace(sums=added_by_row(spec, draws.sums, rows, tickets))
 
@@ -151,7 +155,7 @@ def _summed(
     """The rows as states to merge."""
     layout = spec.layout
     statistics = layout.computation.statistics(rows, layout.summed_terms, weighted=weighted)
-    for i, summary in _void_column_keepers(layout).items():
+    for i, summary in _summaries_with_nan_columns(layout).items():
         flags = [findings.intact[j] for j in layout.computation.terms[i].inputs]
         if by_column := [x for x in flags if x.ndim]:
             statistics[i] = summary.voided(
@@ -163,7 +167,7 @@ def _summed(
     return layout.to_states(statistics) | {ROWS: DoubleFloat.of(count)}
 
 
-def _void_column_keepers(layout: StoredLayout) -> dict[int, Mergeable]:
+def _summaries_with_nan_columns(layout: StoredLayout) -> dict[int, Mergeable]:
     summaries = enumerate(term.summary for term in layout.computation.terms)
     return {i: x for i, x in summaries if isinstance(x, Mergeable) and x.keeps_void_columns}
 
@@ -176,7 +180,7 @@ def _verdicts(
     A bad cell voids only its own column, where the sums can remember that.
     """
     computation = spec.layout.computation
-    keepers = {*range(len(computation.scope_axes)), *_void_column_keepers(spec.layout)}
+    keepers = {*range(len(computation.scope_axes)), *_summaries_with_nan_columns(spec.layout)}
     flags, labels = [], []
     for formula, terms, inputs in (computation.outputs[x.output] for x in spec.by_slot):
         valid, label = findings.verdict(inputs)

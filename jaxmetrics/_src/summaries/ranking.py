@@ -111,7 +111,9 @@ def run_starts(words: Shaped[AnyArray, "rows words"]) -> Bool[Array, " rows"]:
     return jnp.concatenate([jnp.ones(1, bool), jnp.any(words[1:] != words[:-1], axis=1)])
 
 
-def tie_starts(words: UInt32[Array, "rows words"], segments: Segmentation) -> Bool[Array, " rows"]:
+def tie_starts(
+    words: UInt32[AnyArray, "rows words"], segments: Segmentation
+) -> Bool[Array, " rows"]:
     """`run_starts` of sorted keys, where no run goes on from one segment into the next."""
     starts = run_starts(words)
     return starts | run_starts(segments.ids[:, None]) if isinstance(segments, Segments) else starts
