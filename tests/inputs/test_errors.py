@@ -15,7 +15,8 @@ Y, P = np.array([0, 1, 1]), np.array([0.2, 0.7, 0.6])
 THREE = np.full((3, 3), 1 / 3)
 
 BAD_CALLS = [
-    (jm.mse, (P, P[:2]), {}, r"shape \(3,\).*shape \(2,\).*same shape"),
+    (jm.mse, (P, P[:2]), {}, "y_pred has 2 rows, but y_true has 3"),
+    (jm.mse, (THREE, THREE[:, :2]), {}, r"shape \(3, 3\).*shape \(3, 2\).*same shape"),
     (jm.f1, (Y, P[:2]), {}, "y_pred has 2 rows, but y_true has 3"),
     (jm.f1, (Y, P), {"mask": [True]}, "mask has 1 rows"),
     (jm.f1, (Y, P), {"sample_weight": THREE}, "sample_weight has shape.*one value per row"),

@@ -87,3 +87,11 @@ Y, P = clicks(20)
 def test_refusals_name_the_cause_and_the_cure(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize("split", [jm.per, jm.mean_over])
+def test_parts_of_the_data_are_not_given_the_quantiles_of_the_whole(split):
+    table = {"y": [0, 1, 0, 1], "p": [0.01, 0.02, 0.6, 0.7], "site": [0, 0, 1, 1]}
+    with pytest.raises(ValueError, match=r"one set of edges for all the rows.*bin_edges"):
+        split(jm.on(ERROR, "y", "p"), "site")(table)

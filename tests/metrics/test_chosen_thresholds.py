@@ -94,3 +94,8 @@ def test_each_label_has_a_threshold_of_its_own():
 def test_refusals_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_no_threshold_admits_a_score_of_minus_infinity():
+    y, scores = [1, 1, 0, 0], [-np.inf, 2, 1, 0]
+    assert_allclose(jm.choose_threshold(y, scores, recall=(0.5, 1.0)), [1.5, np.nan])

@@ -41,14 +41,14 @@ def test_extremes_have_no_interval_and_a_mean_stays_within_its_bounds():
     losses = np.exp(3 * VALUES[:6])
     loss = partial(jm.mean, bounds=(0, np.inf), higher_is_better=False)
     metrics = {"most": jm.maximum, "least": jm.minimum, "loss": loss, "plain": jm.mean}
-    found = jm.compare(0, metrics, {"a": losses, "b": 2 * losses}, n_resamples=200)
+    found = jm.compare(0, metrics, None, {"a": losses, "b": 2 * losses}, n_resamples=200)
     scores = found.scores["a"]
     for name, expected in ("most", losses.max()), ("least", losses.min()):
         assert_allclose(scores[name].estimate, expected, 1e-6)
         assert np.isnan([scores[name].low, scores[name].high]).all()
         assert np.isnan(found.differences["b", "a"][name].p_value)
     assert scores["plain"].low < 0 < scores["loss"].low
-    assert [found.ranks["a"][name] for name in ("loss", "plain")] == [1, 2]
+    assert [found.ranks["a"][name].estimate for name in ("loss", "plain")] == [1, 2]
     with pytest.raises(ValueError, match=r"a value outside \(0.0, 1.0\).*Widen bounds"):
         jm.mean(losses, bounds=(0, 1))
 

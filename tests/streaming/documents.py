@@ -1,6 +1,7 @@
 """Packed sequences of documents, on which the tests of grouped accumulators share programs."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxmetrics as jm
@@ -47,7 +48,7 @@ def update(acc, batch):
 @jax.jit
 def _counts_of_first_ids():
     ids = np.stack([np.zeros(LOSS.size), np.arange(LOSS.size)], axis=1).astype(np.uint32)
-    tickets = poisson.group_tickets(np.zeros(2, np.uint32), ids)
+    tickets = poisson.group_tickets(jnp.zeros(2, np.uint32), jnp.asarray(ids))
     return jax.vmap(poisson.poisson_counts, (None, 0))(tickets, np.arange(N_RESAMPLES))
 
 
@@ -58,7 +59,8 @@ def weights_in_replicates(ids):
 
 def expected_replicates(ids):
     weights = weights_in_replicates(ids)
-    return (weights * LOSS).sum(axis=(1, 2)) / weights.sum(axis=(1, 2))
+    with np.errstate(invalid="ignore"):  # A replicate that draws no document is NaN.
+        return (weights * LOSS).sum(axis=(1, 2)) / weights.sum(axis=(1, 2))
 
 
 def assert_draws_documents(acc, ids):

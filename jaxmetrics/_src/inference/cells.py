@@ -85,7 +85,7 @@ def finished_scores(
 
 
 def _by_cell(metrics: Mapping[str, Metric], long: LongTable) -> tuple[dict[str, Metric], Shared]:
-    shared, size = Shared(), len(long.task_of_cell)
+    shared, size = Shared(task_of_row=long.task_of_row), len(long.task_of_cell)
     sliced = {
         k: per_code(x, shared, "task and run", long.cell_of_row, size) for k, x in metrics.items()
     }

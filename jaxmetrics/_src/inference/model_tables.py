@@ -10,6 +10,7 @@ from jaxtyping import Bool
 
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import Data, PerRow
+from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.inference.long_table import LongTable, entry_ids
@@ -17,10 +18,11 @@ from jaxmetrics._src.inference.study import RowArguments
 from jaxmetrics._src.inputs.call import CallData, TableEntry
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds
-from jaxmetrics._src.inputs.readers import BadValueError, Reader
+from jaxmetrics._src.inputs.readers import BadValueError, Reader, reduced
 from jaxmetrics._src.inputs.readings import read_column
 from jaxmetrics._src.inputs.tables import entry
 from jaxmetrics._src.inputs.values import row_mask
+from jaxmetrics._src.metrics.named import truth_entries
 from jaxmetrics._src.metrics.sliced import unit_entries
 
 # The entries of each model's table that stand for the call's options.
@@ -67,12 +69,30 @@ def tables_of_models(
         model: [{name: x.rows(rows) for name, x in columns.items()} | units]
         for model, rows in zip(long.models, long.rows, strict=True)
     }
+    for name in dict.fromkeys(name for x in metrics for name in truth_entries(x)):
+        _warn_if_models_differ(given[name], long)
     drawn = (
         long.within_tasks(joins, "group")
         if joins
         else min(units.values(), key=np.max, default=None)
     )
     return tables, RowArguments(whole.sample_weight and _WEIGHT, mask and _MASK, groups=drawn)
+
+
+def _warn_if_models_differ(truth: Column, long: LongTable) -> None:
+    """The usual cause is that each model's rows were numbered in an order of their own."""
+    values = jax.device_get(truth.values)
+    first = values[long.rows[0]]
+    for model, rows in zip(long.models[1:], long.rows[1:], strict=True):
+        differs = reduced((values[rows] != first) & (first == first))  # NaN equals nothing.
+        if differs.any():
+            place = differs.argmax()
+            warn(
+                f"{truth.name} differs between the models {long.models[0]!r} and {model!r} for one "
+                f"item, in rows {long.rows[0][place]} and {rows[place]}. If it is the truth, check "
+                "that an id means the same item for every model."
+            )
+            return
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ class Argument:
     depth: int = 1  # How many leading axes it shares with the scope.
     squeezed: bool = False  # A last axis of length 1 is dropped.
     missing_as_nan: bool = False
+    in_parts: bool = False  # The metric will have a value for each slice or unit.
     in_named_units: bool = False  # The metric will be given the rows of one id at a time.
 
     @classmethod
@@ -121,7 +122,11 @@ class Arguments:
     ) -> list[Argument]:
         scope = self.scope(axes, has_columns, ignore_index)
         named = any(isinstance(x, UnitIds) for x in self.sliced_by)
-        return [replace(x.by_observation(scope), in_named_units=named) for x in self.columns]
+        in_parts = bool(self.sliced_by) or self.each_row_alone
+        return [
+            replace(x.by_observation(scope), in_parts=in_parts, in_named_units=named)
+            for x in self.columns
+        ]
 
 
 def _checked_ignore_index(given: Any) -> tuple[int, ...]:

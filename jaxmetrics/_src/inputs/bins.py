@@ -49,6 +49,12 @@ class Bins(NamedTuple):
         if strategy == "uniform":
             return cls(n_bins, task.scores(_in_equal_bins, n_bins=n_bins))
         y_pred = task.y_pred
+        if y_pred.in_parts:
+            raise ValueError(
+                "strategy='quantile' finds one set of edges for all the rows, so a slice, unit, "
+                "task or run would not get the bins that it has alone. Pass bin_edges=, or score "
+                "each part in a call of its own."
+            )
         question = _Quantiles(y_pred.source, y_pred.scope, task.layout, task.from_logits, n_bins)
         # As operands, since a program must hold nothing of the data.
         return cls(

@@ -89,6 +89,7 @@ class Shared:
     row_order: RowOrder = field(default_factory=RowOrder)
     # The slices that an entry point has found for itself, and that no table holds.
     codes: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    task_of_row: np.ndarray | None = None  # In a benchmark, whose tasks each stand alone.
     same_mask: bool = True  # False if each model's table has a mask of its own.
 
 

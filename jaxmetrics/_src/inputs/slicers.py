@@ -38,7 +38,7 @@ def host_ids(data: CallData, key: Hashable) -> HostIds | None:
         data.shared.row_order.check(repr(key), given)
         ids = HostIds.of(repr(key), given)
         if ids.are_floats:  # A missing id is the usual reason, and the more useful one to hear of.
-            ids.check_none_missing(None, _MISSING_CURE)
+            ids.check_none_missing(None, "Give such rows an id, and cast the ids to integers.")
             raise not_integers(ids.name, "floats")
         return ids
 

@@ -141,7 +141,8 @@ def choose_threshold(
     The points are those of `recall_at_specificity`, `specificity_at_recall` and
     `recall_at_precision`. Youden's has the greatest sum of recall and specificity. The threshold
     lies half way between two scores, and so never splits a tie. If no threshold reaches a
-    precision, it admits no row. Multilabel: one for each label.
+    precision, it admits no row. It is NaN if it would have to admit a score of -inf. Multilabel:
+    one for each label.
 
     Scores on the host that only float64 tells apart get a NumPy float64. In `jit`, a bootstrap or
     an accumulator it is the best threshold that float32 can hold.

@@ -117,4 +117,5 @@ def _between(rejected: Array, admitted: Array) -> Array:
         jnp.isnan(rejected), top - _MARGIN * jnp.maximum(jnp.abs(top), 1), rejected
     )
     middle = lax.reduce_precision(rejected / 2 + admitted / 2, exponent_bits=8, mantissa_bits=23)
-    return jnp.where((rejected <= middle) & (middle < admitted), middle, rejected)
+    threshold = jnp.where((rejected <= middle) & (middle < admitted), middle, rejected)
+    return jnp.where(admitted == -jnp.inf, jnp.nan, threshold)  # No threshold lies below that.
