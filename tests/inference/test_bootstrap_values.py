@@ -120,7 +120,7 @@ def test_bca_of_auroc_agrees_with_scipy_s_jackknife():
         return (ranks - positives * (positives + 1) / 2) / positives / (y.shape[axis] - positives)
 
     theirs = stats.bootstrap((y, score), auroc, paired=True, n_resamples=40_000, rng=0)
-    ours = jm.bootstrap(0, jm.auroc, y, score, n_resamples=40_000)
+    ours = jm.bootstrap(0, jm.auroc, y, score, n_resamples=40_000, method="bca")
     np.testing.assert_allclose([ours.low, ours.high], theirs.confidence_interval, atol=3e-3)
     assert abs(np.quantile(ours.replicates, 0.025) - ours.low) > 6e-3
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -78,8 +79,10 @@ def test_each_label_has_a_threshold_of_its_own():
     y, ranks, _ = (np.stack(x, axis=1) for x in zip(sample(0), sample(1), strict=True))
     scores = (ranks / [32, 64]).astype(np.float32)
     thresholds = jm.choose_threshold(y, scores, specificity=0.9, multilabel=True)
-    found = jm.recall(y, scores, threshold=thresholds, multilabel=True, average=None)
-    assert_allclose(found, oracles.recall_at_specificity(y, scores, np.ones(ROWS), specificity=0.9))
+    expected = oracles.recall_at_specificity(y, scores, np.ones(ROWS), specificity=0.9)
+    recall = partial(jm.recall, y, scores, multilabel=True, average=None)
+    for found in recall(threshold=thresholds), jax.jit(recall)(threshold=thresholds):
+        assert_allclose(found, expected)
 
 
 @pytest.mark.plumbing

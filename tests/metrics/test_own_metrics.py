@@ -119,7 +119,8 @@ def test_a_python_function_takes_strings():
 RESUME = """
 import json, sys
 import jaxmetrics as jm
-from tests import checkpointing, test_own_metrics as case
+from tests import checkpointing
+from tests.metrics import test_own_metrics as case
 acc = checkpointing.restored(sys.argv[1], jm.Accumulator.create(case.WAPE, case.Y, case.P))
 print(json.dumps(acc.update(case.Y[25:], case.P[25:]).scalars()))
 """

@@ -134,9 +134,8 @@ def test_a_comparison_is_that_of_compare_on_the_same_examples(alternative):
     found = jm.Accumulator.compare(accumulators, alternative=alternative)
     expected = jm.compare(
         0,
-        LOWER_LOSS,
         METRICS,
-        {},
+        None,
         {name: {"loss": x} for name, x in losses.items()},
         mask=REAL,
         groups=BY_ROW,

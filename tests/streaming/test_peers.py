@@ -97,7 +97,9 @@ def test_welford_of_flax_and_std_of_clu(nnx):
     assert theirs.mean == same(AVERAGE({"loss": LOSS}))
 
     loss, mask = LOSS[:, 0], REAL[:, 0]
-    theirs = by_merging(clu.Std.from_output("loss").from_model_output, loss=loss, mask=mask)
+    # CLU 0.0.12's `compute` passes an argument that JAX has removed, so its sums are finished here.
+    sums = clu.Std.from_model_output(values=jnp.asarray(loss), mask=jnp.asarray(mask))
+    theirs = np.sqrt(sums.sum_of_squares / sums.count - (sums.total / sums.count) ** 2)
     assert theirs == same(jm.std(loss, mask=mask))
 
 

@@ -23,7 +23,7 @@ from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.intervals.suites import Suite
 from jaxmetrics._src.metrics.named import on
-from jaxmetrics._src.results.benchmark import Benchmark
+from jaxmetrics._src.results.benchmark import Benchmark, benchmark_of
 from jaxmetrics._src.sampling.keys import key_words
 
 
@@ -100,7 +100,7 @@ def benchmark(
         else:  # This is a plain comparison.
             compared = Compared(long.models, pairs)
             found = resample(key, readers, tables, options, schedule, rule, compared).comparison()
-            return Benchmark.of(found, dict.fromkeys(tasks, found), long.n_dropped)
+            return benchmark_of(found, dict.fromkeys(tasks, found), long.n_dropped)
 
     suite = Suite(
         long.task_of_cell,

@@ -80,12 +80,13 @@ def likelier_than_not(x: AnyArray, checks: Checks, *, from_logits: bool) -> AnyA
 
 
 def above_threshold(
-    x: AnyArray, checks: Checks, threshold: float | Array, *, layout: ScoreLayout, from_logits: bool
+    x: AnyArray, checks: Checks, *thresholds: float | Array, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
+    """There is one threshold, or one for each label."""
     xp, score = namespace(x), ranking_scores(x, checks, layout=layout, from_logits=from_logits)
     # As in `x > 0.3`, the threshold is rounded to the scores' precision, so float32(0.3) ties.
     dtype = compared_in(x)
-    threshold = xp.asarray(threshold).astype(dtype)
+    threshold = xp.asarray(thresholds).astype(dtype).reshape(*[1] * (score.ndim - 1), -1)
     undefined = xp.broadcast_to(xp.isnan(threshold), score.shape)
     checks.reject(undefined, "been compared with threshold=nan", "Pass a number.")
     return (score.astype(dtype) > threshold).astype(np.int32)

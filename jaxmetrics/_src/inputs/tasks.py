@@ -4,11 +4,13 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
 from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Average, Label
 from jaxmetrics._src.inputs import labels, scores
 from jaxmetrics._src.inputs.arguments import Argument
@@ -67,7 +69,7 @@ class Task:
             if self.kind == "multiclass":
                 raise ValueError("threshold does not apply to a multiclass task. Leave it out.")
             reader = self.scores(scores.above_threshold).reader.function
-            return y_pred.read(reader, (check_number("threshold", threshold),), self._levels)
+            return y_pred.read(reader, self._thresholds(), self._levels)
         if self.layout == "each":
             reader = self._guarded(bind(scores.likelier_than_not, from_logits=self.from_logits))
         else:
@@ -99,6 +101,14 @@ class Task:
             return self.picked
         places = range(len(classes)) if self.picked is None else self.picked
         return tuple(i for i in places if classes[i] not in ignored) or self.picked
+
+    def _thresholds(self) -> tuple[float | jax.Array, ...]:
+        """One, or one for each label, as `choose_threshold` gives them."""
+        given: Any = self.threshold
+        by_label = self.kind == "multilabel" and np.shape(given) == (self.size,)
+        # On the host, so that float64 scores meet them in full precision.
+        each = [given] if not by_label else given if is_traced(given) else jax.device_get(given)
+        return tuple(check_number("threshold", x) for x in each)
 
     def _labels(self, column: Argument) -> Input:
         if self.kind != "multiclass":

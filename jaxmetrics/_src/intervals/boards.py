@@ -8,7 +8,7 @@ import numpy as np
 from jaxmetrics._src.intervals.reports import Report, Summarised, ValueLayout, pair_rows
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.suites import Cells, Suite
-from jaxmetrics._src.results.benchmark import Benchmark, Pending
+from jaxmetrics._src.results.benchmark import Benchmark, Pending, benchmark_of
 from jaxmetrics._src.results.types import Comparison
 
 
@@ -32,7 +32,7 @@ class Board(NamedTuple):
         for name, (cells, *_) in self.metrics.items() if tasks else ():
             is_undefined = np.isnan(self.suite.task_scores(cells)).any(axis=(1, 2))
             undefined += [(name, tasks[i]) for i in np.flatnonzero(is_undefined).tolist()]
-        return Benchmark.of(
+        return benchmark_of(
             self._comparison(), Pending(tasks, self._of_task), n_dropped, tuple(undefined)
         )
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import jax
 
@@ -92,18 +92,6 @@ class Benchmark(Comparison):
     # Each metric and task on which a score is undefined.
     _undefined: tuple[tuple[str, Hashable], ...] = field(kw_only=True, metadata={"static": True})
 
-    @classmethod
-    def of(
-        cls,
-        means: Comparison,
-        by_task: Mapping[Hashable, Comparison],
-        n_dropped: int,
-        undefined: tuple[tuple[str, Hashable], ...] = (),
-    ) -> Self:
-        return cls(
-            **vars(means), by_task=Tasks(by_task), _n_dropped=n_dropped, _undefined=undefined
-        )
-
     def _parts(self, most: int | None = None) -> list[Part]:
         return self.by_task._parts(most) + super()._parts(most)
 
@@ -131,6 +119,18 @@ class Benchmark(Comparison):
     def to_dict(self) -> dict[str, Any]:
         """`Comparison.to_dict` of the means, and under `by_task` that of each task."""
         return super().to_dict() | {"by_task": self.by_task.to_dict()}
+
+
+def benchmark_of(
+    means: Comparison,
+    by_task: Mapping[Hashable, Comparison],
+    n_dropped: int,
+    undefined: tuple[tuple[str, Hashable], ...] = (),
+) -> Benchmark:
+    """`undefined` holds each metric and task that has no value."""
+    return Benchmark(
+        **vars(means), by_task=Tasks(by_task), _n_dropped=n_dropped, _undefined=undefined
+    )
 
 
 def tasks_by_models(entries: Sequence[Entry], digits: int | None) -> list[Table]:

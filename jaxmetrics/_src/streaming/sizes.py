@@ -63,6 +63,7 @@ def accumulated_sizes(
     weighed = for_each_output(weight, outputs) if several else own
     unit_weights = for_each_output(trials.weight, outputs) == sizes.observations
     changed = sizes._replace(
+        n_units=sizes.n_units if spec.draws_groups else jnp.maximum(sizes.n_units, jnp.floor(own)),
         effective=own,
         observations=jnp.maximum(weighed, own) * 1.01,
         trials=jnp.where(unit_weights, weighed, own) / sizes.part,

@@ -23,7 +23,7 @@ from jaxmetrics._src.streaming import devices
 from jaxmetrics._src.streaming.buffer import Buffer
 from jaxmetrics._src.streaming.groups import SeenGroups
 from jaxmetrics._src.streaming.layout import ROWS, StoredLayout
-from jaxmetrics._src.streaming.replicates import added_by_position, added_by_row
+from jaxmetrics._src.streaming.replicates import added_by_position, added_by_row, counted_positions
 from jaxmetrics._src.streaming.signatures import signatures
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import (
@@ -131,7 +131,7 @@ def _with_tickets(
         return state, None
     tickets = poisson.group_tickets(draws.key, ids.reshape(-1, 2)).reshape(ids.shape)
     if not _are_by_position(ids):  # Those of positions are recorded as they are drawn.
-        seen = SeenGroups.of(tickets, rows.mask.astype(jnp.int32))
+        seen = SeenGroups.of(tickets, counted_positions(rows, ids.shape[:1]).astype(jnp.int32))
         state = state._replace(bootstrap=draws._replace(groups=draws.groups.merge(seen)))
     return state, tickets
 
