@@ -87,10 +87,8 @@ class Formula(abc.ABC):
         if stage == "replicate":
             return self.value(statistics, stage)
         whole = stage == "value" and self.has_own_estimate
-        value, has_data = (
-            self.value(statistics, "value" if whole else "replicate"),
-            self.has_data(statistics),
-        )
+        value = self.value(statistics, "value" if whole else "replicate")
+        has_data = self.has_data(statistics)
         # Selecting keeps an empty slice's NaN out of the gradients of the others.
         return jax.tree.map(lambda x: jnp.where(has_data, x, jnp.nan), value)
 

@@ -72,10 +72,8 @@ class Defined(Metric):
 
     def recipe(self, arguments: Arguments) -> Recipe:
         own = {k: x for k, x in self.options.items() if k not in ("pooled", "ignore_index")}
-        call, data = (
-            CallersCall(f"per_row of {self.name}", self.per_row, (), own),
-            arguments.columns,
-        )
+        call = CallersCall(f"per_row of {self.name}", self.per_row, (), own)
+        data = arguments.columns
         if all(x.ndim <= 2 for x in data):  # Or (n, 1) less (n,) would broadcast to (n, n).
             data = [replace(x, squeezed=x.shape[1:] == (1,)) for x in data]
         trace = call.traced_on_rows(arguments, data, _TRACED_ROWS)

@@ -39,11 +39,9 @@ def evidence_and_replicates(
 ) -> tuple[list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
     """As for a `bootstrap` of one model."""
     assert state.bootstrap and spec.settings.n_resamples
-    computation, observed, sound = (
-        spec.layout.computation,
-        _statistics(spec, state),
-        _sound(spec, state),
-    )
+    computation = spec.layout.computation
+    observed = _statistics(spec, state)
+    sound = _sound(spec, state)
     estimates = computation.values(observed, sound, "estimate")
     check_cells(
         "The replicates", spec.settings.n_resamples * cells(estimates), "Lower n_resamples."

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.engine.computation import ByTerm
-from jaxmetrics._src.engine.formulas import Formula
+from jaxmetrics._src.engine.formulas import Formula, TrialWeights
 from jaxmetrics._src.inference.sizes import Counted, for_each_output, sizes_of
 from jaxmetrics._src.intervals.evidence import Sizes
 from jaxmetrics._src.streaming.groups import EXACT_GROUPS
@@ -41,7 +41,8 @@ def accumulated_sizes(
     spec: Spec, state: State, place: int, observed: ByTerm, drawn: ByTerm, outputs: int
 ) -> Sizes:
     """Of one of the computation's outputs. Other metrics beside it have no say."""
-    formula, terms, _ = spec.layout.computation.outputs[place]
+    computation = spec.layout.computation
+    formula, terms, _ = computation.outputs[place]
     each = [_counted(spec, state, formula, terms[i], observed, drawn) for i in formula.bases]
     counts = jax.tree.map(lambda *x: functools.reduce(jnp.minimum, x), *each)
     trials = formula.trials([observed[i] for i in terms])
@@ -50,30 +51,37 @@ def accumulated_sizes(
     if not (trials and declared and declared.only_rows):
         return sizes
 
-    # A heavy row or group that the metric ignores must not count.
     in_replicates = jax.vmap(formula.trials)([drawn[i] for i in terms])
     assert in_replicates
+    has_positions = computation.scope_axes[computation.terms[terms[0]].scope] > 1
+    return _of_trials_alone(sizes, trials, in_replicates, spec.draws_groups, has_positions)
+
+
+def _of_trials_alone(
+    sizes: Sizes, trials: TrialWeights, drawn: TrialWeights, grouped: bool, has_positions: bool
+) -> Sizes:
+    """Recall ignores the negatives, so a heavy row or group of them must not lower its count."""
+    by_output = functools.partial(for_each_output, outputs=len(sizes.trials))
     weight = trials.share * trials.weight
-    own = for_each_output(
-        _Kish.of(weight, in_replicates.share * in_replicates.weight).units, outputs
+    units = by_output(_Kish.of(weight, drawn.share * drawn.weight).units)
+    observations = by_output(weight) if grouped or has_positions else units
+    unweighted = by_output(trials.weight) == sizes.observations
+    recounted = sizes._replace(
+        n_units=sizes.n_units if grouped else jnp.maximum(sizes.n_units, jnp.floor(units)),
+        effective=units,
+        # More observations than units tell the interval that the trials may not be independent.
+        observations=jnp.maximum(observations, units) * 1.01,
+        trials=jnp.where(unweighted, observations, units) / sizes.part,
     )
-    is_plain = sizes.effective == sizes.observations
-    term = spec.layout.computation.terms[terms[0]]
-    several = spec.draws_groups or spec.layout.computation.scope_axes[term.scope] > 1
-    weighed = for_each_output(weight, outputs) if several else own
-    unit_weights = for_each_output(trials.weight, outputs) == sizes.observations
-    changed = sizes._replace(
-        n_units=sizes.n_units if spec.draws_groups else jnp.maximum(sizes.n_units, jnp.floor(own)),
-        effective=own,
-        observations=jnp.maximum(weighed, own) * 1.01,
-        trials=jnp.where(unit_weights, weighed, own) / sizes.part,
-    )
-    return jax.tree.map(lambda x, y: jnp.where(is_plain & unit_weights, x, y), sizes, changed)
+    # Unweighted rows are counted exactly, which is better than any estimate.
+    is_exact = unweighted & (sizes.effective == sizes.observations)
+    return jax.tree.map(lambda x, y: jnp.where(is_exact, x, y), sizes, recounted)
 
 
 def _counted(
     spec: Spec, state: State, formula: Formula, place: int, observed: ByTerm, drawn: ByTerm
 ) -> Counted:
+    """From the term at `place`, which is a total weight, or the number of a `mean_over`'s units."""
     computation = spec.layout.computation
     summary, scope, *_ = computation.terms[place]
     sliced = isinstance(summary, Sliced)
@@ -96,7 +104,7 @@ def _counted(
         jnp.maximum(weight, effective) if has_positions or spec.draws_groups else effective
     )
 
-    if has_positions or spec.draws_groups:
+    if has_positions or spec.draws_groups:  # The state has counted the units, which caps all else.
         rows = state.sums[ROWS].rounded
         known = state.bootstrap.groups.n_groups if isinstance(state.bootstrap, GroupDraws) else rows
         # The count of many groups is itself an estimate.
@@ -104,5 +112,6 @@ def _counted(
         n_units = jnp.minimum(n_units, known) if sliced or of_units else known
         effective = jnp.minimum(effective, known)
         observations = observations if has_positions else jnp.minimum(observations, rows)
+    # If every unit weighs one, the total weight is their exact number.
     found = (jnp.where(plain, weight, x) for x in (n_units, effective, observations))
     return Counted._make([*found, jnp.ones_like(weight)])

@@ -74,11 +74,9 @@ class ChosenThreshold(Summary[RankedScores, Array]):
 
     def finish(self, prepared: RankedScores, weights: Array) -> Float[Array, "*slices_and_targets"]:
         rising = Thresholds.of(prepared.ranked, lax.stop_gradient(weights), falling=False)
-        rows, admitted, spread = (
-            _Rows(prepared.scores, rising),
-            Admitted.of(rising),
-            rising.segments.spread,
-        )
+        rows = _Rows(prepared.scores, rising)
+        admitted = Admitted.of(rising)
+        spread = rising.segments.spread
         is_positive = rising.positives > 0
         defined = (admitted.positives > 0) & ((admitted.negatives > 0) | (self.goal == "precision"))
 

@@ -148,10 +148,8 @@ class PackedRocPoints:
         cuts = (
             jnp.pad(cuts + filler, (filler, 0)) if falling else jnp.pad(cuts, (0, filler), "edge")
         )
-        layout, chosen = (
-            blocking.layout(units, ranking.order),
-            selection(blocking.moved(positive > 0)),
-        )
+        layout = blocking.layout(units, ranking.order)
+        chosen = selection(blocking.moved(positive > 0))
         return cls(layout, blocking.segments, chosen, cuts, allowed, falling)
 
     def statistics(self, drawn: Resamples) -> Score:
