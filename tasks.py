@@ -35,7 +35,7 @@ TASKS = {
     "h100": (
         "test",
         [
-            "-m pytest tests/core/test_h100.py tests/core/test_gpu_slices.py",
+            "-m pytest tests/core -k h100",
             "-m benchmarks.gpu {quick}",
         ],
     ),
