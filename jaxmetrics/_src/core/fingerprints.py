@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.tree_util import PyTreeDef
 
 _PLAIN = (bool, int, str, bytes, range, type(None))
@@ -96,7 +96,7 @@ def _parts_of(x: object) -> Iterable[object] | None:
         return x.axis_names, str(x.axis_types), x.device_ids.tolist()
     if isinstance(x, NamedSharding):
         return x.mesh, str(x.spec), x.memory_kind
-    if isinstance(x, jax.sharding.SingleDeviceSharding):
+    if isinstance(x, Sharding) and len(x.device_set) == 1:
         devices: Iterable[Any] = x.device_set
         return [(device.platform, device.id) for device in devices], x.memory_kind
     if isinstance(x, Held | type) or not _is_known_by_name(type(x)):
