@@ -38,6 +38,7 @@ def in_turn(function: Callable[..., Tree], *stacked: object) -> Tree:
 
 # Copying larger arrays into a stack would cost more than compiling for each of them does.
 _LARGEST_STACKED = 2**20
+_FEW_MEMBERS = 4
 
 
 Mapper: TypeAlias = Callable[[Callable[..., Any], Iterable[tuple[Hashable, PyTree]]], list[Any]]
@@ -88,5 +89,8 @@ def _stacked(function: Callable[[PyTree], Tree], members: Sequence[PyTree]) -> l
     leaves, result = jax.tree.flatten(
         jax.vmap(of_leaves, [0 if x else None for x in varies])(*stacked)
     )
+    # Each member's piece is a kernel, into which a CPU's compiler would copy all the arithmetic.
+    if len(members) > _FEW_MEMBERS and all(x.size == len(members) for x in leaves):
+        leaves = materialised(leaves)
     apart = [jnp.unstack(x) for x in leaves]
     return [jax.tree.unflatten(result, [x[i] for x in apart]) for i in range(len(members))]
