@@ -11,6 +11,7 @@ import pytest
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.indexing import sums_before
 from jaxmetrics._src.core.numerics import safe_scale
+from jaxmetrics._src.core.segments import Segments
 from jaxmetrics._src.core.slices import WHOLE, Slices
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -19,6 +20,7 @@ from jaxmetrics._src.summaries.base import Reweighted, Summary
 from jaxmetrics._src.summaries.confusion import outcomes
 from jaxmetrics._src.summaries.correlations import RankCorrelation
 from jaxmetrics._src.summaries.cuts import RocPoints
+from jaxmetrics._src.summaries.packed.blocks import Blocking
 from jaxmetrics._src.summaries.packed.features import SlicedFeatures, UnitFeatures, features_of
 from jaxmetrics._src.summaries.ranking import sort_order
 
@@ -105,6 +107,16 @@ def test_ranks_in_blocks_within_slices(summary, distinct):
     both = fast_and_plain(
         summary, False, *data, weights_of(rng)[0], counts_of(rng), uneven_slices(rng)
     )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=5e-7), *both)
+
+
+@pytest.mark.parametrize("summary", [AreaUnderRoc(), AveragePrecision(), RankCorrelation()])
+def test_long_slices_are_summed_by_the_grain(summary):
+    rng = np.random.default_rng(0)
+    slices = Slices((rng.random(ROWS) < 0.9).astype(np.int32), 2)
+    assert Blocking.of(Segments.of(jnp.sort(slices.codes), 2)).segments.grain > 1
+    data = rng.integers(50, size=ROWS), rng.integers(2, size=ROWS, dtype=np.int32)
+    both = fast_and_plain(summary, False, *data, weights_of(rng)[0], counts_of(rng), slices)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=5e-7), *both)
 
 

@@ -7,7 +7,7 @@ unless there is only the one.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self, TypeAlias
 
 import jax
@@ -92,6 +92,8 @@ class Segments:
     ids: Int[Array, " rows"]  # The segment of each row.
     starts: Int[Array, " segments"]
     ends: Int[Array, " segments"]
+    # Every segment starts and ends at a multiple of this.
+    grain: int = field(default=1, metadata={"static": True})
 
     @classmethod
     def of(cls, ids: Int[Array, " rows"], size: int) -> Self:
@@ -135,6 +137,10 @@ class Segments:
 
     def spread(self, of_segments: Shaped[Array, "*k segments"]) -> Shaped[Array, "*k rows"]:
         return _take_last(of_segments, self.ids)
+
+    def by_grain(self) -> "Segments":
+        """With each grain of rows as one row."""
+        return Segments(self.ids[:: self.grain], self.starts // self.grain, self.ends // self.grain)
 
     def reversed(self) -> "Segments":
         return Segments(self.ids[::-1], len(self.ids) - self.ends, len(self.ids) - self.starts)

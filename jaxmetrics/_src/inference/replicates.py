@@ -17,12 +17,14 @@ from tqdm.auto import tqdm
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
 from jaxmetrics._src.core.loops import in_chunks, in_turn
+from jaxmetrics._src.core.packing import LANES
 from jaxmetrics._src.core.programs import Effort, run, start_compiling
 from jaxmetrics._src.core.threads import threaded_map
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design
+from jaxmetrics._src.summaries.packed.blocks import Layout
 from jaxmetrics._src.summaries.packed.features import UnitFeatures
 
 # A thread is started for no less work than this many full chunks.
@@ -127,7 +129,9 @@ def _divided(design: Design, prepared: Prepared, schedule: Schedule, traced: boo
     work = _work(design, stacks[0])
     held = max(work, *(cells(stack.prepared, axis=1) for stack in stacks))
     models = sum(stack.size for stack in stacks)
-    batch = max(1, min(schedule.batch or budget.chunk // work, budget.memory // held))
+    # One gather serves a word of replicates, so fewer at a time would each cost as much as all.
+    efficient = max(budget.chunk // work, LANES if _gathers_counts(stacks[0]) else 1)
+    batch = max(1, min(schedule.batch or efficient, budget.memory // held))
 
     threads = 1
     # Programs that span devices must start in the same order on all of them.
@@ -139,6 +143,11 @@ def _divided(design: Design, prepared: Prepared, schedule: Schedule, traced: boo
         steps *= math.ceil(total * held * models / (budget.step * threads))
     effort = Effort.LONG_LOOP if total * work * models >= _LONG_LOOP else Effort.USUAL
     return _Division(threads, steps, batch, effort)
+
+
+def _gathers_counts(stack: Stack) -> bool:
+    parts = jax.tree.leaves(stack.kernels, lambda x: isinstance(x, Layout))
+    return any(isinstance(x, Layout) and x.places is not None for x in parts)
 
 
 def _work(design: Design, stack: Stack) -> int:

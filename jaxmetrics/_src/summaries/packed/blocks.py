@@ -17,6 +17,7 @@ from jaxmetrics._src.summaries.packed.lanes import add_up, unpacked
 from jaxmetrics._src.summaries.ranking import Ranking
 
 ByLane: TypeAlias = list[Float[Array, "replicates blocks"]]
+_GRAIN = 32
 
 
 def selection(chosen: Bool[Array, "*k rows"]) -> UInt32[Array, "*k blocks"]:
@@ -30,6 +31,9 @@ def block_totals(
     by_block = materialised(by_block)
     if isinstance(segments, OneSegment):
         return segments.total(by_block)
+    if segments.grain > 1:  # A plain sum is many times quicker than a scan.
+        grains = by_block.reshape(*by_block.shape[:-1], -1, segments.grain)
+        by_block, segments = materialised(grains.sum(axis=-1)), segments.by_grain()
     return segments.at_end(segments.scan(lax.add, by_block))
 
 
@@ -91,8 +95,11 @@ class Blocking(NamedTuple):
         if isinstance(segments, OneSegment):
             return cls(None, segments)
         rows, size = len(segments.ids), len(segments.starts)
-        blocks = -(-(rows + (LANES - 1) * size) // LANES)  # Enough, whatever the slices' sizes.
-        own_blocks = (segments.ends - segments.starts + LANES - 1) // LANES
+        # Long slices are filled to whole grains of blocks, if that adds at most an eighth.
+        grain = _GRAIN if rows >= 8 * size * LANES * _GRAIN else 1
+        step = LANES * grain
+        blocks = grain * -(-(rows + (step - 1) * size) // step)  # Enough, whatever their sizes.
+        own_blocks = grain * ((segments.ends - segments.starts + step - 1) // step)
         ends = jnp.cumsum(own_blocks, dtype=jnp.int32)
         starts = ends - own_blocks
         places = jnp.arange(rows, dtype=jnp.int32) + segments.spread(
@@ -100,7 +107,7 @@ class Blocking(NamedTuple):
         )
         beginning = add_at(jnp.zeros(blocks + 1, jnp.int32), starts[1:], jnp.ones_like(starts[1:]))
         ids = jnp.cumsum(beginning, dtype=jnp.int32)
-        return cls(places, Segments(ids[:blocks], starts, ends.at[-1].set(blocks)))
+        return cls(places, Segments(ids[:blocks], starts, ends.at[-1].set(blocks), grain))
 
     def moved(self, x: Shaped[Array, "rows *k"]) -> Shaped[Array, "places *k"]:
         """With zeros for the fillers."""
