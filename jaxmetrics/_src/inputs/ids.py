@@ -194,7 +194,7 @@ def _as_dates(ids: PerRow) -> Any:
     if isinstance(ids, list | tuple) or hasattr(ids, "detach"):
         return None
     array = np.ma.asarray(ids)
-    return array.filled(np.array("NaT", array.dtype)) if array.dtype.kind in "Mm" else None
+    return array.filled(np.array("NaT", array.dtype)[()]) if array.dtype.kind in "Mm" else None
 
 
 def _categories(ids: PerRow) -> list[Hashable]:
