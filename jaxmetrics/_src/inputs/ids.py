@@ -194,7 +194,9 @@ def _as_dates(ids: PerRow) -> Any:
     if isinstance(ids, list | tuple) or hasattr(ids, "detach"):
         return None
     array = np.ma.asarray(ids)
-    return array.filled(np.array("NaT", array.dtype)[()]) if array.dtype.kind in "Mm" else None
+    if array.dtype.kind not in "Mm":
+        return None
+    return np.where(np.ma.getmaskarray(array), np.array("NaT", array.dtype), array.data)
 
 
 def _categories(ids: PerRow) -> list[Hashable]:
