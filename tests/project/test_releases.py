@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.released import record, record_tables
+from tests.released import record, record_studies, record_tables
 
 RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/values.json"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -102,3 +102,45 @@ def test_the_same_program_of_subgroups_and_bands_gives_the_same_results(release)
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
         if name != "ranks":
             np.testing.assert_allclose(after["std_error"], before["std_error"], 0.15)
+
+
+SINCE_STUDIES = [release for release in RELEASES if (release / "studies.json").exists()]
+since_studies = pytest.mark.parametrize("release", SINCE_STUDIES, ids=lambda path: path.name)
+
+
+@since_studies
+@pytest.mark.parametrize("name", record_studies.WORK)
+def test_a_stored_accumulator_of_slices_units_or_groups_finishes_its_epoch(release, name):
+    expected = json.loads((release / "studies.json").read_text())[name]
+    assert_finishes_its_epoch(record_studies, name, release, expected)
+
+
+@since_studies
+def test_pickled_benchmarks_and_slices_open_whole(release):
+    results = pickle.loads((release / "studies.pickle").read_bytes())
+    for name, printed in json.loads((release / "studies.json").read_text())["printed"].items():
+        assert str(results[name]) == printed
+        assert str(jax.jit(lambda x: x)(results[name])) == printed
+    board = results["items"]
+    assert board.by_task["law"].differences["base", "ours"]["f1"].replicates.shape == (999,)
+    assert board.ranks["ours"]["auroc"].estimate == 1
+    assert len(board.to_pandas()) == 18
+
+
+@since_studies
+def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(release):
+    then = pickle.loads((release / "studies.pickle").read_bytes())
+    for name, result in record_studies.results().items():
+        before, after = then[name].to_pandas(), result.to_pandas()
+        assert list(after.columns) == list(before.columns)
+        np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
+        np.testing.assert_allclose(after["std_error"], before["std_error"], 0.15)
+
+
+@since_studies
+def test_a_pickled_accumulator_finishes_its_epoch(release):
+    acc = pickle.loads((release / "accumulator.pickle").read_bytes())
+    expected = json.loads((release / "studies.json").read_text())[record_studies.PICKLED]
+    for metric, found in record_studies.finished(acc, record_studies.PICKLED).items():
+        for actual, value in zip(found, expected[metric], strict=True):
+            np.testing.assert_allclose(actual, value, 1e-5, 1e-6, err_msg=metric)
