@@ -225,3 +225,11 @@ def by(ids, values=None, metric=MEAN):
 def test_refusals_name_the_cause_and_the_cure(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_slices_of_negative_numbers():
+    table = {"x": [-1.0, -2, -3, -4, 10, 20, 30, 40], "y": [1, 1, 0, 0] * 2, "g": [0] * 4 + [1] * 4}
+    middle, threshold = jm.on(jm.interquartile_mean, "x"), jm.on(jm.choose_threshold, "y", "x")
+    assert_allclose(jm.per(middle, "g")(table), [-2.5, 25])
+    assert_allclose(jm.mean_over(middle, "g")(table), 11.25)
+    assert_allclose(jm.per(threshold, "g")(table), [-2.5, 40])

@@ -17,14 +17,16 @@ def take(x: Shaped[Array, "rows *k"], indices: Int[Array, "*n"]) -> Shaped[Array
 
 
 def take_weights(x: Shaped[Array, " rows"], indices: Int[Array, "*n"]) -> Shaped[Array, "*n"]:
-    """`take` from numbers of 0 or more that differ between replicates, by indices that do not.
+    """`take` from numbers that differ between replicates, by indices that do not.
 
-    On a CPU, adding a zero that does differ spares `vmap` two transposes, which cost more than the
-    gather. On a GPU, the gradient must not be JAX's own scatter of floats.
+    Under `vmap` a CPU would transpose `x` and the result, which costs more than the gather. It does
+    not if the indices seem to differ too, so they gain a zero that is made of `x`. On a GPU, the
+    gradient must not be JAX's own scatter of floats.
     """
 
     def on_cpu(x: Array, indices: Array) -> Array:
-        return take(x, indices + (x[0] < 0).astype(indices.dtype))
+        never = (x[0] < 0) & (x[0] > 0)
+        return take(x, indices + never.astype(indices.dtype))
 
     def on_accelerator(x: Array, indices: Array) -> Array:
         if not jnp.issubdtype(x.dtype, jnp.floating):
