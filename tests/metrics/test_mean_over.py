@@ -122,9 +122,58 @@ def test_flat_rows_with_averaged_ties_match_scikit_learn_and_attempts_their_defi
     found = jm.mean_over(ndcg, "query")({"first": grades, "second": P, "query": query})
     assert_allclose(found, np.mean([sk.ndcg_score(*x, k=5) for x in lists]), 1e-6)
 
-    enough = [Y[i == USER] for i in range(USERS) if (i == USER).sum() >= 3]
-    found = jm.mean_over(jm.on(jm.pass_at_k, "y", k=3), "user")(CLICKS)
-    assert_allclose(found, oracles.pass_at_k(enough, None, k=3), 1e-6)
+    pass_at_3, enough = jm.mean_over(jm.on(jm.pass_at_k, "y", k=3), "user"), np.bincount(USER) >= 3
+    attempts = [Y[i == USER] for i in np.flatnonzero(enough)]
+    assert_allclose(
+        pass_at_3(CLICKS, mask=enough[USER]), oracles.pass_at_k(attempts, None, k=3), 1e-6
+    )
+    assert np.isnan(pass_at_3(CLICKS, mask=np.ones(ROWS, bool)))
+
+
+def own_precision(y, p, sample_weight):
+    return (y * p) @ sample_weight / (p @ sample_weight)
+
+
+def test_giving_up_on_a_unit_never_pays():
+    """The units: predicted well, given up, and one that no prediction could score."""
+    y, p = (
+        np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0] * 4]),
+        np.array([[1, 1, 0, 0], [0] * 4, [0] * 4]),
+    )
+    harmonic = jm.derive("f", lambda p, r: 2 * p * r / (p + r), jm.precision, jm.recall)
+    halved = {
+        **{x.__name__: x for x in (jm.precision, jm.mcc, jm.pearson, jm.spearman, jm.kendall)},
+        "left as NaN": partial(jm.precision, zero_division=np.nan),
+        "derived": harmonic,
+        "defined": jm.define_metric("precision", lambda y, p: (y * p, p), jnp.divide),
+        "plain": own_precision,
+        "Python": jm.python_metric(lambda y, p: y[p > 0].mean() if p.any() else np.nan),
+    }
+    others = {
+        "bound": partial(jm.precision, zero_division=1),
+        "matrix": partial(jm.confusion_matrix, normalize="pred"),
+        # Here 0 would be the best score, so there is nothing to give such a unit.
+        "loss": jm.define_metric("false discoveries", lambda y, p: ((1 - y) * p, p), jnp.divide),
+    }
+    by_unit = {
+        k: jm.mean_over(jm.on(x, "first", "second"), "ids") for k, x in (halved | others).items()
+    }
+    found = together(by_unit, np.arange(12) // 4, y.ravel(), p.ravel())
+    assert {name: found[name] for name in halved} == pytest.approx(dict.fromkeys(halved, 0.5))
+    assert found["bound"] == 1 and np.isnan(found["loss"])
+    assert_allclose(found["matrix"], [[2.5 / 3, 0], [0.5 / 3, 0.5]], 1e-6)
+
+
+def test_an_average_within_a_unit_is_over_the_classes_that_are_defined_in_it():
+    images = np.array([[0, 1, 1, 0], [0, 2, 2, 0], [1, 2, 0, 0], [0, 0, 0, 0]])
+    dice = partial(jm.f1, pooled=True, average="macro", labels=[1, 2])
+    assert jm.mean_over(dice)(images, images) == 1
+    precision = partial(jm.precision, pooled=True, average="macro", labels=[1, 2])
+    assert_allclose(jm.mean_over(precision)(images, images % 2), (1 + 0 + 0.5) / 3, 1e-6)
+    assert jm.mean_over(jm.auroc)(images, np.eye(3)[images]) == 1
+
+    outputs = np.stack([images, images % 2], axis=-1).astype(float)
+    assert_allclose(jm.mean_over(jm.pearson)(outputs, outputs * [0, 1]), (0.5 + 0 + 0.5) / 3, 1e-6)
 
 
 def test_a_unit_that_spans_slices_is_a_unit_in_each():

@@ -233,3 +233,14 @@ def test_slices_of_negative_numbers():
     assert_allclose(jm.per(middle, "g")(table), [-2.5, 25])
     assert_allclose(jm.mean_over(middle, "g")(table), 11.25)
     assert_allclose(jm.per(threshold, "g")(table), [-2.5, 40])
+
+
+def test_a_slice_that_a_resample_misses_is_undefined_whatever_the_metric_would_fill_in():
+    group = np.arange(400) // 10
+    table = {"y": np.ones(400, int), "p": (np.arange(400) % 10 > group % 3) * 1, "g": group < 3}
+    recall = jm.on(jm.recall, "y", "p", zero_division=0)
+    metrics = {"bound": recall, "derived": jm.derive("filled", jnp.nan_to_num, recall)}
+    by_slice = {name: jm.per(x, "g") for name, x in metrics.items()}
+    for found in jm.bootstrap(0, by_slice, table, groups=group, n_resamples=999).values():
+        assert 20 < found.n_undefined[1] < 80
+        assert np.nanmin(found.replicates[:, 1]) == pytest.approx(0.7)

@@ -10,7 +10,7 @@ import pytest
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.indexing import sums_before
-from jaxmetrics._src.core.numerics import safe_scale
+from jaxmetrics._src.core.numerics import Products, correlation, safe_scale
 from jaxmetrics._src.core.segments import Segments
 from jaxmetrics._src.core.slices import WHOLE, Slices
 from jaxmetrics._src.core.units import Resamples, Units
@@ -38,6 +38,8 @@ def fast_and_plain(summary, sorted_and_unweighted, scores, other, weights, count
     drawn = Resamples.of(counts)
     fast = summary.replicates(summary.for_replicates(prepared, units), drawn)
     plain = Summary.replicates(summary, Reweighted(prepared, units), drawn)
+    if isinstance(plain, Products):  # Their common factor is of no account.
+        return correlation(fast), correlation(plain)
     return fast, plain._replace(prevalence=None) if isinstance(plain, Score) else plain
 
 

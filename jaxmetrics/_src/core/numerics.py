@@ -71,6 +71,11 @@ def weighted_average(values: Float[Array, " k"], weights: Shaped[Array, " k"]) -
     return jnp.where(jnp.any(undefined & (weights > 0)), jnp.nan, mean)
 
 
+def mean_of_defined(values: Float[Array, " k"], weights: Shaped[Array, " k"]) -> Float[Array, ""]:
+    """`weighted_average`, which leaves out the values that are undefined."""
+    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights.astype(values.dtype)))
+
+
 def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Array, "*columns"]:
     """A power of two for each column that brings its largest magnitude into [1, 2**headroom].
 
@@ -208,7 +213,16 @@ class TreeShape:
         return jax.tree.unflatten(self.structure, self.split(numbers))
 
 
-def correlation(xy: Array, xx: Array, yy: Array) -> Array:
+class Products(NamedTuple):
+    """Of two centred variables, the sums of their products and of their squares."""
+
+    xy: Array
+    xx: Array
+    yy: Array
+
+
+def correlation(products: Products) -> Array:
+    xy, xx, yy = products
     # Two roots would round a perfect correlation off 1. The mean has their product's slope there.
     spread = jnp.where(xx == yy, xx / 2 + yy / 2, root(xx) * root(yy))
     return jnp.clip(ratio(xy, spread), -1, 1)

@@ -18,7 +18,7 @@ from jaxmetrics._src.core.numerics import flat, nan_unless
 from jaxmetrics._src.core.slices import WHOLE
 from jaxmetrics._src.core.types import Tree
 from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.engine.formulas import Formula, Stage, Statistics
+from jaxmetrics._src.engine.formulas import Formula, Stage
 from jaxmetrics._src.inputs.batch import Batch, Findings, Rows
 from jaxmetrics._src.summaries.base import Summary
 
@@ -30,7 +30,7 @@ class Term(NamedTuple):
     scope: int
     inputs: tuple[int, ...] = ()
     operands: int | None = None
-    part: "Computation | None" = None  # A metric that the summary evaluates for itself.
+    part: "Computation | None" = None  # Metrics that the summary evaluates for itself.
 
 
 class Output(NamedTuple):
@@ -137,7 +137,7 @@ class Computation:
             own = [statistics[i] for i in terms]
             if sound.ndim and (formula.slice_shape or not formula.by_column):
                 sound = sound.all()
-            # In a resample, an empty slice is NaN of itself, and its weight is not worth finding.
+            # In a resample each slice sees to this for itself, in `Formula.strictly`.
             if not (stage == "replicate" and formula.slice_shape):
                 sound &= formula.has_data(own)
             values.append(nan_unless(sound, formula.value(own, stage)))
@@ -166,33 +166,35 @@ class Computation:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OnRows:
-    """A computation of one metric with its rows, as `UnitMeans` is given it."""
+    """A computation with its rows, as `UnitMeans` is given it. Results are by metric."""
 
     computation: Computation = field(metadata={"static": True})
     rows: Rows
 
-    def by_slice(self, *, weighted: bool) -> Float[Array, "units values"]:
-        """For a metric all of whose summaries are by slice."""
-        return jax.vmap(lambda x: flat(self._value(x)))(self._statistics(self.rows, weighted))
+    def by_slice(self, *, weighted: bool) -> list[Float[Array, "units values"]]:
+        """For metrics all of whose summaries are by slice."""
+        values = jax.vmap(self._values)(self._statistics(self.rows, weighted))
+        return [flat(x, leading=1) for x in values]
 
-    def by_row(self) -> Float[Array, "units values"]:
-        return flat(self.of_each_row(), leading=1)
+    def by_row(self) -> list[Float[Array, "units values"]]:
+        return [flat(x, leading=1) for x in self.of_each_row()]
 
-    def of_each_row(self) -> PyTree:
-        def of_row(values: PyTree, weights: PyTree, mask: Array) -> PyTree:
+    def of_each_row(self) -> list[PyTree]:
+        def of_row(values: PyTree, weights: PyTree, mask: Array) -> list[PyTree]:
             row = Rows(values, weights, mask, self.rows.operands).map(lambda x: x[None])
-            return self._value(self._statistics(row))
+            return self._values(self._statistics(row))
 
         return jax.vmap(of_row)(self.rows.values, self.rows.weights, self.rows.mask)
 
-    def _statistics(self, rows: Rows, weighted: bool = True) -> Statistics:
-        (output,) = self.computation.outputs
-        statistics = self.computation.statistics(rows, set(output.terms), weighted=weighted)
-        return [statistics[i] for i in output.terms]
+    def _statistics(self, rows: Rows, weighted: bool = True) -> ByTerm:
+        terms = sorted({i for output in self.computation.outputs for i in output.terms})
+        return self.computation.statistics(rows, terms, weighted=weighted)
 
-    def _value(self, statistics: Statistics) -> PyTree:
-        (output,) = self.computation.outputs
-        return output.formula.strictly(statistics, "value")
+    def _values(self, statistics: ByTerm) -> list[PyTree]:
+        return [
+            formula.strictly([statistics[i] for i in terms], "value")
+            for formula, terms, _ in self.computation.outputs
+        ]
 
 
 def _observations(tree: Tree, axes: int) -> Tree:

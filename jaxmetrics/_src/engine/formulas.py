@@ -82,9 +82,14 @@ class Formula(abc.ABC):
         """Whether only a part of the value gets an interval."""
         return False
 
+    @property
+    def fills_in(self) -> bool:
+        """Whether its replicates may be numbers though they have no data."""
+        return False
+
     def strictly(self, statistics: Statistics, stage: Stage) -> PyTree:
         """The value of one slice or unit, for which no stand-in will do: undefined is NaN."""
-        if stage == "replicate":
+        if stage == "replicate" and not self.fills_in:  # The slice's weight is not worth finding.
             return self.value(statistics, stage)
         whole = stage == "value" and self.has_own_estimate
         value = self.value(statistics, "value" if whole else "replicate")
@@ -104,6 +109,7 @@ class Direct(Formula):
     trial_shares: HashablePartial[Array] | None = None
     rounding: HashablePartial[PyTree] | None = None
     of_columns: bool = False
+    may_fill_in: bool = False
 
     @property
     def n_terms(self) -> int:
@@ -116,6 +122,10 @@ class Direct(Formula):
     @property
     def has_own_estimate(self) -> bool:
         return self.estimate is not None
+
+    @property
+    def fills_in(self) -> bool:
+        return self.may_fill_in
 
     def value(self, statistics: Statistics, stage: Stage) -> PyTree:
         estimate = self.estimate or self.function
@@ -168,6 +178,10 @@ class Combined(Formula):
     def bases(self) -> tuple[int, ...]:
         places = self._split(range(self.n_terms))
         return tuple(own[i] for formula, own in places for i in formula.bases)
+
+    @property
+    def fills_in(self) -> bool:
+        return True
 
     def value(self, statistics: Statistics, stage: Stage) -> PyTree:
         return self.function(*self._values(statistics, stage))

@@ -111,7 +111,7 @@ def _value_type(plan: Plan, arguments: Arguments) -> PyTree:
         if not arguments.each_row_alone:
             return values_of(plan.computation, batch)[0]
         rows, _ = batch.rows()
-        return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row())
+        return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row()[0])
 
     batch = plan.inputs.bind(arguments.facts.data)
     batch = jax.tree.map(lambda x: abstract(x) if isinstance(x, AnyArray) else x, batch)
@@ -151,7 +151,7 @@ class _Places:
             self.scopes.index(use.scope),
             tuple(self._places[x.identity] for x in use.inputs),
             len(self.operands) - 1 if use.operands else None,
-            use.part and self.computation([use.part]),
+            self.computation(use.parts) if use.parts else None,
         )
 
     def _identity(self, term: Term) -> Hashable:

@@ -33,6 +33,7 @@ class Recipe:
         replicate: HashablePartial[PyTree] | None = None,
         remainder: HashablePartial[PyTree] | None = None,
         checks: Sequence[Input] = (),
+        fills_in: bool = False,
     ) -> Self:
         """The recipe of a function of these summaries' statistics.
 
@@ -40,7 +41,7 @@ class Recipe:
         """
         trials = traits.trials.formula if traits.trials else None
         formula = Direct(
-            function, len(uses), estimate, replicate, trials, remainder, traits.by_column
+            function, len(uses), estimate, replicate, trials, remainder, traits.by_column, fills_in
         )
         return cls(formula, (Use(TotalWeight(), uses[0].scope), *uses), traits, tuple(checks))
 
@@ -48,7 +49,7 @@ class Recipe:
     def inputs(self) -> list[Input]:
         found = []
         for use in self.uses:
-            found += [*(use.part.inputs if use.part else ()), *use.inputs]
+            found += [*(x for part in use.parts for x in part.inputs), *use.inputs]
         return [*found, *self.checks]
 
     def sliced(
@@ -84,6 +85,10 @@ def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) 
     return Recipe(
         Combined(function, parts, traits.bounds[1] - traits.bounds[0]),
         tuple(use for x in recipes for use in x.uses),
-        replace(traits, is_extreme=any(x.traits.is_extreme for x in recipes)),
+        replace(
+            traits,
+            is_extreme=any(x.traits.is_extreme for x in recipes),
+            zero_if_undefined=all(x.traits.zero_if_undefined for x in recipes),
+        ),
         tuple(check for x in recipes for check in x.checks),
     )

@@ -14,6 +14,7 @@ from jaxmetrics._src.engine.builtin import builtin
 from jaxmetrics._src.engine.callers import CallersCall, unchanged
 from jaxmetrics._src.engine.keys import name_of
 from jaxmetrics._src.engine.metric import ROW_OPTIONS, Function, Metric, Metrics
+from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.facts import RowsOf
@@ -35,12 +36,12 @@ class PlainFunction(Metric):
         weights = (
             {"sample_weight": jax.ShapeDtypeStruct((rows,), working_float())} if weighted else {}
         )
-        call = CallersCall(self.name, self.function, self.args, self.options)
+        call = CallersCall(self.name, as_asked(self.function, arguments), self.args, self.options)
         trace = call.traced_on_rows(arguments, data, rows, weights)
         function, operands = call.bound()
         inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
         use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
-        return Recipe.of(bind(unchanged), use)
+        return Recipe.of(bind(unchanged), use, fills_in=True)
 
 
 def as_metric(function: object) -> Metric:

@@ -49,6 +49,8 @@ class Traits:
     is_extreme: bool = False
     # The value is to be compared with float64 data, so a direct call must not round it.
     needs_float64: bool = False
+    # A unit of `mean_over` that the prediction leaves undefined scores 0, and does not void the mean.
+    zero_if_undefined: bool = True
 
 
 def trials(share: ArrayLike, part: ArrayLike = 1.0) -> Float[Array, "*entries 2"]:

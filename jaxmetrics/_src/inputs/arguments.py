@@ -35,6 +35,8 @@ class Argument:
     missing_as_nan: bool = False
     in_parts: bool = False  # The metric will have a value for each slice or unit.
     in_named_units: bool = False  # The metric will be given the rows of one id at a time.
+    in_unit: bool = False  # These two are as in `Arguments`.
+    predicts_perfectly: bool = False
 
     @classmethod
     def of(cls, source: Source, facts: Facts) -> Self:
@@ -96,6 +98,10 @@ class Arguments:
     # The ids that the wrappers around the metric slice its data by, outermost first.
     sliced_by: tuple[Slicer, ...] = ()
     each_row_alone: bool = False  # The metric will be given one row at a time.
+    in_unit: bool = False  # Its value will be that of one unit of a `mean_over`.
+    # That `mean_over` asks what a perfect prediction would score. Only a metric that a prediction
+    # can leave undefined need heed this.
+    predicts_perfectly: bool = False
 
     @cached_property
     def columns(self) -> list[Argument]:
@@ -121,12 +127,13 @@ class Arguments:
         self, axes: int = 1, has_columns: bool = False, ignore_index: object = None
     ) -> list[Argument]:
         scope = self.scope(axes, has_columns, ignore_index)
-        named = any(isinstance(x, UnitIds) for x in self.sliced_by)
-        in_parts = bool(self.sliced_by) or self.each_row_alone
-        return [
-            replace(x.by_observation(scope), in_parts=in_parts, in_named_units=named)
-            for x in self.columns
-        ]
+        setting: dict[str, Any] = {
+            "in_parts": bool(self.sliced_by) or self.each_row_alone,
+            "in_named_units": any(isinstance(x, UnitIds) for x in self.sliced_by),
+            "in_unit": self.in_unit,
+            "predicts_perfectly": self.predicts_perfectly,
+        }
+        return [replace(x.by_observation(scope), **setting) for x in self.columns]
 
 
 def _checked_ignore_index(given: Any) -> tuple[int, ...]:

@@ -12,7 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmetrics._src.core.numerics import ratio, safe_scale, weighted_average, working_float
+from jaxmetrics._src.core.numerics import (
+    mean_of_defined,
+    ratio,
+    safe_scale,
+    working_float,
+)
 from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.core.types import Average, Tree
 from jaxmetrics._src.engine.recipe import Recipe
@@ -42,8 +47,39 @@ def with_stand_in(
     value: Callable[..., HashablePartial], zero_division: float, use: Use, traits: Traits
 ) -> Recipe:
     """A resample with a zero denominator is undefined, unless the caller chose a value for that."""
-    replicate = value(empty=math.nan) if zero_division is UNSET else None
-    return Recipe.of(value(empty=_checked(zero_division)), use, traits=traits, replicate=replicate)
+    chosen = zero_division is not UNSET
+    return Recipe.of(
+        value(empty=_checked(zero_division)),
+        use,
+        traits=traits,
+        replicate=None if chosen else value(empty=math.nan),
+        fills_in=chosen,
+    )
+
+
+def for_units(
+    formula: CountFormula, y_pred: Argument, zero_division: float
+) -> tuple[CountFormula, float]:
+    """The formula and its `zero_division`, which follow the rule of `mean_over` inside one."""
+    if not y_pred.in_unit:
+        return formula, zero_division
+    if zero_division is UNSET or math.isnan(_checked(zero_division)):
+        formula, zero_division = bind(_zero_for_giving_up, formula=formula), math.nan
+    if y_pred.predicts_perfectly:
+        formula = bind(_of_perfect_decisions, formula=formula)
+    return formula, zero_division
+
+
+def _of_perfect_decisions(c: Counts, *, formula: CountFormula) -> tuple[Array, Array]:
+    none = jnp.zeros_like(c.tp)
+    return formula(Counts(tp=c.tp + c.fn, fp=none, fn=none, tn=c.tn + c.fp))
+
+
+def _zero_for_giving_up(c: Counts, *, formula: CountFormula) -> tuple[Array, Array]:
+    """0 / 0 becomes 0 wherever perfect decisions would have a denominator."""
+    numerator, denominator = formula(c)
+    _, if_perfect = _of_perfect_decisions(c, formula=formula)
+    return numerator, jnp.where(denominator == 0, if_perfect, denominator)
 
 
 def overall(
@@ -60,18 +96,24 @@ def overall(
     if of_trials:
         counted = bind(_overall_trials, formula=of_trials, kind=task.kind)
         traits = replace(traits, trials=Trials("decisions", counted))
+    formula, zero_division = for_units(formula, task.y_pred, zero_division)
     if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
-    value = functools.partial(bind, _overall_value, formula=formula, kind=task.kind)
+    value = functools.partial(
+        bind, _overall_value, formula=formula, kind=task.kind, in_unit=task.y_pred.in_unit
+    )
     use = confusion.outcomes(task).of(task.truth(), task.decisions())
     return with_stand_in(value, zero_division, use, traits)
 
 
-def _overall_value(totals: Array, *, formula: CountFormula, kind: str, empty: float) -> Array:
+def _overall_value(
+    totals: Array, *, formula: CountFormula, kind: str, empty: float, in_unit: bool = False
+) -> Array:
     if kind == "multilabel":
         of_label = bind(_overall_value, formula=formula, kind="binary", empty=empty)
-        mean = _mean_of_defined(jax.vmap(of_label)(totals), jnp.ones(len(totals)))
-        return jnp.where(jnp.all(totals.sum(axis=(1, 2)) > 0), mean, jnp.nan)
+        has_rows = totals.sum(axis=(1, 2)) > 0
+        mean = mean_of_defined(jax.vmap(of_label)(totals), has_rows)
+        return jnp.where(has_rows.all() | in_unit, mean, jnp.nan)
     # In range for products of four counts, whatever the unit of the weights.
     totals = totals / safe_scale(totals.ravel(), headroom=16)
     return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
@@ -101,15 +143,18 @@ def averaged(
             _row_values, formula=formula, picked=task.picked, empty=_checked(zero_division)
         )
         return Recipe.of(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
+    scored, zero_division = for_units(formula, y_pred, zero_division)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     # A share of the rows that are in its denominator counts each of them once.
     once = set(formula(Counts(*np.eye(4)))[1].tolist()) == {0, 1} and average in ("binary", None)
     picked = task.picked if average in ("binary", None) else task.averaged
-    shared = {"formula": formula, "kind": task.kind, "picked": picked, "average": average}
+    shared = {"kind": task.kind, "picked": picked, "average": average}
     only_rows = average in ("binary", None)
     trials = Trials(
-        "proportion" if once else "decisions", bind(_averaged_trials, **shared), only_rows
+        "proportion" if once else "decisions",
+        bind(_averaged_trials, formula=formula, **shared),
+        only_rows,
     )
     traits = replace(SHARE, trials=trials)
     if average is None:
@@ -117,7 +162,14 @@ def averaged(
         traits = replace(traits, entry_names=task.names, by_column=by_column)
     # A class that never occurs counts in an average only if it was asked for.
     counts_absent = task.kind == "multilabel" or task.picked is not None
-    value = functools.partial(bind, _averaged_value, **shared, counts_absent=counts_absent)
+    value = functools.partial(
+        bind,
+        _averaged_value,
+        formula=scored,
+        **shared,
+        counts_absent=counts_absent,
+        in_unit=y_pred.in_unit,
+    )
     return with_stand_in(value, zero_division, confusion.outcomes(task).of(*reads), traits)
 
 
@@ -129,6 +181,7 @@ def _averaged_value(
     picked: Picked,
     average: Average,
     counts_absent: bool,
+    in_unit: bool,
     empty: float,
 ) -> Float[Array, "*classes"]:
     counts = of_classes(Counts.of(totals, kind), picked)
@@ -141,11 +194,13 @@ def _averaged_value(
     if average is None:
         return jnp.where(has_rows, values, jnp.nan)
     present = (counts.support + counts.fp > 0) | counts_absent
-    macro = jnp.where(has_rows.all(), _mean_of_defined(values, present), jnp.nan)
+    macro = jnp.where(
+        has_rows.all() | in_unit, mean_of_defined(values, present & has_rows), jnp.nan
+    )
     if average == "macro":
         return macro
     # As in scikit-learn, classes count equally if none that has a value has any support.
-    weighted = _mean_of_defined(values, counts.support)
+    weighted = mean_of_defined(values, counts.support)
     return jnp.where(jnp.isnan(weighted), macro, weighted)
 
 
@@ -183,11 +238,6 @@ def _row_values(
     totals = outcomes.sum(axis=1).astype(working_float())
     values = ratio(*formula(Counts.of(totals, "multilabel")), empty)
     return jnp.stack([(~jnp.isnan(values)).astype(values.dtype), jnp.nan_to_num(values)], axis=1)
-
-
-def _mean_of_defined(values: Array, weights: Array) -> Array:
-    """With `zero_division=nan`, a class without a value is left out, as in scikit-learn."""
-    return weighted_average(values, jnp.where(jnp.isnan(values), 0, weights.astype(values.dtype)))
 
 
 def _checked(zero_division: float) -> float:

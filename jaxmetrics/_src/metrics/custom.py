@@ -14,6 +14,7 @@ from jaxmetrics._src.core.types import HasDtype
 from jaxmetrics._src.engine.callers import CallersCall, check_functions, unchanged
 from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric
+from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.requested import as_metric
@@ -72,7 +73,7 @@ class Defined(Metric):
 
     def recipe(self, arguments: Arguments) -> Recipe:
         own = {k: x for k, x in self.options.items() if k not in ("pooled", "ignore_index")}
-        call = CallersCall(f"per_row of {self.name}", self.per_row, (), own)
+        call = CallersCall(f"per_row of {self.name}", as_asked(self.per_row, arguments), (), own)
         data = arguments.columns
         if all(x.ndim <= 2 for x in data):  # Or (n, 1) less (n,) would broadcast to (n, n).
             data = [replace(x, squeezed=x.shape[1:] == (1,)) for x in data]
@@ -102,7 +103,10 @@ class Defined(Metric):
             )
         value = bind(_of_means, formula=formula, shape=TreeShape.of(trace.result, scope.ndim))
         return Recipe.of(
-            value, summary.of(*inputs, operands=operands), traits=self._traits(results, has_columns)
+            value,
+            summary.of(*inputs, operands=operands),
+            traits=self._traits(results, has_columns),
+            fills_in=formula is not None,
         )
 
     def _traits(self, results: Sequence[HasDtype], has_columns: bool) -> Traits:

@@ -393,8 +393,15 @@ def confusion_matrix(
     if normalize:
         counted = bind(_matrix_trials, picked=task.picked, normalize=normalize)
         traits = replace(traits, trials=Trials("proportion", counted, only_rows=True))
-    value = functools.partial(bind, _picked_matrix, picked=task.picked, normalize=normalize)
+    formula = _whether_true if normalize == "pred" and y_pred.predicts_perfectly else _picked_matrix
+    value = functools.partial(bind, formula, picked=task.picked, normalize=normalize)
     return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
+
+
+def _whether_true(matrix: Array, *, picked: Picked, normalize: str, empty: float) -> Array:
+    """1 in the columns that perfect decisions would fill: those of the classes in the truth."""
+    shares = _picked_matrix(matrix, picked=picked, normalize="true", empty=empty)
+    return jnp.broadcast_to(shares.sum(axis=-1)[..., None, :], shares.shape)
 
 
 def _matrix_trials(matrix: Array, *, picked: Picked, normalize: str) -> Array:

@@ -14,6 +14,7 @@ from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.engine.callers import check_functions, check_real, unchanged
 from jaxmetrics._src.engine.keys import name_of
 from jaxmetrics._src.engine.metric import Function, Metric
+from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
@@ -50,7 +51,9 @@ class PythonMetric(Metric):
             weighted = "sample_weight" in inspect.signature(self.function).parameters
         options = tuple((name, by_value(x)) for name, x in sorted(self.options.items()))
         dtypes = tuple(x.dtype if x.on_host else None for x in data)
-        summary = PythonFunction(by_value(self.function), options, dtypes, weighted)
+        summary = PythonFunction(
+            by_value(as_asked(self.function, arguments)), options, dtypes, weighted
+        )
         question = _ResultShape(
             self.name, summary, arguments.sources, scope, arguments.each_row_alone
         )

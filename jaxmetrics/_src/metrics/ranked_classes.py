@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.numerics import ratio, weighted_average
+from jaxmetrics._src.core.numerics import mean_of_defined, ratio, weighted_average
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.recipe import Recipe
@@ -31,21 +31,24 @@ class ClassAverage(NamedTuple):
     average: Average  # None leaves them as they are. "micro" has pooled them into one already.
     kept: tuple[int, ...] | None  # The classes that count, if one is ignored.
     size: int
+    skips_undefined: bool = False
 
     @classmethod
     def of(cls, task: Task, average: Average) -> Self:
         average = task.average(average)
         average = None if task.kind == "binary" else average
-        return cls(average, None if average is None else task.averaged, task.size)
+        return cls(
+            average, None if average is None else task.averaged, task.size, task.y_pred.in_unit
+        )
 
     def value(self, score: Score) -> Float[Array, "*entries"]:
-        """An undefined class makes a macro average NaN. A weighted one skips absent classes."""
+        """An undefined class that has any weight in an average makes it NaN, unless skipped."""
         if self.average not in ("macro", "weighted"):
             return score.value
         values, support, _ = of_classes(score, self.kept)
-        if self.average == "macro":
-            return values.mean(axis=0)
-        return jnp.vectorize(weighted_average, signature="(k),(k)->()")(values.T, support)
+        weights = support if self.average == "weighted" else jnp.ones_like(support)
+        average = mean_of_defined if self.skips_undefined else weighted_average
+        return jnp.vectorize(average, signature="(k),(k)->()")(values.T, weights)
 
     def trials(self, score: Score, share: TrialShare) -> Array:
         assert score.prevalence is not None

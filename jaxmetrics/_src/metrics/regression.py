@@ -10,7 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.limits import check_choice
-from jaxmetrics._src.core.numerics import correlation, ratio, root, weighted_average
+from jaxmetrics._src.core.numerics import (
+    Products,
+    correlation,
+    mean_of_defined,
+    ratio,
+    root,
+    weighted_average,
+)
 from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
@@ -188,18 +195,13 @@ def pearson(
     >>> print(f"{jm.pearson([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     0.894
     """
-    return _regression(
-        y_true,
-        _pearson,
-        CORRELATION,
-        multioutput,
-        CentredMoments().of(*_both(y_true, y_pred, _UNITLESS)),
-    )
+    moments = CentredMoments().of(*_both(y_true, y_pred, _UNITLESS))
+    return _correlation(y_true, _products_of_deviations, multioutput, moments)
 
 
-def _pearson(moments: Moments) -> Float[Array, " columns"]:
+def _products_of_deviations(moments: Moments) -> Products:
     products = moments.sure_products
-    return correlation(products[0, 1], products[0, 0], products[1, 1])
+    return Products(products[0, 1], products[0, 0], products[1, 1])
 
 
 @metric
@@ -218,13 +220,8 @@ def spearman(
     0.800
     """
     summary = RankCorrelation() if y_true.ndim == 1 else EachColumn(RankCorrelation())
-    return _regression(
-        y_true,
-        jnp.atleast_1d,
-        CORRELATION,
-        multioutput,
-        summary.of(*_both(y_true, y_pred, bind(ranked))),
-    )
+    ranks = summary.of(*_both(y_true, y_pred, bind(ranked)))
+    return _correlation(y_true, _by_column, multioutput, ranks)
 
 
 @metric
@@ -244,7 +241,35 @@ def kendall(
     """
     summary = KendallTau() if y_true.ndim == 1 else EachColumn(KendallTau())
     pairs = summary.of(*_both(y_true, y_pred, bind(ranked)))
-    return _regression(y_true, jnp.atleast_1d, CORRELATION, multioutput, pairs)
+    return _correlation(y_true, _by_column, multioutput, pairs)
+
+
+def _by_column(products: Products) -> Products:
+    return Products(*map(jnp.atleast_1d, products))
+
+
+def _correlation(
+    y_true: Argument, products: Callable[..., Products], multioutput: Multioutput, use: Use
+) -> Recipe:
+    formula = _correlation_in_unit if y_true.in_unit else correlation
+    formula = _perfect_correlation if y_true.predicts_perfectly else formula
+    composed = bind(_of_products, formula=formula, products=products)
+    return _regression(y_true, composed, CORRELATION, multioutput, use)
+
+
+def _of_products(
+    statistics: PyTree, *, formula: Callable[[Products], Array], products: Callable[..., Products]
+) -> Float[Array, " columns"]:
+    return formula(products(statistics))
+
+
+def _perfect_correlation(products: Products) -> Float[Array, " columns"]:
+    return ratio(products.xx, products.xx)
+
+
+def _correlation_in_unit(products: Products) -> Float[Array, " columns"]:
+    """A constant prediction of a truth that varies scores 0."""
+    return jnp.where((products.yy == 0) & (products.xx > 0), 0, correlation(products))
 
 
 def _both(y_true: Argument, y_pred: Argument, reader: HashablePartial) -> list[Input]:
@@ -262,7 +287,11 @@ def _regression(
     columns = y_true.shape[1:]
     weights = _output_weights(multioutput, math.prod(columns))
     traits = replace(traits, by_column=bool(columns) and weights == "raw_values")
-    return Recipe.of(bind(_over_outputs, formula=formula, weights=weights), *uses, traits=traits)
+    return Recipe.of(
+        bind(_over_outputs, formula=formula, weights=weights, in_unit=y_true.in_unit),
+        *uses,
+        traits=traits,
+    )
 
 
 def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...] | str:
@@ -280,9 +309,17 @@ def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...]
 
 
 def _over_outputs(
-    *statistics: PyTree, formula: Callable[..., Array], weights: tuple[float, ...] | str
+    *statistics: PyTree,
+    formula: Callable[..., Array],
+    weights: tuple[float, ...] | str,
+    in_unit: bool,
 ) -> Float[Array, "*columns"]:
     values = formula(*statistics)
-    if isinstance(weights, tuple):
-        return weighted_average(values, jnp.array(weights))
-    return values if weights == "raw_values" else values.mean()
+    if weights == "raw_values":
+        return values
+    if weights == "uniform_average" and not in_unit:
+        return values.mean()
+    average = mean_of_defined if in_unit else weighted_average
+    return average(
+        values, jnp.array(weights) if isinstance(weights, tuple) else jnp.ones_like(values)
+    )

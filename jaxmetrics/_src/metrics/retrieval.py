@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, Unpack
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.options import RowOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import row_keys
+from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.heads import FloatKeys, ScoreKeys
 from jaxmetrics._src.summaries.lists import FlatLists, Lists, PaddedLists, UnitLists
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
@@ -246,14 +248,16 @@ def pass_at_k(passed: Argument, *, k: int, **options: Unpack[RowOptions]) -> Rec
     >>> print(f"{jm.pass_at_k([[1, 0, 0, 0], [1, 1, 1, 0]], k=2):.3f}")
     0.750
     """
+    summary: Summary
     if _is_flat(passed, "(problems, samples)"):
-        of_units = UnitLists(bind(_of_flat_samples, k=check_count("k", k, most=_MOST_SAMPLES)))
-        return Recipe.of(
-            bind(mean_if_all_defined), of_units.of(passed.read(bind(_outcomes))), traits=SHARE
-        )
-    k = check_count(f"k, with {passed.shape[1]} samples of a problem,", k, most=passed.shape[1])
-    chances = ListMeans(bind(_of_padded_samples, k=k)).of(passed.read(bind(_outcomes)))
-    return Recipe.of(bind(mean_if_all_defined), chances, traits=SHARE)
+        summary = UnitLists(bind(_of_flat_samples, k=check_count("k", k, most=_MOST_SAMPLES)))
+    else:
+        k = check_count(f"k, with {passed.shape[1]} samples of a problem,", k, most=passed.shape[1])
+        summary = ListMeans(bind(_of_padded_samples, k=k))
+    # Too few samples are no fault of the problem's, so it is not left out. Nor do they show a 0.
+    formula = first_mean if passed.predicts_perfectly else mean_if_all_defined
+    traits = replace(SHARE, zero_if_undefined=False)
+    return Recipe.of(bind(formula), summary.of(passed.read(bind(_outcomes))), traits=traits)
 
 
 def _outcomes(x: AnyArray, checks: Checks) -> AnyArray:

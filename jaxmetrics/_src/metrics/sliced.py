@@ -64,8 +64,10 @@ def mean_over(metric: Function, name: Hashable | None = None) -> Metric:
     """The mean, over units such as images, users or queries, of the metric on each unit alone.
 
     Units count equally, and weights act within them. A unit on which the metric is undefined is
-    left out, and so is one with a zero denominator, unless `zero_division` is bound. Intervals draw
-    whole units, and `n_units` counts those that are defined.
+    left out only if a perfect prediction would be undefined there too. Otherwise it scores a
+    `zero_division` that you bind, or 0, so that giving up never pays. An average over classes or
+    outputs treats each of them likewise. Intervals draw whole units, and `n_units` counts those
+    that are not left out.
 
     Args:
         metric: Any metric. With `name`, one that reads a table, as from `on`. For a metric of
@@ -157,18 +159,26 @@ class MeanOver(_Splitting):
 
     def recipe(self, arguments: Arguments) -> Recipe:
         slicers, numbering = self._units(arguments)
-        inner = replace(
-            arguments, sliced_by=slicers, each_row_alone=arguments.each_row_alone or not slicers
+        alone = arguments.each_row_alone or not slicers
+        inner = replace(arguments, sliced_by=slicers, each_row_alone=alone, in_unit=True)
+        recipe, perfect = map(
+            self.parts[0].recipe, (inner, replace(inner, predicts_perfectly=True))
         )
-        recipe = self.parts[0].recipe(inner)
         (value,), scope = value_types([recipe], inner), recipe.uses[0].scope
 
         def ids(scope: Scope) -> list[Input]:
             return [slicer.read(arguments.facts, scope) for slicer in slicers]
 
-        part = replace(recipe, uses=recipe.sliced(numbering, ids)) if numbering else recipe
-        summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(numbering)
-        use = Use(summary, scope, tuple(ids(scope)), part=part)
+        parts = tuple(
+            replace(x, uses=x.sliced(numbering, ids)) if numbering else x for x in (recipe, perfect)
+        )
+        zero_if_undefined = (
+            recipe.traits.zero_if_undefined and recipe.traits.higher_is_better is not False
+        )
+        summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(
+            numbering, zero_if_undefined
+        )
+        use = Use(summary, scope, tuple(ids(scope)), parts=parts)
         traits = replace(
             recipe.traits,
             by_column=False,

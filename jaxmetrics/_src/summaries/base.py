@@ -125,7 +125,7 @@ class Use(NamedTuple):
     scope: Scope
     inputs: tuple[Input, ...] = ()
     operands: tuple[AnyArray, ...] = ()
-    part: Any = None  # The `Recipe` of a metric that the summary evaluates for itself.
+    parts: tuple[Any, ...] = ()  # The `Recipe`s of metrics that the summary evaluates for itself.
 
 
 class Mergeable(Summary[Prepared, Statistics]):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxmetrics._src.core.numerics import correlation, ratio
+from jaxmetrics._src.core.numerics import Products, ratio
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -22,11 +22,11 @@ class TwoRankings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RankCorrelation(Summary[TwoRankings, Array]):
+class RankCorrelation(Summary[TwoRankings, Products]):
     def prepare(self, weights: Array, slices: Slicing, x: SortKeys, y: SortKeys) -> TwoRankings:
         return TwoRankings(Ranking.of(x, slices), Ranking.of(y, slices), slices)
 
-    def finish(self, prepared: TwoRankings, weights: Array) -> Float[Array, "*slices"]:
+    def finish(self, prepared: TwoRankings, weights: Array) -> Products:
         slices = prepared.slices
         unit = ratio(1.0, slices.totals(weights), 0)
         x, y = (
@@ -35,7 +35,7 @@ class RankCorrelation(Summary[TwoRankings, Array]):
             for ranking in (prepared.first, prepared.second)
         )
         products = slices.totals((weights[None] * jnp.stack([x * y, x * x, y * y])).T)
-        return correlation(*(sums * unit for sums in jnp.unstack(products, axis=-1)))
+        return Products(*(sums * unit for sums in jnp.unstack(products, axis=-1)))
 
     def for_replicates(self, prepared: TwoRankings, units: Units) -> Kernel | Reweighted:
         if not units.packed:

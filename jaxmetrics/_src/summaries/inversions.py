@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import invert, take, take_weights
-from jaxmetrics._src.core.numerics import correlation, safe_scale
+from jaxmetrics._src.core.numerics import Products, safe_scale
 from jaxmetrics._src.core.segments import OneSegment, Segmentation
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
@@ -106,7 +106,7 @@ class Crossed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KendallTau(Summary[Crossed, Array]):
+class KendallTau(Summary[Crossed, Products]):
     def prepare(
         self, weights: Array, slices: Slicing, first: SortKeys, second: SortKeys
     ) -> Crossed:
@@ -122,7 +122,7 @@ class KendallTau(Summary[Crossed, Array]):
         unit = 1 / safe_scale(weights, headroom=16)
         return Crossed(order, x.first, xy_places, by_y, y_places, levels_of(by_y), x.segments, unit)
 
-    def finish(self, prepared: Crossed, weights: Array) -> Float[Array, "*slices"]:
+    def finish(self, prepared: Crossed, weights: Array) -> Products:
         weights, segments = take_weights(weights, prepared.order) * prepared.unit, prepared.segments
         before = segments.sums_before(weights)
         before_by_y = segments.sums_before(take_weights(weights, prepared.by_y))
@@ -133,4 +133,4 @@ class KendallTau(Summary[Crossed, Array]):
             segments.total(weights * x) for x in (lower_y - same_x_lower_y, lower_x, lower_y)
         )
         discordant = inversions(prepared.levels, weights, segments)
-        return correlation(untied - 2 * discordant, untied_x, untied_y)
+        return Products(untied - 2 * discordant, untied_x, untied_y)

@@ -2,6 +2,10 @@
 
 Those values are found once. Each of a unit's observations then carries its share of the unit's
 value, so the mean is a plain weighted sum, and a unit that is drawn twice counts twice.
+
+Giving up must never pay. So a unit on which the metric is undefined is left out only if a perfect
+prediction would be undefined there too, as an AUROC is for a user with no click. Otherwise it
+scores 0, or NaN where 0 would be as good as perfect.
 """
 
 from dataclasses import dataclass, replace
@@ -21,11 +25,11 @@ from jaxmetrics._src.summaries.sums import Terms
 
 
 class Evaluated(Protocol):
-    """A metric on the rows of a call. Its values are flat, and NaN where it is undefined."""
+    """A metric's flat values in each unit, and those of a perfect prediction. Undefined is NaN."""
 
-    def by_slice(self, *, weighted: bool) -> Float[Array, "units values"]: ...
+    def by_slice(self, *, weighted: bool) -> list[Float[Array, "units values"]]: ...
 
-    def by_row(self) -> Float[Array, "units values"]: ...
+    def by_row(self) -> list[Float[Array, "units values"]]: ...
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,24 @@ class UnitMeans(Summary[Terms, Array]):
     """Its statistics are `(2, values)`: how many units are defined, and their values' sum."""
 
     numbering: Numbering | None  # None if each row is a unit.
+    zero_if_undefined: bool
 
     def prepare(
         self, weights: Array, slices: Slicing, /, *inputs: Any, weighted: bool = True
     ) -> Terms:
         *ids, metric = inputs
         if self.numbering is None:
-            values = metric.by_row()
+            values, perfect = metric.by_row()
             runs = _by_run(weights, len(values))
             shares = ratio(1.0, runs, 0)
         else:
             units = self.numbering.slices(ids, len(weights))
             runs, units = _by_run(weights, len(units.codes)), replace(units, repeat=1)
-            values = units.spread(metric.by_slice(weighted=weighted))
+            values, perfect = map(units.spread, metric.by_slice(weighted=weighted))
             shares = units.spread(ratio(1.0, units.totals(runs), 0))
-        defined = ~jnp.isnan(values) & (runs > 0)[:, None]
+        defined = ~(jnp.isnan(values) & jnp.isnan(perfect)) & (runs > 0)[:, None]
+        if self.zero_if_undefined:
+            values = jnp.where(jnp.isnan(values) & (perfect > 0), 0, values)
         features = jnp.stack([defined, jnp.where(defined, values, 0)], axis=1, dtype=values.dtype)
         return Terms(features * shares[:, None, None], slices.of_length(len(runs)))
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import invert, take, take_along_rows
-from jaxmetrics._src.core.numerics import correlation, ratio, working_float
+from jaxmetrics._src.core.numerics import Products, ratio, working_float
 from jaxmetrics._src.core.packing import LANES, in_blocks
 from jaxmetrics._src.core.segments import Segmentation
 from jaxmetrics._src.core.units import Resamples, Units
@@ -111,7 +111,7 @@ class PackedRankCorrelation(NamedTuple):
             lane_major(in_blocks(places).T, len(places)),
         )
 
-    def statistics(self, drawn: Resamples) -> Float[Array, "replicates *slices"]:
+    def statistics(self, drawn: Resamples) -> Products:
         first, second = (layout.weights(drawn) for layout in self.layouts)
         x, y = map(Runs.balance, self.runs, (first, second))
 
@@ -122,9 +122,7 @@ class PackedRankCorrelation(NamedTuple):
         stored = materialised(jnp.concatenate(y, axis=1))
         y = jnp.split(stored, LANES, axis=1)
         y_by_x = jnp.split(materialised(take_along_rows(stored, self.places.ravel())), LANES, 1)
-        return correlation(
-            products(first, x, y_by_x), products(first, x, x), products(second, y, y)
-        )
+        return Products(products(first, x, y_by_x), products(first, x, x), products(second, y, y))
 
 
 @jax.tree_util.register_dataclass
