@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import jaxmetrics as jm
@@ -29,6 +30,19 @@ def read_only(x):
     return x
 
 
+class LikeAFrame:
+    """As in scikit-learn's own tests."""
+
+    def __init__(self, array):
+        self.iloc, self.shape, self.ndim = array, array.shape, array.ndim
+
+    def __len__(self):
+        return len(self.iloc)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.iloc, dtype)
+
+
 CONTAINERS = {
     "list": np.ndarray.tolist,
     "tuple": tuple,
@@ -48,6 +62,8 @@ CONTAINERS = {
     "pandas frame": pd.DataFrame,
     "polars": pl.Series,
     "polars frame": lambda x: pl.DataFrame({"x": x}),
+    "arrow dictionary": lambda x: pa.array(x).dictionary_encode(),
+    "iloc without an index": LikeAFrame,
 }
 
 
@@ -104,6 +120,11 @@ def test_string_labels(hold):
         (pd.Series(pd.Categorical([0, None, 1])), 0),
         (pl.Series([0, None, 1]), 0),
         (pl.Series(["a", None, "b"]), "a"),
+        (pl.Series([0, None, 1], dtype=pl.Int128), 0),
+        (pl.Series([0, None, 1], dtype=pl.Int128).to_frame(), 0),
+        (pa.chunked_array([pa.array(["a", None, "b"]).dictionary_encode()]), "a"),
+        (pa.array([0, None, 1]).dictionary_encode("encode"), 0),
+        (pc.run_end_encode(pa.array([0, None, 1])), 0),
     ],
 )
 def test_a_missing_label_is_an_error_unless_masked(labels, positive):
@@ -141,6 +162,19 @@ def arrow_of_fixed_size(rows):
     return pa.array(rows, kind)
 
 
+def arrow_tensors(rows):
+    shape = np.shape(rows[-1])
+
+    def flat(x, shape):
+        return (
+            [y for part in x or [None] * shape[0] for y in flat(part, shape[1:])] if shape else [x]
+        )
+
+    storage = arrow_of_fixed_size([row and flat(row, shape) for row in rows])
+    kind = pa.fixed_shape_tensor(storage.type.value_type, shape)
+    return pa.ExtensionArray.from_storage(kind, storage)
+
+
 COLUMNS_OF_LISTS = {
     "lists": list,
     "arrow": pa.array,
@@ -150,6 +184,14 @@ COLUMNS_OF_LISTS = {
     "arrow, fixed size": arrow_of_fixed_size,
     "polars": pl.Series,
     "polars, fixed size": lambda rows: pl.Series(arrow_of_fixed_size(rows)),
+    "arrow tensors": arrow_tensors,
+    "arrow tensors, chunked": lambda rows: pa.chunked_array(
+        [arrow_tensors(rows)[:1], arrow_tensors(rows)[1:]]
+    ),
+    "arrow tensors in polars": lambda rows: pl.Series(arrow_tensors(rows)),
+    "arrow tensors in pandas": lambda rows: pd.Series(
+        pd.arrays.ArrowExtensionArray(arrow_tensors(rows))
+    ),
     "pandas": pd.Series,
     "pandas of arrow": lambda rows: pd.Series(pd.arrays.ArrowExtensionArray(pa.array(rows))),
 }
@@ -182,6 +224,15 @@ def test_columns_of_token_logits(kind):
         assert token_loss(TOKENS, hold(rows), mask) == token_loss(TOKENS, LOGITS, mask)
         with pytest.raises(ValueError, match=r"y_pred has a missing value.*row 1"):
             token_loss(TOKENS, hold(rows))
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, pl.Series])
+def test_arrow_tensors_may_be_stored_with_their_axes_in_another_order(hold):
+    cubes = np.arange(48.0).reshape(2, 2, 3, 4)
+    stored = pa.FixedShapeTensorArray.from_numpy_ndarray(cubes)
+    kind = pa.fixed_shape_tensor(pa.float64(), [2, 3, 4], permutation=[2, 0, 1])
+    tensors = pa.ExtensionArray.from_storage(kind, stored.storage)
+    assert jm.mae(hold(tensors), cubes.transpose(0, 3, 1, 2)) == 0
 
 
 @pytest.mark.parametrize("hold", COLUMNS_OF_LISTS.values(), ids=COLUMNS_OF_LISTS)

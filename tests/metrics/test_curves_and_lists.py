@@ -178,7 +178,6 @@ def test_options_of_scikit_learn():
         (lambda: jm.auroc([0, 1], [0, 1], max_fpr=5), "at most 1"),
         (lambda: jm.auroc([0], [[1.0, 0, 0]], multi_class="ovo", average=None), "'weighted'"),
         (lambda: jm.ndcg([0, 1], [0.2, 0.4]), r"must be \(queries, candidates\)"),
-        (lambda: jm.ndcg([[1, -1]], [[0.2, 0.4]]), "negative relevance"),
         (lambda: jm.recall_at_k([[1, 0]], [[0.2, 0.4]], k=0), "k must be"),
         (lambda: jm.pass_at_k([[1, 0]], k=3), "with 2 samples"),
         (lambda: jm.pass_at_k([[0.5, 0]], k=1), "other than 0 or 1"),

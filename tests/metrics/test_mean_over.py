@@ -91,11 +91,11 @@ def test_ids_of_any_kind_and_units_that_are_undefined(ids):
 
 def test_flat_rows_match_trec_eval():
     """trec_eval breaks a tie by name, and these names put the less relevant first."""
-    grades = np.random.default_rng(1).integers(1, 4, ROWS) * Y
+    grades = np.where(Y, np.random.default_rng(1).integers(1, 4, ROWS), -(np.arange(ROWS) % 2))
     scores, kept = np.where(np.arange(ROWS) % 11, P, -np.inf), np.arange(ROWS) % 13 > 0
     judged, run = {}, {}
     for row in np.flatnonzero(kept):
-        query, name = str(USER[row]), f"{9 - grades[row]}-{row}"
+        query, name = str(USER[row]), f"{9 - max(grades[row], 0)}-{row}"
         judged.setdefault(query, {})[name] = int(grades[row])
         if scores[row] > -np.inf:
             run.setdefault(query, {})[name] = float(scores[row])

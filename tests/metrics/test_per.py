@@ -65,6 +65,13 @@ PERPLEXITY = jm.on(jm.perplexity, "labels", "logits", from_logits=True)
         (CODES + 2**40, [2**40 + 2, 2, 2**40], [MEANS[2], np.nan, MEANS[0]]),
         (jnp.asarray(CODES - 1, jnp.int8), NAMES, [*MEANS[1:], np.nan]),
         (jnp.asarray(CODES), [2, 7, 0], [MEANS[2], np.nan, MEANS[0]]),
+        (jnp.asarray(CODES), {"math": 2, "law": 7, "wiki": 0}, [MEANS[2], np.nan, MEANS[0]]),
+        (CODES, {"math": 2, "law": 7, "wiki": 0}, [MEANS[2], np.nan, MEANS[0]]),
+        (TABLE["domain"], {"code": "wiki", "wiki": "code", 3: "math"}, MEANS),
+        (CODES, ["0", "1", "more"], MEANS),
+        (CODES, dict.fromkeys(NAMES).keys(), MEANS),
+        ((CODES + 1).astype(str), ["1", "2", "3"], MEANS),
+        (CODES == 0, ["other", "wiki", "none"], [P[CODES > 0].mean(), MEANS[0], np.nan]),
     ],
 )
 def test_which_slices_there_are_and_in_what_order(ids, values, expected):
@@ -169,6 +176,25 @@ def test_an_accumulator_names_its_slices_and_needs_capacity_only_for_ranks():
         jm.Accumulator.create([jm.per(AUROC, "domain", NAMES)], TABLE)
 
 
+@pytest.mark.plumbing
+def test_an_accumulator_reads_values_by_the_type_of_each_batch_s_ids():
+    def accumulated(ids, values):
+        batch = {"p": P, "ids": ids}
+        return jm.Accumulator.create(jm.per(MEAN, "ids", values), batch).update(batch)
+
+    by_name = accumulated(CODES, {"math": 2, "wiki": 0})
+    assert by_name.scalars() == pytest.approx({"mean/math": MEANS[2], "mean/wiki": MEANS[0]})
+    digits = accumulated((CODES + 1).astype(str), ["3", "1"])
+    assert digits.scalars() == pytest.approx({"mean/3": MEANS[2], "mean/1": MEANS[0]})
+    with pytest.raises(ValueError, match="'3' would name 0"):
+        digits.update({"p": P, "ids": CODES + 1})
+
+    listed = accumulated(CODES, ["math", "wiki"])
+    with pytest.raises(ValueError, match="differ in metrics"):
+        listed.merge(by_name)
+    assert listed.merge(accumulated(CODES, {"math": 0, "wiki": 1})).scalars() == listed.scalars()
+
+
 def length_of(function, *arrays):
     """The operations of its program, with those of every function and loop inside it."""
     return jax.jit(function).lower(*arrays).as_text().count("stablehlo.")
@@ -206,7 +232,17 @@ def by(ids, values=None, metric=MEAN):
         (lambda: by(["a", None, "b"]), "'ids' has a missing value.*row 1.*mask="),
         (lambda: by(["a", None, "b"], ["a"]), "'ids' has a missing value.*row 1.*mask="),
         (lambda: by([1, np.nan, 2]), "'ids' has a missing value.*row 1.*mask="),
-        (lambda: by(np.array([1.0, 2.0, 2.0])), r"'ids' holds floats.*astype\(int\)"),
+        (lambda: by(np.array([1.0, 2.5, 2.0])), r"'ids' holds floats.*into bins"),
+        (lambda: by(np.array([1.0, 2.0, 2.0**53])), "too large for float64 to tell"),
+        (lambda: by(np.float32([1, 2, 2**24])), "too large for float32 to tell"),
+        (lambda: by([1, 2, 3], ["1", "2", "3"]), "'1' would name 0.*dict of name to id"),
+        (lambda: by(jnp.arange(3), ["0", "2", "many"]), "'2' would name 1"),
+        (lambda: by([1.0, 2.0, 3.0], ["1.0", "2.0"]), "'1.0' would name 0"),
+        (lambda: by([0, 1, 2], {"wiki", "code"}), "a set, which has no order"),
+        (lambda: by([0, 1, 2], {"wiki": 1, "code": 1}), "lists a slice twice"),
+        (lambda: by([0, 1, 2], {"wiki": [0, 1]}), "each slice one id"),
+        (lambda: by(list("abb"), {"a": 0, "b": 1}), "holds strings.*every slice would be empty"),
+        (lambda: by(np.arange(3).astype("M8[D]"), ["1970-01-01"]), "holds dates.*empty"),
         (lambda: by(jnp.ones(3), [1]), r"'ids' holds floats.*astype\(int\)"),
         (lambda: by(jnp.arange(3)), r"from a JAX array.*values=\[...\]"),
         (lambda: by(jnp.arange(3), [0, "a"]), "values must list integers"),

@@ -1,8 +1,9 @@
 """Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
 
 import itertools
+import json
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_ROWS
 from jaxmetrics._src.core.types import AnyArray, Data, HasDtype, PerRow
+from jaxmetrics._src.inputs.tables import is_pandas
 
 _NESTED = list, tuple, np.ndarray
+_TENSOR = "arrow.fixed_shape_tensor"
 
 
 @dataclass(frozen=True)
@@ -102,13 +105,14 @@ def _lists(data: Any, kind: type | tuple[type, ...]) -> bool:
 
 
 def _from_host(name: str, data: Any) -> Column:
-    if getattr(getattr(data, "dtype", None), "type", None) is list:  # pandas, backed by Arrow
-        data = getattr(data, "array", data).__arrow_array__()
+    data = arrow_backing(data)
+    if _is_tensors(data):
+        return _from_tensors(name, data)
     if _is_arrow_lists(data):
         return _from_arrow(name, data)
     if _is_polars_lists(data):
         return _from_polars(name, data)
-    data = _with_nones(_detached(data))
+    data = _with_nones(decoded(_detached(data)))
     if _lists(data, type(np.ma.masked)):  # It is a float, and would turn labels into scores.
         data = [None if item is np.ma.masked else item for item in data]
     if _lists(data, np.ma.MaskedArray):
@@ -146,6 +150,40 @@ def _detached(data: Any) -> Any:
     return (data.float() if narrow else data).detach().numpy()
 
 
+def arrow_backing(data: Any) -> Any:
+    """The Arrow array inside a pandas column that has one. Other data stays as it is."""
+    backed = hasattr(getattr(data, "dtype", None), "pyarrow_dtype")
+    return getattr(data, "array", data).__arrow_array__() if backed else data
+
+
+def decoded(data: Any) -> Any:
+    """As lists, the columns and frames of Arrow and polars that NumPy would misread or refuse."""
+    if not (hasattr(data, "itercolumns") or hasattr(data, "get_columns")):
+        return _items(data) if _is_misread(data) else data
+    columns = data.get_columns() if hasattr(data, "get_columns") else data.columns
+    if not any(map(_is_misread, columns)):
+        return data
+    return list(map(list, zip(*map(_items, columns), strict=True)))
+
+
+def _is_misread(column: Any) -> bool:
+    """NumPy has no 128-bit integers, and sees the bytes of a UUID. Where a dictionary's index is
+    null it reads some other entry, and a null among the entries is not in `null_count`.
+    """
+    if not hasattr(column, "null_count"):
+        return False
+    if not hasattr(column, "to_pylist"):  # polars
+        return type(getattr(column, "dtype", None)).__name__ in ("Int128", "UInt128")
+    kind = getattr(column, "type", None)
+    if hasattr(kind, "index_type") or hasattr(kind, "run_end_type"):
+        return bool(np.asarray(column.is_null()).any())
+    return hasattr(kind, "storage_type") and not _is_tensors(column)
+
+
+def _items(column: Any) -> list[Any]:
+    return column.to_pylist() if hasattr(column, "to_pylist") else column.to_list()
+
+
 def _with_nones(data: Any) -> Any:
     """Arrow data, as lists if it has nulls, for which NumPy would make its integers floats."""
     if not hasattr(data, "to_pylist"):
@@ -153,8 +191,31 @@ def _with_nones(data: Any) -> Any:
     if not hasattr(data, "column_names"):
         return data.to_pylist() if data.null_count else np.asarray(data)
     if any(column.null_count for column in data.columns):
-        return list(zip(*(column.to_pylist() for column in data.columns), strict=True))
+        return list(zip(*map(_items, data.columns), strict=True))
     return np.asarray(data)
+
+
+def _is_tensors(data: Any) -> bool:
+    """Whether it is of Arrow's `fixed_shape_tensor`, which polars passes on."""
+    if hasattr(dtype := getattr(data, "dtype", None), "ext_name"):
+        return bool(dtype.ext_name() == _TENSOR)  # type: ignore[union-attr]
+    return getattr(getattr(data, "type", None), "extension_name", None) == _TENSOR
+
+
+def _from_tensors(name: str, data: Any) -> Column:
+    """Each is stored flat. Its type gives the stored shape, and the order to put those axes in."""
+    if hasattr(data, "ext"):  # polars
+        layout, flat = json.loads(data.dtype.ext_metadata()), data.ext.storage()
+        shape, order = layout["shape"], layout.get("permutation")
+    else:
+        flat = (data.combine_chunks() if hasattr(data, "chunks") else data).storage
+        shape, order = data.type.shape, data.type.permutation
+    axes = 0, *(1 + axis for axis in order or range(len(shape)))
+    column = _from_host(name, flat)
+    values, missing = jax.tree.map(
+        lambda x: x.reshape(len(x), *shape).transpose(axes), (column.values, column.missing)
+    )
+    return Column(name, values, missing)
 
 
 def _is_arrow_lists(data: Any) -> bool:
@@ -231,11 +292,11 @@ def _with_gaps(known: Column, gaps: np.ndarray) -> Column:
 
 
 def _own_items(data: Any, ndim: int) -> np.ndarray:
-    if ndim == 1:
+    if ndim == 1 and isinstance(data, Iterable):
         return np.fromiter(data, object)
     if hasattr(data, "iter_rows"):  # polars
         return np.array(data.rows(), object)
-    return data.to_numpy(object) if hasattr(data, "iloc") else np.asarray(data, object)
+    return data.to_numpy(object) if is_pandas(data) else np.asarray(data, object)
 
 
 def _from_objects(name: str, objects: np.ndarray) -> Column:

@@ -1,17 +1,43 @@
-"""Ids of any type, such as those of groups, strata, slices and users, as numbers."""
+"""Ids of any type, such as those of groups, strata, slices and users, as numbers.
 
-from collections.abc import Hashable, Iterable, Sequence
+One id comes in many forms: a day as a `date` or a `datetime64` of any unit, and 7 as a NumPy
+integer or as the 7.0 that `pd.concat` left. Results call it by its `id_name`, which is nearly what
+the caller wrote. Whatever matches or hashes ids goes by its `identity`, which is the same for all.
+"""
+
+import datetime
+import decimal
+import enum
+import hashlib
+import itertools
+import numbers
+import uuid
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, UInt32
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray, HasDtype, PerRow
-from jaxmetrics._src.inputs.columns import Column, as_column, is_missing, is_text
+from jaxmetrics._src.inputs.columns import (
+    Column,
+    arrow_backing,
+    as_column,
+    decoded,
+    is_floating,
+    is_missing,
+    is_text,
+)
 from jaxmetrics._src.inputs.readers import MISSING, Checks, reduced
+from jaxmetrics._src.inputs.tables import entry_names
+
+# Ids of these types are their own identities, alone and in tuples.
+_PLAIN = frozenset({str, int, bool, type(None), uuid.UUID})
+_FLOATS = float, np.floating
 
 
 @dataclass(frozen=True)
@@ -30,6 +56,8 @@ class HostIds:
             return ids
         if isinstance(ids, Column):
             ids = ids.values if ids.missing is None else np.ma.masked_array(ids.values, ids.missing)
+        if len(columns := entry_names(ids) or []) == 1 and not isinstance(ids, Mapping):
+            ids = ids[columns[0]]  # NumPy would lose the type of a frame's only column.
         codes, distinct, missing = _factorised(name, ids)
         if codes.ndim > 1 and codes.shape[-1] == 1:
             codes, missing = codes[..., 0], missing[..., 0]
@@ -40,15 +68,53 @@ class HostIds:
     def column(self) -> Column:
         return Column(self.name, self.codes, self.missing)
 
-    @property
-    def are_floats(self) -> bool:
-        sample = self.distinct[:1] if isinstance(self.distinct, np.ndarray) else self.distinct
-        floats = (isinstance(x, float | np.floating) and x == x for x in sample)
-        return not self.categories and any(floats)
+    def without_floats(self) -> Self:
+        """With whole floats as integers. Other floats are measurements, unless they are categories.
+
+        The codes stay, since distinct floats are distinct integers.
+        """
+        if self.categories:
+            return self
+        distinct = self.distinct
+        if isinstance(distinct, np.ndarray) and distinct.dtype != object:
+            if not is_floating(distinct):
+                return self
+            return replace(self, distinct=_whole(self.name, distinct))
+        if not any(issubclass(kind, _FLOATS) for kind in set(map(type, distinct))):
+            return self
+        floats = {i: x for i, x in enumerate(distinct) if isinstance(x, _FLOATS) and x == x}
+        whole = dict(
+            zip(floats, _whole(self.name, np.array([*floats.values()])).tolist(), strict=True)
+        )
+        return replace(self, distinct=[whole.get(i, x) for i, x in enumerate(distinct)])
 
     def value(self, code: int) -> Hashable:
-        x = self.distinct[code]
-        return x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x
+        return id_name(self.distinct[code])
+
+    def examples(self) -> list[Hashable]:
+        """An `identity` of each type, among the ids that are not missing."""
+        used = (
+            range(len(self.distinct))
+            if self.missing is None
+            else np.unique(self.codes[~self.missing])
+        )
+        return list({type(x): x for x in (identity(self.distinct[i]) for i in used)}.values())
+
+    def lasting_numbers(self) -> Int[np.ndarray, "rows *positions"]:
+        """A number for each id that is the same in every batch: an integer itself, or else a hash.
+
+        Checkpoints hold these numbers, so neither the hash nor an id's `identity` may change.
+        """
+        if isinstance(self.distinct, np.ndarray) and self.distinct.dtype.kind in "iub":
+            return self.distinct.astype(np.int64)[self.codes] if len(self.distinct) else self.codes
+
+        def number(x: Hashable) -> int:
+            if isinstance(x, int) and -(2**63) <= x < 2**64:
+                return x % 2**64
+            return int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=8).digest())
+
+        table = [number(identity(x)) for x in self.distinct]
+        return np.array(table or [0], np.uint64).view(np.int64)[self.codes]
 
     def in_order(self, counted: np.ndarray | None = None) -> tuple[Hashable, ...]:
         """The ids of the counted rows: sorted, or in a categorical's own order."""
@@ -77,8 +143,8 @@ class HostIds:
 
     def places_among(self, values: Sequence[Hashable]) -> Int[np.ndarray, "rows *positions"]:
         """Each id's place among `values`, or one past the last if it is not there."""
-        places = {x: i for i, x in enumerate(values)}
-        table = [places.get(self.value(code), len(values)) for code in range(len(self.distinct))]
+        places = {identity(x): i for i, x in enumerate(values)}
+        table = [places.get(identity(x), len(values)) for x in self.distinct]
         return np.array([*table, len(values)], np.int32)[self.codes]
 
     def check_none_missing(self, counted: np.ndarray | None, cure: str) -> None:
@@ -90,12 +156,100 @@ class HostIds:
                 )
 
     def _sorted(self, values: Iterable[Hashable]) -> tuple[Hashable, ...]:
-        places = {x: i for i, x in enumerate(self.categories)}
-        return tuple(sorted(values, key=places.__getitem__ if places else _sort_key))
+        if not self.categories:
+            return tuple(sorted(values, key=_sort_key))
+        places = {identity(x): i for i, x in enumerate(self.categories)}
+
+        def key(x: Hashable) -> tuple[Any, ...]:
+            """Another model's table may have an id that is not among these categories."""
+            place = places.get(identity(x))
+            return (1, _sort_key(x)) if place is None else (0, place)
+
+        return tuple(sorted(values, key=key))
 
     def rows(self, index: np.ndarray) -> Self:
         missing = None if self.missing is None else self.missing[index]
         return replace(self, codes=self.codes[index], missing=missing)
+
+
+def id_name(x: Any) -> Hashable:
+    """An id without the scalar type of its array library. A `datetime64` has no plainer form."""
+    if type(x) in _PLAIN or isinstance(x, np.datetime64):
+        return x
+    if isinstance(x, np.timedelta64):
+        return _duration(x)
+    if hasattr(x, "as_py"):  # Arrow
+        return x.as_py()
+    if isinstance(x, tuple) and not _PLAIN.issuperset(map(type, x)):
+        return getattr(x, "_make", tuple)(map(id_name, x))
+    return x.item() if getattr(x, "ndim", None) == 0 else x
+
+
+def identity(x: Any) -> Hashable:
+    """The one form that an id has in every container and dtype. It is None for a missing one."""
+    if type(x) in _PLAIN:
+        return x
+    x = _part_identity(x)
+    if isinstance(x, float | decimal.Decimal) and abs(x) != np.inf and x == int(x):
+        return int(x)
+    return x.decode() if isinstance(x, bytes) and x.isascii() else x  # As NumPy's bytes are read.
+
+
+def _part_identity(x: Any) -> Any:
+    """Inside a tuple, Python's own numbers and bytes stay, since checkpoints hold their hashes."""
+    if isinstance(x, tuple):
+        if _PLAIN.issuperset(map(type, x)):
+            return x
+        return getattr(x, "_make", tuple)(map(_part_identity, x))
+    if is_missing(x := id_name(x)):
+        return None
+    if isinstance(x, datetime.datetime | np.datetime64):
+        return _moment(x)
+    return _duration(x.to_timedelta64()) if hasattr(x, "to_timedelta64") else x
+
+
+def _moment(x: Any) -> Hashable:
+    """In UTC, and as the coarsest of a `date`, a `datetime` and nanoseconds that is exact."""
+    if hasattr(x, "to_datetime64"):  # pandas
+        x = x.to_datetime64()
+    if isinstance(x, np.datetime64):
+        rounded = x.astype("M8[us]")
+        if rounded != x or not isinstance(rounded.item(), datetime.datetime):
+            return x
+        x = rounded.item()
+    x = x.replace(tzinfo=None) - (x.utcoffset() or datetime.timedelta())
+    return x.date() if x.time() == datetime.time() else x
+
+
+def _duration(x: np.timedelta64) -> Hashable:
+    """A `timedelta` where that is exact. Months and years have no fixed length."""
+    exact = np.can_cast(x.dtype, "m8[us]", "same_kind") and x.astype("m8[us]") == x
+    return x.astype("m8[us]").item() if exact else x
+
+
+def id_kind(x: Any) -> str:
+    """Ids of different kinds are never equal."""
+    x = identity(x)
+    if isinstance(x, datetime.date | np.datetime64):
+        return "dates"
+    if isinstance(x, datetime.timedelta | np.timedelta64):
+        return "durations"
+    if isinstance(x, numbers.Number):
+        return "numbers"
+    return "strings" if isinstance(x, str) else "tuples" if isinstance(x, tuple) else "objects"
+
+
+def _whole(name: str, floats: np.ndarray) -> np.ndarray:
+    """As integers, with 0 for NaN."""
+    wide = np.where(floats == floats, floats, 0).astype(np.float64)
+    if (wide != np.floor(wide)).any():
+        raise not_integers(name, "floats")
+    if (np.abs(wide) >= 2.0 ** min(jnp.finfo(floats.dtype).nmant + 1, 53)).any():
+        raise ValueError(
+            f"{name} holds floats too large for {floats.dtype} to tell neighbouring ids apart. "
+            "Load the ids as integers or strings."
+        )
+    return wide.astype(np.int64)
 
 
 def id_column(name: str, ids: PerRow) -> Column:
@@ -137,16 +291,27 @@ def _sort_key(x: Any) -> tuple[Any, ...]:
     """Numbers come before strings, also inside the tuples that name a crossing."""
     if isinstance(x, tuple):
         return 2, tuple(map(_sort_key, x))
-    return int(isinstance(x, str)), x
+    if isinstance(x := identity(x), str):
+        return 1, x
+    if isinstance(x, datetime.date | np.datetime64):
+        return 3, np.datetime64(x)
+    if isinstance(x, datetime.timedelta | np.timedelta64):
+        return 4, np.timedelta64(x)
+    if isinstance(x, enum.Enum) and not isinstance(x, int):
+        return 5, list(type(x)).index(x)
+    return (6,) if x is None else (0, x)
 
 
 def _factorised(
     name: str, ids: PerRow
 ) -> tuple[np.ndarray, Sequence[Hashable] | np.ndarray, np.ndarray]:
     """Each id's place among the distinct ones, those, and which ids are missing."""
+    backing = arrow_backing(ids)
+    if (listed := decoded(backing)) is not backing:
+        ids = listed
     if hasattr(ids, "factorize"):  # pandas does it without making an object of every string.
         codes, found = ids.factorize()
-        return np.maximum(codes, 0), np.asarray(found), codes < 0
+        return *_merged(np.maximum(codes, 0), np.asarray(found)), codes < 0
     if (objects := _as_objects(ids)) is not None:
         return _factorised_objects(objects)
     if getattr(dates := _as_dates(ids), "ndim", 0):
@@ -169,11 +334,33 @@ def _factorised(
     return codes.reshape(values.shape), distinct, missing
 
 
-def _factorised_objects(objects: np.ndarray) -> tuple[np.ndarray, list[Hashable], np.ndarray]:
+def _factorised_objects(
+    objects: np.ndarray,
+) -> tuple[np.ndarray, Sequence[Hashable] | np.ndarray, np.ndarray]:
     items = [None if x is np.ma.masked else x for x in objects.ravel().tolist()]
     places = {x: i for i, x in enumerate(dict.fromkeys(items))}
     codes = np.fromiter(map(places.__getitem__, items), np.int32, len(items)).reshape(objects.shape)
-    return codes, list(places), np.array([is_missing(x) for x in places], bool)[codes]
+    missing = np.array([is_missing(id_name(x)) for x in places], bool)[codes]
+    return *_merged(codes, list(places)), missing
+
+
+def _merged(
+    codes: np.ndarray, distinct: Sequence[Any] | np.ndarray
+) -> tuple[np.ndarray, Sequence[Hashable] | np.ndarray]:
+    """With one code for objects that have one identity, though Python holds them unequal."""
+    if isinstance(distinct, np.ndarray) and distinct.dtype != object:
+        return codes, distinct
+    types = set(map(type, distinct))
+    if any(issubclass(kind, tuple) for kind in types):
+        tuples = (x for x in distinct if isinstance(x, tuple))
+        if _PLAIN.issuperset(map(type, itertools.chain.from_iterable(tuples))):
+            return codes, distinct
+    elif len(types) == 1 or types <= _PLAIN:
+        return codes, distinct
+    firsts: dict[Hashable, int] = {}
+    first = [firsts.setdefault(identity(x), i) for i, x in enumerate(distinct)]
+    kept, places = np.unique(first, return_inverse=True)
+    return places[codes], [distinct[i] for i in kept.tolist()]
 
 
 def _as_objects(ids: PerRow) -> np.ndarray | None:
@@ -201,9 +388,7 @@ def _as_dates(ids: PerRow) -> Any:
 
 def _categories(ids: PerRow) -> list[Hashable]:
     """Those of a pandas categorical, a polars `Enum` or an ordered Arrow dictionary."""
-    if hasattr(getattr(ids, "dtype", None), "pyarrow_dtype"):  # pandas, backed by Arrow
-        backing: Any = getattr(ids, "array", ids)
-        ids = backing.__arrow_array__()
+    ids = arrow_backing(ids)
     if getattr(getattr(ids, "type", None), "ordered", False):
         whole = ids.combine_chunks() if hasattr(ids, "chunks") else ids
         return whole.dictionary.to_pylist()

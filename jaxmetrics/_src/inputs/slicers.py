@@ -1,8 +1,7 @@
 """Read which slice or which unit each observation belongs to, from an entry of a table."""
 
 import abc
-import hashlib
-import numbers
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +9,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
 
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.partials import HashablePartial, bind
@@ -18,15 +16,22 @@ from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
-from jaxmetrics._src.inputs.columns import Column, as_column, common_length, is_missing
+from jaxmetrics._src.inputs.columns import Column, as_column, common_length
 from jaxmetrics._src.inputs.facts import Facts, TypeOf
-from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words, not_integers, on_device
+from jaxmetrics._src.inputs.ids import (
+    HostIds,
+    check_integers,
+    id_kind,
+    id_words,
+    identity,
+    on_device,
+)
 from jaxmetrics._src.inputs.labels import class_places
 from jaxmetrics._src.inputs.padding import fine_bucket
 from jaxmetrics._src.inputs.readers import Checks, Reader, reduced
 from jaxmetrics._src.inputs.tables import entry
 
-_MISSING_CURE = "Give such rows an id of their own, or leave them out with mask=."
+_SPELLS_AN_INTEGER = re.compile(r"\s*[+-]?\d+(\.0*)?\s*")
 
 
 def host_ids(data: CallData, key: Hashable) -> HostIds | None:
@@ -36,11 +41,7 @@ def host_ids(data: CallData, key: Hashable) -> HostIds | None:
         if on_device(given := entry(data.given, key)):
             return None
         data.shared.row_order.check(repr(key), given)
-        ids = HostIds.of(repr(key), given)
-        if ids.are_floats:  # A missing id is the usual reason, and the more useful one to hear of.
-            ids.check_none_missing(None, "Give such rows an id, and cast the ids to integers.")
-            raise not_integers(ids.name, "floats")
-        return ids
+        return HostIds.of(repr(key), given).without_floats()
 
     return data.once(("ids", key), find)
 
@@ -92,6 +93,7 @@ class ListedSlices(Slicer):
 
     key: Hashable
     values: tuple[Hashable, ...]
+    names_codes: bool = False  # The values are strings, which name 0, 1, 2... if the ids are those.
 
     @property
     def levels(self) -> int:
@@ -99,21 +101,35 @@ class ListedSlices(Slicer):
 
     def column(self, data: CallData) -> Column:
         if (ids := host_ids(data, self.key)) is None:
+            self._matched_with([0])
             return self._on_device(data)
-        integers = all(isinstance(x, numbers.Integral) for x in ids.distinct if not is_missing(x))
-        return replace(
-            ids.column, values=ids.places_among(self._numbers if integers else self.values)
-        )
+        return replace(ids.column, values=ids.places_among(self._matched_with(ids.examples())))
 
     def function(self) -> HashablePartial[AnyArray]:
-        whole = all(isinstance(x, numbers.Integral) for x in self._numbers)
-        return bind(_places, listed=self._numbers if whole else None)
+        if self.names_codes:
+            return bind(_places, listed=range(len(self.values)))
+        listed = tuple(map(identity, self.values))
+        return bind(_places, listed=listed if all(isinstance(x, int) for x in listed) else None)
 
-    @property
-    def _numbers(self) -> Sequence[Hashable]:
-        """What integer ids are matched with. Strings name the codes from 0."""
-        named = all(isinstance(x, str) for x in self.values)
-        return range(len(self.values)) if named else self.values
+    def _matched_with(self, examples: Sequence[Hashable]) -> Sequence[Hashable]:
+        """What ids like these are looked up in. It refuses what would mislabel or empty a slice."""
+        if self.names_codes and examples and all(isinstance(x, int) for x in examples):
+            for place, name in enumerate(map(str, self.values)):
+                if _SPELLS_AN_INTEGER.fullmatch(name) and float(name) != place:
+                    raise ValueError(
+                        f"{self.name} holds integers, so the strings in values name 0, 1, 2 and "
+                        f"so on, and {name!r} would name {place}. List the integers themselves, "
+                        "or pass a dict of name to id."
+                    )
+            return range(len(self.values))
+        kinds = set(map(id_kind, examples))
+        if kinds and not any(id_kind(x) in kinds for x in self.values):
+            raise ValueError(
+                f"{self.name} holds {' and '.join(sorted(kinds))}, but the ids in values are "
+                f"{list(self.values[:6])}, so every slice would be empty. List ids of the "
+                "entry's type, or pass a dict of name to id."
+            )
+        return self.values
 
 
 @dataclass(frozen=True)
@@ -151,7 +167,7 @@ class UnitIds(Slicer):
     def column(self, data: CallData) -> Column:
         if (ids := host_ids(data, self.key)) is None:
             return self._on_device(data)
-        return ids.column if data.is_complete else replace(ids.column, values=lasting_numbers(ids))
+        return ids.column if data.is_complete else replace(ids.column, values=ids.lasting_numbers())
 
     def function(self) -> HashablePartial[AnyArray]:
         return bind(id_words)
@@ -185,20 +201,6 @@ class RowNumbers(Slicer):
         return bind(id_words)
 
 
-def lasting_numbers(ids: HostIds) -> Int[np.ndarray, "rows *positions"]:
-    """A number for each id that is the same in every batch: an integer itself, or else a hash."""
-    if isinstance(ids.distinct, np.ndarray) and ids.distinct.dtype.kind in "iub":
-        return ids.distinct.astype(np.int64)[ids.codes] if len(ids.distinct) else ids.codes
-
-    def number(x: Hashable) -> int:
-        if isinstance(x, numbers.Integral) and -(2**63) <= int(x) < 2**64:
-            return int(x) % 2**64
-        return int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=8).digest())
-
-    table = np.array([number(ids.value(i)) for i in range(len(ids.distinct))], np.uint64)
-    return table.view(np.int64)[ids.codes]
-
-
 class SliceValues(NamedTuple):
     """The question which ids the unmasked rows have. The answer is None if the host cannot know."""
 
@@ -214,12 +216,12 @@ class SliceValues(NamedTuple):
             kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
             fits = kept.shape == ids.codes.shape[: kept.ndim]
             counted = along_rows(kept if fits else reduced(kept), ids.codes)
-        found = data.shared.labels.setdefault(self, set())
-        found.update(own := ids.in_order(counted))
-        if len(found) > len(own):  # Another model's table has ids that this one's lacks.
-            own = replace(
-                ids, codes=np.arange(len(found)), missing=None, distinct=list(found)
-            ).in_order()
+        own, shared = ids.in_order(counted), data.shared.labels.setdefault(self, set())
+        known = set(map(identity, shared))
+        shared.update(x for x in own if not known or identity(x) not in known)
+        if shared != set(own):  # Another model's table has more ids, or other forms of them.
+            every = replace(ids, codes=np.arange(len(shared)), missing=None, distinct=list(shared))
+            own = every.in_order()
         return tuple((x, type(x)) for x in own)  # With the types, since 1 == True.
 
 

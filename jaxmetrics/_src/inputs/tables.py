@@ -29,6 +29,11 @@ def entry(tables: Sequence[Data], name: Hashable) -> Data:
     raise ValueError(f"The table has no entry {name!r}. Name one of {there}.")
 
 
+def is_pandas(data: Data) -> bool:
+    """Whether it is a series or a frame. Other array-likes have an `iloc` too, but no labels."""
+    return hasattr(data, "iloc") and hasattr(getattr(data, "index", None), "equals")
+
+
 class RowOrder:
     """Notices pandas objects with the same rows in different orders, as `pivot` leaves them."""
 
@@ -36,7 +41,7 @@ class RowOrder:
         self._first: tuple[str, Data] | None = None
 
     def check(self, name: str, given: Data) -> None:
-        if not hasattr(given, "iloc"):
+        if not is_pandas(given):
             return
         index = given.index
         first_name, first = self._first = self._first or (name, index)

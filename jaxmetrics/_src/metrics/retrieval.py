@@ -49,9 +49,9 @@ def ndcg(
     among the relevant, and is never found.
 
     The gain is the relevance itself, as in trec_eval and scikit-learn, or with
-    `gain="exponential"` it is `2 ** relevance - 1`. Among equal scores the less relevant candidate
-    comes first, so a tie never helps. With `ties="average"` they share their gains, as in
-    scikit-learn.
+    `gain="exponential"` it is `2 ** relevance - 1`. A negative relevance counts as 0, as in
+    trec_eval. Among equal scores the less relevant candidate comes first, so a tie never helps.
+    With `ties="average"` they share their gains, as in scikit-learn.
 
     >>> print(f"{jm.ndcg([[2, 0, 1], [0, 1, 0]], [[0.9, 0.5, 0.1], [0.8, 0.6, 0.2]], k=2):.3f}")
     0.696
@@ -216,10 +216,9 @@ def _score_keys(x: AnyArray, checks: Checks) -> ScoreKeys:
 def _gains(x: AnyArray, checks: Checks, *, exponential: bool) -> AnyArray:
     checks.refuse_text(x)
     gains = x.astype(working_float(), copy=False)
-    cure = "Relevance is 0 or more. Leave padding out with a mask of the same shape."
-    checks.reject(gains < 0, "a negative relevance", cure)
+    xp = namespace(x)
+    gains = xp.where(gains < 0, 0, gains)  # TREC's files have -1 for unjudged, and -2 for junk.
     if exponential:  # The second form keeps the digits of a relevance near 0.
-        xp = namespace(x)
         gains = xp.where(gains >= 1, xp.power(2, gains) - 1, xp.expm1(gains * math.log(2)))
     largest = float(np.finfo(gains.dtype).max) / x.shape[-1]
     checks.reject(gains > largest, "a relevance too large to add up", "Rescale it.")

@@ -1,7 +1,7 @@
 """A metric for each part of the data, and its mean over parts such as images or users."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -19,6 +19,7 @@ from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import Scope, Shared
 from jaxmetrics._src.inputs.facts import TypeOf
+from jaxmetrics._src.inputs.ids import id_name, identity
 from jaxmetrics._src.inputs.slicers import (
     GivenSlices,
     ListedSlices,
@@ -47,17 +48,18 @@ def per(metric: Function, name: Hashable, values: Iterable[Hashable] | None = No
         metric: One that reads a table, as from `on`.
         name: The entry that says which slice each row is in. It may have any leading part of the
             truth's shape, so that each token has a domain of its own.
-        values: The slices, in their order. A row whose value is not listed is in none. Strings
-            name the integers from 0, if the entry holds integers. By default they are the values
-            of the unmasked rows, sorted or in a categorical's own order, which JAX arrays and
-            accumulators cannot tell.
+        values: The slices' ids in their order, or a dict of name to id. A row whose id is not
+            listed is in none. If the entry holds integers, a list of strings names those from 0.
+            By default they are the ids of the unmasked rows, sorted or in a categorical's own
+            order, which JAX arrays and accumulators cannot tell.
 
     >>> table = {"loss": [1.0, 2.0, 6.0], "domain": ["code", "code", "wiki"]}
     >>> print(jm.per(jm.on(jm.mean, "loss"), "domain")(table))
     [1.5 6. ]
     """
     inner = _reading_a_table("per", metric, name)
-    return Per(inner.name, inner, name, None if values is None else _checked_values(values))
+    ids = _checked_values(values.values()) if isinstance(values, Mapping) else None
+    return Per(inner.name, inner, name, None if values is None else _checked_values(values), ids)
 
 
 def mean_over(metric: Function, name: Hashable | None = None) -> Metric:
@@ -103,15 +105,27 @@ class _Splitting(Metric):
 @dataclass(frozen=True, eq=False, repr=False)
 class Per(_Splitting):
     values: tuple[Hashable, ...] | None
+    ids: tuple[Hashable, ...] | None = None  # Those that the values name, if they came as a dict.
 
     @property
     def key(self) -> MetricKey:
         inner = self.parts[0].key
-        return inner.within(f"{inner.text} per {self.entry!r} in {self.values!r}")
+        return inner.within(f"{inner.text} per {self.entry!r} in {self._slices_text()}")
+
+    def _slices_text(self) -> str:
+        """Checkpoints know a dict by its names alone, if as a list they would mean the same."""
+        if self.values is None:
+            return "None"
+        names = tuple(x.item() if isinstance(x, np.timedelta64) else x for x in self.values)
+        ids = tuple(map(identity, self.ids or ()))
+        implied = ids == names or (ids == tuple(range(len(names))) and _are_strings(names))
+        return repr(names) if implied or not ids else f"{names!r} for {ids!r}"
 
     def recipe(self, arguments: Arguments) -> Recipe:
-        values = self.values or self._found_values(arguments)
-        return by_slice(self.parts[0], arguments, ListedSlices(self.entry, values))
+        names = tuple(map(id_name, self.values or self._found_values(arguments)))
+        names_codes = self.values is not None and self.ids is None and _are_strings(names)
+        slicer = ListedSlices(self.entry, self.ids or names, names_codes)
+        return by_slice(self.parts[0], arguments, slicer, names)
 
     def _found_values(self, arguments: Arguments) -> tuple[Hashable, ...]:
         found = arguments.facts.ask(SliceValues(self.entry))
@@ -127,12 +141,14 @@ class Per(_Splitting):
         return _checked_values(value for value, _ in found)
 
 
-def by_slice(metric: Metric, arguments: Arguments, slicer: ListedSlices) -> Recipe:
+def by_slice(
+    metric: Metric, arguments: Arguments, slicer: ListedSlices, names: tuple[Hashable, ...]
+) -> Recipe:
     """The recipe of a metric in each of these slices."""
     recipe = metric.recipe(replace(arguments, sliced_by=(*arguments.sliced_by, slicer)))
     size, traits = len(slicer.values), recipe.traits
     uses = recipe.sliced(Numbering(size), lambda scope: [slicer.read(arguments.facts, scope)])
-    traits = replace(traits, slice_names=(slicer.values, *traits.slice_names), by_column=False)
+    traits = replace(traits, slice_names=(names, *traits.slice_names), by_column=False)
     return Recipe(BySlice(recipe.formula, size), uses, traits, recipe.checks)
 
 
@@ -147,7 +163,8 @@ class _PerCode(_Splitting):
     size: int
 
     def recipe(self, arguments: Arguments) -> Recipe:
-        return by_slice(self.parts[0], arguments, GivenSlices(self.entry, tuple(range(self.size))))
+        codes = tuple(range(self.size))
+        return by_slice(self.parts[0], arguments, GivenSlices(self.entry, codes), codes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -238,11 +255,22 @@ def _checked_values(values: Iterable[Hashable]) -> tuple[Hashable, ...]:
         or isinstance(values, jax.core.Tracer)
     ):
         raise ValueError(f"values must list the slices, such as range(4); got {values!r}.")
+    if isinstance(values, set | frozenset):
+        raise ValueError(
+            "values is a set, which has no order. Pass a list, such as sorted(values)."
+        )
     listed = itertools.islice(
         jax.device_get(values) if isinstance(values, jax.Array) else values, MAX_SLICES + 1
     )
-    plain = tuple(x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in listed)
+    # Checkpoints know a slice by its value's text, and for these that is not its name's.
+    plain = tuple(x if isinstance(x, np.timedelta64 | tuple) else id_name(x) for x in listed)
+    if not all(isinstance(x, Hashable) for x in plain):
+        raise ValueError(f"values must give each slice one id; got {list(plain[:6])}.")
     check_count("The number of slices", len(plain), most=MAX_SLICES)
-    if len(set(plain)) < len(plain):
+    if len(set(map(identity, plain))) < len(plain):
         raise ValueError(f"values lists a slice twice: {list(plain[:20])}.")
     return plain
+
+
+def _are_strings(values: Iterable[Hashable]) -> bool:
+    return all(isinstance(x, str) for x in values)

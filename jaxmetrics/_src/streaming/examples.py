@@ -72,9 +72,9 @@ class Examples(NamedTuple):
         arrays, mask = [x.stand_in for x in self.arguments], np.zeros(1, bool)
         if not self.entries:
             return BatchData(arrays, [x.name for x in self.arguments], mask=mask)
-        table = {key: x.stand_in for key, x in self.ids} | dict(
-            zip(self.entries, arrays, strict=True)
-        )
+        # The ids are missing, since their type is not kept and must decide nothing.
+        ids = {key: np.ma.masked_array(x.stand_in, True) for key, x in self.ids}
+        table = ids | dict(zip(self.entries, arrays, strict=True))
         return BatchData([table], ["table"], mask=mask)
 
 

@@ -1,5 +1,6 @@
 """The groups of an accumulator's batches: their ids, and a record of which ones it has seen."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import PerRow
-from jaxmetrics._src.inputs.columns import Column
-from jaxmetrics._src.inputs.ids import check_integers, id_words
+from jaxmetrics._src.inputs.columns import Column, is_floating
+from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
 from jaxmetrics._src.inputs.readers import Reader, reduced
 from jaxmetrics._src.inputs.readings import Incoming, read_column
 from jaxmetrics._src.inputs.slicers import UnitIds
@@ -59,6 +60,9 @@ def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming |
 def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
     rows = len(data.column(spec.plan.inputs.each[0].source).values)
     column = data.converted("groups", as_rows(given))
+    if column.on_host and is_floating(column.values):
+        ids = HostIds.of("groups", column).without_floats()
+        column = replace(ids.column, values=ids.lasting_numbers())
     check_integers("groups", column.values)
     if is_scalar(given):  # The whole batch is one group.
         return Column("groups", namespace(column.values).broadcast_to(column.values, (rows,)))
