@@ -235,3 +235,12 @@ def test_a_bad_cell_voids_only_its_own_column():
 @pytest.mark.parametrize("metric", [jm.kendall, jm.spearman, jm.pearson])
 def test_a_perfect_correlation_is_exactly_one(metric):
     assert {float(metric(np.arange(n), np.arange(n))) for n in range(2, 30)} == {1}
+
+
+def test_labels_weigh_their_support_whatever_the_weights_of_their_cells():
+    truth, scores = np.tile([[0], [1]], (10, 2)), np.tile([[0.0, 1.0], [1.0, 0.0]], (10, 1))
+    weighted = partial(jm.auroc, multilabel=True, average="weighted")
+    weights = np.tile([0.01, 0.99], (20, 1))  # Of a label that is ranked perfectly, and a reversed.
+    interval = jm.bootstrap(0, weighted, truth, scores, sample_weight=weights, n_resamples=9)
+    assert interval.estimate == close(0.01)
+    assert interval.replicates == close(0.01)

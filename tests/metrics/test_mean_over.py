@@ -300,3 +300,11 @@ def by(ids):
 def test_refusals_name_the_cause_and_the_cure(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("metric", [jm.log_loss, jm.brier, jm.calibration_error])
+def test_a_unit_skips_a_label_that_was_not_measured_in_it(metric):
+    truth, p = np.ones((2, 2), int), np.array([[0.5, 0.5], [0.25, np.nan]])
+    loss = {jm.log_loss: -np.log(p), jm.brier: (1 - p) ** 2, jm.calibration_error: 1 - p}[metric]
+    by_row = jm.mean_over(partial(metric, multilabel=True))
+    assert_allclose(by_row(truth, p, mask=~np.isnan(p)), loss[:, 0].mean(), 1e-6)

@@ -12,6 +12,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
+from tests import oracles
 
 rng = np.random.default_rng(0)
 ROWS = 240
@@ -280,3 +281,31 @@ def test_a_slice_that_a_resample_misses_is_undefined_whatever_the_metric_would_f
     for found in jm.bootstrap(0, by_slice, table, groups=group, n_resamples=999).values():
         assert 20 < found.n_undefined[1] < 80
         assert np.nanmin(found.replicates[:, 1]) == pytest.approx(0.7)
+
+
+def test_an_empty_slice_has_no_total_however_it_is_wrapped():
+    table = {"x": [1.0, 2.0, 4.0], "site": [0, 0, 1], "sex": [0, 1, 0]}
+    by_sex = jm.per(jm.on(jm.total, "x"), "sex")
+    assert_array_equal(jm.per(by_sex, "site")(table), [[1, 2], [4, np.nan]])
+    assert_array_equal(jm.mean_over(by_sex, "site")(table), [2.5, 2])
+
+
+def test_slices_of_unlike_scales_are_as_they_are_alone():
+    """The squares of the small values, and the products of the small weights, are out of range."""
+    x, y = np.random.default_rng(0).normal(size=(2, 20))
+    plain = {"x": x, "y": x + y, "positive": x > 0, "weight": 1 + (y > 0)}
+    units = {"x": [2.0**70, 2.0**-64], "y": [2.0**70, 2.0**-64], "weight": [2.0**-45, 2.0**45]}
+    table = {name: np.outer(units.get(name, [1, 1]), x).ravel() for name, x in plain.items()}
+    table["slice"] = np.arange(40) // 20
+    reads = dict.fromkeys(["rmse", "r2", "pearson", "kendall"], ("x", "y"))
+    for name, names in (reads | {"std": ["x"], "auroc": ["positive", "y"]}).items():
+        values = jm.per(jm.on(getattr(jm, name), *names), "slice")(table, sample_weight="weight")
+        alone = getattr(oracles, name)(*(plain[x] for x in names), plain["weight"])
+        unit = np.array(units["x"] if name in ("rmse", "std") else [1, 1])
+        assert_allclose(values, alone * unit, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("cell", [list, np.array])
+def test_a_frame_may_list_the_slice_of_each_token(cell):
+    frame = pd.DataFrame({"x": [[1.0, 2.0], [4.0, 6.0]], "g": [cell(["a", "b"]), cell(["b", "b"])]})
+    assert_array_equal(jm.per(jm.on(jm.mean, "x", pooled=True), "g")(frame), [1, 4])

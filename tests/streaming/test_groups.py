@@ -158,3 +158,14 @@ def test_a_baseline_picks_the_pairs_and_holm_corrects_for_them():
     raw = [x["loss"].p_value for x in plain.differences.values()]
     corrected = [x["loss"].p_adjusted for x in holm.differences.values()]
     assert min(corrected) == pytest.approx(2 * float(min(raw)))
+
+
+def test_a_mean_over_named_units_of_tokens_draws_those_units():
+    table = {"loss": LOSS, "document": BY_ROW}
+    metric = jm.mean_over(METRICS["loss"], "document")
+    acc = jm.Accumulator.create(metric, table, capacity=ROWS, n_resamples=N_RESAMPLES, key=0)
+    _, first_rows = np.unique(BY_ROW, return_index=True)
+    means = [LOSS[i == BY_ROW].mean() for i in BY_ROW[first_rows]]
+    counts = weights_in_replicates(BY_ROW).max(axis=2)[:, first_rows]
+    replicates = acc.update(table).intervals()["mean"].replicates
+    np.testing.assert_allclose(replicates, counts @ means / counts.sum(axis=1), 2e-6)

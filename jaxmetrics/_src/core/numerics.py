@@ -81,28 +81,19 @@ def safe_scale(x: Float[Array, "rows *columns"], headroom: int = 30) -> Float[Ar
 
     Dividing by it is exact, and afterwards sums of squares neither overflow nor underflow.
     """
-    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=0)
-    info = jnp.finfo(x.dtype)
+    return scale_of(jnp.max(jnp.abs(lax.stop_gradient(x)), axis=0), headroom)
+
+
+def scale_of(largest: Float[Array, "*shape"], headroom: int = 30) -> Float[Array, "*shape"]:
+    """The `safe_scale` of numbers whose largest magnitude is known."""
+    info = jnp.finfo(largest.dtype)
     bits = jnp.dtype(f"int{info.bits}")
-    exponent = lax.bitcast_convert_type(largest, bits) >> info.nmant
+    exponent = lax.bitcast_convert_type(lax.stop_gradient(largest), bits) >> info.nmant
     of_one = 1 - info.minexp
     shifted = exponent - jnp.clip(exponent - of_one, 0, headroom)
     # The reciprocal must be a normal number too, since a compiler may multiply by it instead.
     shifted = jnp.where(exponent == 0, of_one, jnp.minimum(shifted, 2 * of_one - 1))
-    return lax.bitcast_convert_type(shifted << info.nmant, x.dtype)
-
-
-def in_safe_units(
-    parts: Tree, leading: Float[Array, "rows *columns"], weights: Float[Array, "rows *cells"]
-) -> tuple[Tree, Float[Array, "*columns"]]:
-    """Arrays divided by the `safe_scale` of `leading`, and that scale.
-
-    Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
-    """
-    counted = along_rows(weights > 0, leading)
-    scale = safe_scale(jnp.where(counted, leading, 0))
-    kept = counted | (jnp.abs(leading / scale[None]) < 2.0**60)
-    return jax.tree.map(lambda x: jnp.where(kept, x, 0) / scale[None], parts), scale
+    return lax.bitcast_convert_type(shifted << info.nmant, largest.dtype)
 
 
 def ordered_bits(x: Shaped[Array, "*shape"]) -> Int[Array, "*shape"]:

@@ -15,8 +15,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from jaxmetrics._src.core.indexing import take
-from jaxmetrics._src.core.numerics import ordered_bits
+from jaxmetrics._src.core.numerics import along_rows, ordered_bits, scale_of
 from jaxmetrics._src.core.sums import segment_sums, total
+from jaxmetrics._src.core.types import Tree
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -42,6 +43,10 @@ class Whole:
     def argmax(self, x: Float[Array, "rows *k"]) -> Int[Array, "*k"]:
         """A row that has the greatest value of each slice."""
         return jnp.argmax(x, axis=0)
+
+    def largest(self, x: Float[Array, "rows *k"]) -> Float[Array, "*k"]:
+        """The largest magnitude in each slice, or 0 if it is empty. It has no gradient."""
+        return jnp.abs(lax.stop_gradient(x)).max(axis=0)
 
     def each(self, function: Function) -> Function:
         """The function that applies `function` to the statistics of each slice."""
@@ -91,6 +96,11 @@ class Slices:
         bits, rows = ordered_bits(x), lax.broadcasted_iota(jnp.int32, x.shape, 0)
         return jnp.maximum(greatest(jnp.where(bits == self.spread(greatest(bits)), rows, 0)), 0)
 
+    def largest(self, x: Float[Array, "rows *k"]) -> Float[Array, "slices *k"]:
+        by_code = ordered_bits(jnp.abs(x)).reshape(-1, self.repeat, *x.shape[1:]).max(axis=1)
+        bits = jax.ops.segment_max(by_code, self.codes, self.size)
+        return lax.bitcast_convert_type(jnp.maximum(bits, 0), x.dtype)
+
     def each(self, function: Function) -> Function:
         return jax.vmap(function)
 
@@ -107,6 +117,24 @@ class Slices:
 
 Slicing: TypeAlias = Whole | Slices
 WHOLE = Whole()
+
+
+def in_safe_units(
+    parts: Tree,
+    leading: Float[Array, "rows *columns"],
+    weights: Float[Array, "rows *cells"],
+    slices: Slicing,
+) -> tuple[Tree, Float[Array, "..."]]:
+    """Arrays divided by the `safe_scale` of `leading` in each slice, and those scales.
+
+    In one scale for all, a slice of huge numbers would flush the squares of the others to zero.
+    Rows of weight 0 have no say in it, and are zeroed where their squares would overflow.
+    """
+    counted = along_rows(weights > 0, leading)
+    scale = scale_of(slices.largest(jnp.where(counted, leading, 0)))
+    by_row = slices.spread(scale)
+    kept = counted | (jnp.abs(leading / by_row) < 2.0**60)
+    return jax.tree.map(lambda x: jnp.where(kept, x, 0) / by_row, parts), scale
 
 
 def repeated(x: Shaped[Array, "rows *k"], times: int) -> Shaped[Array, "more_rows *k"]:

@@ -24,7 +24,8 @@ from jaxmetrics._src.engine.traits import least_trials
 
 # "value" is what a call returns, and "estimate" the part of it that gets an interval. "replicate"
 # is that part in a resample, which is NaN where a call would give a stand-in such as 0 for 0 / 0.
-Stage: TypeAlias = Literal["value", "estimate", "replicate"]
+# "slice" is that part in a slice or a unit of the data, which has no stand-in either.
+Stage: TypeAlias = Literal["value", "estimate", "replicate", "slice"]
 Statistics: TypeAlias = Sequence[PyTree]
 
 
@@ -91,8 +92,8 @@ class Formula(abc.ABC):
         """The value of one slice or unit, for which no stand-in will do: undefined is NaN."""
         if stage == "replicate" and not self.fills_in:  # The slice's weight is not worth finding.
             return self.value(statistics, stage)
-        whole = stage == "value" and self.has_own_estimate
-        value = self.value(statistics, "value" if whole else "replicate")
+        keeps_stage = stage == "replicate" or (stage == "value" and self.has_own_estimate)
+        value = self.value(statistics, stage if keeps_stage else "slice")
         has_data = self.has_data(statistics)
         # Selecting keeps an empty slice's NaN out of the gradients of the others.
         return jax.tree.map(lambda x: jnp.where(has_data, x, jnp.nan), value)
@@ -133,6 +134,7 @@ class Direct(Formula):
             "value": self.function,
             "estimate": estimate,
             "replicate": self.replicate or estimate,
+            "slice": self.replicate or estimate,
         }
         return stages[stage](*statistics[1:])
 

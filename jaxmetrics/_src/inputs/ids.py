@@ -309,7 +309,8 @@ def _factorised(
     backing = arrow_backing(ids)
     if (listed := decoded(backing)) is not backing:
         ids = listed
-    if hasattr(ids, "factorize"):  # pandas does it without making an object of every string.
+    # pandas does it without making an object of every string.
+    if hasattr(ids, "factorize") and not _holds_lists(ids):
         codes, found = ids.factorize()
         return *_merged(np.maximum(codes, 0), np.asarray(found)), codes < 0
     if (objects := _as_objects(ids)) is not None:
@@ -370,11 +371,16 @@ def _as_objects(ids: PerRow) -> np.ndarray | None:
         return None if nested else np.fromiter(ids, object)
     if hasattr(ids, "detach") or (array := np.asarray(ids)).dtype.kind != "O" or not array.ndim:
         return None
-    if any(isinstance(x, list | np.ndarray) for x in array.flat[:1]):  # A column of lists.
+    if _holds_lists(array.flat):
         return None
     return (
         np.where(np.ma.getmaskarray(ids), np.array(None), array) if np.ma.is_masked(ids) else array
     )
+
+
+def _holds_lists(ids: Any) -> bool:
+    """Whether a column has a list in each row, with an id for each position."""
+    return any(isinstance(x, list | np.ndarray) for x in itertools.islice(ids, 1))
 
 
 def _as_dates(ids: PerRow) -> Any:

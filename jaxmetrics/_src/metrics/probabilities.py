@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.limits import check_cells
-from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.numerics import mean_of_defined, ratio
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, Data
@@ -26,7 +26,7 @@ from jaxmetrics._src.inputs.scores import (
     log_softmax,
 )
 from jaxmetrics._src.inputs.tasks import Task, classification_task
-from jaxmetrics._src.summaries.means import RowMeans, first_mean
+from jaxmetrics._src.summaries.means import RowMeans, means_of
 from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram
 
 
@@ -48,7 +48,7 @@ def _log_loss(task: Task) -> Recipe:
     if task.layout == "classes" and task.from_logits:
         logs = task.y_pred.read(bind(log_softmax))
     losses = RowMeans(bind(_losses)).of(task.truth(), logs)
-    return Recipe.of(bind(_mean_loss), losses, traits=LOSS)
+    return Recipe.of(bind(_mean_loss, in_unit=task.y_pred.in_unit), losses, traits=LOSS)
 
 
 def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
@@ -66,8 +66,19 @@ def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
     return jnp.where(jnp.isinf(losses), 0, losses), jnp.isinf(losses)
 
 
-def _mean_loss(totals: Float[Array, "*labels 3"]) -> Float[Array, ""]:
-    return jnp.where(jnp.any(totals[..., 2] > 0), jnp.inf, first_mean(totals))
+def _mean_loss(totals: Float[Array, "*labels 3"], *, in_unit: bool) -> Float[Array, ""]:
+    return jnp.where(jnp.any(totals[..., 2] > 0), jnp.inf, _first_mean(totals, in_unit=in_unit))
+
+
+def _first_mean(totals: Float[Array, "*labels k"], *, in_unit: bool) -> Float[Array, ""]:
+    return _over_labels(means_of(totals)[..., 0], in_unit)
+
+
+def _over_labels(values: Float[Array, "*labels"], in_unit: bool) -> Float[Array, ""]:
+    """A label with no unmasked cell makes the mean NaN, but a unit of `mean_over` skips it."""
+    if in_unit and values.ndim:
+        return mean_of_defined(values, jnp.ones_like(values))
+    return values.mean()
 
 
 @metric
@@ -95,7 +106,8 @@ def brier(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -
     task = classification_task(y_true, y_pred, options)
     errors = RowMeans(bind(_squared_errors)).of(task.truth(), task.scores(class_probabilities))
     bounds = 0.0, 2.0 if task.kind == "multiclass" else 1.0
-    return Recipe.of(bind(first_mean), errors, traits=replace(LOSS, bounds=bounds))
+    formula = bind(_first_mean, in_unit=y_pred.in_unit)
+    return Recipe.of(formula, errors, traits=replace(LOSS, bounds=bounds))
 
 
 def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
@@ -138,7 +150,7 @@ def calibration_error(
     check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
     return Recipe.of(
-        bind(_mean_gap),
+        bind(_mean_gap, in_unit=y_pred.in_unit),
         gaps.of(task.truth(), claims),
         ColumnWeights().of(task.truth()),
         traits=replace(LOSS, bounds=SHARE.bounds, is_distance=True),
@@ -152,8 +164,10 @@ def _gap_entries(labels: Array, claims: Claims, *, n_bins: int) -> Entries:
     return Entries(first_cells + claims.bin.reshape(gaps.shape), gaps)
 
 
-def _mean_gap(gaps: Float[Array, "labels bins"], weight: Array) -> Float[Array, ""]:
-    return ratio(jnp.abs(gaps).sum(axis=1), weight).mean()
+def _mean_gap(
+    gaps: Float[Array, "labels bins"], weight: Array, *, in_unit: bool
+) -> Float[Array, ""]:
+    return _over_labels(ratio(jnp.abs(gaps).sum(axis=1), weight), in_unit)
 
 
 class CalibrationCurve(NamedTuple):

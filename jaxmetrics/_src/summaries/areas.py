@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.numerics import ratio, safe_scale
+from jaxmetrics._src.core.numerics import ratio, scale_of
 from jaxmetrics._src.core.segments import OneSegment, Segmentation
 from jaxmetrics._src.core.slices import Slices, Slicing
 from jaxmetrics._src.core.units import Units
@@ -27,7 +27,8 @@ from jaxmetrics._src.summaries.ranking import (
 class ScaledLabels(NamedTuple):
     ranked: RankedLabels
     # A pair's weight is a product of two, which very large or small weights would not survive.
-    unit: Float[Array, ""]
+    unit: Float[Array, "*slices"]
+    slices: Slicing
 
 
 @dataclass(frozen=True)
@@ -35,22 +36,23 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
     def prepare(
         self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
     ) -> ScaledLabels:
-        return ScaledLabels(
-            RankedLabels.of(labels, keys, slices), 1 / safe_scale(weights, headroom=16)
-        )
+        unit = 1 / scale_of(slices.largest(weights), headroom=16)
+        return ScaledLabels(RankedLabels.of(labels, keys, slices), unit, slices)
 
     def finish(self, prepared: ScaledLabels, weights: Array) -> Score:
-        (ranking, positive), unit = prepared
-        weights = ranking.arrange_weights(weights) * unit
+        (ranking, positive), unit, _ = prepared
+        weights = ranking.arrange_weights(weights)
         support, whole = ranking.segments.total(jnp.stack([weights * positive, weights]))
-        return Score(count_pairs(ranking, positive, weights).area, support, ratio(support, whole))
+        pairs = count_pairs(ranking, positive, weights * ranking.segments.spread(unit))
+        return Score(pairs.area, support, ratio(support, whole))
 
     def for_replicates(self, prepared: ScaledLabels, units: Units) -> Kernel | Reweighted:
         if not units.packed:
             return super().for_replicates(prepared, units)
+        ranked, unit, slices = prepared
         if units.weighted:
-            units = replace(units, weights=units.weights * prepared.unit)
-        return PackedAreaUnderRoc.of(prepared.ranked, units)
+            units = replace(units, weights=units.weights * slices.spread(unit))
+        return PackedAreaUnderRoc.of(ranked, units, unit)
 
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Score:
         labels, keys = inputs

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import take
-from jaxmetrics._src.core.numerics import Digits, DoubleFloat, in_safe_units, nan_unless
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.numerics import Digits, DoubleFloat, nan_unless
+from jaxmetrics._src.core.slices import Slicing, in_safe_units
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.inputs.keys import own_bits
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
@@ -27,7 +27,7 @@ _MOST_FUSED = 2**15
 
 class ScaledErrors(NamedTuple):
     powers: Terms  # Of |error / scale|.
-    scale: Float[Array, " columns"]
+    scale: Float[Array, "*slices columns"]
 
 
 class ErrorTotals(NamedTuple):
@@ -38,13 +38,13 @@ class ErrorTotals(NamedTuple):
     scale: Float[Array, "*slices columns"]
 
     @classmethod
-    def of(cls, weight: Array, total: Array, scale: Float[Array, " columns"]) -> Self:
+    def of(cls, weight: Array, total: Array, scale: Array) -> Self:
         return cls(weight, total, jnp.broadcast_to(scale, total.shape))
 
 
 class _ErrorKernel(NamedTuple):
     features: Features
-    scale: Float[Array, " columns"]
+    scale: Float[Array, "*slices columns"]
 
     def statistics(self, drawn: Resamples) -> ErrorTotals:
         weight, sums = self.features.statistics(drawn)
@@ -64,7 +64,7 @@ class ErrorPowers(Mergeable[ScaledErrors, ErrorTotals]):
         self, weights: Array, slices: Slicing, truth: Digits, prediction: Digits
     ) -> ScaledErrors:
         errors = self.errors(truth, prediction)
-        errors, scale = in_safe_units(errors, errors, weights)
+        errors, scale = in_safe_units(errors, errors, weights, slices)
         return ScaledErrors(Terms(jnp.abs(errors) ** self.power, slices), scale)
 
     def finish(self, prepared: ScaledErrors, weights: Array) -> ErrorTotals:

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import invert, take, take_weights
-from jaxmetrics._src.core.numerics import Products, safe_scale
+from jaxmetrics._src.core.numerics import Products, scale_of
 from jaxmetrics._src.core.segments import OneSegment, Segmentation
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
@@ -102,7 +102,8 @@ class Crossed(NamedTuple):
     y_places: Int[Array, " rows"]
     levels: list[Level]
     segments: Segmentation
-    unit: Float[Array, ""]  # A pair's weight is a product, which extreme weights would not survive.
+    # A pair's weight is a product of two, which very large or small weights would not survive.
+    unit: Float[Array, "*slices"]
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,12 @@ class KendallTau(Summary[Crossed, Products]):
         xy_places, _ = run_bounds(run_starts(jnp.stack([x.first, y_places], axis=1)))
         # The sort is stable, so rows that tie in x or in y are no inversion.
         by_y = sort_order(y_places.astype(jnp.uint32)[:, None])
-        unit = 1 / safe_scale(weights, headroom=16)
+        unit = 1 / scale_of(slices.largest(weights), headroom=16)
         return Crossed(order, x.first, xy_places, by_y, y_places, levels_of(by_y), x.segments, unit)
 
     def finish(self, prepared: Crossed, weights: Array) -> Products:
-        weights, segments = take_weights(weights, prepared.order) * prepared.unit, prepared.segments
+        segments = prepared.segments
+        weights = take_weights(weights, prepared.order) * segments.spread(prepared.unit)
         before = segments.sums_before(weights)
         before_by_y = segments.sums_before(take_weights(weights, prepared.by_y))
         lower_x = take_weights(before, prepared.x_places)

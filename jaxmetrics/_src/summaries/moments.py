@@ -13,12 +13,11 @@ from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
     along_rows,
-    in_safe_units,
     ratio,
     smallest_safe,
 )
 from jaxmetrics._src.core.packing import unpack
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.slices import WHOLE, Slicing, in_safe_units
 from jaxmetrics._src.core.units import Resamples, Units
 from jaxmetrics._src.summaries.base import Kernel, Mergeable
 from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
@@ -49,7 +48,7 @@ class Moments(NamedTuple):
 
 class ScaledValues(NamedTuple):
     values: Digits  # (rows, variables, columns)
-    scale: Float[Array, "variables columns"]
+    scale: Float[Array, "*slices variables columns"]
     slices: Slicing
 
     def sums(self, weights: Array, x: Array) -> Array:
@@ -76,16 +75,16 @@ class ScaledValues(NamedTuple):
     def recentred(self, weight: Array, first: Array, second: Array, centre: Digits) -> Moments:
         """Moments from the sums of deviations about `centre`, and of their products."""
 
-        def of_slice(weight: Array, first: Array, second: Array, centre: Digits) -> Moments:
+        def of_slice(
+            weight: Array, first: Array, second: Array, centre: Digits, scale: Array
+        ) -> Moments:
             offset = _mean_of(first, weight)
             mean = centre.pair.plus(DoubleFloat.of(offset + centre.rest))
             # A sum that overflowed must not pass for a vast spread, which makes a correlation 0.
             products = second - _like(weight, second) * _outer(offset)
-            return Moments(
-                weight, mean, jnp.where(jnp.isinf(second), jnp.nan, products), self.scale
-            )
+            return Moments(weight, mean, jnp.where(jnp.isinf(second), jnp.nan, products), scale)
 
-        return self.slices.each(of_slice)(weight, first, second, centre)
+        return self.slices.each(of_slice)(weight, first, second, centre, self.scale)
 
 
 def _outer(x: Float[Array, "*rows v k"]) -> Float[Array, "*rows v v k"]:
@@ -183,8 +182,8 @@ class _StoredAsMoments(Mergeable[Prepared, Moments]):
 class CentredMoments(_StoredAsMoments[ScaledValues]):
     def prepare(self, weights: Array, slices: Slicing, /, *inputs: Digits) -> ScaledValues:
         values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
-        scaled = in_safe_units(values, values.pair.high, _by_column(weights, values.rest))
-        return ScaledValues(*scaled, slices)
+        weights = _by_column(weights, values.rest)
+        return ScaledValues(*in_safe_units(values, values.pair.high, weights, slices), slices)
 
     def finish(self, prepared: ScaledValues, weights: Array) -> Moments:
         return prepared.moments(weights)
@@ -248,7 +247,8 @@ class Means(_StoredAsMoments[Deviations]):
     """The mean of one variable. Checkpoints hold it as `Moments`, whose products it leaves at 0."""
 
     def prepare(self, weights: Array, slices: Slicing, values: DoubleFloat) -> Deviations:
-        (high, low), scale = in_safe_units(values, values.high, weights)
+        # Nothing is squared, so one scale serves slices that differ by as much as 1e47.
+        (high, low), scale = in_safe_units(values, values.high, weights, WHOLE)
         # The point of the values' range that is nearest to 0. A constant then comes back exactly,
         # and unlike the mean it cannot lie far from a resample that missed an outlier.
         counted = jnp.broadcast_to(along_rows(weights > 0, high), high.shape)

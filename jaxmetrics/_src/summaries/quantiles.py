@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import take, take_weights
-from jaxmetrics._src.core.numerics import DoubleFloat, ratio, safe_scale
+from jaxmetrics._src.core.numerics import DoubleFloat, ratio, scale_of
 from jaxmetrics._src.core.segments import Segmentation
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -54,6 +54,6 @@ class MiddleHalf(Summary[SortedValues, Array]):
         )
         # About the median, so that a constant comes back exactly.
         centre = lax.stop_gradient(take(values, running.row_reaching(0.5)))
-        kept /= safe_scale(kept, headroom=0)
+        kept /= scale_of(quarter, headroom=0)
         offset = segments.total(kept * (values - segments.spread(centre)))
         return centre + ratio(offset, segments.total(kept))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.slices import Slicing, repeated
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Summary
@@ -65,8 +65,11 @@ class UnitMeans(Summary[Terms, Array]):
         return self.finish(self.prepare(weights, slices, *inputs, weighted=False), weights)
 
     def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
-        runs = units.joined(len(units.weights) // len(prepared.features))
-        return features_of(runs, prepared.slices, prepared.features)
+        # In an accumulator that draws groups, each position of a run has a count of its own.
+        length = len(units.weights) // len(prepared.features)
+        runs = units.joined(min(length, units.positions))
+        features = repeated(prepared.features, len(runs.weights) // len(prepared.features))
+        return features_of(runs, prepared.slices.of_length(len(features)), features)
 
     def basis(self, prepared: Terms, units: Units) -> Basis:
         runs = units.joined(len(units.weights) // len(prepared.features))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import invert, take, take_along_rows
@@ -42,15 +42,15 @@ class PackedAreaUnderRoc(NamedTuple):
     layout: Layout
     upper: UInt32[Array, " blocks"]
     upper_is_positive: Bool[Array, ""]
+    unit: Float[Array, "*slices"]  # What the weights were multiplied by.
 
     @classmethod
-    def of(cls, ranked: RankedLabels, units: Units) -> Self:
+    def of(cls, ranked: RankedLabels, units: Units, unit: Float[Array, "*slices"]) -> Self:
         (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
         lowest = take(positive, jnp.argmax(ranking.arrange(units.weights) > 0))
         upper = selection(blocking.moved(positive == lowest))
-        return cls(
-            Runs.of(ranking, blocking), blocking.layout(units, ranking.order), upper, lowest > 0
-        )
+        layout = blocking.layout(units, ranking.order)
+        return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, unit)
 
     def statistics(self, drawn: Resamples) -> Score:
         weights, segments = self.layout.weights(drawn), self.runs.segments
@@ -63,7 +63,7 @@ class PackedAreaUnderRoc(NamedTuple):
             jnp.where(self.upper_is_positive, first, second)
             for first, second in ((above, rest), (rest, above), (of_upper, of_lower))
         )
-        return Score(Pairs(right, wrong).area, positives)
+        return Score(Pairs(right, wrong).area, positives / self.unit[None])
 
 
 class PackedAveragePrecision(NamedTuple):
