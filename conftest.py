@@ -39,6 +39,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="turn XLA's optimiser off, which is meant for the tests that are marked `plumbing`",
     )
+    parser.addoption(
+        "--seeds",
+        type=_seeds,
+        help="of tests/test_combinations.py: one such as 137, or a range such as 100:400",
+    )
+
+
+def _seeds(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end or int(first) + 1))
 
 
 def pytest_configure(config):

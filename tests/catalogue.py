@@ -11,13 +11,11 @@ the data. `task.per_slice()` and `task.over_units()` make such a task of any oth
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
-import sklearn
 from scipy import special
 
 import jaxmetrics as jm
@@ -58,7 +56,12 @@ SMOOTH = (jm.log_loss, jm.brier, jm.mse, jm.rmse, jm.mae, jm.r2, jm.pearson, jm.
 class Case:
     name: str
     function: functools.partial
-    oracle: Callable  # Of the data and positive weights. For `binned_auroc`, the exact AUROC.
+    reference: Callable  # Of what `read` gives, and weights. For `binned_auroc`, the exact AUROC.
+    read: Callable = lambda *data: data  # It makes decisions or probabilities of any scores.
+
+    def oracle(self, *arrays):
+        """Of the data and positive weights."""
+        return self.reference(*self.read(*arrays[:-1]), arrays[-1])
 
     @property
     def metric(self):
@@ -77,8 +80,7 @@ class Case:
         weights = np.ones(len(data[0])) if sample_weight is None else np.asarray(sample_weight)
         kept = (weights > 0) & (True if mask is None else np.asarray(mask))
         data = [np.asarray(x)[kept] for x in (*data, weights.astype(float))]
-        quickly = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
-        with warnings.catch_warnings(action="ignore"), quickly:
+        with oracles.quietly():
             value = self.oracle(*(x.astype(float) if x.dtype.kind == "f" else x for x in data))
         return np.asarray(value, float)
 
@@ -188,9 +190,8 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
         oracle = _oracle(metric)
         oracle = oracles.over_labels(oracle) if per_label and kind == "multilabel" else oracle
         passed = (given or {}) | {k: v for k, v in options.items() if k != "threshold"}
-        return _case(
-            metric, lambda y, x, w: oracle(truth(y), read(x), w, **passed), shared, **options
-        )
+        plain = _case(metric, functools.partial(oracle, **passed), shared, **options)
+        return replace(plain, read=lambda y, x: (truth(y), read(x)))
 
     counted = {"classes": classes, "average": default}
     yield case(jm.accuracy, decide)

@@ -3,14 +3,25 @@
 Each takes clean arrays and positive weights `w`. Binary labels are 0/1 and scores probabilities.
 """
 
+import contextlib
 import functools
 import itertools
 import math
+import warnings
 
 import numpy as np
 import pytrec_eval
+import sklearn
 from scipy import stats
 from sklearn import metrics as sk
+
+
+@contextlib.contextmanager
+def quietly():
+    """Without warnings of undefined values, and without scikit-learn's slow checks."""
+    quickly = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+    with warnings.catch_warnings(action="ignore"), quickly:
+        yield
 
 
 def per_column(oracle):
@@ -76,10 +87,11 @@ def specificity(y, decided, w, *, classes, average, zero_division=0.0):
     return np.average(values, weights=support if average == "weighted" and support.any() else None)
 
 
-def npv(y, decided, w, *, classes, average):
+def npv(y, decided, w, *, classes, average, zero_division=0.0):
     """Specificity with the two sides exchanged, but weighted by the truth's support."""
     if average != "weighted":
-        return specificity(decided, y, w, classes=classes, average=average)
+        options = {"classes": classes, "average": average, "zero_division": zero_division}
+        return specificity(decided, y, w, **options)
     values = specificity(decided, y, w, classes=classes, average=None)
     support = w @ (np.eye(classes)[y] if y.ndim == 1 else y)
     return np.average(values, weights=support if support.any() else None)
@@ -109,11 +121,12 @@ def cohen_kappa(y, decided, w, *, zero_division=0.0, weights=None):
     return sk.cohen_kappa_score(y, decided, sample_weight=w, weights=weights, labels=labels)
 
 
-def confusion_matrix(y, decided, w, *, classes, normalize=None):
+def confusion_matrix(y, decided, w, *, classes, normalize=None, zero_division=0.0):
     if y.ndim == 2:
         return per_column(confusion_matrix)(y, decided, w, classes=2, normalize=normalize)
     options = {"labels": range(classes), "normalize": normalize}
-    return sk.confusion_matrix(y, decided, sample_weight=w, **options)
+    matrix = sk.confusion_matrix(y, decided, sample_weight=w, **options)
+    return np.where((normalize == "true") & ~matrix.any(1, keepdims=True), zero_division, matrix)
 
 
 def _ranked(of_column):
@@ -370,11 +383,15 @@ _ndcg, mrr, precision_at_k, recall_at_k, average_precision_at_k, hit_rate_at_k =
 def ndcg(relevance, scores, w, *, gain="linear", ties="worst", **options):
     gains = 2**relevance - 1 if gain == "exponential" else relevance
     if ties == "average":
+        if scores.shape[1] == 1:  # scikit-learn refuses a list of one.
+            return mean(gains[:, 0] > 0, w)
         return sk.ndcg_score(gains, scores, sample_weight=w, **options)
     return _ndcg(gains, scores, w, **options)
 
 
 def pass_at_k(passed, w, *, k):
+    if min(map(len, passed)) < k:
+        return np.nan
     chances = [1 - math.comb(len(x) - sum(x), k) / math.comb(len(x), k) for x in passed]
     return np.average(chances, weights=w)
 
