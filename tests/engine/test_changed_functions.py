@@ -1,5 +1,7 @@
 """A caller's function is read afresh at each call, and an accumulator keeps what it read."""
 
+import collections
+import dataclasses
 import sys
 from types import SimpleNamespace
 
@@ -7,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 
 import jaxmetrics as jm
-from jaxmetrics._src.core.fingerprints import portable_text
-from jaxmetrics._src.core.traces import Trace
 from tests import entry_points
 from tests.resamples import compilations
 
@@ -152,13 +153,84 @@ def test_callbacks_that_print_alike_stay_apart():
     assert [through(Callback(factor))(X) for factor in (1, 10)] == [2, 20]
 
 
-def test_functions_that_differ_only_in_their_derivative_stay_apart():
-    def with_slope(slope):
-        same = jax.custom_jvp(lambda x: x)
-        same.defjvps(lambda tangent, *_: slope * tangent)
-        return same
+def remembered(wrap):
+    """A function that JAX does not run again for shapes that it has seen, and what it reads."""
+    settings = SimpleNamespace(scale=1.0)
+    return wrap(lambda x: x * settings.scale), settings
 
-    first, second = (Trace.of(with_slope(slope), "f", (X,)) for slope in (1, 10))
-    assert first != second
-    assert portable_text(first) is None
-    assert portable_text(Trace.of(jax.nn.relu, "f", (X,))), "JAX's own rules cannot change"
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(True, f, f, x)]
+)
+def test_a_jitted_per_row_is_read_again_at_each_new_length_as_in_jax(wrap):
+    function, settings = remembered(wrap)
+    metric = jm.define_metric("m", function)
+    assert metric(X) == 2
+    earlier = jm.Accumulator.create(metric, X)
+    settings.scale = 10.0
+    assert [metric(np.tile(X, n)) for n in (1, 2, 200)] == [2, 20, 20]
+    # Their programs are made only now, and are those of any function that multiplies by 1.
+    assert metric(jnp.asarray(X)) == 2
+    assert earlier.update(np.tile(X, 7)).scalars() == {"m": 2}
+    assert jm.Accumulator.create(metric, X).update(X).scalars() == {"m": 20}
+    fresh = jm.define_metric("m", remembered(wrap)[0])
+    assert fresh(np.tile(X, 200)) == fresh(jnp.asarray(X)) == 2
+
+
+def with_jvp(settings):
+    same = jax.custom_jvp(lambda x: x)
+    same.defjvps(lambda tangent, *_: settings.slope * tangent)
+    return same
+
+
+def with_vjp(settings):
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, cotangent: (settings.slope * cotangent,))
+    return same
+
+
+@pytest.mark.parametrize("make", [with_jvp, with_vjp])
+def test_a_custom_derivative_is_read_afresh(make):
+    settings = SimpleNamespace(slope=1.0)
+    metric = jm.derive("d", make(settings), jm.mean)
+    first = jm.influence(metric, X)
+    with compilations() as seen:
+        jm.influence(metric, X)
+    settings.slope = 10.0
+    assert not seen
+    assert np.any(first)
+    np.testing.assert_allclose(jm.influence(metric, X), 10 * np.asarray(first))
+
+
+def test_primitives_that_share_a_name_stay_apart():
+    def scaled(scale):
+        primitive = jax.extend.core.Primitive("scaled")
+        primitive.def_abstract_eval(lambda x: x)
+        lowering = mlir.lower_fun(lambda x: x * scale, multiple_results=False)
+        mlir.register_lowering(primitive, lowering)
+        return jm.define_metric("scaled", primitive.bind)
+
+    assert [scaled(scale)(X) for scale in (1.0, 10.0)] == [2, 20]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loose:
+    scale: float = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize("make", [jm.define_metric, lambda _, f: jm.python_metric(f)])
+def test_options_that_look_alike_stay_apart(make):
+    def scaled(x, by):
+        return (x.mean() if isinstance(x, np.ndarray) else x) * by.scale
+
+    metric = make("m", scaled)
+    fields = ["scale", "other"], ["other", "scale"]
+    options = [collections.namedtuple("Options", x)(1.0, 10.0) for x in fields]
+    assert [metric(X, by=x) for x in (*options, Loose(1.0), Loose(10.0))] == [2, 20, 2, 20]
+
+
+def test_a_plan_does_not_follow_a_list_that_was_written_to_later():
+    metric, scales = jm.define_metric("m", lambda x, scales: x * scales[0]), [1.0]
+    assert metric(X, scales=scales) == 2
+    scales[0] = 10.0
+    assert [metric(X, scales=[1.0]), metric(X, scales=scales)] == [2, 20]

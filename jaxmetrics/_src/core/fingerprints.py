@@ -47,12 +47,28 @@ class UndescribableError(Exception):
     """A value holds an array that is on a device or large, or an object that can change."""
 
 
-def hashable_value(x: object) -> Hashable:
+def by_identity(x: object) -> Hashable:
+    """An object of the caller's, whose own `==` may overlook what a function reads of it."""
+    is_text_or_set = isinstance(x, str | frozenset)
+    if hasattr(x, "__array__") or (isinstance(x, Iterable) and not is_text_or_set):
+        raise UndescribableError  # Planning reads its items, which can change.
+    is_standard = type(x).__module__.partition(".")[0] in sys.stdlib_module_names
+    if not is_standard:
+        return Held(id(x), x)
     try:
         hash(x)
     except TypeError:
         raise UndescribableError from None
-    return type(x), x
+    return type(x), x  # Such as a date or a bound method, which is a new object at each call.
+
+
+def by_description(x: object) -> Held:
+    """Stricter than `by_value`, for an object that no trace looks into."""
+    try:
+        hash(x)
+        return Held(describe(x, by_identity), x)
+    except (TypeError, UndescribableError):
+        return Held(object(), x)
 
 
 def describe(x: object, unknown: Callable[[object], Hashable]) -> Hashable:
@@ -68,28 +84,17 @@ def describe(x: object, unknown: Callable[[object], Hashable]) -> Hashable:
         items = describe(x.tolist(), unknown) if x.dtype == object else x.tobytes()
         return "array", str(x.dtype), x.shape, items
     if (parts := _parts_of(x)) is not None:
-        return _name_of(kind), *(describe(part, unknown) for part in parts)
-    if isinstance(x, type) and issubclass(x, tuple):  # A named tuple, in a pytree's structure.
-        return _name_of(x), getattr(x, "_fields", ())
+        # A caller's named tuple may be defined again, with the same name and other fields.
+        is_callers = isinstance(x, tuple | list | dict) and not _is_known_by_name(kind)
+        name = unknown(kind) if is_callers else _name_of(kind)
+        return name, *(describe(part, unknown) for part in parts)
     return _name_of(x) if x is types.NoneType or _is_known_by_name(x) else unknown(x)
-
-
-def portable_text(x: object) -> str | None:
-    """A description that is the same in every process, or None if there can be none."""
-    unknown: list[object] = []
-    try:
-        text = repr(describe(x, unknown.append))
-    except UndescribableError:
-        return None
-    return None if unknown else text
 
 
 def _parts_of(x: object) -> Iterable[object] | None:
     """What decides the meaning of a container, or None if `x` is not one that we can see into."""
-    if isinstance(x, tuple | list):
-        return x
-    if isinstance(x, dict):
-        return x.items()
+    if isinstance(x, tuple | list | dict) and not getattr(x, "__dict__", None):
+        return x.items() if isinstance(x, dict) else x
     if isinstance(x, PyTreeDef):
         return x.node_data(), x.children()
     if isinstance(x, Mesh):

@@ -147,7 +147,7 @@ def _jitted(program: Program, shapes: Hashable) -> Callable[..., Any]:
 
 @dataclass
 class _Slot:
-    executable: Future[jax.stages.Compiled] | None = None
+    executable: Future[Callable[..., Any]] | None = None
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
@@ -160,7 +160,7 @@ register_backend_cache(_slot, "jaxmetrics' programs")  # So that `jax.clear_cach
 
 def _executable(
     program: Program, leaves: Sequence[object], effort: Effort, *, background: bool
-) -> Future[jax.stages.Compiled]:
+) -> Future[Callable[..., Any]]:
     """From memory, or else from disk, or else from the compiler."""
     types, place = tuple(map(_type_of, leaves)), backends.default_place()
     slot = _slot(program, types, effort, place, _settings.trace().jaxpr)
@@ -170,27 +170,63 @@ def _executable(
     options = compiler_options(effort, leaves) if program.platform == backends.CPU else {}
     with backends.platform(program.platform):
         stored = disk_cache.entry_for((program, types, options, backends.budget()), place)
-    if stored and (loaded := stored.load()):
-        slot.executable = finished(loaded)
-        return slot.executable
 
-    def call(*leaves: Array) -> Any:
-        return program(*leaves)
+    def lower(*leaves: object) -> jax.stages.Lowered:
+        def call(*leaves: Array) -> Any:
+            return program(*leaves)
+
+        call.__name__ = name
+        return jax.jit(call, compiler_options=options).lower(*leaves)
 
     # JAX's own cache goes by the name too. What it holds for another release or other settings is
     # then not found, so that this program is compiled afresh, and can be saved.
-    call.__name__ = program.kernel.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
-    lowered = jax.jit(call, compiler_options=options).lower(*leaves)
+    name = program.kernel.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
+    lowered = None
+    if stored and stored.has_callers_code:
+        stored = stored.for_code(lowered := lower(*leaves))
+    if stored and (loaded := stored.load()):
+        slot.executable = finished(
+            _OnTrial(loaded, stored, (lambda *_: lowered) if lowered else lower)
+        )
+        return slot.executable
 
-    def compiled() -> jax.stages.Compiled:
+    def compiled(lowered: jax.stages.Lowered) -> Callable[..., Any]:
         try:
-            return stored.compile(lowered) if stored else lowered.compile()
+            executable = lowered.compile()
         except BaseException:
             slot.executable = None  # The next call tries again.
             raise
+        if stored:
+            stored.save(executable)
+        return executable
 
-    slot.executable = future = in_background(compiled) if background else finished(compiled())
+    work = functools.partial(compiled, lowered or lower(*leaves))
+    slot.executable = future = in_background(work) if background else finished(work())
     return future
+
+
+@dataclass
+class _OnTrial:
+    """A program from disk, which is trusted once it has run.
+
+    A file can load and still not run. One that was saved from JAX's own cache lacks machine code.
+    """
+
+    executable: jax.stages.Compiled
+    entry: disk_cache.CacheEntry
+    lower: Callable[..., jax.stages.Lowered] | None  # None once the trial is over.
+
+    def __call__(self, *leaves: object) -> Any:
+        if (lower := self.lower) is None:
+            return self.executable(*leaves)
+        try:
+            results = jax.block_until_ready(self.executable(*leaves))
+        except jax.errors.JaxRuntimeError:
+            self.entry.delete()
+            self.executable = lower(*leaves).compile()
+            results = self.executable(*leaves)
+        self.lower = None
+        return results
 
 
 def _type_of(x: object) -> Hashable:

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction, wraps_easily
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction, occasion, wraps_easily
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.call import CallData, Source
@@ -25,22 +26,17 @@ class CallersCall(NamedTuple):
     function: Callable[..., object]
     args: tuple[object, ...] = ()
     options: Mapping[str, object] = MappingProxyType({})
+    weighted: bool = False  # It is given `sample_weight` too.
 
     def bound(self) -> tuple[BoundFunction, tuple[AnyArray, ...]]:
-        return BoundFunction.of(self.function, *self.args, **self.options)
+        return BoundFunction.of(self.function, self.args, self.options, self.weighted)
 
-    def traced_on_rows(
-        self,
-        arguments: Arguments,
-        data: Sequence[Argument],
-        rows: int,
-        keywords: Mapping[str, jax.ShapeDtypeStruct] | None = None,
-    ) -> Trace:
+    def traced_on_rows(self, arguments: Arguments, data: Sequence[Argument], rows: int) -> Trace:
         """On so many rows of the data, after the function's operands."""
         for x in data:
             Checks(x.name).refuse_text(x)
         like = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), widened(x.dtype)) for x in data]
-        question = _RowsTrace(self, like, keywords)
+        question = _RowsTrace(self, like, data[0].source)
         trace = arguments.facts.ask(question)
         check_real(self.name, trace.result)
         sources = [x.source for x in data]
@@ -58,11 +54,16 @@ class CallersCall(NamedTuple):
 class _RowsTrace:
     call: CallersCall
     like: Sequence[jax.ShapeDtypeStruct]
-    keywords: Mapping[str, jax.ShapeDtypeStruct] | None
+    source: Source  # Of the first argument.
 
     def answer(self, data: CallData) -> Trace:
         function, operands = self.call.bound()
-        return Trace.of(function, self.call.name, (operands, *self.like), self.keywords)
+        weights = [jax.ShapeDtypeStruct(self.like[0].shape[:1], working_float())]
+        arrays = operands, *self.like, *weights * self.call.weighted
+        # A jitted part is run again for each length of the data, as it would be if the caller ran
+        # it on them, and for each new accumulator.
+        with occasion(len(data.column(self.source).values) if data.is_complete else object()):
+            return Trace.of(function, self.call.name, arrays)
 
 
 @dataclass(frozen=True, eq=False)

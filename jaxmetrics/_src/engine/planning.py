@@ -8,11 +8,11 @@ the same questions of its own data, and plans anew only where it leaves the know
 import functools
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
-from jaxmetrics._src.core.fingerprints import UndescribableError, describe, hashable_value
+from jaxmetrics._src.core.fingerprints import UndescribableError, by_identity, describe
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.traces import Trace
 from jaxmetrics._src.engine.plan import Plan
@@ -40,9 +40,12 @@ def _step_after(previous: _Step | None, answer: Hashable) -> _Step:
 
 def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | None = None) -> Plan:
     """A `key` stands for metrics that are fixed, and spares describing them."""
-    key = _key(metrics) if key is None else key
     context = tuple(data.names), data.is_complete, data.learns_from_values, jax.enable_x64.value
-    first = None if key is None else _step_after(None, (key, context))
+    first = None
+    if key is not None:
+        first = _step_after(None, (key, context))
+    elif (key := _key(metrics)) is not None:
+        first, metrics = _first_step(metrics, key, context)
     step = first
     while step and (known := step.holds) is not None:
         if isinstance(known, Plan):
@@ -66,9 +69,29 @@ def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | Non
     return plan
 
 
+def _first_step(
+    metrics: Collection[Plannable], key: Hashable, context: Hashable
+) -> tuple[_Step, Collection[Plannable]]:
+    """Of the plans for this key, and the equal metrics that all of them are made from.
+
+    Those plans refer to the lists and arrays among the options, and are dropped if the caller has
+    written to one since.
+    """
+    kept = _origin(key, context)
+    if not kept or _key(kept[1]) != key:
+        kept[:] = _Step(), list(metrics)
+    first, metrics = kept
+    return first, metrics
+
+
+@functools.lru_cache(maxsize=_STEPS_KEPT)
+def _origin(key: Hashable, context: Hashable) -> list[Any]:
+    return []
+
+
 def _key(metrics: Iterable[Plannable]) -> Hashable | None:
     """None for metrics that hold an array or a mutable object, which may be another next time."""
     try:
-        return describe(list(metrics), unknown=hashable_value)
+        return describe(list(metrics), unknown=by_identity)
     except UndescribableError:
         return None

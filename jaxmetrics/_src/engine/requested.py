@@ -6,9 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
-from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.engine.builtin import builtin
 from jaxmetrics._src.engine.callers import CallersCall, unchanged
@@ -33,11 +30,9 @@ class PlainFunction(Metric):
         scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
         rows = 1 if arguments.each_row_alone else arguments.facts.ask(RowsOf(data[0].source)) or 1
         weighted = "sample_weight" in inspect.signature(self.function).parameters
-        weights = (
-            {"sample_weight": jax.ShapeDtypeStruct((rows,), working_float())} if weighted else {}
-        )
-        call = CallersCall(self.name, as_asked(self.function, arguments), self.args, self.options)
-        trace = call.traced_on_rows(arguments, data, rows, weights)
+        asked = as_asked(self.function, arguments)
+        call = CallersCall(self.name, asked, self.args, self.options, weighted)
+        trace = call.traced_on_rows(arguments, data, rows)
         function, operands = call.bound()
         inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
         use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmetrics._src.core.numerics import along_rows, namespace
+from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
 from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.types import AnyArray, Label
 from jaxmetrics._src.inputs.columns import is_floating, is_text
@@ -74,9 +74,17 @@ def class_numbers(x: AnyArray, checks: Checks, *, num_classes: int) -> AnyArray:
 
 
 def class_places(
-    x: AnyArray, checks: Checks, *, classes: tuple[Label, ...], allow_others: bool
+    x: AnyArray,
+    checks: Checks,
+    table: AnyArray | None = None,
+    *,
+    classes: tuple[Label, ...],
+    allow_others: bool,
 ) -> AnyArray:
-    """Each label's place among `classes`. All other labels come after the last, if allowed."""
+    """Each label's place among `classes`. All other labels come after the last, if allowed.
+
+    A JAX array comes with the `table` of `class_tables`.
+    """
     if is_text(x) != isinstance(classes[0], str):
         raise ValueError(
             f"{checks.name} holds {'strings' if is_text(x) else 'numbers'}, but the classes are "
@@ -87,7 +95,10 @@ def class_places(
     known = sorted((label, i) for i, label in enumerate(classes) if _fits(x.dtype, label))
     places = xp.full(x.shape, len(classes), np.int32)
     if known:
-        table = xp.asarray([label for label, _ in known], None if is_text(x) else x.dtype)
+        table = xp.asarray(
+            [label for label, _ in known] if table is None else table,
+            None if is_text(x) else x.dtype,
+        )
         nearest = xp.minimum(xp.searchsorted(table, x), len(known) - 1)
         found = xp.asarray([i for _, i in known], np.int32)[nearest]
         places = xp.where(table[nearest] == x, found, places)
@@ -95,6 +106,23 @@ def class_places(
         cure = "List every class in labels, and leave out padding with ignore_index= or mask=."
         checks.reject(places == len(classes), f"a label outside {list(classes[:6])}", cure)
     return places
+
+
+def class_tables(reader: HashablePartial, x: AnyArray) -> tuple[np.ndarray, ...]:
+    """The sorted `classes` of a reader that lists any, to go into a program as an operand.
+
+    They may be ids from the caller's data, of which a program on disk must hold none.
+    """
+    classes = dict(reader.options).get("classes")
+    if not isinstance(classes, tuple) or isinstance(classes[0], str):
+        return ()
+    dtype = working_float() if is_floating(x) else x.dtype if x.dtype.itemsize >= 4 else np.int32
+    return (_sorted_classes(classes, np.dtype(dtype)),)
+
+
+@functools.lru_cache(maxsize=64)
+def _sorted_classes(classes: tuple[Label, ...], dtype: np.dtype) -> np.ndarray:
+    return np.array(sorted(label for label in classes if _fits(dtype, label)), dtype)
 
 
 def refusing_labels(

@@ -16,6 +16,7 @@ from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.inputs.columns import Column, is_floating, is_text
 from jaxmetrics._src.inputs.keys import with_sort_keys
+from jaxmetrics._src.inputs.labels import class_tables
 from jaxmetrics._src.inputs.readers import (
     DROP_MISSING,
     MISSING,
@@ -45,7 +46,7 @@ class Deferred:
     """A JAX array that is still to be read."""
 
     x: AnyArray
-    operands: tuple[float | Array, ...]
+    operands: tuple[float | AnyArray, ...]
     reader: Reader = field(metadata={"static": True})
     streaming: bool = field(metadata={"static": True})
 
@@ -73,7 +74,8 @@ def read_column(
     """
     column = column.with_nan() if reader.missing_as_nan else column
     if not column.on_host:
-        return Deferred(column.values, operands, reader, streaming)
+        tables = class_tables(reader.function, column.values)
+        return Deferred(column.values, (*operands, *tables), reader, streaming)
     if is_traced(operands):
         # The host can check the values, but only the device can meet them with the operand.
         read_column(column, reader, counted, tuple(0.0 for _ in operands))

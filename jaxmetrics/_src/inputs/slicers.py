@@ -107,9 +107,9 @@ class ListedSlices(Slicer):
 
     def function(self) -> HashablePartial[AnyArray]:
         if self.names_codes:
-            return bind(_places, listed=range(len(self.values)))
+            return bind(_places, classes=range(len(self.values)))
         listed = tuple(map(identity, self.values))
-        return bind(_places, listed=listed if all(isinstance(x, int) for x in listed) else None)
+        return bind(_places, classes=listed if all(isinstance(x, int) for x in listed) else None)
 
     def _matched_with(self, examples: Sequence[Hashable]) -> Sequence[Hashable]:
         """What ids like these are looked up in. It refuses what would mislabel or empty a slice."""
@@ -144,18 +144,20 @@ class GivenSlices(ListedSlices):
         return Column(self.name, data.shared.codes[self.key])
 
 
-def _places(x: AnyArray, checks: Checks, *, listed: Sequence[int] | None) -> AnyArray:
+def _places(
+    x: AnyArray, checks: Checks, *table: AnyArray, classes: Sequence[int] | None
+) -> AnyArray:
     if isinstance(x, np.ndarray):  # `ListedSlices.column` has found them already.
         return x
-    if listed is None:
+    if classes is None:
         raise ValueError(
             f"{checks.name} is a JAX array, so values must list integers, or strings that name "
             "the integers from 0."
         )
-    if isinstance(listed, range):
+    if isinstance(classes, range):
         x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
-        return jnp.where((x >= 0) & (x < len(listed)), x, len(listed)).astype(np.int32)
-    return class_places(x, checks, classes=tuple(map(int, listed)), allow_others=True)
+        return jnp.where((x >= 0) & (x < len(classes)), x, len(classes)).astype(np.int32)
+    return class_places(x, checks, *table, classes=tuple(map(int, classes)), allow_others=True)
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class NumberedUnits(UnitIds):
         return self.room
 
     def function(self) -> HashablePartial[AnyArray]:
-        return bind(_places, listed=None)
+        return bind(_places, classes=None)
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,15 @@ from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.requested import as_metric
+from jaxmetrics._src.engine.row_by_row import check_row_by_row
 from jaxmetrics._src.engine.traits import PROPORTION, UNBOUNDED, Traits, declared_traits
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.options import flag
 from jaxmetrics._src.inputs.values import as_given
 from jaxmetrics._src.summaries.means import DefinedMeans, means_of
 
-# The rows that `per_row` is traced with. No other axis is likely to have this length, so it tells
-# whether the rows come out first, and the trace is the same for batches of any size.
-_TRACED_ROWS = 7919
+# The rows that `per_row` is traced with at each call, whatever the length of the data.
+_TRACED_ROWS = 23
 
 
 def define_metric(
@@ -46,8 +46,8 @@ def define_metric(
     Args:
         name: For tables, and for a checkpoint, which opens with any metric of this name.
         per_row: A JAX function of the data that returns an array, or a tuple of arrays, with the
-            rows first. No row may depend on another. Floats come as float32 at least, and
-            integers as they are.
+            rows first. One in which a row depends on others, or on their number, is refused.
+            Floats come as float32 at least, and integers as they are.
         formula: A JAX function of their means. Without one, the mean is the value.
         bounds: The least and the greatest possible value, which intervals stay within.
         higher_is_better: For ranking models.
@@ -78,6 +78,8 @@ class Defined(Metric):
         if all(x.ndim <= 2 for x in data):  # Or (n, 1) less (n,) would broadcast to (n, n).
             data = [replace(x, squeezed=x.shape[1:] == (1,)) for x in data]
         trace = call.traced_on_rows(arguments, data, _TRACED_ROWS)
+        function, operands = call.bound()
+        check_row_by_row(call.name, function, trace)
         results = jax.tree.leaves(trace.result)
         shapes = [(_TRACED_ROWS, *x.shape[1:]) for x in data]
         axes, has_columns = self._axes(shapes, [x.shape for x in results])
@@ -88,9 +90,7 @@ class Defined(Metric):
                 f"ignore_index masks positions, but per_row of {self.name} has summed over them "
                 "by then. Leave them out inside per_row."
             )
-        function, operands = call.bound()
-        kept = None if arguments.facts.data.is_complete else call.traced_on_rows(arguments, data, 2)
-        summary = DefinedMeans(RowFunction(trace, function, kept), axes, has_columns)
+        summary = DefinedMeans(RowFunction(trace, function), axes, has_columns)
         inputs = (x.by_row(scope).read(bind(as_given, allows_missing=False)) for x in data)
 
         formula = None
@@ -124,14 +124,6 @@ class Defined(Metric):
         self, data: list[tuple[int, ...]], results: list[tuple[int, ...]]
     ) -> tuple[int, bool]:
         """How many axes of the results are observations, and whether columns follow them."""
-        for shape in results:
-            if shape[:1] != (_TRACED_ROWS,) or _TRACED_ROWS in shape[1:]:
-                shown = ", ".join("rows" if n == _TRACED_ROWS else str(n) for n in shape)
-                raise ValueError(
-                    f"per_row of {self.name} returned an array of shape ({shown}), but the rows "
-                    "must be its first axis, and no other. Leave the averaging to the metric, and "
-                    "put what follows it in formula."
-                )
         truth = data[0]
         shared = max(
             n for n in range(1, len(truth) + 1) if all(x[:n] == truth[:n] for x in results)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.fingerprints import by_value
+from jaxmetrics._src.core.fingerprints import by_description
 from jaxmetrics._src.core.numerics import TreeShape
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
@@ -49,11 +49,10 @@ class PythonMetric(Metric):
         weighted = False
         with contextlib.suppress(ValueError):  # Some compiled functions have no signature.
             weighted = "sample_weight" in inspect.signature(self.function).parameters
-        options = tuple((name, by_value(x)) for name, x in sorted(self.options.items()))
+        options = tuple((name, by_description(x)) for name, x in sorted(self.options.items()))
         dtypes = tuple(x.dtype if x.on_host else None for x in data)
-        summary = PythonFunction(
-            by_value(as_asked(self.function, arguments)), options, dtypes, weighted
-        )
+        function = by_description(as_asked(self.function, arguments))
+        summary = PythonFunction(function, options, dtypes, weighted)
         question = _ResultShape(
             self.name, summary, arguments.sources, scope, arguments.each_row_alone
         )

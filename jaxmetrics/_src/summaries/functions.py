@@ -86,9 +86,7 @@ class WholeFunction(Summary[FunctionData, PyTree]):
         )
 
     def _value(self, data: Sequence[Array], operands: Sequence[Array], weights: Array) -> PyTree:
-        value = self.function(
-            operands, *data, **{"sample_weight": weights} if self.weighted else {}
-        )
+        value = self.trace.call(self.function, operands, *data, *[weights] * self.weighted)
         return jax.tree.map(lambda x: jnp.asarray(x).astype(weights.dtype), value)
 
 
