@@ -309,3 +309,18 @@ def test_slices_of_unlike_scales_are_as_they_are_alone():
 def test_a_frame_may_list_the_slice_of_each_token(cell):
     frame = pd.DataFrame({"x": [[1.0, 2.0], [4.0, 6.0]], "g": [cell(["a", "b"]), cell(["b", "b"])]})
     assert_array_equal(jm.per(jm.on(jm.mean, "x", pooled=True), "g")(frame), [1, 4])
+
+
+def test_a_slice_of_a_metric_that_joins_slices_rests_on_its_own_rows():
+    """Only one sex is read by the first part, and the sum is the plain mean."""
+    first = jm.derive("first", lambda x, whole: 0 * x[0] + whole, jm.per(MEAN, "sex", [0]), MEAN)
+    gap = jm.derive("gap", jnp.ptp, jm.per(MEAN, "sex", [0, 1]))
+    metrics = {
+        k: jm.per(x, "code", range(3))
+        for k, x in {"mean": MEAN, "first": first, "gap": gap}.items()
+    }
+    intervals = jm.bootstrap(0, metrics, NUMBERS, n_resamples=99)
+    assert_allclose(intervals["first"].high, intervals["mean"].high, 1e-5)
+    assert_array_equal(intervals["gap"].n_units, np.bincount(CODES))
+    acc = jm.Accumulator.create({"gap": metrics["gap"]}, NUMBERS, n_resamples=99, key=0)
+    assert_array_equal(acc.update(NUMBERS).intervals()["gap"].n_units, np.bincount(CODES))

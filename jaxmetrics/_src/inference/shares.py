@@ -1,8 +1,10 @@
 """What each unit contributes to each of a metric's slices and columns, and the sums of that."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.limits import cells, check_cells
 from jaxmetrics._src.core.numerics import along_rows, flat, ratio, safe_scale, working_float
-from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole
+from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
 from jaxmetrics._src.engine.slopes import Slopes
@@ -140,10 +142,23 @@ def bases_of(
 ) -> dict[int, Basis]:
     """One for each scope of a metric. If the metric joins its slices again, so does the basis."""
     bases: dict[int, Basis] = {}
+    size = math.prod(output.formula.slice_shape)
     for place in (output.terms[i] for i in output.formula.bases):
         summary, scope, *_ = computation.terms[place]
         basis = summary.basis(prepared[place], units[scope])
-        bases.setdefault(
-            scope, basis if output.formula.slice_shape else basis._replace(slices=WHOLE)
-        )
+        if not (output.formula.slice_shape and isinstance(slices := basis.slices, Slices)):
+            bases.setdefault(scope, basis._replace(slices=WHOLE))
+            continue
+        # The slices that it joins vary fastest, and the last code still stands for no slice.
+        slices = Slices(slices.codes // ((slices.size - 1) // size), size + 1, slices.repeat)
+        if (first := bases.get(scope)) and isinstance(first.slices, Slices):
+            basis, slices = first, _covering(first.slices, slices)
+        bases[scope] = basis._replace(slices=slices)
     return bases
+
+
+def _covering(first: Slices, second: Slices) -> Slices:
+    """The first, with the rows that only the second puts in a slice."""
+    codes = repeated(second.codes, max(len(first.codes) // len(second.codes), 1))
+    codes = codes.reshape(len(first.codes), -1).min(axis=1)
+    return replace(first, codes=jnp.minimum(first.codes, codes))

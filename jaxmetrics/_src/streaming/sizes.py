@@ -92,7 +92,7 @@ def _counted(
         if formula.counts_by_value and of_units:
             return weight
         weight = weight.mean(axis=-1) if of_units else weight
-        return weight if formula.slice_shape else weight.sum()
+        return weight.reshape(*formula.slice_shape, -1).sum(axis=-1)  # Of any that it joins.
 
     weight = weight_of(observed[place])
     # Shares of units add up to a whole number only to within their rounding.
