@@ -208,8 +208,9 @@ class Combination:
             ids = rows[rng.choice(["user", "site"])]
             for i in np.flatnonzero(rng.random(USERS) < rng.choice([0, 0.3])):
                 x[ids == i] = x[rng.integers(len(x))]
-        # Powers of two and small offsets keep every number exact in float32.
-        offsets = rng.choice([0, -3, -3, -10, 4096, -4096], SLICES)[rows["site"]]
+        # Every number stays exact: in float64 if the package is given that, and else in float32.
+        far = 4096 if self.container == "JAX" or self.task.name == "own" else 2**30
+        offsets = rng.choice([0, -3, -3, -10, 4096, -far], SLICES)[rows["site"]]
         powers = [0] if self.task.name == "own" else [0, 0, 0, -64, -10, 10, 40]
         scales = (rng.choice([1, -1], SLICES) * 2.0 ** rng.choice(powers, SLICES))[rows["site"]]
         moved = [((x.T + offsets) * scales).T for x in data]

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.limits import cells, check_cells
-from jaxmetrics._src.core.numerics import along_rows, flat, ratio, safe_scale, working_float
+from jaxmetrics._src.core.numerics import along_rows, flat, ratio, scale_of, working_float
 from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
@@ -88,10 +88,7 @@ class UnitShares(NamedTuple):
 
     def in_safe_units(self, x: Float[Array, " units"]) -> Float[Array, " units"]:
         """Scaled so that its fourth powers neither overflow nor vanish, in any slice."""
-        x = x / safe_scale(x, headroom=0)
-        if not self.of_unit.shape:
-            return x
-        return ratio(x, self.of_unit.spread(self.of_unit.totals(abs(x))) * 2.0**-10, 0)
+        return x / self.of_unit.spread(scale_of(self.of_unit.largest(x), headroom=0))
 
     def stratum_totals(self, x: Float[Array, " units"]) -> Float[Array, "#units"]:
         """For each unit, the sum over those that can be drawn in its place."""
