@@ -209,7 +209,7 @@ class Combination:
             for i in np.flatnonzero(rng.random(USERS) < rng.choice([0, 0.3])):
                 x[ids == i] = x[rng.integers(len(x))]
         # Every number stays exact: in float64 if the package is given that, and else in float32.
-        far = 4096 if self.container == "JAX" or self.task.name == "own" else 2**30
+        far = 4096 if self.container == "JAX" or self.task.name in ("own", "retrieval") else 2**30
         offsets = rng.choice([0, -3, -3, -10, 4096, -far], SLICES)[rows["site"]]
         powers = [0] if self.task.name == "own" else [0, 0, 0, -64, -10, 10, 40]
         scales = (rng.choice([1, -1], SLICES) * 2.0 ** rng.choice(powers, SLICES))[rows["site"]]

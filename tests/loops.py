@@ -175,8 +175,9 @@ def _column_by_column(case, data, weights, place, average):
         _value(alone, [x[w > 0, j] for x in data], w[w > 0], place) if w.any() else None
         for j, w in enumerate(weights.T)
     ]
-    undefined = np.nan * next(x for x in values if x is not None)
-    values = np.array([undefined if x is None else x for x in values])
+    is_sum = case.metric is jm.total or case.name == "confusion_matrix"
+    empty = (0 if is_sum else np.nan) * next(x for x in values if x is not None)
+    values = np.array([empty if x is None else x for x in values])
     if average == "each":
         return values
 

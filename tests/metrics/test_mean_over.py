@@ -308,3 +308,13 @@ def test_a_unit_skips_a_label_that_was_not_measured_in_it(metric):
     loss = {jm.log_loss: -np.log(p), jm.brier: (1 - p) ** 2, jm.calibration_error: 1 - p}[metric]
     by_row = jm.mean_over(partial(metric, multilabel=True))
     assert_allclose(by_row(truth, p, mask=~np.isnan(p)), loss[:, 0].mean(), 1e-6)
+
+
+def test_an_accumulator_takes_lists_of_float64_scores_unless_float32_would_tie_them():
+    table = {"grade": [1, 0, 0, 1], "score": np.array([0.9, 0.1, 0.6, 0.3]), "query": [0, 0, 1, 1]}
+    table["classes"] = np.array([[0.1, 0.7, 0.2]] * 4)
+    metrics = [jm.on(jm.mrr, "grade", "score"), jm.on(jm.top_k_accuracy, "grade", "classes", k=2)]
+    acc = jm.Accumulator.create([jm.mean_over(x, "query") for x in metrics], table, capacity=8)
+    assert acc.update(table).scalars() == {"mrr": 0.75, "top_k_accuracy": 0.5}
+    with pytest.raises(ValueError, match=r"only float64 tells apart.*Cast"):
+        acc.update(table | {"score": 1 - 1e-12 * table["score"]})

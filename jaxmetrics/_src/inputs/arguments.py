@@ -38,6 +38,11 @@ class Argument:
     in_unit: bool = False  # These two are as in `Arguments`.
     predicts_perfectly: bool = False
 
+    @property
+    def is_kept_by_unit(self) -> bool:
+        """Whether an accumulator keeps its rows for a `mean_over`."""
+        return self.in_named_units and not self.facts.data.is_complete
+
     @classmethod
     def of(cls, source: Source, facts: Facts) -> Self:
         """In its own shape, and in a scope of its own."""

@@ -12,8 +12,10 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.types import AnyArray, HasDtype
+from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.keys import Ranked, SortKeys, own_bits
 from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, Checks
+from jaxmetrics._src.inputs.values import merges_values
 
 ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
 
@@ -130,10 +132,28 @@ def ranking_keys(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logit
     return Ranked(ranking_scores(x, checks, layout=layout, from_logits=from_logits))
 
 
-def row_keys(x: AnyArray, checks: Checks) -> SortKeys:
-    """For scores that are only compared within their row, which takes no sort."""
+def row_keys(x: AnyArray, checks: Checks, *, kept: bool) -> SortKeys:
+    """For scores that are only compared within their row or list.
+
+    Where an accumulator has them `kept`, its checkpoints have one word for each.
+    """
     checks.refuse_text(x)
-    return own_bits(x)
+    return own_bits(_in_one_word(x, checks) if kept and x.dtype.itemsize > 4 else x)
+
+
+def _in_one_word(x: AnyArray, checks: Checks) -> AnyArray:
+    narrow = x.astype(f"{x.dtype.kind}4")
+    if is_floating(x) and (
+        not isinstance(x, np.ndarray)
+        or merges_values(x if checks.counted is None else x[checks.counted])
+    ):
+        raise ValueError(
+            f"{checks.name} may have scores that only float64 tells apart, but an accumulator "
+            "keeps float32 for mean_over. Cast them, as logits if they crowd near 1."
+        )
+    lost = np.isinf(narrow) & ~np.isinf(x) if is_floating(x) else narrow != x
+    checks.reject(lost, f"a score too large for {narrow.dtype}", "Rescale it.")
+    return narrow
 
 
 def check_normalised(x: AnyArray, checks: Checks) -> None:

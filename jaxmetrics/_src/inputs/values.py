@@ -99,7 +99,7 @@ def as_given(x: AnyArray, checks: Checks, *, allows_missing: bool) -> AnyArray:
         narrowed = x.astype(narrow)
         lost = np.isinf(narrowed) & ~np.isinf(x) if is_floating(x) else narrowed != x
         checks.reject(lost, f"a value too large for {narrow}", "Enable JAX's x64 mode.")
-        if is_floating(x) and _merges_values(x if checks.counted is None else x[checks.counted]):
+        if is_floating(x) and merges_values(x if checks.counted is None else x[checks.counted]):
             warn(
                 f"{checks.name} has many values that differ in float64 but not in float32, which "
                 "is what your function is given. Enable JAX's x64 mode, or use python_metric."
@@ -113,7 +113,7 @@ def widened(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if narrow else dtype
 
 
-def _merges_values(x: np.ndarray) -> bool:
+def merges_values(x: np.ndarray) -> bool:
     """Whether float32 ties a share of the pairs that would show in a rank metric's third digit."""
     x = x.ravel()
     sample = x[:: len(x) // _SAMPLE + 1]

@@ -97,7 +97,7 @@ def top_k_accuracy(
     if task.kind == "binary":
         hits = RowMeans(bind(_is_right if k == 1 else _always)).of(task.truth(), task.decisions())
     else:
-        keys = y_pred.read(bind(row_keys))
+        keys = y_pred.read(bind(row_keys, kept=y_pred.is_kept_by_unit))
         hits = RowMeans(bind(_is_in_top, k=k)).of(task.truth(), keys)
     return Recipe.of(bind(first_mean), hits, traits=PROPORTION)
 

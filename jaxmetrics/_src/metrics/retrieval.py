@@ -181,8 +181,9 @@ def _over_queries(
     summary = (
         UnitLists(bind(_of_flat, **options)) if flat else ListMeans(bind(_of_padded, **options))
     )
-    reads = relevance.read(bind(_gains, exponential=exponential)), scores.read(bind(_score_keys))
-    return Recipe.of(bind(first_mean), summary.of(*reads), traits=traits)
+    grades = relevance.read(bind(_gains, exponential=exponential))
+    keys = scores.read(bind(_score_keys, kept=scores.is_kept_by_unit))
+    return Recipe.of(bind(first_mean), summary.of(grades, keys), traits=traits)
 
 
 def _of_padded(
@@ -208,8 +209,8 @@ def _of_flat(
     return with_ones(of_lists(FlatLists(present, jnp.where(present, grades, 0), keys, slices), k))
 
 
-def _score_keys(x: AnyArray, checks: Checks) -> ScoreKeys:
-    keys = row_keys(x, checks)
+def _score_keys(x: AnyArray, checks: Checks, *, kept: bool) -> ScoreKeys:
+    keys = row_keys(x, checks, kept=kept)
     return FloatKeys(keys.words) if is_floating(x) else keys
 
 
