@@ -64,6 +64,27 @@ class Classifier(Predictor):
 
 
 @dataclass(frozen=True)
+class Assays:
+    """Columns of rare positives, in which half of the labels are missing, as in drug screens."""
+
+    columns: int = 16
+    rarest: float = 0.004
+    commonest: float = 0.1
+
+    def data(self, noise: Noise) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The truth, the scores and the mask. A column is drawn again until it has a positive."""
+
+        def column(prevalence: float) -> tuple[np.ndarray, ...]:
+            truth, known = noise() < stats.norm.ppf(prevalence), noise() > 0
+            if not (truth & known).any():
+                return column(prevalence)
+            return truth, Classifier().prediction(truth, noise), known
+
+        columns = map(column, np.geomspace(self.rarest, self.commonest, self.columns))
+        return tuple(np.stack(x, axis=1) for x in zip(*columns, strict=True))
+
+
+@dataclass(frozen=True)
 class Regressor(Predictor):
     """Standard normal truth, and errors that are normal or have the heavier tails of a Laplace."""
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -13,7 +14,7 @@ from sklearn.model_selection import RepeatedKFold
 from sklearn.tree import DecisionTreeClassifier
 
 import jaxmetrics as jm
-from benchmarks.populations import Classifier, Groups, Regressor, Rows
+from benchmarks.populations import Assays, Classifier, Groups, Regressor, Rows
 from benchmarks.simulation import Effort, summary
 
 Study = Callable[[np.random.Generator, int], dict[str, jm.Interval]]
@@ -74,6 +75,21 @@ def users(count: int, effort: Effort) -> Iterator[list[str]]:
 
     true = stats.norm.cdf(shift / np.sqrt(2 + spread**2))
     yield [f"{count} users", *held_and_width(repeated(study, count, effort)["auroc"], true)]
+
+
+def sparse_columns(assays: Assays, effort: Effort) -> Iterator[list[str]]:
+    design, macro = Rows(1000), partial(jm.auroc, multilabel=True)
+    of_columns = jm.derive("mean", jnp.nanmean, partial(macro, average=None), bounds=(0, 1))
+
+    def study(rng, key):
+        *data, known = assays.data(lambda: design.noise(rng, 1)[0])
+        metrics = {"macro auroc": macro, "its columns' mean, by `derive`": of_columns}
+        return dict(jm.bootstrap(key, metrics, *data, mask=known, n_resamples=effort.replicates))
+
+    positive = f"{assays.rarest:.1%} to {assays.commonest:.1%} positive"
+    data = f"{assays.columns} columns of {design}, {positive}"
+    for name, found in repeated(study, assays, effort, share=0.5).items():
+        yield [name, data, *held_and_width(found, Classifier().auroc)]
 
 
 def documents(case: tuple[str, int], effort: Effort) -> Iterator[list[str]]:
@@ -213,6 +229,12 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
             ["auroc", "mcc", "mse"],
         ),
         "users": ("The mean of AUROC over users", ["data", "holds", "width"], users, [20, 200]),
+        "sparse": (
+            "Sparse columns, with half of their labels missing",
+            ["metric", "data", "holds", "width"],
+            sparse_columns,
+            [Assays(), Assays(4), Assays(commonest=0.004)],
+        ),
         "documents": (
             "A grouped accumulator",
             ["metric", "data", "holds", "width", "`bootstrap` holds", "its width"],

@@ -136,7 +136,10 @@ def interval(rule, estimate, replicates):
     """Of chosen replicates, with no acceleration."""
     xp = jnp if isinstance(estimate, jax.Array) else np
     ones = xp.ones((1, estimate.size), "f")
-    size, shape = Sizes(*[30 * ones] * 4, ones, ones), InfluenceMoments(*[0 * ones] * 4)
+    size, shape = (
+        Sizes(*[30 * ones] * 5, ones, ones, ones, 0 * ones),
+        InfluenceMoments(*[0 * ones] * 4),
+    )
     drawn = Distribution.of(estimate.reshape(1, -1), replicates.reshape(len(replicates), 1, -1))
     found = Inference(rule, drawn, size, shape).interval
     return jax.tree.map(lambda x: x.reshape(x.shape[:-2] + estimate.shape), found)

@@ -102,3 +102,20 @@ def test_refusals_name_the_cause(call, message):
 def test_no_threshold_admits_a_score_of_minus_infinity():
     y, scores = [1, 1, 0, 0], [-np.inf, 2, 1, 0]
     assert_allclose(jm.choose_threshold(y, scores, recall=(0.5, 1.0)), [1.5, np.nan])
+
+
+def test_scores_that_only_float64_tells_apart_get_the_same_threshold_everywhere():
+    y = np.arange(40) % 4 > 1
+    table = {"y": y, "p": 1 - 1e-9 * (np.arange(40) % 4 + 1)[::-1], "g": np.arange(40) // 20}
+    threshold = jm.on(jm.choose_threshold, "y", "p")
+    expected = threshold(table)
+    assert ((table["p"] > expected) == y).all()
+    metrics = {"all": threshold, "per": jm.per(threshold, "g"), "auroc": jm.on(jm.auroc, "y", "p")}
+    found = jm.bootstrap(0, metrics, table, n_resamples=20, method="percentile")
+    assert found["all"].estimate == found["all"].low == expected
+    assert (found["per"].estimate == expected).all()
+    assert found["auroc"].estimate.dtype == np.float32
+    assert (metrics["per"](table) == expected).all()
+    assert jm.mean_over(threshold, "g")(table) == expected
+    with pytest.raises(ValueError, match=r"differ in float64 but not in float32.*x64"):
+        jm.Accumulator.create(threshold, table, capacity=40).update(table)

@@ -239,6 +239,30 @@ def test_models_are_compared_on_the_same_images():
 
 
 @pytest.mark.plumbing
+def test_models_are_paired_by_the_ids_of_their_units_whatever_their_rows():
+    first = {"v": P + USER, "user": USER, "team": USER // 3}
+    rows = np.random.default_rng(1).permutation(np.append(np.arange(ROWS), np.arange(50)))
+    second = {name: x[rows] for name, x in first.items()} | {"v": first["v"][rows] + 0.5}
+    by_user = jm.mean_over(jm.on(jm.mean, "v"), "user")
+    compare = partial(jm.compare, 0, by_user, None, n_resamples=200)
+    for design in ({}, {"groups": "team"}, {"strata": "team"}):
+        board = compare({"a": first, "b": second}, **design)
+        for name, table in {"a": first, "b": second}.items():
+            assert_allclose(board.scores[name]["mean"].estimate, by_user(table), 1e-6)
+        alone = jm.bootstrap(0, by_user, first, n_resamples=200, **design)
+        assert_allclose(board.scores["a"]["mean"].replicates, alone.replicates, 1e-5)
+        assert board.differences["b", "a"]["mean"].std_error < 0.02
+
+    with pytest.raises(ValueError, match="Model 'a' has 0 in 'user', but model 'b' has not"):
+        compare({"a": first, "b": first | {"user": USER + 1}})
+    with pytest.raises(ValueError, match="'user' and groups go together differently"):
+        compare({"a": first, "b": first | {"team": USER % 10}}, groups="team")
+    in_jit = jax.jit(lambda b: compare({"a": first, "b": b}).scores["b"]["mean"].estimate)
+    assert_allclose(in_jit(first), by_user(first), 1e-6)
+    assert np.isnan(in_jit({name: x[::-1] for name, x in first.items()}))
+
+
+@pytest.mark.plumbing
 def test_rows_as_units_accumulate_with_no_capacity():
     acc = jm.Accumulator.create([DICE], MASKS, GUESSES)
     for rows in np.split(np.arange(12), [1, 8]):

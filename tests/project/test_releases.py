@@ -35,10 +35,18 @@ def assert_finishes_its_epoch(program, name, release, expected):
     }
     restored = jax.tree.unflatten(jax.tree.structure(fresh), [stored[key] for key in ours])
     for acc in (restored, fresh):
-        found = program.finished(acc, name)
-        for metric, values in expected.items():
-            for actual, value in zip(found[metric], values, strict=True):
-                np.testing.assert_allclose(actual, value, 1e-5, 1e-6, err_msg=metric)
+        assert_same_results(program.finished(acc, name), expected, name)
+
+
+def assert_same_results(found, expected, name):
+    """The replicates of a total are now rescaled to a fixed number of units. Its draws are not."""
+    for metric, (estimate, replicates) in expected.items():
+        np.testing.assert_allclose(found[metric][0], estimate, 1e-5, 1e-6, err_msg=metric)
+        if (name, metric) == ("sums", "total"):
+            rows_drawn = record.MASK.sum() * np.divide(replicates, found[metric][1])
+            np.testing.assert_allclose(rows_drawn, np.round(rows_drawn), 1e-5)
+        else:
+            np.testing.assert_allclose(found[metric][1], replicates, 1e-5, 1e-6, err_msg=metric)
 
 
 @every_release
@@ -141,6 +149,5 @@ def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(releas
 def test_a_pickled_accumulator_finishes_its_epoch(release):
     acc = pickle.loads((release / "accumulator.pickle").read_bytes())
     expected = json.loads((release / "studies.json").read_text())[record_studies.PICKLED]
-    for metric, found in record_studies.finished(acc, record_studies.PICKLED).items():
-        for actual, value in zip(found, expected[metric], strict=True):
-            np.testing.assert_allclose(actual, value, 1e-5, 1e-6, err_msg=metric)
+    name = record_studies.PICKLED
+    assert_same_results(record_studies.finished(acc, name), expected, name)

@@ -109,9 +109,11 @@ def on_host(kernel: Callable[..., Returned], static: Hashable, *arrays: object) 
 
 
 def to_device(tree: Tree, placement: Sharding | None) -> Tree:
-    """Results as JAX arrays. Traced ones are that already."""
+    """Results as JAX arrays. Traced ones are that already, and any that JAX would round stay."""
     if is_traced(tree):
         return tree
+    if not jax.enable_x64.value and any(x.dtype == np.float64 for x in jax.tree.leaves(tree)):
+        return jax.tree.map(lambda x: x if x.dtype == np.float64 else to_device(x, placement), tree)
     with jax.ensure_compile_time_eval():  # A result may be looked up inside the caller's `jit`.
         return jax.device_put(tree, placement)
 

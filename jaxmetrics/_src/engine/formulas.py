@@ -15,18 +15,23 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxmetrics._src.core.numerics import TreeShape, flat, ratio, smallest_safe, working_float
+from jaxmetrics._src.core.numerics import TreeShape, flat, ratio, smallest_safe
 from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.engine.traits import least_trials
 
-# "value" is what a call returns, and "estimate" the part of it that gets an interval. "replicate"
-# is that part in a resample, which is NaN where a call would give a stand-in such as 0 for 0 / 0.
-# "slice" is that part in a slice or a unit of the data, which has no stand-in either.
-Stage: TypeAlias = Literal["value", "estimate", "replicate", "slice"]
+# "value" is what a call returns, and "estimate" the part of it that gets an interval. "strict" is
+# that part, but NaN where a call would give a stand-in such as 0 for 0 / 0. "replicate" is that in
+# a resample, where an average skips the classes or columns that the resample has lost.
+Stage: TypeAlias = Literal["value", "estimate", "strict", "replicate"]
 Statistics: TypeAlias = Sequence[PyTree]
+
+
+# Of a metric with more values, those with the fewest trials stand for all.
+_MOST_ENTRIES_MOVED = 256
 
 
 class TrialWeights(NamedTuple):
@@ -34,6 +39,7 @@ class TrialWeights(NamedTuple):
 
     share: Float[Array, "*slices values"]  # Of `weight`.
     part: Float[Array, "*slices values"]  # Of the value's range, which they decide.
+    rare: Float[Array, "*slices values"]  # As in `trials`.
     weight: Float[Array, "*slices values"]
 
 
@@ -92,8 +98,9 @@ class Formula(abc.ABC):
         """The value of one slice or unit, for which no stand-in will do: undefined is NaN."""
         if stage == "replicate" and not self.fills_in:  # The slice's weight is not worth finding.
             return self.value(statistics, stage)
-        keeps_stage = stage == "replicate" or (stage == "value" and self.has_own_estimate)
-        value = self.value(statistics, stage if keeps_stage else "slice")
+        if not (stage == "replicate" or (stage == "value" and self.has_own_estimate)):
+            stage = "strict"
+        value = self.value(statistics, stage)
         has_data = self.has_data(statistics)
         # Selecting keeps an empty slice's NaN out of the gradients of the others.
         return jax.tree.map(lambda x: jnp.where(has_data, x, jnp.nan), value)
@@ -106,6 +113,7 @@ class Direct(Formula):
     function: HashablePartial[PyTree]
     n_summaries: int
     estimate: HashablePartial[PyTree] | None = None
+    strict: HashablePartial[PyTree] | None = None
     replicate: HashablePartial[PyTree] | None = None
     trial_shares: HashablePartial[Array] | None = None
     rounding: HashablePartial[PyTree] | None = None
@@ -133,8 +141,8 @@ class Direct(Formula):
         stages = {
             "value": self.function,
             "estimate": estimate,
-            "replicate": self.replicate or estimate,
-            "slice": self.replicate or estimate,
+            "strict": self.strict or estimate,
+            "replicate": self.replicate or self.strict or estimate,
         }
         return stages[stage](*statistics[1:])
 
@@ -149,11 +157,11 @@ class Direct(Formula):
         if self.trial_shares is None:
             return None
         weight, *own = statistics
-        found = self.trial_shares(*own).reshape(-1, 2)
+        found = self.trial_shares(*own).reshape(-1, 3)
         weight = weight.ravel() if self.of_columns else weight.mean()[None]
         size = max(len(found), len(weight))
-        share, part = repeated(found, size // len(found)).T
-        return TrialWeights(share, part, repeated(weight, size // len(weight)))
+        share, part, rare = repeated(found, size // len(found)).T
+        return TrialWeights(share, part, rare, repeated(weight, size // len(weight)))
 
 
 class Component(NamedTuple):
@@ -193,37 +201,43 @@ class Combined(Formula):
         return functools.reduce(operator.and_, each)
 
     def trials(self, statistics: Statistics) -> TrialWeights | None:
-        """Those of the part in which one mistake moves the whole most."""
-        found, weights = [], []
+        """Those of the entry, of any part, in which one mistake moves the whole most."""
+        by_part, weights = [], []
         for place, (formula, own) in enumerate(self._split(statistics)):
             if self.parts[place].gives_trials and (trials := formula.trials(own)):
-                weight = trials.weight[..., 0].sum()  # Of all its slices.
-                shares = (
-                    trials.share * ratio(trials.weight, weight, 0)
-                    if formula.slice_shape
-                    else trials.share
-                )
-                share, part = least_trials(shares.ravel(), trials.part.ravel())
-                sway = self._sway(statistics, place)
-                found.append(jnp.stack([jnp.broadcast_to(share, sway.shape), part * sway]))
-                weights.append(weight)
-        if not found:
+                weights.append(trials.weight[..., 0].sum())  # Of all its slices.
+                of_all = ratio(trials.weight, weights[-1], 0) if formula.slice_shape else 1
+                fields = jnp.broadcast_arrays(trials.share * of_all, trials.part, trials.rare)
+                by_part.append(self._swayed(statistics, place, jnp.stack(fields).reshape(3, -1)))
+        if not by_part:
             return None
-        share, part = least_trials(*jnp.stack(found, axis=1)).T
-        return TrialWeights(share, part, jnp.broadcast_to(weights[0], share.shape))
+        share, part, rare = least_trials(*jnp.concatenate(by_part, axis=1)).T
+        return TrialWeights(share, part, rare, jnp.broadcast_to(weights[0], share.shape))
 
-    def _sway(self, statistics: Statistics, place: int) -> Float[Array, " values"]:
-        """How far through its range the whole moves, as one part goes from bound to bound."""
+    def _swayed(
+        self, statistics: Statistics, place: int, trials: Float[Array, "3 sets"]
+    ) -> Float[Array, "3 entries values"]:
+        """The `trials` of each entry of one part, as they bear on each value of the whole.
+
+        An entry decides as much of the whole as that moves when the entry goes from bound to bound.
+        """
         if not math.isfinite(self.span):
-            return jnp.ones(1, working_float())
+            return trials[..., None]
         values = self._values(statistics, "value")
+        numbers, shape = flat(values[place]), TreeShape.of(values[place])
+        by_entry = repeated(trials.T, len(numbers) // trials.shape[1])
+        costs = jnp.nan_to_num(ratio(by_entry[:, 1], by_entry[:, 0], 0))
+        _, entries = lax.top_k(costs, min(len(costs), _MOST_ENTRIES_MOVED))
 
-        def with_part_at(bound: float) -> Array:
-            moved = jax.tree.map(lambda x: jnp.full_like(x, bound), values[place])
-            return flat(self.function(*values[:place], moved, *values[place + 1 :]))
+        def sway(entry: Array) -> Array:
+            moved = (shape.unflatten(numbers.at[entry].set(x)) for x in self.parts[place].bounds)
+            least, most = (
+                flat(self.function(*values[:place], x, *values[place + 1 :])) for x in moved
+            )
+            return jnp.minimum(jnp.abs(most - least) / self.span, 1)
 
-        least, most = map(with_part_at, self.parts[place].bounds)
-        return jnp.minimum(jnp.abs(most - least) / self.span, 1)
+        share, part, rare = by_entry[entries].T[..., None]
+        return jnp.stack(jnp.broadcast_arrays(share, part * jax.vmap(sway)(entries), rare))
 
     def _values(self, statistics: Statistics, stage: Stage) -> list[PyTree]:
         """A part whose interval is of less than its value is still passed whole."""

@@ -1,4 +1,4 @@
-"""A function of the caller's on a perfect prediction, which `mean_over` sets beside the real one."""
+"""A function of the caller's on a perfect prediction, for `mean_over` to compare with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

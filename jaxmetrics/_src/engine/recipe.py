@@ -30,6 +30,7 @@ class Recipe:
         *uses: Use,
         traits: Traits = Traits(),  # noqa: B008 (it is frozen)
         estimate: HashablePartial[PyTree] | None = None,
+        strict: HashablePartial[PyTree] | None = None,
         replicate: HashablePartial[PyTree] | None = None,
         remainder: HashablePartial[PyTree] | None = None,
         checks: Sequence[Input] = (),
@@ -37,11 +38,19 @@ class Recipe:
     ) -> Self:
         """The recipe of a function of these summaries' statistics.
 
-        `estimate` and `replicate` take the function's place at those stages, as `Stage` describes.
+        `estimate`, `strict` and `replicate` take the function's place at those `Stage`s.
         """
         trials = traits.trials.formula if traits.trials else None
         formula = Direct(
-            function, len(uses), estimate, replicate, trials, remainder, traits.by_column, fills_in
+            function,
+            len(uses),
+            estimate,
+            strict,
+            replicate,
+            trials,
+            remainder,
+            traits.by_column,
+            fills_in,
         )
         return cls(formula, (Use(TotalWeight(), uses[0].scope), *uses), traits, tuple(checks))
 
@@ -88,6 +97,7 @@ def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) 
         replace(
             traits,
             is_extreme=any(x.traits.is_extreme for x in recipes),
+            needs_float64=any(x.traits.needs_float64 for x in recipes),
             zero_if_undefined=all(x.traits.zero_if_undefined for x in recipes),
         ),
         tuple(check for x in recipes for check in x.checks),

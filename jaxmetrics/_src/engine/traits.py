@@ -45,33 +45,47 @@ class Traits:
     trials: Trials | None = None
     # The value is a distance from an ideal, to which noise adds even when the truth is 0.
     is_distance: bool = False
+    # The value is a sum over the rows, and so grows with their number.
+    is_sum: bool = False
     # The value is the sample's greatest or least, which no resample can go beyond.
     is_extreme: bool = False
     # The value is to be compared with float64 data, so a direct call must not round it.
     needs_float64: bool = False
-    # A unit of `mean_over` that the prediction leaves undefined scores 0, and does not void the mean.
+    # A unit of `mean_over` that the prediction leaves undefined scores 0, and not NaN.
     zero_if_undefined: bool = True
 
 
-def trials(share: ArrayLike, part: ArrayLike = 1.0) -> Float[Array, "*entries 2"]:
+def trials(
+    share: ArrayLike, part: ArrayLike = 1.0, rare: ArrayLike = math.inf
+) -> Float[Array, "*entries 3"]:
     """The trials are this share of the weight, and decide this part of the value's range.
 
-    In a mean of two recalls, each class's trials decide one half.
+    In a mean of two recalls, each class's trials decide one half. `rare` is the share of the weight
+    that the rarer side of a ranking has, on whose few rows its variance rests.
     """
-    both = (jnp.asarray(x, working_float()) for x in (share, part))
-    return jnp.stack(jnp.broadcast_arrays(*both), axis=-1)
+    fields = (jnp.asarray(x, working_float()) for x in (share, part, rare))
+    return jnp.stack(jnp.broadcast_arrays(*fields), axis=-1)
 
 
 def least_trials(
-    shares: Float[Array, "parts *entries"], parts: Float[Array, "parts *entries"]
-) -> Float[Array, "*entries 2"]:
-    """For a value that several sets of trials decide: those in which one mistake costs most."""
+    shares: Float[Array, "parts *entries"],
+    parts: Float[Array, "parts *entries"],
+    rare: ArrayLike = math.inf,
+) -> Float[Array, "*entries 3"]:
+    """For a value that several sets of trials decide: those in which one mistake costs most.
+
+    Their `rare` shares get a harmonic mean, weighted by the variance that each set brings.
+    """
     costs = jnp.nan_to_num(ratio(parts, shares, 0))
     worst = jnp.argmax(costs, axis=0)[None]
-    return trials(*(jnp.take_along_axis(x, worst, axis=0)[0] for x in (shares, parts)))
+    rarity = jnp.nan_to_num(ratio(1.0, jnp.broadcast_to(rare, shares.shape), 0))
+    variances = jnp.nan_to_num(parts**2 * rarity)
+    typical = ratio(variances.sum(axis=0), (variances * rarity).sum(axis=0), math.inf)
+    share, part = (jnp.take_along_axis(x, worst, axis=0)[0] for x in (shares, parts))
+    return trials(share, part, typical)
 
 
-def _every_observation(*statistics: PyTree) -> Float[Array, " 2"]:
+def _every_observation(*statistics: PyTree) -> Float[Array, " 3"]:
     return trials(1.0)
 
 

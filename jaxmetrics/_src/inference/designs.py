@@ -1,5 +1,6 @@
 """What a resample draws: the ids of its units and strata, and the sampler that suits them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -73,7 +74,8 @@ def host_rows(batches: Sequence[Batch], length: int) -> np.ndarray | None:
             return np.ones(length, bool)
         if any(isinstance(x, Deferred) for x in masks):
             return None
-        counted |= reduced(masks[0].resolve(None).value)[:length]
+        kept = (reduced(x.resolve(None).value)[:length] for x in masks)
+        counted |= functools.reduce(np.logical_and, kept)
     return counted
 
 

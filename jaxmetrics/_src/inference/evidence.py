@@ -22,6 +22,7 @@ from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shape
 from jaxmetrics._src.inference.shares import UnitShares, bases_of, moments_of, slices_of_units
 from jaxmetrics._src.inference.sizes import (
     Counted,
+    are_independent,
     counted,
     counted_trials,
     for_each_output,
@@ -46,7 +47,7 @@ class _Observed(NamedTuple):
     """One metric of one model."""
 
     value: PyTree
-    sizes: Float[Array, "outputs 6"]  # The fields of `Sizes`.
+    sizes: Float[Array, "outputs 9"]  # The fields of `Sizes`.
     slopes: Slopes | None  # Each metric has its own, so that a NaN slope cannot spread.
     units: tuple[Units, ...]  # These two are by scope.
     bases: dict[int, Basis]
@@ -118,11 +119,14 @@ def _observe(
             of_trials = Slopes.of(
                 weight, computation, output, model.prepared, weights, Passes.of(formula, value)
             )
-            effective, observations, trials = counted_trials(shares[i], basis, of_trials)
+            effective, carrying, observations, trials = counted_trials(shares[i], basis, of_trials)
             sizes = sizes._replace(
-                effective=effective, observations=observations, trials=trials / sizes.part
+                effective=effective,
+                carrying=carrying,
+                observations=observations,
+                trials=trials / sizes.part,
+                independent=are_independent(effective, observations),
             )
-
         slopes = None
         if asked.influence[i]:
             slopes = Slopes.of_estimate(computation, output, model.prepared, weights, value)

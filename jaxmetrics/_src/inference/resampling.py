@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Sharding
 from jaxtyping import Float, UInt32
 
+from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
 from jaxmetrics._src.core.types import AnyArray, Data
@@ -80,10 +81,16 @@ def resample(
 
     check_size(len(metrics))
     models = planned_models(metrics.values(), given, options, shared or Shared())
+    if any(x.needs_float64 for model in models.values() for x in model.plan.traits) and not (
+        jax.enable_x64.value or backends.is_tracing()
+    ):
+        with backends.in_float64():
+            wide = resample(key, metrics, given, options, schedule, rules, compared, shared)
+        return wide._replace(request=wide.request._replace(narrows=True))
     rules = rules_of(metrics, list(models.values()), options, rules)
     study = read_study(models, options)
     rules = [replace(rule, unit=study.design.sampler.unit) for rule in rules]
-    if not compared.are_slices and warn_of_unequal_masks(models):
+    if not (compared.are_slices or study.paired_by_id) and warn_of_unequal_masks(models):
         rules = [replace(rule, shows_units=True) for rule in rules]
     places = range(len(compared.names)) if compared.are_slices else study.places
     rows = dict(zip(compared.names, places, strict=True))

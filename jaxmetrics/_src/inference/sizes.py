@@ -30,6 +30,7 @@ class Counted(NamedTuple):
 
     n_units: Array
     effective: Array
+    carrying: Array
     observations: Array
     varying: Array
 
@@ -43,7 +44,7 @@ def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
     sampler, units, counts = shares.sampler, basis.units, shares.counts
     if is_plain(sampler, units) and not (sampler.is_stratified or basis.slices.shape):
         rows = total(counts)[None]
-        return Counted(rows, rows, rows, jnp.ones_like(rows))
+        return Counted(rows, rows, rows, rows, jnp.ones_like(rows))
     ones = jnp.ones_like(units.weights)
     weights = shares.by_unit(basis, ones, by_column=by_column)
     present = basis._replace(units=replace(units, weights=(units.weights > 0).astype(ones.dtype)))
@@ -59,19 +60,26 @@ def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
             if sampler.is_stratified
             else present
         )
-        n, first, second, seen, free = shares.totals(
-            present, weights * counts, weights**2 * counts, observations * counts, varying
-        )
+        powers = (weights**power * counts for power in (1, 2, 3))
+        n, seen, free, *sums = shares.totals(present, observations * counts, varying, *powers)
         # The division may be inexact, and only a whole row more begins another block.
         whole = jnp.ceil((n - 0.5) / sampler.run_length)
-        kish = ratio(first**2, second * sampler.run_length, 0)
-        return jnp.stack([jnp.abs(whole), kish, seen, ratio(free, n, 1)], axis=-1)
+        weighted_counts = _effective_and_carrying(sampler, *sums)
+        return jnp.stack([jnp.abs(whole), *weighted_counts, seen, ratio(free, n, 1)], axis=-1)
 
     return Counted(*shares.for_each_entry(of_row, weights, observations).T)
 
 
-def counted_trials(shares: UnitShares, basis: Basis, slopes: Slopes) -> Float[Array, "3 outputs"]:
-    """`Sizes.effective`, `observations` and `trials`, for a metric that ignores all other rows.
+def _effective_and_carrying(
+    sampler: Sampler, first: Array, second: Array, third: Array
+) -> tuple[Array, Array]:
+    """As in `Sizes`, from the sums of the first three powers of the units' weights."""
+    effective, carrying = ratio(first**2, second, 0), second * ratio(second, third, 0) ** 2
+    return effective / sampler.run_length, carrying / sampler.run_length
+
+
+def counted_trials(shares: UnitShares, basis: Basis, slopes: Slopes) -> Float[Array, "4 outputs"]:
+    """`Sizes.effective`, `carrying`, `observations` and `trials`, where other rows are ignored.
 
     `slopes` are those of the trials' total weight, which say how much of a trial each row is.
     """
@@ -79,9 +87,9 @@ def counted_trials(shares: UnitShares, basis: Basis, slopes: Slopes) -> Float[Ar
     scaled = units.weights / safe_scale(units.weights.ravel(), headroom=0)
 
     def of_row(first: Array, second: Array, seen: Array) -> Array:
-        total, by_unit, by_observation, seen = shares.totals(first, first**2, second, seen)
-        effective = ratio(total**2, by_unit * shares.sampler.run_length, 0)
-        return jnp.stack([effective, seen, ratio(total**2, by_observation, 0)], axis=-1)
+        by_observation, seen, *sums = shares.totals(second, seen, first, first**2, first**3)
+        trials = ratio(sums[0] ** 2, by_observation, 0)
+        return jnp.stack([*_effective_and_carrying(shares.sampler, *sums), seen, trials], axis=-1)
 
     def of_pass(number: Array) -> Array:
         (trial,) = slopes.of_pass(number).values()
@@ -96,7 +104,7 @@ def counted_trials(shares: UnitShares, basis: Basis, slopes: Slopes) -> Float[Ar
 
     at_once = backends.budget().chunk // (len(scaled) * slopes.passes.columns)
     by_pass = in_chunks(jax.vmap(of_pass), slopes.passes.each, at_once)
-    return by_pass.transpose(2, 1, 0).reshape(3, -1)
+    return by_pass.transpose(2, 1, 0).reshape(4, -1)
 
 
 def for_each_output(x: Float[Array, "*k"], outputs: int) -> Float[Array, " outputs"]:
@@ -105,8 +113,29 @@ def for_each_output(x: Float[Array, "*k"], outputs: int) -> Float[Array, " outpu
 
 
 def sizes_of(counts: Counted, trials: TrialWeights | None, outputs: int) -> Sizes:
-    n_units, effective, observations, varying = (for_each_output(x, outputs) for x in counts)
+    n_units, effective, carrying, observations, varying = (
+        for_each_output(x, outputs) for x in counts
+    )
     share = part = jnp.full_like(n_units, jnp.nan)
     if trials is not None:
-        share, part = for_each_output(trials.share, outputs), for_each_output(trials.part, outputs)
-    return Sizes(n_units, effective, observations, share * observations / part, part, varying)
+        share, part, rare = (for_each_output(x, outputs) for x in trials[:3])
+        # Resamples of P rows show (P - 1) / P of their variance, and an average that loses the
+        # class moves too. Together that is about P / (P + 1).
+        shown = jnp.nan_to_num(1 - 1 / (rare * observations + 1), nan=1)
+        varying = jnp.where(part < 1, varying * shown, varying)
+    return Sizes(
+        n_units,
+        effective,
+        carrying,
+        observations,
+        share * observations / part,
+        part,
+        varying,
+        independent=are_independent(effective, observations),
+        estimated=jnp.zeros_like(n_units),
+    )
+
+
+def are_independent(effective: Array, observations: Array) -> Array:
+    """Kish's count is that of the observations, but for rounding, only if they are all alike."""
+    return (effective > 0.999 * observations).astype(effective.dtype)

@@ -1,8 +1,9 @@
 """A study is the models' data, read and checked, with the choice of how to resample it."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,13 +22,14 @@ from jaxmetrics._src.inference.designs import (
     sampling_ids,
     units_within_slices,
 )
+from jaxmetrics._src.inference.pairing import paired_by_id
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
 from jaxmetrics._src.inputs.call import CallData, Shared
-from jaxmetrics._src.inputs.columns import common_length
+from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.inputs.tables import entry_names
+from jaxmetrics._src.inputs.tables import entry, entry_names
 from jaxmetrics._src.sampling.base import Sampler
 from jaxmetrics._src.summaries.base import Need, Wanted
 
@@ -74,6 +76,7 @@ class Study(NamedTuple):
     stacks: list[list[Batch]]  # The models of one stack share their part of a program.
     ids: dict[str, Batch]
     places: list[int]  # Where each model stands when the stacks are laid end to end.
+    paired_by_id: bool  # And not by position.
 
 
 def planned_models(
@@ -109,17 +112,21 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     for name, model in models.items():
         with blaming(name):
             batches.append(model.plan.bind(model.data))
-    length = _common_rows(models)
-    *_, (data, plan) = models.values()  # The models share their rows, so any one's ids will do.
-    id_columns = sampling_ids(data, plan, options.strata, options.groups)
-    common_length([data.column(plan.inputs.each[0].source), *id_columns.values()])
-    mask = data.mask if data.shared.same_mask else None
-    ids = {
-        name: bind_columns([ColumnReader(x, bind(ranked))], mask) for name, x in id_columns.items()
-    }
+    batches, id_columns = _paired(models, options, batches)
+    *_, (data, plan) = models.values()  # Unless rows moved, any one model's ids will do.
+    moved, mask = id_columns is not None, None
+    if id_columns is None:
+        length, mask = _common_rows(models), data.mask if data.shared.same_mask else None
+        id_columns = sampling_ids(data, plan, options.strata, options.groups)
+        common_length([data.column(plan.inputs.each[0].source), *id_columns.values()])
+    else:
+        length = batches[0].length
+    ids = {name: _bound_ids(x, mask) for name, x in id_columns.items()}
     check_nesting(id_columns, batches)
-    within = options.block_size is None and units_within_slices(
-        list(models.values()), id_columns, batches
+    within = (
+        options.block_size is None
+        and not moved
+        and units_within_slices(list(models.values()), id_columns, batches)
     )
 
     plans = [model.plan for model in models.values()]
@@ -139,8 +146,43 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     design = Design(tuple(plan.computation for plan in stack_plans), levels, sampler, within)
     places = np.argsort([i for members in stacks.values() for i in members]).tolist()
     return Study(
-        design, [[batches[i] for i in members] for members in stacks.values()], ids, places
+        design, [[batches[i] for i in members] for members in stacks.values()], ids, places, moved
     )
+
+
+def _bound_ids(ids: Column, mask: Column | None) -> Batch:
+    return bind_columns([ColumnReader(ids, bind(ranked))], mask)
+
+
+def _paired(
+    models: Mapping[Any, Model], options: RowArguments, batches: list[Batch]
+) -> tuple[list[Batch], dict[str, Column] | None]:
+    """`paired_by_id`, if the models' own tables hold ids. Each model's are checked as if alone."""
+    (data, plan), *others = models.values()
+    given = {"strata": options.strata, "groups": options.groups}
+    names = {*plan.unit_ids, *(x for x in given.values() if isinstance(x, str))}
+    if not (
+        others and any(names.intersection(entry_names(x.data.given[-1]) or ()) for x in others)
+    ):
+        return batches, None
+    ids_by_model = {}
+    for name, (data, plan) in models.items():
+        with blaming(name):
+            ids_by_model[name] = {k: data.resolved(x) for k, x in given.items() if x is not None}
+            ids_by_model[name] |= {repr(key): entry(data.given, key) for key in plan.unit_ids}
+    check_each = functools.partial(_check_ids, models, options, batches)
+    return paired_by_id(ids_by_model, batches, check_each)
+
+
+def _check_ids(models: Mapping[Any, Model], options: RowArguments, batches: list[Batch]) -> None:
+    for (name, (data, plan)), batch in zip(models.items(), batches, strict=True):
+        with blaming(name):
+            columns = sampling_ids(data, plan, options.strata, options.groups)
+            common_length([data.column(plan.inputs.each[0].source), *columns.values()])
+            columns = {k: replace(x, values=jax.device_get(x.values)) for k, x in columns.items()}
+            for column in columns.values():
+                _bound_ids(column, data.mask)
+            check_nesting(columns, [batch])
 
 
 @contextlib.contextmanager

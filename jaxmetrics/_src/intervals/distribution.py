@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 from jaxmetrics._src.core.numerics import namespace, ordered_bits
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.intervals.derivatives import held_constant
 
 # A replicate adds its rows in another order than the estimate does. Values this many roundings
 # apart are the same number.
@@ -36,7 +39,8 @@ class Distribution(NamedTuple):
         least, most = ordered[..., 0], nth(ordered, defined[None] - 1)[0]
         degenerate = agree(least, most, magnitude) & ~xp.isnan(estimate)
 
-        scale = most / 2 - least / 2  # So that the squares neither overflow nor vanish.
+        # So that the squares neither overflow nor vanish. Neither has a say in a derivative.
+        least, scale = held_constant((least, most / 2 - least / 2))
         mean, spread = mean_and_deviation(
             (ordered / 2 - least[..., None] / 2) / scale[..., None], defined
         )
@@ -87,8 +91,10 @@ def agree(a: AnyArray, b: AnyArray, magnitude: AnyArray | float = 0.0) -> AnyArr
 def mean_and_deviation(values: AnyArray, defined: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The mean and standard deviation along the last axis, of the values that are not NaN."""
     xp = namespace(values)
-    mean = xp.nansum(values, axis=-1) / defined
-    squares = xp.nansum((values - mean[..., None]) ** 2, axis=-1)
+    known = ~xp.isnan(values)
+    values = xp.where(known, values, 0)
+    mean = values.sum(axis=-1) / defined
+    squares = (xp.where(known, values - mean[..., None], 0) ** 2).sum(axis=-1)
     return mean, xp.where(defined > 1, xp.sqrt(squares / (defined - 1)), np.nan)
 
 
@@ -96,8 +102,19 @@ def ascending(x: AnyArray) -> AnyArray:
     """Along the last axis, with NaN last."""
     if isinstance(x, np.ndarray):
         return np.sort(np.ascontiguousarray(x))
-    bits = ordered_bits(jnp.where(jnp.isnan(x), np.nan, x))  # XLA sorts integers far faster.
+    return _sorted_as_integers(x)
+
+
+@jax.custom_jvp
+def _sorted_as_integers(x: Array) -> Array:
+    """XLA sorts those far faster."""
+    bits = ordered_bits(jnp.where(jnp.isnan(x), np.nan, x))
     return lax.bitcast_convert_type(ordered_bits(lax.sort(bits, is_stable=False)), x.dtype)
+
+
+@_sorted_as_integers.defjvp
+def _sorted_tangents(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return jax.jvp(jnp.sort, primals, tangents)
 
 
 def nth(ordered: AnyArray, places: AnyArray) -> AnyArray:

@@ -12,13 +12,19 @@ class Sizes(NamedTuple):
     """How much data each entry rests on."""
 
     n_units: AnyArray  # The independent rows, groups or blocks that have any weight.
-    # Kish's count of them, which is lower if their weights differ. Where a metric ignores all but
-    # its trials, this and the next count only those.
+    # With h each unit's weight, Kish's count is sum(h)**2 / sum(h**2). The count of those that
+    # carry the variance is sum(h**2)**3 / sum(h**3)**2, which heavy units lower further. Where a
+    # metric ignores all but its trials, these two and the next count only those.
     effective: AnyArray
+    carrying: AnyArray
     observations: AnyArray  # The rows, or the positions in them, that have any weight.
     trials: AnyArray  # How many the metric has among those, over `part`. NaN if it declares none.
     part: AnyArray  # How much of the metric's range those trials decide: half, of two recalls.
-    varying: AnyArray  # The share of the units that are not alone in their stratum.
+    # The share of the variance that resamples can show. They show none of a unit that is alone in
+    # its stratum, and little of a class that has one or two rows.
+    varying: AnyArray
+    independent: AnyArray  # 1 if each observation is a unit, and all weigh the same. Otherwise 0.
+    estimated: AnyArray  # 1 if `n_units` is an estimate, and 0 if it is a count.
 
 
 class InfluenceMoments(NamedTuple):
@@ -56,7 +62,7 @@ class Evidence(NamedTuple):
     """Of one metric, as a compiled program leaves it. The fields lie along each last axis."""
 
     values: PyTree  # The estimates, in the metric's own container, with a first axis of models.
-    sizes: Float[AnyArray, "models outputs 6"]
+    sizes: Float[AnyArray, "models outputs 9"]
     # These take the rows, and a metric that has a derivative.
     moments: Float[AnyArray, "models outputs 4"] | None = None
     pair_moments: Float[AnyArray, "pairs _outputs 4"] | None = None

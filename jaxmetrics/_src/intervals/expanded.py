@@ -24,6 +24,9 @@ from jaxmetrics._src.results.entries import FEW_UNITS
 _ERRATIC = 5
 # The search for a p-value goes down to 1e-15, in three rounds of this many steps.
 _LARGEST_Z, _STEPS = 8, 16
+# Weights alone lower the degrees of freedom no further. The second is for the upper end of a loss,
+# whose heavy unit more often lies low than high. Both come from `benchmarks.coverage`.
+_LEAST_DF, _LEAST_DF_OF_A_LOSS = 5.5, 3.5
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,12 @@ class Expanded:
 
     def ends(self, z: AnyArray, side: AnyArray) -> AnyArray:
         xp, drawn, is_score = self._xp, self.drawn, self.scores is None
-        widened = xp.sqrt(self._widening)
+        widened, df = xp.sqrt(self._widening), self._df(side)
         bca = side * self._bca(side * z * widened)
-        student = side * self._student(student_quantile(z, self._df[None]) * widened, side)
+        student = side * self._student(student_quantile(z, df) * widened, side)
 
         # What Student's interval adds counts in full up to 30 units or trials, and then ever less.
-        share = xp.minimum(1, FEW_UNITS / xp.fmin(self._df + 1, self.sizes.trials))[None]
+        share = xp.minimum(1, FEW_UNITS / xp.fmin(df + 1, self.sizes.trials[None]))
         end = xp.where(student > bca, share * student + (1 - share) * bca, bca)
         end = xp.where(drawn.degenerate[None], side * drawn.point[None], end)
 
@@ -115,8 +118,15 @@ class Expanded:
 
     # Few units.
 
+    def _df(self, side: AnyArray) -> AnyArray:
+        """A heavy unit that happens to lie near the mean has no influence, but its weight shows."""
+        xp, (least, most) = self._xp, self.bounds
+        is_long_tail = (side > 0) & (math.isfinite(least) and math.isinf(most))
+        floor = xp.where(is_long_tail, _LEAST_DF_OF_A_LOSS, xp.full_like(side, _LEAST_DF))
+        return xp.minimum(self._df_of_influence[None], xp.fmax(self.sizes.carrying[None], floor))
+
     @cached_property
-    def _df(self) -> AnyArray:
+    def _df_of_influence(self) -> AnyArray:
         """If three rows of a thousand carry the variance, it is as uncertain as a few rows'."""
         xp, moments, units = self._xp, self.moments, self.sizes.effective
         beyond_normal = moments.concentration - (units - 3) / (units * (units - 1))
@@ -162,7 +172,7 @@ class Expanded:
 
     @cached_property
     def _widening(self) -> AnyArray:
-        """A unit that is alone in its stratum is taken to vary as the others do."""
+        """What resamples cannot show of the variance is taken to be like the rest."""
         xp, units = self._xp, self._xp.maximum(self.sizes.effective, 2)
         return (xp.maximum(self.moments.widening, units / (units - 1)) / self.sizes.varying)[None]
 
@@ -197,7 +207,7 @@ class Expanded:
         xp, size, trials = self._xp, self.sizes, self.sizes.trials[None]
         centre = xp.clip(self.drawn.estimate[None] + side / (2 * trials), *self.bounds)
         end = side * self._wilson(centre, z**2 / (trials + z**2), side)
-        return xp.where((size.effective > 0.999 * size.observations)[None], end, np.nan)
+        return xp.where(size.independent[None] > 0, end, np.nan)
 
     def _distance(self, z: AnyArray, side: AnyArray) -> AnyArray:
         """Noise adds to a distance in quadrature, and a resample adds as much again."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.intervals.bands import Band
+from jaxmetrics._src.intervals.derivatives import without_derivative
 from jaxmetrics._src.intervals.distribution import Distribution
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.expanded import Expanded
@@ -55,6 +56,8 @@ class Inference:
             return end if side in rule.sides else xp.where(xp.isnan(end), np.nan, bound * ones)
 
         low, high = map(limited, ends, (-1, 1), bounds)
+        if rule.method in ("expanded", "bca"):
+            low, high = without_derivative((low, high), drawn.estimate)
         # They are NumPy's until the whole report goes to the device.
         arrays: dict[str, Any] = {
             "estimate": drawn.estimate,
@@ -65,6 +68,7 @@ class Inference:
             "n_undefined": len(drawn.replicates) - drawn.defined.astype(np.int32),
             "degenerate": drawn.degenerate,
             "n_units": xp.round(xp.nan_to_num(self.sizes.n_units)).astype(np.int32),
+            "_units_estimated": self.sizes.estimated > 0 if rule.estimates_units else None,
         }
         return Interval(
             **arrays,

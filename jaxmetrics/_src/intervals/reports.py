@@ -38,6 +38,7 @@ class Request(NamedTuple):
     slice_axes: tuple[int, ...]  # How many of each metric's first axes are slices.
     n_resamples: int
     rows_are_slices: bool = False  # The one model's slices are compared, and not models.
+    narrows: bool = False  # The call was made in float64 for the sake of some metric.
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,15 @@ def tables_of(
     """One for each metric."""
     ends = list(itertools.accumulate(x.sizes.shape[1] for x in evidence))
     by_metric = namespace(replicates).split(replicates[: request.n_resamples], ends[:-1], axis=2)
-    return list(map(EntryTable.of, evidence, request.slice_axes, by_metric))
+    tables = list(map(EntryTable.of, evidence, request.slice_axes, by_metric))
+    return list(map(_narrowed, tables, request.rules)) if request.narrows else tables
+
+
+def _narrowed(table: EntryTable, rule: IntervalRule) -> EntryTable:
+    """In float32, unless that would move a threshold past scores."""
+    narrow = table.map(lambda x: x.astype(np.float32))
+    is_exact = np.array_equal(narrow.estimate, table.estimate, equal_nan=True)
+    return table if rule.traits.needs_float64 and not is_exact else narrow
 
 
 def summarise(

@@ -25,6 +25,7 @@ class IntervalRule:
     traits: Traits = field(default_factory=Traits)
     unit: str = "rows"
     shows_units: bool = False  # Tables state the number of rows, however many there are.
+    estimates_units: bool = False  # Their number may be an estimate, as an accumulator's is.
     skew_from_replicates: bool = False  # And not from the units' influence, which is not at hand.
 
     @classmethod

@@ -104,10 +104,13 @@ class Suite:
         sizes = Sizes(
             n_units=(own.n_units * runs_to_task).sum(axis=0),
             effective=(own.effective * runs_to_task).sum(axis=0),
+            carrying=(own.carrying * runs_to_task).sum(axis=0),
             observations=(own.observations * runs_to_task).sum(axis=0),
             trials=np.take_along_axis(own.trials * runs_to_task, worst, 0)[0] * len(runs_to_task),
             part=np.take_along_axis(own.part, worst, 0)[0] / len(runs_to_task),
             varying=own.varying.mean(axis=0),
+            independent=own.independent.min(axis=0),
+            estimated=own.estimated.max(axis=0),
         )
         units = np.maximum(own.effective * runs_to_task, 2)
         errors = np.linalg.norm(_deviations(replicates), axis=1)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxmetrics._src.core.numerics import flat, namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.intervals.bands import Band
+from jaxmetrics._src.intervals.derivatives import without_derivative
 from jaxmetrics._src.intervals.distribution import Distribution, agree
 from jaxmetrics._src.intervals.evidence import Evidence, InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.inference import Inference
@@ -117,7 +118,7 @@ def adjusted(rule: IntervalRule, differences: Difference) -> Difference:
 
 
 def _tested(paired: Inference) -> Difference:
-    p = paired.p_value
+    p = without_derivative(paired.p_value, paired.drawn.estimate)
     changed: dict[str, Any] = {"replicates": None, "p_value": p, "p_adjusted": p}
     return Difference(**vars(paired.interval) | changed)
 

@@ -46,13 +46,15 @@ UNSET = _Default(0.0)
 def with_stand_in(
     value: Callable[..., HashablePartial], zero_division: float, use: Use, traits: Traits
 ) -> Recipe:
-    """A resample with a zero denominator is undefined, unless the caller chose a value for that."""
+    """A slice or resample with a zero denominator is undefined, unless the caller chose a value."""
     chosen = zero_division is not UNSET
+    empty = _checked(zero_division)
     return Recipe.of(
-        value(empty=_checked(zero_division)),
+        value(empty=empty),
         use,
         traits=traits,
-        replicate=None if chosen else value(empty=math.nan),
+        strict=value(empty=empty if chosen else math.nan),
+        replicate=value(empty=empty if chosen else math.nan, skips_empty=True),
         fills_in=chosen,
     )
 
@@ -100,20 +102,20 @@ def overall(
     if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     value = functools.partial(
-        bind, _overall_value, formula=formula, kind=task.kind, in_unit=task.y_pred.in_unit
+        bind, _overall_value, formula=formula, kind=task.kind, skips_empty=task.y_pred.in_unit
     )
     use = confusion.outcomes(task).of(task.truth(), task.decisions())
     return with_stand_in(value, zero_division, use, traits)
 
 
 def _overall_value(
-    totals: Array, *, formula: CountFormula, kind: str, empty: float, in_unit: bool = False
+    totals: Array, *, formula: CountFormula, kind: str, empty: float, skips_empty: bool = False
 ) -> Array:
     if kind == "multilabel":
         of_label = bind(_overall_value, formula=formula, kind="binary", empty=empty)
         has_rows = totals.sum(axis=(1, 2)) > 0
         mean = mean_of_defined(jax.vmap(of_label)(totals), has_rows)
-        return jnp.where(has_rows.all() | in_unit, mean, jnp.nan)
+        return jnp.where(has_rows.all() | skips_empty, mean, jnp.nan)
     # In range for products of four counts, whatever the unit of the weights.
     totals = totals / safe_scale(totals.ravel(), headroom=16)
     return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
@@ -121,7 +123,7 @@ def _overall_value(
 
 def _overall_trials(totals: Array, *, formula: Callable[[Array], Array], kind: str) -> Array:
     if kind == "multilabel":
-        shares, parts = jax.vmap(bind(_overall_trials, formula=formula, kind="binary"))(totals).T
+        shares, parts, _ = jax.vmap(bind(_overall_trials, formula=formula, kind="binary"))(totals).T
         return least_trials(shares, parts / len(totals))
     support = Counts.of(totals, kind).support
     return formula(ratio(support, support.sum()))
@@ -168,7 +170,7 @@ def averaged(
         formula=scored,
         **shared,
         counts_absent=counts_absent,
-        in_unit=y_pred.in_unit,
+        skips_empty=y_pred.in_unit,
     )
     return with_stand_in(value, zero_division, confusion.outcomes(task).of(*reads), traits)
 
@@ -181,7 +183,7 @@ def _averaged_value(
     picked: Picked,
     average: Average,
     counts_absent: bool,
-    in_unit: bool,
+    skips_empty: bool,
     empty: float,
 ) -> Float[Array, "*classes"]:
     counts = of_classes(Counts.of(totals, kind), picked)
@@ -195,7 +197,7 @@ def _averaged_value(
         return jnp.where(has_rows, values, jnp.nan)
     present = (counts.support + counts.fp > 0) | counts_absent
     macro = jnp.where(
-        has_rows.all() | in_unit, mean_of_defined(values, present & has_rows), jnp.nan
+        has_rows.all() | skips_empty, mean_of_defined(values, present & has_rows), jnp.nan
     )
     if average == "macro":
         return macro

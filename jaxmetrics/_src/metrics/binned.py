@@ -72,6 +72,7 @@ def binned_auroc(
         histogram.of(*reads),
         traits=over.traits(task, replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))),
         estimate=bind(_estimate, over=over),
+        replicate=bind(_estimate, over=over.in_resamples),
         checks=normalisation_checks(task),
     )
 

@@ -357,7 +357,7 @@ def _covariance(c: Counts) -> Array:
     return jnp.sum(c.tp * c.tn - c.fp * c.fn)
 
 
-def _weighted_kappa(matrix: Array, *, picked: Picked, power: int, empty: float) -> Array:
+def _weighted_kappa(matrix: Array, *, picked: Picked, power: int, empty: float, **_: bool) -> Array:
     shares = _picked_matrix(matrix, picked=picked, normalize="all", empty=0.0)
     places = jnp.arange(len(shares), dtype=shares.dtype)
     apart = jnp.abs(places[:, None] - places[None])
@@ -389,6 +389,7 @@ def confusion_matrix(
         (0.0, 1.0 if normalize else math.inf),
         entry_names=None if multilabel else task.names,
         by_column=multilabel and task.picked is None,
+        is_sum=normalize is None,
     )
     if normalize:
         counted = bind(_matrix_trials, picked=task.picked, normalize=normalize)
@@ -398,7 +399,9 @@ def confusion_matrix(
     return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
 
 
-def _whether_true(matrix: Array, *, picked: Picked, normalize: str, empty: float) -> Array:
+def _whether_true(
+    matrix: Array, *, picked: Picked, normalize: str, empty: float, **_: bool
+) -> Array:
     """1 in the columns that perfect decisions would fill: those of the classes in the truth."""
     shares = _picked_matrix(matrix, picked=picked, normalize="true", empty=empty)
     return jnp.broadcast_to(shares.sum(axis=-1)[..., None, :], shares.shape)
@@ -418,7 +421,9 @@ def _matrix(task: Task) -> Use:
     return confusion.matrix(task).of(task.truth(), task.decisions())
 
 
-def _picked_matrix(matrix: Array, *, picked: Picked, normalize: str | None, empty: float) -> Array:
+def _picked_matrix(
+    matrix: Array, *, picked: Picked, normalize: str | None, empty: float, **_: bool
+) -> Array:
     if picked is not None:
         places = np.array(picked)
         matrix = matrix[places] if matrix.ndim == 3 else matrix[np.ix_(places, places)]

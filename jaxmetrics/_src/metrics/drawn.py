@@ -103,11 +103,11 @@ def _precisions(passed: _Passed) -> Float[Array, " recalls"]:
     return jnp.where(hits > 0, ratio(hits, hits + false_alarms), jnp.nan)
 
 
-def _positive_rows(passed: _Passed) -> Float[Array, " 2"]:
+def _positive_rows(passed: _Passed) -> Float[Array, " 3"]:
     return trials(ratio(passed.hits.total, passed.weight))
 
 
-def _admitted_rows(passed: _Passed) -> Float[Array, "recalls 2"]:
+def _admitted_rows(passed: _Passed) -> Float[Array, "recalls 3"]:
     return trials(ratio(jnp.add(*_admitted(passed)), passed.weight))
 
 

@@ -138,7 +138,9 @@ def total(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
     x = replace(x, scope=x.scope._replace(scalar_counts_once=True))
     sums = Totals().of(x.read(bind(real_values)))
     value, remainder = (bind(f, shape=x.shape[1:]) for f in (_rounded, _lost_in_rounding))
-    return Recipe.of(value, sums, traits=Traits(by_column=x.ndim == 2), remainder=remainder)
+    return Recipe.of(
+        value, sums, traits=Traits(by_column=x.ndim == 2, is_sum=True), remainder=remainder
+    )
 
 
 def _rounded(sums: DoubleFloat, *, shape: tuple[int, ...]) -> Float[Array, "*columns"]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack, cast
+from typing import NamedTuple, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.limits import check_fraction
+from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Average
@@ -17,9 +18,11 @@ from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
 from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.call import CallData, Source
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
 from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.values import merges_values
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.chosen_thresholds import ChosenThreshold, Goal
@@ -144,8 +147,8 @@ def choose_threshold(
     precision, it admits no row. It is NaN if it would have to admit a score of -inf. Multilabel:
     one for each label.
 
-    Scores on the host that only float64 tells apart get a NumPy float64. In `jit`, a bootstrap or
-    an accumulator it is the best threshold that float32 can hold.
+    Scores on the host that only float64 tells apart get a NumPy float64. In `jit` or an
+    accumulator it is the best threshold that float32 can hold, and many such scores are an error.
 
     >>> y_true, y_pred = [0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 0.6, 0.7, 0.8]
     >>> threshold = jm.choose_threshold(y_true, y_pred, specificity=0.9)
@@ -176,8 +179,26 @@ def choose_threshold(
         by_column=task.kind == "multilabel",
         needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
     )
+    if traits.needs_float64 or not y_pred.facts.data.is_complete:
+        y_pred.facts.doubts.append(_Float32WouldMerge(y_pred.source))
     reads = task.truth(), task.scores(least_rejecting_thresholds)
     return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=traits)
+
+
+class _Float32WouldMerge(NamedTuple):
+    """Where the call cannot be made in float64, no threshold could part such scores."""
+
+    scores: Source
+
+    def answer(self, data: CallData) -> None:
+        x = data.column(self.scores).values
+        narrowed = isinstance(x, np.ndarray) and x.dtype == np.float64 != working_float()
+        if narrowed and merges_values(np.asarray(x)):
+            raise ValueError(
+                f"{self.scores.name} has many values that differ in float64 but not in float32, "
+                "which is all that jit and an accumulator keep. Enable JAX's x64 mode, or choose "
+                "the threshold on logits."
+            )
 
 
 @metric

@@ -209,7 +209,7 @@ def calibration_curve(
     return Recipe.of(bind(_curve), bins.of(task.truth(), claims), traits=traits)
 
 
-def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 2"]:
+def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 3"]:
     """A bin's rows are the trials of its frequency. Its mean probability counts nothing."""
     rows = bins[..., 0] + bins[..., 1]
     observed = trials(ratio(rows, rows.sum(axis=-1, keepdims=True)))

@@ -41,6 +41,11 @@ class ClassAverage(NamedTuple):
             average, None if average is None else task.averaged, task.size, task.y_pred.in_unit
         )
 
+    @property
+    def in_resamples(self) -> Self:
+        """A resample that loses a rare class still counts, or only untypical ones would."""
+        return self._replace(skips_undefined=True)
+
     def value(self, score: Score) -> Float[Array, "*entries"]:
         """An undefined class that has any weight in an average makes it NaN, unless skipped."""
         if self.average not in ("macro", "weighted"):
@@ -52,12 +57,14 @@ class ClassAverage(NamedTuple):
 
     def trials(self, score: Score, share: TrialShare) -> Array:
         assert score.prevalence is not None
+        rare = jnp.minimum(score.prevalence, 1 - score.prevalence)
         if self.average not in ("macro", "weighted"):
             pooled = len(self.kept or range(self.size)) if self.average == "micro" else 1
-            return trials(share(score.prevalence) * pooled)
-        prevalence, support = of_classes((score.prevalence, score.support), self.kept)
+            return trials(share(score.prevalence) * pooled, rare=rare * pooled)
+        prevalence, support, rare = of_classes((score.prevalence, score.support, rare), self.kept)
         parts = support if self.average == "weighted" else jnp.ones_like(support)
-        return least_trials(share(prevalence), ratio(parts, parts.sum()))
+        parts = jnp.where(share(prevalence) > 0, parts, 0)
+        return least_trials(share(prevalence), ratio(parts, parts.sum()), rare)
 
     def traits(self, task: Task, traits: Traits) -> Traits:
         """With the names of the classes, if it has a value for each."""
@@ -88,7 +95,13 @@ def over_classes(
             traits, trials=traits.trials._replace(formula=bind(_trials, over=over, share=share))
         )
     use = summary.of(task.truth(), task.scores(ranking_keys))
-    return Recipe.of(bind(_value, over=over), use, traits=over.traits(task, traits), checks=checks)
+    return Recipe.of(
+        bind(_value, over=over),
+        use,
+        traits=over.traits(task, traits),
+        replicate=bind(_value, over=over.in_resamples),
+        checks=checks,
+    )
 
 
 def _value(score: Score, *, over: ClassAverage) -> Array:

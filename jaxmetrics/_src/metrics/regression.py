@@ -1,5 +1,6 @@
 """Metrics of real-valued predictions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -287,10 +288,10 @@ def _regression(
     columns = y_true.shape[1:]
     weights = _output_weights(multioutput, math.prod(columns))
     traits = replace(traits, by_column=bool(columns) and weights == "raw_values")
+    value = functools.partial(bind, _over_outputs, formula=formula, weights=weights)
+    in_resamples = value(skips_undefined=bool(columns))
     return Recipe.of(
-        bind(_over_outputs, formula=formula, weights=weights, in_unit=y_true.in_unit),
-        *uses,
-        traits=traits,
+        value(skips_undefined=y_true.in_unit), *uses, traits=traits, replicate=in_resamples
     )
 
 
@@ -312,14 +313,14 @@ def _over_outputs(
     *statistics: PyTree,
     formula: Callable[..., Array],
     weights: tuple[float, ...] | str,
-    in_unit: bool,
+    skips_undefined: bool,
 ) -> Float[Array, "*columns"]:
     values = formula(*statistics)
     if weights == "raw_values":
         return values
-    if weights == "uniform_average" and not in_unit:
+    if weights == "uniform_average" and not skips_undefined:
         return values.mean()
-    average = mean_of_defined if in_unit else weighted_average
+    average = mean_of_defined if skips_undefined else weighted_average
     return average(
         values, jnp.array(weights) if isinstance(weights, tuple) else jnp.ones_like(values)
     )

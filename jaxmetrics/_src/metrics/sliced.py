@@ -201,8 +201,8 @@ class MeanOver(_Splitting):
             by_column=False,
             trials=None,
             is_distance=False,
+            is_sum=False,
             is_extreme=False,
-            needs_float64=False,
         )
         return Recipe(MeanOfUnits(TreeShape.of(value)), (use,), traits)
 

@@ -125,7 +125,9 @@ class Entry:
         always = getattr(self.part.interval, "_shows_units", False)
         if count is None or (unit == "rows" and count >= FEW_UNITS and not always):
             return ""
-        return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"
+        estimated = getattr(self.part.interval, "_units_estimated", None)
+        about = "about " if estimated is not None and np.asarray(estimated)[self.index] else ""
+        return f"{about}{count:,} {unit.removesuffix('s') if count == 1 else unit}"
 
     @property
     def note(self) -> str:

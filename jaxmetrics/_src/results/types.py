@@ -210,6 +210,7 @@ class Interval(Estimate):
     entry_names: tuple[Hashable, ...] | None = field(default=None, metadata={"static": True})
     _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
     _shows_units: bool = field(default=False, metadata={"static": True})
+    _units_estimated: Bool[Array, "*shape"] | None = None  # Only an accumulator's can be.
 
 
 @jax.tree_util.register_dataclass

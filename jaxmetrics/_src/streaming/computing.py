@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmetrics._src.core.limits import cells, check_cells
@@ -17,7 +18,7 @@ from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.sampling.groups import numbered, outer_numbers
 from jaxmetrics._src.streaming.buffer import Buffer
 from jaxmetrics._src.streaming.replicates import poisson_replicates, units_of
-from jaxmetrics._src.streaming.sizes import accumulated_sizes
+from jaxmetrics._src.streaming.sizes import accumulated_sizes, with_fixed_size
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State, is_foreign
 
@@ -67,9 +68,13 @@ def evidence_and_replicates(
         )
         for place, value in enumerate(estimates)
     ]
-    return jax.tree.map(lambda x: x[None], evidence), computation.flat_replicates(drawn, sound)[
-        :, None
-    ]
+    replicates = computation.flat_replicates(drawn, sound)
+    by_metric = jnp.split(replicates, np.cumsum([cells(x) for x in estimates])[:-1], axis=1)
+    for i, output in enumerate(computation.outputs):
+        if spec.traits[i].is_sum:
+            scope, estimate = computation.terms[output.terms[0]].scope, output.flat(estimates[i])
+            by_metric[i] = with_fixed_size(spec, state, scope, estimate, by_metric[i])
+    return jax.tree.map(lambda x: x[None], evidence), jnp.concatenate(by_metric, axis=1)[:, None]
 
 
 def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:

@@ -33,7 +33,12 @@ def report(
         )
     for own in accumulators:
         check_groups(*own)
-    rule = replace(rule, unit="groups" if spec.draws_groups else "rows", skew_from_replicates=True)
+    rule = replace(
+        rule,
+        unit="groups" if spec.draws_groups else "rows",
+        estimates_units=True,
+        skew_from_replicates=True,
+    )
     rules = tuple(rule.of_metric(traits) for traits in spec.traits)
     slice_axes = tuple(len(x.formula.slice_shape) for x in spec.layout.computation.outputs)
 
