@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src.core import backends
+from jaxmetrics._src.core import backends, sums
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.sampling import categories
@@ -89,6 +89,55 @@ def test_sums_in_integers_keep_the_digits_of_every_segment(size):
     found = on_accelerator(lambda x: segment_sums(x, jnp.asarray(segments), size), terms)
     error = np.abs(found - np.bincount(segments, terms, size))
     assert (error <= 3e-7 * np.bincount(segments, np.abs(terms), size)).all()
+
+
+@pytest.mark.parametrize("platform", [backends.CPU, backends.ACCELERATOR])
+def test_among_very_many_segments_the_long_ones_are_summed_in_pieces(platform, monkeypatch):
+    monkeypatch.setattr(sums, "_LONGEST_BLOCK", 4096)
+    rows, size = 300_000, 70_001
+    segments = RNG.integers(size + 9, size=rows)  # Some terms are in no segment.
+    segments[::2], segments[1:9000:2] = 5, size - 1
+    terms = RNG.normal([1, -1e6], size=(rows, 2)).astype(np.float32)
+    with backends.platform(platform):
+        actual = jax.jit(lambda *x: segment_sums(*x, size))(terms, segments)
+    for column, x in zip(actual.T, terms.T, strict=True):
+        error = np.abs(column - np.bincount(segments, x)[:size])
+        assert (error <= 3e-7 * np.bincount(segments, np.abs(x))[:size]).all()
+
+
+def test_the_tables_of_segments_grow_no_faster_than_the_rows():
+    def bytes_a_row(rows):
+        shapes = (jax.ShapeDtypeStruct((rows,), dtype) for dtype in ("float32", "int32"))
+        compiled = jax.jit(lambda *x: segment_sums(*x, rows)).lower(*shapes).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / rows
+
+    assert bytes_a_row(10**9) < 1.1 * bytes_a_row(10**7)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_an_accelerator_s_update_gives_the_same_replicates(by_token):
+    """Many of them miss the outlier, and so lie far from the batch's mean."""
+    tokens = RNG.normal(1000, size=(12, 6)).astype(np.float32)
+    tokens[3, 2] = 1e7
+    ids = RNG.integers(30, size=tokens.shape) if by_token else np.arange(12)
+    batch = {"x": tokens, "step": np.float32(2), "real": RNG.random(tokens.shape) < 0.9}
+    batch["real"][3, 2] = True
+    metrics = [jm.on(jm.std, "x", pooled=True), jm.on(jm.mean, "step")]
+    new = jm.Accumulator.create(metrics, batch, n_resamples=50, key=0, grouped=True)
+
+    def update(acc, batch, ids):
+        return acc.update(batch, mask="real", groups=ids)
+
+    with backends.platform(backends.CPU):
+        expected = jax.jit(update)(new, batch, ids)
+    actual = on_accelerator(update, new, batch, ids)
+    spreads = expected.intervals()["std"].replicates
+    assert spreads.min() < 2 < 1e5 < spreads.max()
+    close = functools.partial(np.testing.assert_allclose, rtol=5e-6)
+    jax.tree.map(close, actual.intervals()["std"], expected.intervals()["std"])
+    assert jm.Accumulator.compare({"cpu": expected, "accelerator": actual}), (
+        "the same ids were seen"
+    )
 
 
 def test_sums_in_integers_pass_on_what_is_not_finite_and_have_both_derivatives():

@@ -240,3 +240,28 @@ def test_refusals_of_keys_data_and_progress():
         bootstrap(0, jnp.mean, [1, 2**40])
     with pytest.raises(ValueError, match="progress=True"):
         jax.jit(lambda key: bootstrap(key, jm.auroc, Y, SCORE, progress=True))(0)
+
+
+def halved_below_one(x):
+    return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+
+
+def on_the_host(x):
+    return jax.pure_callback(np.sqrt, x, x, vmap_method="expand_dims")
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize("step", [halved_below_one, on_the_host])
+def test_a_function_with_no_derivative_is_told_which_method_needs_none(step):
+    def weighted(x, sample_weight):
+        return step(x @ sample_weight)
+
+    values, derived = np.arange(8.0), jm.derive("stepped", step, jm.mean)
+    for call in (
+        lambda: jm.bootstrap(0, weighted, values, method="bca", n_resamples=9),
+        lambda: jm.bootstrap(0, derived, values, n_resamples=9),
+        lambda: jm.influence(weighted, values),
+    ):
+        with pytest.raises(ValueError, match=r'cannot differentiate.*method="percentile"'):
+            call()
+    assert jm.bootstrap(0, derived, values, method="percentile", n_resamples=9).std_error > 0

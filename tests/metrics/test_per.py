@@ -253,6 +253,7 @@ def by(ids, values=None, metric=MEAN):
         (lambda: by([0, 1, 2], "abc"), "values must list the slices"),
         (lambda: by([0, 1, 2], []), "number of slices"),
         (lambda: by([0, 1, 2], metric=jm.on(jnp.median, "p")), "no sample_weight parameter"),
+        (lambda: by([0, 1, 2], range(60_000), jm.per(MEAN, "ids", range(60_000))), "limit is"),
         (lambda: jm.per(jm.auroc, "site"), r"auroc reads no table.*per\(on\(auroc"),
         (lambda: jm.per(MEAN, CODES), "name of a table's entry"),
         (lambda: jm.per(MEAN, "site")(TABLE), "'site'"),

@@ -19,9 +19,9 @@ PAGE_BREAK = "\f"
 
 
 def examples(page):
-    """Each `python` block, with the `text` block that follows it, if one does."""
+    """Each `python` block, with the `text` block that follows it, or None if none does."""
     pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
-    return re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
+    return [x.groups() for x in re.finditer(pattern, page.read_text("utf-8"), re.M | re.S)]
 
 
 def run(script, directory, **variables):
@@ -42,7 +42,8 @@ def test_page_prints_the_output_that_it_shows(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(f"print(end={PAGE_BREAK!r})\n".join(code), "utf-8")
     for printed, expected in zip(run(script, tmp_path).split(PAGE_BREAK), shown, strict=True):
-        assert printed == expected or not expected
+        assert expected != "", "an empty block of output"
+        assert expected is None or printed == expected
 
 
 @pytest.mark.parametrize("notebook", [x for x in OFFLINE if x != QUICKSTART], ids=lambda x: x.name)

@@ -7,7 +7,7 @@ both forms of a kernel are traced, and JAX keeps one when it lowers them.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -79,6 +79,21 @@ def by_platform(
     )
 
 
+def varying_axes(tree: object) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which the types of these arrays say that they may differ."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+
+
+def varying_over(axes: Iterable[Hashable], arrays: Arrays) -> Arrays:
+    """Typed as differing along these axes, as a loop's carry must be from its first turn."""
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(axis for axis in axes if axis not in varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, arrays)
+
+
 class Budget(NamedTuple):
     """Sizes in numbers handled, which is rows times replicates for most metrics."""
 
@@ -114,9 +129,11 @@ def materialised(arrays: Arrays) -> Arrays:
     """The same arrays, each stored in memory by a pass of its own.
 
     The compiler would otherwise repeat that pass for each reader, or fuse it into a sum or a
-    gather, where it is not vectorised.
+    gather, where it is not vectorised. What stops that depends on the compiler and not on the
+    kernel's form: without it, a CPU may never finish compiling an accelerator's form.
     """
-    return by_platform(arrays, cpu=_behind_a_call, accelerator=lax.optimization_barrier)
+    with platform(CPU if platform.value == CPU else None):
+        return by_platform(arrays, cpu=_behind_a_call, accelerator=lax.optimization_barrier)
 
 
 def _behind_a_call(arrays: Arrays) -> Arrays:

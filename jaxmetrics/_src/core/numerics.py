@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.types import AnyArray, Tree
 
 
@@ -125,6 +126,7 @@ def pad_rows(x: AnyArray, multiple: int) -> Any:
     )
 
 
+@exportable
 class DoubleFloat(NamedTuple):
     """A number held as the unevaluated sum of two floats, for twice the precision.
 
@@ -159,6 +161,7 @@ class DoubleFloat(NamedTuple):
         return DoubleFloat(self.high * power_of_two, self.low * power_of_two)
 
 
+@exportable
 class Digits(NamedTuple):
     """A `DoubleFloat` and the few last bits of a float64 or an int64 that it cannot hold."""
 

@@ -1,8 +1,10 @@
 """Sums over many rows whose accuracy does not depend on the order in which a backend adds."""
 
 import functools
+import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
@@ -15,6 +17,7 @@ from jaxmetrics._src.core.numerics import along_rows, pad_rows, ratio, safe_scal
 BLOCK = 2048
 _SHORT_RUN = 256
 _LONGEST_BLOCK = 2**22
+_PARTS = 4
 
 
 def total(x: Shaped[Array, "*k rows"]) -> Shaped[Array, "*k"]:
@@ -41,10 +44,10 @@ def segment_sums(
     """`jax.ops.segment_sum`, as accurate for a long segment as for a short one."""
 
     def in_integers(terms: Array, segments: Array) -> Array:
-        add_up = functools.partial(_in_integers, segments=segments, size=size)
+        add_up = functools.partial(_in_pieces, _in_integers_by_part, segments=segments, size=size)
         return linear_map(add_up, lambda sums: sums[segments], terms, size)
 
-    in_floats = functools.partial(_in_floats, size=size)
+    in_floats = functools.partial(_in_pieces, _in_floats, size=size)
     return by_platform(terms, segments, cpu=in_floats, accelerator=in_integers)
 
 
@@ -68,28 +71,70 @@ def linear_map(
     return lax.custom_linear_solve(lambda x: x, pad_rows(x, length), *solvers)[:rows]
 
 
-def _in_floats(terms: Array, segments: Array, size: int) -> Array:
+def _in_pieces(add_up: Callable[..., Array], terms: Array, segments: Array, size: int) -> Array:
+    """Sum a segment in pieces, which have few enough terms to be added one after another.
+
+    A piece is the part of a segment that lies in one block of rows. So each block has a copy of the
+    table of segments, and blocks as long as that table keep the copies linear in the rows.
+
+    No block may be longer than 2**22, though. With more segments than that, only the long ones are
+    cut. For n rows and blocks of b = 4√n, at most n / b segments have more than b terms, and they
+    make at most (n / b)² = n / 16 pieces. Each piece then takes a place of its own in one table.
+    """
+    if min(size, len(terms)) <= _LONGEST_BLOCK:
+        return add_up(terms, segments, size, None)
+    block = 4 * math.isqrt(len(terms))
+    count, rows = -(-len(terms) // block), jnp.arange(len(terms), dtype=jnp.int32)
+    is_long = jax.ops.segment_sum(jnp.ones_like(rows), segments, size) > block
+    among_long = jnp.where(is_long, jnp.cumsum(is_long, dtype=jnp.int32) - 1, -1)
+    # A term that is in no segment goes past the last piece.
+    place = among_long.at[segments].get(mode="fill", fill_value=count)
+    pieces = jnp.where(place < 0, segments, size + place * count + rows // block)
+    sums = add_up(terms, pieces, size + count**2, block)
+    of_long = total(jnp.moveaxis(sums[size:].reshape(count, count, *terms.shape[1:]), 1, -1))
+    return jnp.where(along_rows(is_long, sums[:size]), of_long[among_long], sums[:size])
+
+
+def _in_floats(terms: Array, segments: Array, size: int, longest: int | None) -> Array:
+    """`longest` is the most terms that a segment has, if that is known to be few enough."""
     # Short blocks drift least, but each has a copy of the table, so a large table gets long ones.
-    block = min(max(_SHORT_RUN, min(8 * size, BLOCK), size), _LONGEST_BLOCK, len(terms))
-    if block <= BLOCK or terms.dtype == jnp.float64:
+    block = min(max(_SHORT_RUN, min(8 * size, BLOCK), size), len(terms))
+    block, run = (len(terms), longest) if longest else (block, block)
+    if run <= BLOCK or terms.dtype == jnp.float64:
         return total(_by_block(terms, segments, size, block))
     # Whole multiples of `step` add up exactly, so only the small remainders can drift.
-    step = safe_scale(terms, headroom=0)[None] * 2.0 ** (block.bit_length() - 23)
+    step = safe_scale(terms, headroom=0)[None] * 2.0 ** (run.bit_length() - 23)
     whole = lax.stop_gradient(jnp.trunc(ratio(terms, step, 0)) * step)
     return total(
         _by_block(whole, segments, size, block) + _by_block(terms - whole, segments, size, block)
     )
 
 
-def _in_integers(terms: Array, segments: Array, size: int) -> Array:
+def _in_integers_by_part(terms: Array, segments: Array, size: int, longest: int | None) -> Array:
+    """The digits of a vast table take 6 times its room, so it is filled a part at a time.
+
+    The loop also keeps the compiler from holding the digits of several sums at once.
+    """
+    if longest is None:
+        return _in_integers(terms, segments, size, None)
+    length = -(-size // _PARTS)
+
+    def of_part(first: Array) -> Array:
+        places = jnp.where(segments < first, length, segments - first)
+        return _in_integers(terms, places, length, longest)
+
+    return lax.collapse(lax.map(of_part, length * jnp.arange(_PARTS, dtype=jnp.int32)), 0, 2)[:size]
+
+
+def _in_integers(terms: Array, segments: Array, size: int, longest: int | None) -> Array:
     """A GPU adds integers into a table natively, and in any order to the same result.
 
     Floats it may add by a compare-and-swap loop, which crawls when many go to one place. So each
     term is cut into whole digits, in a unit that suits the largest term of its segment.
     """
     info = jnp.finfo(terms.dtype)
-    block = min(max(BLOCK, size), _LONGEST_BLOCK, len(terms))
-    digit_bits = 30 - block.bit_length()
+    block = len(terms) if longest else min(max(BLOCK, size), len(terms))
+    digit_bits = 30 - (longest or block).bit_length()
 
     # Floats of one sign order as their bits do, with infinity and then NaN at the top.
     bits = lax.bitcast_convert_type(jnp.abs(terms), f"int{info.bits}")
@@ -105,7 +150,7 @@ def _in_integers(terms: Array, segments: Array, size: int) -> Array:
     rest = terms * inverse[segments] / 4
     digits: list[Array] = []
     # Enough that what is cut from all the terms together is below one rounding of the largest.
-    while len(digits) * digit_bits < info.nmant + 3 + len(terms).bit_length():
+    while len(digits) * digit_bits < info.nmant + 3 + (longest or len(terms)).bit_length():
         rest *= 2.0**digit_bits
         digits.append(jnp.round(rest))
         rest -= digits[-1]
@@ -119,6 +164,9 @@ def _in_integers(terms: Array, segments: Array, size: int) -> Array:
 def _by_block(
     terms: Shaped[Array, "rows *k"], segments: Array, size: int, block: int, how: str = "add"
 ) -> Shaped[Array, "size *k blocks"]:
+    if block >= len(terms):  # An index of one number takes half the room.
+        table = jnp.zeros((size, *terms.shape[1:]), terms.dtype)
+        return getattr(table.at[segments], how)(terms)[..., None]
     blocks = jnp.arange(len(terms), dtype=segments.dtype) // block
     table = jnp.zeros((-(-len(terms) // block), size, *terms.shape[1:]), terms.dtype)
     return jnp.moveaxis(getattr(table.at[blocks, segments], how)(terms), 0, -1)

@@ -51,6 +51,9 @@ class Units:
     positions: int = field(default=1, metadata={"static": True})  # The observations of a row.
     # Whether every count fits in 4 bits, so that resamples come in their packed forms too.
     packed: bool = field(default=True, metadata={"static": True})
+    # Whether this is part of the caller's training step. A GPU waits for the host at every turn of
+    # a loop of unknown length, and at every branch, so there a kernel may have neither.
+    in_step: bool = field(default=False, metadata={"static": True})
 
     def counts(self, of_units: Integer[Array, " units"]) -> Integer[Array, " observations"]:
         counts = of_units if self.of_row is None else take_weights(of_units, self.of_row)

@@ -4,8 +4,9 @@ Numbers that read different observations share one backward pass. Slices do so a
 do once each is given weights of its own, on which no other column's value depends.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxmetrics._src.core.backends import varying_axes, varying_over
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
@@ -49,6 +51,8 @@ class Slopes:
 
     backward: Callable[[Array], tuple[dict[int, Array]]]
     passes: Passes = field(metadata={"static": True})
+    # Those of a `shard_map` along which the numbers differ.
+    axes: frozenset[Hashable] = field(metadata={"static": True})
 
     @classmethod
     def of(
@@ -75,8 +79,13 @@ class Slopes:
             statistics = computation.finish({i: prepared[i] for i in output.terms}, changed)
             return numbers([statistics[i] for i in output.terms]).reshape(passes)
 
-        _, backward = jax.vjp(of_weights, own)
-        return cls(backward, passes)
+        # Weights that the devices of a `shard_map` shared would get the sum of all their slopes.
+        axes = varying_axes((weights, [prepared[i] for i in output.terms]))
+        with _naming_the_cure():
+            values, backward = jax.vjp(of_weights, varying_over(axes, own))
+            if more := varying_axes(values) - axes:  # The caller's formula reads such an array.
+                values, backward = jax.vjp(of_weights, varying_over(axes | more, own))
+        return cls(backward, passes, varying_axes(values))
 
     @classmethod
     def of_estimate(
@@ -97,5 +106,20 @@ class Slopes:
     def of_pass(self, number: Int[Array, ""]) -> dict[int, Float[Array, "..."]]:
         """By scope, shaped as its weights, or by column if the metric goes by column."""
         chosen = jax.nn.one_hot(number, self.passes.each, dtype=working_float())
-        (by_scope,) = self.backward(jnp.broadcast_to(chosen, self.passes))
+        seed = varying_over(self.axes, jnp.broadcast_to(chosen, self.passes))
+        with _naming_the_cure():
+            (by_scope,) = self.backward(seed)
         return by_scope
+
+
+@contextlib.contextmanager
+def _naming_the_cure() -> Iterator[None]:
+    """The metric's value was traced already, so what fails here is its derivative."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        raise ValueError(
+            "JAX cannot differentiate this metric by the rows' weights, as with a while_loop or a "
+            'callback in a function of yours. influence and the methods "expanded" and "bca" need '
+            'that. Pass method="percentile", or give the function a derivative with jax.custom_jvp.'
+        ) from error

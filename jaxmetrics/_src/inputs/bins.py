@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_choice, check_count
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import is_traced
@@ -23,6 +24,7 @@ Edges: TypeAlias = tuple[float, ...]
 _MAX_BINS = 100_000
 
 
+@exportable
 class Claims(NamedTuple):
     """The class that each prediction speaks of, its probability, and that probability's bin."""
 

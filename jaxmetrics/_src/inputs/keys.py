@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree, UInt32
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.columns import is_floating
@@ -28,6 +29,7 @@ class Ranked(NamedTuple):
     values: AnyArray
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SortKeys:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Array
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.types import AnyArray, HasDtype
 from jaxmetrics._src.inputs.columns import is_floating
@@ -26,6 +27,7 @@ _RUN = 256  # A vocabulary is summed in runs of this length, so that the sum doe
 _UNDECIDED = "infinite logits that tie for the lead", "Their softmax is undefined."
 
 
+@exportable
 class LogSoftmax(NamedTuple):
     """`(logits - top) - rest`, left undone, since a loss reads only one logit of a row."""
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio, safe_scale
 from jaxmetrics._src.core.partials import bind
@@ -29,6 +30,7 @@ from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.sums import Entries, Histogram
 
 
+@exportable
 class Bounds(NamedTuple):
     """An estimate of the AUROC, and two values between which the exact one lies."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Unpack
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import mean_of_defined, ratio
 from jaxmetrics._src.core.partials import bind
@@ -170,6 +171,7 @@ def _mean_gap(
     return _over_labels(ratio(jnp.abs(gaps).sum(axis=1), weight), in_unit)
 
 
+@exportable
 class CalibrationCurve(NamedTuple):
     """What `calibration_curve` returns. Both are NaN for an empty bin.
 

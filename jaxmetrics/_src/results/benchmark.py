@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.results.entries import (
     Entry,
     Part,
@@ -78,6 +79,7 @@ class Tasks(Ordered[Hashable, Comparison]):
         return {task: own.to_dict() for task, own in self.items()}
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Benchmark(Comparison):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
@@ -158,6 +159,7 @@ class Estimate(Result):
         return ", ".join(" ".join(entry.formatted(spec)) for entry in entries_of(self._parts()))
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Interval(Estimate):
@@ -213,6 +215,7 @@ class Interval(Estimate):
     _units_estimated: Bool[Array, "*shape"] | None = None  # Only an accumulator's can be.
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Difference(Interval):
@@ -237,6 +240,7 @@ class Difference(Interval):
         )
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class DeLong(Estimate):
@@ -253,6 +257,7 @@ class DeLong(Estimate):
     alternative: str = field(default="two-sided", kw_only=True, metadata={"static": True})
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Rank(Estimate):
@@ -281,6 +286,7 @@ class Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        exportable(cls)
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
         return [(jax.tree_util.DictKey(name), x) for name, x in self._all().items()], tuple(self)
@@ -424,6 +430,7 @@ class Differences(Ordered[Pair, Intervals]):
         return nested
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import (
     MAX_CELLS,
     MAX_RESAMPLES,
@@ -336,3 +337,4 @@ def _unflatten(static: storing.Static, children: Any) -> Accumulator:
 
 
 jax.tree_util.register_pytree_with_keys(Accumulator, _flatten, _unflatten)
+exportable(Accumulator)

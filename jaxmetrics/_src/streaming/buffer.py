@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.inputs.readings import keep_rows
 
 
+@exportable
 class Buffer(NamedTuple):
     filled: Int[Array, ""]  # It stops at capacity + 1, which marks an overflow and cannot wrap.
     rows: dict[str, PyTree]  # Each array has a leading axis of the capacity.

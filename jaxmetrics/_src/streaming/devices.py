@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
+from jaxmetrics._src.core.backends import varying_axes, varying_over
 from jaxmetrics._src.core.types import Tree
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State, merge
@@ -30,14 +31,7 @@ def device_index(axes: Axes) -> Int[Array, ""] | int:
 
 def varying(axes: Axes, state: State) -> State:
     """Typed as differing between devices, which a `scan` carry must be from its first step."""
-    if not is_mapped(axes):
-        return state
-
-    def cast(x: Array) -> Array:
-        missing = _replicated_over(axes, x)
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, state)
+    return varying_over(_replicated_over(axes, ()), state) if is_mapped(axes) else state
 
 
 def without_copies(axes: Axes, state: State) -> State:
@@ -81,7 +75,7 @@ def all_reduce(spec: Spec, state: State) -> State:
         (state._replace(buffer=None), state.buffer and state.buffer.filled),
         spec.settings.axes,
         # JAX 0.10 refuses "invarying" under vmap, where no type tells the two apart.
-        to="invarying" if _varies_over(lax.axis_index(spec.settings.axes)) else "varying",
+        to="invarying" if varying_axes(lax.axis_index(spec.settings.axes)) else "varying",
     )
     # Every device merges the same states in the same order, and so gets the same bits.
     first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
@@ -95,12 +89,8 @@ def all_reduce(spec: Spec, state: State) -> State:
 
 def _replicated_over(axes: Axes, tree: PyTree) -> Axes:
     """The axes over which the types prove `tree` equal. Only `shard_map` keeps such types."""
-    varies = frozenset().union(*map(_varies_over, jax.tree.leaves(tree)))
-    return tuple(axis for axis in axes if axis in _varies_over(lax.axis_index(axes)) - varies)
-
-
-def _varies_over(x: Array) -> frozenset[Hashable]:
-    return jax.typeof(x).mat.varying
+    varies = varying_axes(tree)
+    return tuple(axis for axis in axes if axis in varying_axes(lax.axis_index(axes)) - varies)
 
 
 def _emptied(spare: Bool[Array, ""], state: State) -> State:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.partials import bind
@@ -69,6 +70,7 @@ def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
     return column.squeezed(max(column.ndim, 2))
 
 
+@exportable
 class SeenGroups(NamedTuple):
     """Enough of the groups' random tickets to count them, and to tell two sets of them apart.
 

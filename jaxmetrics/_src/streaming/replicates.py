@@ -3,12 +3,14 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
+from jaxmetrics._src.core.backends import by_platform, varying_axes, varying_over
 from jaxmetrics._src.core.indexing import ranks_among, take
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.loops import in_chunks
@@ -66,17 +68,58 @@ def added_by_row(
 def added_by_position(
     spec: Spec, draws: GroupDraws, rows: Rows, ids: UInt32[Array, "rows *positions 2"]
 ) -> GroupDraws:
-    """A count is drawn once for each run of equal ids, and not for each position in it.
-
-    How many runs there are is not known beforehand, so a loop takes a fixed number at a time.
-    """
+    """For ids that may change within a row. A position's count follows from its id alone."""
     computation, shape = spec.layout.computation, ids.shape[:-1]
     ids, rows = ids.reshape(-1, 2), lax.stop_gradient(rows)
     weights = computation.weights(rows)
     prepared = computation.prepare(rows, weights, spec.layout.summed_terms)
-    runs = ranks_among(run_starts(ids))
     counted = counted_positions(rows, shape).ravel().astype(jnp.int32)
-    size = max(_GROUPS_PER_ROW * shape[0], -(-len(ids) // _MOST_TURNS))
+    arrays = prepared, weights, ids, counted
+    return by_platform(
+        varying_over(varying_axes((draws, arrays)), draws),
+        *arrays,
+        cpu=functools.partial(_run_by_run, spec, shape[0]),
+        accelerator=functools.partial(_all_positions_at_once, spec),
+    )
+
+
+def _all_positions_at_once(
+    spec: Spec,
+    draws: GroupDraws,
+    prepared: ByTerm,
+    weights: Sequence[Array],
+    ids: UInt32[Array, "positions 2"],
+    counted: Int[Array, " positions"],
+) -> GroupDraws:
+    """Each position is a unit. It takes more draws than `_run_by_run`, but a fixed number."""
+
+    def units(weights: Array) -> Units:
+        if len(weights) % len(ids) == 0:
+            return Units(weights, None, len(ids), positions=len(weights) // len(ids))
+        firsts = jnp.arange(0, len(ids), len(ids) // len(weights), dtype=jnp.int32)
+        return Units(weights, firsts, len(ids))
+
+    tickets = group_tickets(draws.key, ids)
+    sums = _added(spec, draws.sums, prepared, list(map(units, weights)), tickets)
+    return draws._replace(groups=draws.groups.merge(SeenGroups.of(tickets, counted)), sums=sums)
+
+
+def _run_by_run(
+    spec: Spec,
+    n_rows: int,
+    draws: GroupDraws,
+    prepared: ByTerm,
+    weights: Sequence[Array],
+    ids: UInt32[Array, "positions 2"],
+    counted: Int[Array, " positions"],
+) -> GroupDraws:
+    """A count is drawn once for each run of equal ids, and not for each position in it.
+
+    How many runs there are is not known beforehand, so a loop takes a fixed number at a time. On
+    a GPU every turn would wait for the host, inside the caller's training step.
+    """
+    runs = ranks_among(run_starts(ids))
+    size = max(_GROUPS_PER_ROW * n_rows, -(-len(ids) // _MOST_TURNS))
 
     def units(weights: Array, own: Int[Array, " positions"]) -> Units:
         # Only a scalar, which gets no interval, can have fewer observations than there are ids.
@@ -115,5 +158,6 @@ def _added(
 ) -> dict[str, PyTree]:
     layout, n_resamples = spec.layout, spec.settings.n_resamples
     assert n_resamples
+    units = [replace(x, in_step=True) for x in units]
     added = poisson_replicates(layout.computation, prepared, units, tickets, n_resamples)
     return jax.vmap(lambda sums, own: layout.merge(sums, layout.to_states(own)))(sums, added)

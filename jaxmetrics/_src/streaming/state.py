@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.readers import NO_LABEL
@@ -22,6 +23,7 @@ from jaxmetrics._src.streaming.streams import Streams
 FORMAT_VERSION = 1
 
 
+@exportable
 class RowDraws(NamedTuple):
     """Replicates in which each row has a count of its own."""
 
@@ -49,6 +51,7 @@ class RowDraws(NamedTuple):
         return self._replace(streams=Streams.empty(), sums=sums)
 
 
+@exportable
 class GroupDraws(NamedTuple):
     """Replicates in which a group's count follows from its id and the key."""
 

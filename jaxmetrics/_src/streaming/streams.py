@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.sampling.bits import derived_key
 
 _KEPT = 64
@@ -22,6 +23,7 @@ def stream_of(key: UInt32[Array, " 2"], device: Int[Array, ""] | int) -> UInt32[
     return derived_key(key, np.uint32(0xACC00001), device)
 
 
+@exportable
 class Streams(NamedTuple):
     fingerprint: UInt32[Array, " kept"]
     first_update: UInt32[Array, " kept"]

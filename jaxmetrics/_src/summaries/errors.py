@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.backends import materialised
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import Digits, DoubleFloat, nan_unless
 from jaxmetrics._src.core.slices import Slicing, in_safe_units
@@ -30,6 +31,7 @@ class ScaledErrors(NamedTuple):
     scale: Float[Array, "*slices columns"]
 
 
+@exportable
 class ErrorTotals(NamedTuple):
     """In a stored state, the first two are `DoubleFloat`s."""
 

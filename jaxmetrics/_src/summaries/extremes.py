@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import along_rows, nan_unless
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.summaries.base import Mergeable
@@ -16,6 +17,7 @@ class Values(NamedTuple):
     slices: Slicing
 
 
+@exportable
 class Peak(NamedTuple):
     value: Float[Array, "*slices columns"]  # It is 0 where no row was `seen`.
     seen: Bool[Array, "*slices columns"]

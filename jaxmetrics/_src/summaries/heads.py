@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import by_platform
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys, own_bits
 
@@ -22,6 +23,7 @@ _HIGHEST = np.uint32(2**32 - 1)
 _KERNEL_LEAST_CANDIDATES, _KERNEL_MOST_K = 1024, 16
 
 
+@exportable
 class FloatKeys(NamedTuple):
     """The `SortKeys` of float scores. Among those of integers, the key of -inf is a real score."""
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.core.backends import budget
+from jaxmetrics._src.core.backends import budget, by_platform, varying_axes, varying_over
+from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
@@ -27,6 +28,7 @@ from jaxmetrics._src.summaries.sums import Terms, rescalings
 _CANCELLATION_ALLOWED = 8
 
 
+@exportable
 class Moments(NamedTuple):
     """Of one or two variables, column by column, each in units of its `scale`.
 
@@ -113,6 +115,7 @@ class _MomentsKernel(NamedTuple):
     """One pass about the full data's centre, which serves unless a replicate lies far from it.
 
     That is one that missed an outlier, say, or drew a single value. It is done again by the row.
+    In a training step, an accelerator does them all by the row, and does not stop to ask which.
     """
 
     scaled: ScaledValues
@@ -121,7 +124,22 @@ class _MomentsKernel(NamedTuple):
     features: Features
 
     def statistics(self, drawn: Resamples) -> Moments:
+        if not self.units.in_step:
+            return self._mostly_in_one_pass(drawn)
+        return by_platform(drawn, cpu=self._mostly_in_one_pass, accelerator=self._all_by_row)
+
+    def _all_by_row(self, drawn: Resamples) -> Moments:
+        """It reads the counts three times, and packed they are an eighth of the bytes."""
+        packed = drawn.packed
+        return self._by_row(drawn.counts if packed is None else unpack(packed, self.units.size))
+
+    def _by_row(self, counts: Int[Array, "replicates units"]) -> Moments:
+        moments = jax.vmap(lambda x: self.scaled.moments(self.units.weigh(x)))(counts)
+        return varying_over(varying_axes(moments), moments)  # As the other path types them.
+
+    def _mostly_in_one_pass(self, drawn: Resamples) -> Moments:
         start = jax.vmap(self._in_one_pass)(*self.features.statistics(drawn))
+        start = varying_over(varying_axes(start), start)
         # Under vmap a cond always runs both branches, but a loop is skipped if none needs it.
         _, moments = lax.while_loop(
             lambda carry: carry[0].any(), lambda carry: self._centred_afresh(drawn, *carry), start
@@ -149,7 +167,7 @@ class _MomentsKernel(NamedTuple):
         packed, lost = drawn.packed, part(pending)
         counts = part(drawn.counts) if packed is None else unpack(part(packed), units.size)
         counts = jnp.where(lost[:, None], counts, 0)  # Or the compiler lifts it from the loop.
-        afresh = jax.vmap(lambda x: self.scaled.moments(units.weigh(x)))(counts)
+        afresh = self._by_row(counts)
 
         def updated(old: Array, new: Array) -> Array:
             new = jnp.where(along_rows(lost, new), new, part(old))

@@ -110,6 +110,8 @@ class Sliced(Summary[PyTree, PyTree]):
             x.slices(list(itertools.islice(remaining, x.n_inputs)), observations)
             for x in self.numberings
         )
+        tables = math.prod(x.size for x in (first, *others)) * max(self.inner.table_size, 1)
+        check_cells("The slices' tables", tables, "Use fewer slices.")
         slices = first
         for inner in others:
             # A row that is in no slice along any axis goes past the last combination.
@@ -119,9 +121,6 @@ class Sliced(Summary[PyTree, PyTree]):
             )
             slices = slices.split_by(outside)
             slices = replace(slices, codes=jnp.minimum(slices.codes, slices.size))
-        check_cells(
-            "The slices' tables", slices.size * max(self.inner.table_size, 1), "Use fewer slices."
-        )
         return replace(slices, size=slices.size + 1), tuple(remaining)
 
     def _by_axis(self, statistics: PyTree) -> PyTree:
