@@ -140,6 +140,12 @@ class Combination:
         names = {"mask": f"{prefix}mask", "sample_weight": f"{prefix}weight"}
         return {option: name for option, name in names.items() if name in self.grains}
 
+    @property
+    def keeps_sites_apart(self):
+        """If so, their scales may differ by more than one sum of float32 squares could span."""
+        by_site = self.entry_point in ("subgroups", "benchmark")
+        return by_site or all("site" in x for x in self.slices)
+
     @functools.cached_property
     def jitted(self):
         return jax.jit(lambda x: {k: f(x, **self.filters()) for k, f in self.metrics.items()})
@@ -192,8 +198,7 @@ class Combination:
             if name in self.grains and "weight" in name:
                 values = values * rng.integers(1, 12, values.shape) / rng.choice([4, 256], COLUMNS)
             rows[name] = by_grain(name, values)
-        by_site = self.entry_point in ("subgroups", "benchmark")
-        if "weight" in self.grains and (by_site or all("site" in x for x in self.slices)):
+        if "weight" in self.grains and self.keeps_sites_apart:
             rows["weight"] *= 2.0 ** rng.choice([0, 0, -36, 36], SLICES)[rows["site"]]
 
         data = self.task.data(size, seed=rng.integers(2**32))
@@ -211,7 +216,8 @@ class Combination:
         # Every number stays exact: in float64 if the package is given that, and else in float32.
         far = 4096 if self.container == "JAX" or self.task.name in ("own", "retrieval") else 2**30
         offsets = rng.choice([0, -3, -3, -10, 4096, -far], SLICES)[rows["site"]]
-        powers = [0] if self.task.name == "own" else [0, 0, 0, -64, -10, 10, 40]
+        least = -64 if self.keeps_sites_apart else -30
+        powers = [0] if self.task.name == "own" else [0, 0, 0, least, -10, 10, 40]
         scales = (rng.choice([1, -1], SLICES) * 2.0 ** rng.choice(powers, SLICES))[rows["site"]]
         moved = [((x.T + offsets) * scales).T for x in data]
         if self.task.name == "own":

@@ -104,8 +104,10 @@ def on(case, example, names, is_one_list, **options):
             data, weights = [x[None] for x in data], np.ones(1)
         value = _value(case, case.read(*data), weights, place)
         size = 0 if case.metric in KEEPING_DIGITS else 1
-        if case.metric in CANCELLING:
-            size = abs(data[-1]).max() * (weights.sum() if case.metric is jm.total else 1)
+        if case.metric in CANCELLING or case.name == "gap":
+            size = np.abs(data if case.name == "gap" else data[-1]).max() * (
+                weights.sum() if case.metric is jm.total else 1
+            )
             size += case.metric is jm.choose_threshold  # For its margin below the lowest score.
         return np.stack([value, ROUNDING * (abs(value) + size / 10) + FLUSHED], axis=-1)
 

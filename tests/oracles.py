@@ -308,7 +308,11 @@ def mape(y, predicted, w):
 def median_absolute_error(y, predicted, w):
     """Twentieths are made whole, or rounding would decide if scikit-learn finds exactly half."""
     twentieths = np.round(20 * w)
-    w = twentieths if np.allclose(20 * w, twentieths, 1e-12, 0) else w / w.mean()
+    w = (
+        twentieths
+        if np.allclose(20 * w, twentieths, 1e-12, 0)
+        else w / 2.0 ** np.frexp(w.mean())[1]
+    )
     return sk.median_absolute_error(y, predicted, sample_weight=w)
 
 
