@@ -19,6 +19,7 @@ from jaxmetrics._src.inference.bootstrap import bootstrap
 from jaxmetrics._src.inference.compare import compare
 from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
+from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inference.subgroups import subgroups
 from jaxmetrics._src.metrics.binned import binned_auroc
 from jaxmetrics._src.metrics.custom import define_metric, derive
@@ -148,6 +149,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "python_metric",
     # Intervals
     "bootstrap",
+    "resamples",
     "Interval",
     "influence",
     "compare",

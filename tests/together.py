@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.engine.metric import call_data
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics
@@ -41,7 +41,7 @@ def in_resamples(functions, *data, counts):
         weights = computation.weights(rows)
         units = [Units(x, None, length, positions=len(x) // length) for x in weights]
         ready = computation.for_replicates(computation.prepare(rows, weights), units)
-        statistics = computation.replicates(ready, Resamples.of(counts))
+        statistics = computation.replicates(ready, UnitCounts.of(counts))
         valid = computation.validity(findings)
         return jax.vmap(lambda x: computation.values(x, valid))(statistics)
 

@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import programs
-from jaxmetrics._src.intervals.distribution import Distribution
+from jaxmetrics._src.distributions.distribution import Distribution
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.inference import Inference
 from jaxmetrics._src.intervals.rule import IntervalRule

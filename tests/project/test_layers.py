@@ -15,6 +15,7 @@ LAYERS = [
     {"summaries"},
     {"engine", "sampling"},
     {"metrics"},
+    {"distributions"},
     {"results"},
     {"intervals"},
     {"inference", "delong"},

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.indexing import sums_before
 from jaxmetrics._src.core.numerics import Products, correlation, safe_scale
 from jaxmetrics._src.core.segments import Segments
 from jaxmetrics._src.core.slices import WHOLE, Slices
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
 from jaxmetrics._src.summaries.base import Reweighted, Summary
@@ -35,7 +35,7 @@ def fast_and_plain(summary, sorted_and_unweighted, scores, other, weights, count
     first = keys(other) if isinstance(summary, RankCorrelation) else other
     units = Units(weights, None, ROWS, weighted=not sorted_and_unweighted)
     prepared = summary.prepare(weights, slices, first, keys(scores, sorted_and_unweighted))
-    drawn = Resamples.of(counts)
+    drawn = UnitCounts.of(counts)
     fast = summary.replicates(summary.for_replicates(prepared, units), drawn)
     plain = Summary.replicates(summary, Reweighted(prepared, units), drawn)
     if isinstance(plain, Products):  # Their common factor is of no account.
@@ -167,7 +167,7 @@ def test_sums_of_features_by_slice(units, kernel):
     def fast(x, weights, of_row, slices, counts):
         ready = features_of(Units(weights, of_row, units), slices, x)
         assert isinstance(ready, kernel)
-        return ready.statistics(Resamples.of(counts))
+        return ready.statistics(UnitCounts.of(counts))
 
     members = slices.codes[:, None] == np.arange(slices.size)
     expected = np.einsum("rn,ns,nk->rsk", counts[:, of_row] * weights.astype(float), members, x)
@@ -189,7 +189,7 @@ def test_sums_of_features(shape):
     counts = rng.poisson(1, (4, ROWS))
     fast = jax.jit(
         lambda x, w: features_of(Units(weights[0], None, ROWS), WHOLE, x).statistics(
-            Resamples.of(w)
+            UnitCounts.of(w)
         )
     )(x, counts)
     np.testing.assert_allclose(fast, np.tensordot(counts * weights[0].astype(float), x, 1), 2e-6)
@@ -210,7 +210,7 @@ def test_histograms_of_whole_counts_and_by_group(classes):
             summary.prepare(weights, WHOLE, *labels),
             Units(weights, jnp.array(groups), 50),
         )
-        ready, drawn = summary.for_replicates(prepared, units), Resamples.of(counts)
+        ready, drawn = summary.for_replicates(prepared, units), UnitCounts.of(counts)
         assert isinstance(ready, UnitFeatures)
         fast = summary.unweighted(weights, WHOLE, *labels), summary.replicates(ready, drawn)
         plain = (

@@ -13,6 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Shaped, UInt32
 
+from jaxmetrics._src.core.backends import materialised
+
 LANES = 8
 FULL = 15  # A lane with all its bits set.
 _SHIFTS = 4 * np.arange(LANES, dtype=np.uint32)
@@ -40,6 +42,17 @@ def lane_total(words: UInt32[Array, "*k"]) -> Int[Array, "*k"]:
     """The sum of each word's lanes: the multiplication adds all four bytes into the top one."""
     by_byte = (words & 0x0F0F0F0F) + ((words >> 4) & 0x0F0F0F0F)
     return ((by_byte * 0x01010101) >> 24).astype(jnp.int32)
+
+
+def total_count(words: UInt32[Array, "*k blocks"]) -> Int[Array, "*k"]:
+    """The sum of all the lanes along the last axis. The bytes of 8 words add up before widening."""
+    if more := -words.shape[-1] % 8:
+        words = jnp.pad(words, [(0, 0)] * (words.ndim - 1) + [(0, more)])
+    by_byte = [(x & 0x0F0F0F0F) + ((x >> 4) & 0x0F0F0F0F) for x in jnp.split(words, 8, axis=-1)]
+    in_bytes = functools.reduce(lax.add, by_byte)
+    in_halves = (in_bytes & 0x00FF00FF) + ((in_bytes >> 8) & 0x00FF00FF)
+    sums = ((in_halves & 0xFFFF) + (in_halves >> 16)).astype(jnp.int32)
+    return materialised(sums).sum(axis=-1, dtype=jnp.int32)
 
 
 def crossed(words: UInt32[Array, "groups lanes blocks"]) -> UInt32[Array, "groups lanes blocks"]:

@@ -16,7 +16,7 @@ from jaxmetrics._src.core.slices import Slices, repeated, sums_of_runs
 from jaxmetrics._src.core.sums import segment_sums, total
 
 
-class Resamples(NamedTuple):
+class UnitCounts(NamedTuple):
     """The same counts in several forms, of which the compiler keeps those that are read."""
 
     counts: Integer[Array, "replicates units"]  # How often each unit was drawn.
@@ -34,7 +34,8 @@ class Resamples(NamedTuple):
     @classmethod
     def of_packed(cls, packed: UInt32[Array, "replicates blocks"], units: int) -> Self:
         by_unit = crossed(pad_rows(packed, LANES).reshape(-1, LANES, packed.shape[1]))
-        return cls(unpack(packed, units), None, packed, materialised(lax.collapse(by_unit, 1)))
+        # Stored before it is flattened, or a CPU would divide to find each word's place.
+        return cls(unpack(packed, units), None, packed, lax.collapse(materialised(by_unit), 1))
 
 
 @jax.tree_util.register_dataclass

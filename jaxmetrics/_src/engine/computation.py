@@ -17,7 +17,7 @@ from jaxmetrics._src.core.loops import alike_together, each_apart
 from jaxmetrics._src.core.numerics import flat, nan_unless
 from jaxmetrics._src.core.slices import WHOLE
 from jaxmetrics._src.core.types import Tree
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.engine.formulas import Formula, Stage
 from jaxmetrics._src.inputs.batch import Batch, Findings, Rows
 from jaxmetrics._src.summaries.base import Summary
@@ -114,7 +114,7 @@ class Computation:
             "for_replicates", {i: (prepared[i], units[x.scope]) for i, x in self._chosen(prepared)}
         )
 
-    def replicates(self, ready: ByTerm, drawn: Resamples) -> ByTerm:
+    def replicates(self, ready: ByTerm, drawn: UnitCounts) -> ByTerm:
         return self.apply("replicates", {i: (own, drawn) for i, own in ready.items()})
 
     def apply(self, method: Step, given: Mapping[int, tuple[PyTree, ...]]) -> ByTerm:

@@ -30,6 +30,7 @@ class _Options(TypedDict, total=False):
     batch: int | None
     mesh: Mesh | None
     progress: bool
+    pairable: bool
 
 
 @overload
@@ -60,11 +61,13 @@ def bootstrap(
     batch: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
+    pairable: bool = True,
 ) -> Interval | Intervals:
     """Estimate metrics with confidence intervals, all from the same resamples.
 
-    A replicate draws n of the n unmasked rows, uniformly with replacement. Replicates on which a
-    metric is undefined are left out of its interval and counted in `n_undefined`.
+    A replicate draws n of the n unmasked rows, uniformly with replacement. The key fixes which:
+    they are those of `resamples`, whatever the metrics and the data. Replicates on which a metric
+    is undefined are left out of its interval and counted in `n_undefined`.
 
     Args:
         key: A PRNG key or an integer seed.
@@ -89,6 +92,8 @@ def bootstrap(
         batch: The most replicates that run at once on a device. It changes no resample.
         mesh: Devices to spread the replicates over. It changes no resample.
         progress: Show a bar, and let Ctrl-C stop the run. Not under `jit` or `vmap`.
+        pairable: With False, the draws may depend on the data, which makes metrics of decisions
+            many times faster. The intervals are as valid, but pair with no other call's.
 
     Returns:
         An `Interval` for one function. Otherwise a mapping of name to `Interval`, which prints as
@@ -102,7 +107,7 @@ def bootstrap(
     """
     key = key_words(key)
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     rule = IntervalRule.checked(method, confidence_level, None, alternative, simultaneous)
     found = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
     (intervals,) = found.report().scores([0])

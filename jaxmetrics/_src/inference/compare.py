@@ -39,6 +39,7 @@ def compare(
     batch: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
+    pairable: bool = True,
 ) -> Comparison:
     """Score several models on the same resamples, and test their differences.
 
@@ -78,7 +79,7 @@ def compare(
     pairs = pairs_of(names, baseline, "models")
     truth = () if y_true is None else (y_true,)
     models = {name: (*truth, entry([predictions], name)) for name in names}
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
     return resample(
         key, named_metrics(metrics), models, rows, schedule, rule, Compared(names, pairs)

@@ -13,6 +13,7 @@ from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import Data, Label, PerRow
+from jaxmetrics._src.distributions.textbook import SIDES
 from jaxmetrics._src.engine.callers import unchanged
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.recipe import Recipe
@@ -24,7 +25,7 @@ from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.inputs.tasks import classification_task
-from jaxmetrics._src.intervals.rule import SIDES, Alternative
+from jaxmetrics._src.intervals.rule import Alternative
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.ranking import Ranking

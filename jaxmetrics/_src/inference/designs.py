@@ -1,28 +1,33 @@
 """What a resample draws: the ids of its units and strata, and the sampler that suits them."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxmetrics._src.core.limits import check_count
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import PerRow
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
 from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.ids import id_column
+from jaxmetrics._src.inputs.keys import ranked
 from jaxmetrics._src.inputs.padding import fine_bucket
-from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.inputs.readings import Deferred
 from jaxmetrics._src.inputs.slicers import ListedSlices, UnitIds
-from jaxmetrics._src.sampling.base import Sampler
+from jaxmetrics._src.inputs.values import row_mask
+from jaxmetrics._src.sampling.base import Codes, Frame, Population, Sampler
 from jaxmetrics._src.sampling.blocks import BlockSampler
 from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.groups import GroupSampler, straying_rows
 from jaxmetrics._src.sampling.rows import RowSampler
 from jaxmetrics._src.sampling.strata import StratifiedSampler
-from jaxmetrics._src.summaries.sliced import Sliced
+from jaxmetrics._src.sampling.uniform import FEW_DRAWS
 
 _NESTING_CURES = {
     "groups": "A group is drawn whole, so give all its rows the same stratum.",
@@ -30,8 +35,45 @@ _NESTING_CURES = {
 }
 
 
+class PopulationData(NamedTuple):
+    """All that a key's resamples depend on. No prediction is in it, and no metric's own mask."""
+
+    n_rows: np.int32  # Any more are padding.
+    mask: Batch | None
+    ids: dict[str, Batch]
+
+    @classmethod
+    def of(cls, n_rows: int, mask: Column | None, ids: Mapping[str, Column]) -> Self:
+        by_name = {
+            name: bind_columns([ColumnReader(x, bind(ranked))], mask) for name, x in ids.items()
+        }
+        kept = bind_columns([ColumnReader(mask, bind(row_mask, ndim=1))], mask) if mask else None
+        population = cls(np.int32(n_rows), kept, by_name)
+        _check_nesting(ids, population.host_mask)
+        return population
+
+    @property
+    def host_mask(self) -> Bool[np.ndarray, " rows"] | None:
+        """None if only the device knows it."""
+        if self.mask is None:
+            return np.broadcast_to(True, int(self.n_rows))
+        (mask,) = self.mask.filters[0].masks
+        return None if isinstance(mask, Deferred) else mask.value[: self.n_rows]
+
+    def frame(self, sampler: Sampler, length: int, codes: Codes = ()) -> tuple[Frame, Array]:
+        """Inside a program: the units that can be drawn, and which rows exist."""
+        mask = jnp.arange(length, dtype=jnp.int32) < self.n_rows
+        ids = {name: batch.checked_rows() for name, batch in self.ids.items()}
+        sound = jnp.array(True)
+        for rows, valid in [*ids.values(), *([self.mask.checked_rows()] if self.mask else [])]:
+            mask, sound = mask & rows.mask, sound & valid
+        keys = {name: rows.values[0] for name, (rows, _) in ids.items()}
+        frame = sampler.frame(Population(mask, keys, codes))
+        return frame._replace(sound=sound & frame.sound), mask
+
+
 def sampling_ids(
-    data: CallData, plan: Plan, strata: PerRow | None, groups: PerRow | None
+    data: CallData, unit_ids: Sequence[Hashable], strata: PerRow | None, groups: PerRow | None
 ) -> dict[str, Column]:
     """The "strata" and the "groups" to draw by, and then any units that must lie within groups.
 
@@ -41,24 +83,22 @@ def sampling_ids(
     for name, ids in given.items():
         data.shared.row_order.check(name, ids)
     columns = {name: id_column(name, ids) for name, ids in given.items() if ids is not None}
-    units = [data.column(UnitIds(key)) for key in plan.unit_ids]
+    units = [data.column(UnitIds(key)) for key in unit_ids]
     units.sort(key=lambda x: x.values.max(initial=0) if x.on_host else 0)
     if units and groups is None:
         columns["groups"] = units.pop(0)
     return columns | {f"unit {i}": x for i, x in enumerate(units)}
 
 
-def check_nesting(ids: Mapping[str, Column], batches: Sequence[Batch]) -> None:
+def _check_nesting(ids: Mapping[str, Column], counted: np.ndarray | None) -> None:
     """Refuse host groups that span strata, and units that span groups. A program makes them NaN."""
     for name, inner in ids.items():
         if name == "strata":
             continue
         # Groups lie within strata, and the units of a `mean_over` within groups.
         outer = ids.get("strata" if name == "groups" else "groups")
-        if outer is None or not (inner.on_host and outer.on_host):
+        if outer is None or counted is None or not (inner.on_host and outer.on_host):
             continue
-        if (counted := host_rows(batches, len(inner.values))) is None:
-            return
         if rows := straying_rows(np.asarray(inner.values), np.asarray(outer.values), counted):
             raise ValueError(
                 f"Rows {rows[0]} and {rows[1]} share an id in {inner.name} but not in "
@@ -66,21 +106,8 @@ def check_nesting(ids: Mapping[str, Column], batches: Sequence[Batch]) -> None:
             )
 
 
-def host_rows(batches: Sequence[Batch], length: int) -> np.ndarray | None:
-    """Which rows any metric of any model counts a part of, or None if only the device knows."""
-    counted = np.zeros(length, bool)
-    for masks in (x.masks for batch in batches for x in batch.filters):
-        if not masks:
-            return np.ones(length, bool)
-        if any(isinstance(x, Deferred) for x in masks):
-            return None
-        kept = (reduced(x.resolve(None).value)[:length] for x in masks)
-        counted |= functools.reduce(np.logical_and, kept)
-    return counted
-
-
 def units_within_slices(
-    models: Sequence[tuple[CallData, Plan]], ids: Mapping[str, Column], batches: Sequence[Batch]
+    models: Sequence[tuple[CallData, Plan]], ids: Mapping[str, Column], counted: np.ndarray | None
 ) -> bool:
     """Whether it is known that every unit and stratum lies within one slice, for all the models."""
     by_model = [
@@ -102,22 +129,24 @@ def units_within_slices(
         return False
     if (widest := ids.get("strata") or ids.get("groups")) is None:
         return True
-    counted = host_rows(batches, len(widest.values))
     if counted is None or not all(isinstance(x, np.ndarray) for x in (widest.values, *codes)):
         return False
     return not any(straying_rows(np.asarray(widest.values), np.asarray(x), counted) for x in codes)
 
 
-def choose_sampler(
-    plans: Sequence[Plan],
-    batches: Sequence[Batch],
+def sampler_for(
+    population: PopulationData,
     ids: Mapping[str, Column],
+    length: int,
     block_size: int | None,
-    rows: int,
-    masked: bool,
+    *,
+    in_place: bool = False,
+    lists_rows: bool = False,
 ) -> Sampler:
-    """The batches have `rows` rows before their padding. `masked` is for the caller's masks."""
-    computation, length = plans[0].computation, batches[0].length
+    """For `length` rows, padding included. The last two options change no count.
+
+    With `in_place` the rows keep their order, and with `lists_rows` a resample lists its draws.
+    """
     if block_size is not None:
         if ids:
             raise ValueError(
@@ -125,29 +154,36 @@ def choose_sampler(
                 "Blocks are for one series in time order; for several independent series, pass "
                 "groups alone."
             )
-        block_size = check_count("block_size", block_size, most=max(rows, 1))
-        return BlockSampler(length, block_size, lists_rows=computation.opaque)
+        block_size = check_count("block_size", block_size, most=max(int(population.n_rows), 1))
+        return BlockSampler(length, block_size, lists_rows=in_place)
 
-    def room(name: str) -> int:
-        """No fewer than the distinct ids."""
-        return int(ids[name].values.max(initial=0)) + 1 if ids[name].on_host else length
-
-    # One row can stand for all of its kind only if it is one observation, and they weigh the same.
-    alike = all(x.uniform and x.axes == 1 for batch in batches for x in batch.filters)
-    if alike and "groups" not in ids and not any(term.part for term in computation.terms):
-        levels = [x.levels for plan in plans for x in plan.inputs.each]
-        strata = 1 << (room("strata") - 1).bit_length() if "strata" in ids else 1
-        if quicker := CategorySampler.if_quicker(levels, strata, rows):
-            return quicker
-
-    listed = any(term.summary.needs_draws for term in computation.terms)
-    # Rows that are sorted for a metric of all of them would gain nothing for one by slice.
-    in_place = computation.opaque or any(
-        isinstance(x.summary, Sliced) or x.part for x in computation.terms
-    )
-    units: Sampler = RowSampler(length, masked, in_place, listed)
-    if "groups" in ids:
-        units = GroupSampler(min(fine_bucket(room("groups")), length))
+    counted, masked = population.host_mask, population.mask is not None
+    units: Sampler
+    if groups := ids.get("groups"):
+        known = groups.on_host and counted is not None
+        n_groups = int(np.count_nonzero(np.bincount(groups.values[counted]))) if known else 0
+        units = GroupSampler(min(fine_bucket(_room(groups, length)), length), n_groups <= FEW_DRAWS)
     elif "strata" in ids:
         units = RowSampler(length, masked=True, in_place=True)
-    return StratifiedSampler(units, listed) if "strata" in ids else units
+    else:
+        n_rows = 0 if counted is None else int(counted.sum()) if masked else len(counted)
+        units = RowSampler(length, n_rows <= FEW_DRAWS, masked, in_place, lists_rows)
+    return StratifiedSampler(units, lists_rows) if "strata" in ids else units
+
+
+def sampler_of_kinds(
+    plans: Sequence[Plan], batches: Sequence[Batch], ids: Mapping[str, Column], n_rows: int
+) -> Sampler | None:
+    """One that draws how many rows there are of each kind, if that is possible and quicker."""
+    # One row can stand for all of its kind only if it is one observation, and they weigh the same.
+    alike = all(x.uniform and x.axes == 1 for batch in batches for x in batch.filters)
+    if not alike or "groups" in ids or any(term.part for term in plans[0].computation.terms):
+        return None
+    levels = [x.levels for plan in plans for x in plan.inputs.each]
+    strata = _room(ids["strata"], batches[0].length) if "strata" in ids else 1
+    return CategorySampler.if_quicker(levels, 1 << (strata - 1).bit_length(), n_rows)
+
+
+def _room(ids: Column, length: int) -> int:
+    """No fewer than the distinct ids."""
+    return int(ids.values.max(initial=0)) + 1 if ids.on_host else length

@@ -9,9 +9,10 @@ queries, so it is enough to give the models common rows, of which each masks tho
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +24,29 @@ from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.ids import HostIds, on_device
+from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.inputs.readings import Deferred, Incoming, Reading
+
+
+class CommonRows(NamedTuple):
+    rows: Int[np.ndarray, "models rows"]  # Where each model has them, or -1.
+    ids: dict[str, Column]  # Their "groups", and any "strata".
+
+    def mask_of_any(self, masks: Sequence[Column | None]) -> Column | None:
+        """From each model's mask of its own rows."""
+        given = [x.values for x in masks if x]
+        if not given:
+            return None
+        kept = (reduced(x != 0)[own] & (own >= 0) for x, own in zip(given, self.rows, strict=True))
+        return Column("mask", functools.reduce(operator.or_, kept))
 
 
 def paired_by_id(
     ids_by_model: Mapping[Any, Mapping[str, Data]],
     batches: Sequence[Batch],
     check_each: Callable[[], None],
-) -> tuple[list[Batch], dict[str, Column] | None]:
-    """The batches on common rows, and the "groups" and "strata" of those, or None if no row moved.
+) -> tuple[list[Batch], CommonRows | None]:
+    """The batches on common rows, and those rows, or None if no row had to move.
 
     Each model's ids go by what errors call them: "strata", "groups", or the name of a unit's entry.
     `check_each` refuses any that would be wrong for one model alone.
@@ -66,7 +81,7 @@ def paired_by_id(
     columns = {"groups": Column(drawn, common(codes[drawn]))}
     if strata:
         columns["strata"] = Column("strata", common(strata))
-    return list(map(on_rows, batches, rows)), columns
+    return list(map(on_rows, batches, rows)), CommonRows(rows, columns)
 
 
 def on_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:

@@ -4,20 +4,21 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, PyTree, UInt32
 from tqdm.auto import tqdm
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
 from jaxmetrics._src.core.loops import in_chunks, in_turn
 from jaxmetrics._src.core.packing import LANES
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, run, start_compiling
 from jaxmetrics._src.core.threads import threaded_map
 from jaxmetrics._src.core.types import AnyArray
@@ -25,7 +26,7 @@ from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design
 from jaxmetrics._src.summaries.packed.blocks import Layout
-from jaxmetrics._src.summaries.packed.features import UnitFeatures
+from jaxmetrics._src.summaries.packed.features import Indicators, UnitFeatures
 
 # A thread is started for no less work than this many full chunks.
 _LEAST_CHUNKS = 4
@@ -54,6 +55,19 @@ class Schedule:
         return cls(n_resamples, batch, mesh, bool(progress))
 
 
+class Cost(NamedTuple):
+    """Of one replicate, in numbers handled."""
+
+    work: int  # That it passes over at a time.
+    held: int  # If it made its own copy of all that it reads.
+    passes: int = 1  # One for each model.
+    least_batch: int = 1  # Fewer replicates at a time would each cost as much as so many.
+
+
+# From some arrays, the key and the numbers of a chunk of replicates, to their stacked results.
+Scorer: TypeAlias = Callable[[PyTree, Array, Array], PyTree]
+
+
 class _Division(NamedTuple):
     threads: int
     steps: int  # Calls of the program, which the threads share.
@@ -64,7 +78,7 @@ class _Division(NamedTuple):
 class _Loop(NamedTuple):
     """The static part of one call of the program."""
 
-    design: Design
+    score: Scorer
     mesh: Mesh | None
     n_resamples: int
     batch: int
@@ -73,76 +87,81 @@ class _Loop(NamedTuple):
 def start_replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Callable[[], Float[AnyArray, "at_least_n_resamples models outputs"]]:
-    """Start to compile the loop over replicates, and give the function that runs it."""
+    """`start_loop` for the metrics of a study."""
+    return start_loop(bind(_chunk, design=design), prepared, key, schedule, _cost(design, prepared))
+
+
+def start_loop(
+    score: Scorer, arrays: PyTree, key: UInt32[AnyArray, " 2"], schedule: Schedule, cost: Cost
+) -> Callable[[], PyTree]:
+    """Start to compile the loop over replicates, and give the function that runs it.
+
+    Its results may go on past `n_resamples`.
+    """
     if backends.is_tracing():
         if schedule.progress:
             raise ValueError(
                 "progress=True cannot show a bar inside jit or vmap. Leave it out there."
             )
-        at_once = functools.partial(_in_one_call, design, schedule)
-        return lambda: backends.by_platform(prepared, key, cpu=at_once, accelerator=at_once)
 
+        def at_once(arrays: PyTree, key: Array) -> PyTree:
+            batch = _divided(cost, schedule, may_thread=False).batch
+            loop = _Loop(score, schedule.mesh, schedule.n_resamples, batch)
+            return run(_replicates, loop, arrays, key, np.int32(0))
+
+        return lambda: backends.by_platform(arrays, key, cpu=at_once, accelerator=at_once)
     if schedule.mesh is not None:
-        everywhere = NamedSharding(schedule.mesh, PartitionSpec())
-        prepared, key = jax.device_put((prepared, key), everywhere)
-    with backends.platform(backends.platform_of(jax.tree.leaves(prepared))):
-        division = _divided(design, prepared, schedule, traced=False)
-    loop = _Loop(
-        design, schedule.mesh, math.ceil(schedule.n_resamples / division.steps), division.batch
-    )
-    compiled = start_compiling(
-        _replicates, loop, prepared, key, np.int32(0), effort=division.effort
-    )
-    program = functools.partial(compiled, prepared, key)
+        arrays, key = jax.device_put((arrays, key), NamedSharding(schedule.mesh, PartitionSpec()))
+    leaves = jax.tree.leaves(arrays)
+    # Programs that span devices must start in the same order on all of them.
+    on_one_device = all(len(x.devices()) == 1 for x in leaves if isinstance(x, jax.Array))
+    with backends.platform(backends.platform_of(leaves)):
+        division = _divided(cost, schedule, on_one_device and not (schedule.batch or schedule.mesh))
+    count = math.ceil(schedule.n_resamples / division.steps)
+    loop = _Loop(score, schedule.mesh, count, division.batch)
+    compiled = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=division.effort)
+    program = functools.partial(compiled, arrays, key)
     if division.steps == 1 and not schedule.progress:
         return functools.partial(program, np.int32(0))
-    return functools.partial(_in_steps, program, schedule, loop.n_resamples, division.threads)
-
-
-def _in_one_call(design: Design, schedule: Schedule, prepared: Prepared, key: Array) -> Array:
-    batch = _divided(design, prepared, schedule, traced=True).batch
-    return run(
-        _replicates,
-        _Loop(design, schedule.mesh, schedule.n_resamples, batch),
-        prepared,
-        key,
-        np.int32(0),
-    )
+    return functools.partial(_in_steps, program, schedule, count, division.threads)
 
 
 def _in_steps(
-    program: Callable[..., Array], schedule: Schedule, count: int, threads: int
-) -> np.ndarray:
-    def step(first: int) -> np.ndarray:
+    program: Callable[..., PyTree], schedule: Schedule, count: int, threads: int
+) -> PyTree:
+    def step(first: int) -> PyTree:
         return jax.device_get(program(np.int32(first)))
 
     parts, total = [], schedule.n_resamples
     with tqdm(total=total, unit="replicate", disable=not schedule.progress) as bar:
         for part in threaded_map(step, range(0, total, count), threads):
             parts.append(part)
-            bar.update(min(len(part), total - bar.n))
-    return np.concatenate(parts)
+            bar.update(min(count, total - bar.n))
+    return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
-def _divided(design: Design, prepared: Prepared, schedule: Schedule, traced: bool) -> _Division:
-    total, budget, stacks = schedule.n_resamples, backends.budget(), prepared.stacks
-    work = _work(design, stacks[0])
-    held = max(work, *(cells(stack.prepared, axis=1) for stack in stacks))
-    models = sum(stack.size for stack in stacks)
-    # One gather serves a word of replicates, so fewer at a time would each cost as much as all.
-    efficient = max(budget.chunk // work, LANES if _gathers_counts(stacks[0]) else 1)
+def _divided(cost: Cost, schedule: Schedule, may_thread: bool) -> _Division:
+    total, budget, (work, held, passes, least_batch) = schedule.n_resamples, backends.budget(), cost
+    efficient = max(budget.chunk // work, least_batch)
     batch = max(1, min(schedule.batch or efficient, budget.memory // held))
-
     threads = 1
-    # Programs that span devices must start in the same order on all of them.
-    if not (traced or schedule.batch or schedule.mesh) and len(stacks[0].valid[0].devices()) == 1:
-        worthwhile = min(total * work * models // (_LEAST_CHUNKS * budget.chunk), total // batch)
+    if may_thread:
+        worthwhile = min(total * work * passes // (_LEAST_CHUNKS * budget.chunk), total // batch)
         threads = max(1, min(budget.threads, budget.memory // (batch * held), worthwhile))
     steps = threads
     if schedule.progress:
-        steps *= math.ceil(total * held * models / (budget.step * threads))
-    effort = Effort.LONG_LOOP if total * work * models >= _LONG_LOOP else Effort.USUAL
+        steps *= math.ceil(total * held * passes / (budget.step * threads))
+    effort = Effort.LONG_LOOP if total * work * passes >= _LONG_LOOP else Effort.USUAL
     return _Division(threads, steps, batch, effort)
+
+
+def _cost(design: Design, prepared: Prepared) -> Cost:
+    stacks = prepared.stacks
+    work = _work(design, stacks[0])
+    held = max(work, *(cells(stack.prepared, axis=1) for stack in stacks))
+    # One gather serves a word of replicates.
+    least_batch = LANES if _gathers_counts(stacks[0]) else 1
+    return Cost(work, held, sum(stack.size for stack in stacks), least_batch)
 
 
 def _gathers_counts(stack: Stack) -> bool:
@@ -154,24 +173,23 @@ def _work(design: Design, stack: Stack) -> int:
     """The numbers that a replicate passes over. Sums that are ready by the unit skip the rows."""
     terms, rows = design.computations[0].terms, [design.sampler.size]
     for i, ready in stack.kernels.items():
-        parts = jax.tree.leaves(ready, lambda x: isinstance(x, UnitFeatures))
-        if parts and not any(isinstance(x, UnitFeatures) for x in parts):
+        parts = jax.tree.leaves(ready, lambda x: isinstance(x, UnitFeatures | Indicators))
+        if parts and not any(isinstance(x, UnitFeatures | Indicators) for x in parts):
             rows.append(stack.units[terms[i].scope].weights.shape[1])
     return max(rows) + sum(term.summary.table_size for term in terms)
 
 
-def _replicates(
-    loop: _Loop, prepared: Prepared, key: Array, first: Array
-) -> Float[Array, "replicates models outputs"]:
-    design, mesh, count, batch = loop
+def _replicates(loop: _Loop, arrays: PyTree, key: Array, first: Array) -> PyTree:
+    score, mesh, count, batch = loop
     if mesh is None:
-        return in_chunks(lambda n: _chunk(design, prepared, key, first + n), count, batch)
+        return in_chunks(lambda numbers: score(arrays, key, first + numbers), count, batch)
 
-    def on_device(prepared: Prepared, key: Array, first: Array) -> Array:
+    def on_device(arrays: PyTree, key: Array, first: Array) -> PyTree:
         mine = math.ceil(count / mesh.size)
         first += lax.axis_index(mesh.axis_names) * mine
-        values = _replicates(_Loop(design, None, mine, batch), prepared, key, first)
-        return lax.all_gather(values, mesh.axis_names, tiled=True)[:count]
+        values = _replicates(_Loop(score, None, mine, batch), arrays, key, first)
+        gathered = lax.all_gather(values, mesh.axis_names, tiled=True)
+        return jax.tree.map(lambda x: x[:count], gathered)
 
     everywhere = PartitionSpec()
     # Data on Explicit axes has put the same mesh in context, with its axes made Auto.
@@ -183,11 +201,11 @@ def _replicates(
         out_specs=everywhere,
         check_vma=False,
     )
-    return spread(prepared, key, first)
+    return spread(arrays, key, first)
 
 
 def _chunk(
-    design: Design, prepared: Prepared, key: Array, numbers: Int[Array, " replicates"]
+    prepared: Prepared, key: Array, numbers: Int[Array, " replicates"], *, design: Design
 ) -> Float[Array, "replicates models outputs"]:
     """Draw the resamples with these numbers, and score every model on them."""
     drawn = design.sampler.draw(prepared.frame, key, numbers)

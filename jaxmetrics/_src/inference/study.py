@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.computation import Computation
@@ -17,18 +17,19 @@ from jaxmetrics._src.engine.metric import Metric, call_data
 from jaxmetrics._src.engine.plan import Plan, wanted_by_rows
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.inference.designs import (
-    check_nesting,
-    choose_sampler,
+    PopulationData,
+    sampler_for,
+    sampler_of_kinds,
     sampling_ids,
     units_within_slices,
 )
-from jaxmetrics._src.inference.pairing import paired_by_id
+from jaxmetrics._src.inference.pairing import CommonRows, paired_by_id
 from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
 from jaxmetrics._src.inputs.call import CallData, Shared
 from jaxmetrics._src.inputs.columns import Column, common_length
-from jaxmetrics._src.inputs.keys import ranked
+from jaxmetrics._src.inputs.options import flag
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
+from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.inputs.tables import entry, entry_names
 from jaxmetrics._src.sampling.base import Sampler
 from jaxmetrics._src.summaries.base import Need, Wanted
@@ -44,6 +45,7 @@ class RowArguments(NamedTuple):
     strata: PerRow | None = None
     groups: PerRow | None = None
     block_size: int | None = None
+    pairable: bool = True
 
     @property
     def wanted(self) -> list[Wanted]:
@@ -74,7 +76,7 @@ class Design:
 class Study(NamedTuple):
     design: Design
     stacks: list[list[Batch]]  # The models of one stack share their part of a program.
-    ids: dict[str, Batch]
+    population: PopulationData
     places: list[int]  # Where each model stands when the stacks are laid end to end.
     paired_by_id: bool  # And not by position.
 
@@ -112,28 +114,38 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     for name, model in models.items():
         with blaming(name):
             batches.append(model.plan.bind(model.data))
-    batches, id_columns = _paired(models, options, batches)
+    batches, moved = _paired(models, options, batches)
     *_, (data, plan) = models.values()  # Unless rows moved, any one model's ids will do.
-    moved, mask = id_columns is not None, None
-    if id_columns is None:
-        length, mask = _common_rows(models), data.mask if data.shared.same_mask else None
-        id_columns = sampling_ids(data, plan, options.strata, options.groups)
-        common_length([data.column(plan.inputs.each[0].source), *id_columns.values()])
+    masks = [model.data.mask for model in models.values()]
+    if moved:
+        n_rows, ids, mask = batches[0].length, moved.ids, moved.mask_of_any(masks)
     else:
-        length = batches[0].length
-    ids = {name: _bound_ids(x, mask) for name, x in id_columns.items()}
-    check_nesting(id_columns, batches)
+        n_rows = _common_rows(models)
+        ids = sampling_ids(data, plan.unit_ids, options.strata, options.groups)
+        common_length([data.column(plan.inputs.each[0].source), *ids.values()])
+        mask = data.mask if data.shared.same_mask else _mask_of_any(masks)
+    population = PopulationData.of(n_rows, mask, ids)
     within = (
         options.block_size is None
         and not moved
-        and units_within_slices(list(models.values()), id_columns, batches)
+        and units_within_slices(list(models.values()), ids, population.host_mask)
     )
 
-    plans = [model.plan for model in models.values()]
-    masked = any(x.masks for batch in batches for x in batch.filters)
-    if not plan.computation.opaque:
-        batches, ids = padded((batches, ids), fine_bucket)
-    sampler = choose_sampler(plans, batches, id_columns, options.block_size, length, masked)
+    plans, opaque = [model.plan for model in models.values()], plan.computation.opaque
+    if not opaque:
+        batches, kept, bound = padded((batches, population.mask, population.ids), fine_bucket)
+        population = population._replace(mask=kept, ids=bound)
+    lists_rows = any(term.summary.needs_draws for term in plan.computation.terms)
+    sampler = sampler_for(
+        population,
+        ids,
+        batches[0].length,
+        options.block_size,
+        in_place=opaque,
+        lists_rows=lists_rows,
+    )
+    if not flag({"pairable": options.pairable}, "pairable") and options.block_size is None:
+        sampler = sampler_of_kinds(plans, batches, ids, n_rows) or sampler
 
     # Models that differ only in their numbers form a stack, which is compiled once.
     stacks: dict[Hashable, list[int]] = {}
@@ -145,18 +157,19 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in stack_plans)
     design = Design(tuple(plan.computation for plan in stack_plans), levels, sampler, within)
     places = np.argsort([i for members in stacks.values() for i in members]).tolist()
-    return Study(
-        design, [[batches[i] for i in members] for members in stacks.values()], ids, places, moved
-    )
+    stacked = [[batches[i] for i in members] for members in stacks.values()]
+    return Study(design, stacked, population, places, moved is not None)
 
 
-def _bound_ids(ids: Column, mask: Column | None) -> Batch:
-    return bind_columns([ColumnReader(ids, bind(ranked))], mask)
+def _mask_of_any(masks: Sequence[Column | None]) -> Column:
+    """Of the rows that any model keeps a part of."""
+    kept = (reduced(x.values != 0) for x in masks if x)
+    return Column("mask", functools.reduce(operator.or_, kept))
 
 
 def _paired(
     models: Mapping[Any, Model], options: RowArguments, batches: list[Batch]
-) -> tuple[list[Batch], dict[str, Column] | None]:
+) -> tuple[list[Batch], CommonRows | None]:
     """`paired_by_id`, if the models' own tables hold ids. Each model's are checked as if alone."""
     (data, plan), *others = models.values()
     given = {"strata": options.strata, "groups": options.groups}
@@ -170,19 +183,17 @@ def _paired(
         with blaming(name):
             ids_by_model[name] = {k: data.resolved(x) for k, x in given.items() if x is not None}
             ids_by_model[name] |= {repr(key): entry(data.given, key) for key in plan.unit_ids}
-    check_each = functools.partial(_check_ids, models, options, batches)
+    check_each = functools.partial(_check_ids, models, options)
     return paired_by_id(ids_by_model, batches, check_each)
 
 
-def _check_ids(models: Mapping[Any, Model], options: RowArguments, batches: list[Batch]) -> None:
-    for (name, (data, plan)), batch in zip(models.items(), batches, strict=True):
+def _check_ids(models: Mapping[Any, Model], options: RowArguments) -> None:
+    for name, (data, plan) in models.items():
         with blaming(name):
-            columns = sampling_ids(data, plan, options.strata, options.groups)
-            common_length([data.column(plan.inputs.each[0].source), *columns.values()])
-            columns = {k: replace(x, values=jax.device_get(x.values)) for k, x in columns.items()}
-            for column in columns.values():
-                _bound_ids(column, data.mask)
-            check_nesting(columns, [batch])
+            ids = sampling_ids(data, plan.unit_ids, options.strata, options.groups)
+            n_rows = common_length([data.column(plan.inputs.each[0].source), *ids.values()])
+            on_host = {k: replace(x, values=jax.device_get(x.values)) for k, x in ids.items()}
+            PopulationData.of(n_rows, data.mask, on_host)
 
 
 @contextlib.contextmanager

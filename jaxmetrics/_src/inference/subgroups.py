@@ -46,6 +46,7 @@ def subgroups(
     batch: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
+    pairable: bool = True,
 ) -> Comparison:
     """Score each subgroup of the rows, and test their differences.
 
@@ -76,7 +77,7 @@ def subgroups(
         name: per_code(metric, call.shared, "by", codes, len(names))
         for name, metric in named_metrics(metrics).items()
     }
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     return resample(
         key, sliced, {UNNAMED: data}, rows, schedule, rule, compared, call.shared
     ).comparison()

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.intervals.distribution import Distribution, ascending
-from jaxmetrics._src.intervals.quantiles import normal_cdf, normal_quantile
+from jaxmetrics._src.distributions.distribution import Distribution, ascending
+from jaxmetrics._src.distributions.quantiles import normal_cdf, normal_quantile
 from jaxmetrics._src.results.entries import FEW_UNITS
 
 _TAIL = 0.01  # About as far out as the ends of a band lie.

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.distributions.distribution import Distribution, mean_and_deviation, nth
+from jaxmetrics._src.distributions.quantiles import normal_cdf, normal_quantile, student_quantile
+from jaxmetrics._src.distributions.textbook import bca_score
 from jaxmetrics._src.engine.traits import Traits
-from jaxmetrics._src.intervals.distribution import Distribution, mean_and_deviation, nth
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
-from jaxmetrics._src.intervals.quantiles import normal_cdf, normal_quantile, student_quantile
-from jaxmetrics._src.intervals.textbook import bca_score
 from jaxmetrics._src.results.entries import FEW_UNITS
 
 # The last few replicates on either side are too erratic to read a quantile from.

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.distributions.derivatives import without_derivative
+from jaxmetrics._src.distributions.distribution import Distribution
+from jaxmetrics._src.distributions.quantiles import normal_cdf, normal_quantile
+from jaxmetrics._src.distributions.textbook import counted_p_value, textbook_ends
 from jaxmetrics._src.intervals.bands import Band
-from jaxmetrics._src.intervals.derivatives import without_derivative
-from jaxmetrics._src.intervals.distribution import Distribution
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.expanded import Expanded
-from jaxmetrics._src.intervals.quantiles import normal_cdf, normal_quantile
 from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.textbook import counted_p_value, textbook_ends
 from jaxmetrics._src.results.types import Interval
 
 
@@ -60,13 +60,9 @@ class Inference:
             low, high = without_derivative((low, high), drawn.estimate)
         # They are NumPy's until the whole report goes to the device.
         arrays: dict[str, Any] = {
-            "estimate": drawn.estimate,
+            **drawn.fields,
             "low": low,
             "high": high,
-            "std_error": drawn.std_error,
-            "replicates": drawn.replicates,
-            "n_undefined": len(drawn.replicates) - drawn.defined.astype(np.int32),
-            "degenerate": drawn.degenerate,
             "n_units": xp.round(xp.nan_to_num(self.sizes.n_units)).astype(np.int32),
             "_units_estimated": self.sizes.estimated > 0 if rule.estimates_units else None,
         }

@@ -6,13 +6,11 @@ from typing import Literal, Self, TypeAlias, get_args
 import numpy as np
 
 from jaxmetrics._src.core.limits import check_choice, check_level
+from jaxmetrics._src.distributions.textbook import SIDES
 from jaxmetrics._src.engine.traits import Traits
 
 Method: TypeAlias = Literal["auto", "expanded", "bca", "percentile", "basic"]
 Alternative: TypeAlias = Literal["two-sided", "less", "greater"]
-
-# The ends that each alternative puts a limit on: -1 is the lower, and 1 the upper.
-SIDES = {"two-sided": (-1, 1), "less": (1,), "greater": (-1,)}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from jaxmetrics._src.intervals.quantiles import normal_quantile, student_quantile, student_tail
+from jaxmetrics._src.distributions.quantiles import normal_quantile, student_quantile, student_tail
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.results.types import Difference, Interval
 

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.numerics import flat, namespace
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.distributions.derivatives import without_derivative
+from jaxmetrics._src.distributions.distribution import Distribution, agree
 from jaxmetrics._src.intervals.bands import Band
-from jaxmetrics._src.intervals.derivatives import without_derivative
-from jaxmetrics._src.intervals.distribution import Distribution, agree
 from jaxmetrics._src.intervals.evidence import Evidence, InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.inference import Inference
 from jaxmetrics._src.intervals.rule import IntervalRule

@@ -6,18 +6,20 @@ import html
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxmetrics._src.core.exporting import exportable
+from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.distributions.textbook import SIDES, checked_replicates, interval_arrays
 from jaxmetrics._src.results.entries import (
     NoValuesError,
     Part,
@@ -213,6 +215,39 @@ class Interval(Estimate):
     _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
     _shows_units: bool = field(default=False, metadata={"static": True})
     _units_estimated: Bool[Array, "*shape"] | None = None  # Only an accumulator's can be.
+
+    @classmethod
+    def from_replicates(
+        cls,
+        estimate: PyTree,
+        replicates: PyTree,
+        *,
+        confidence_level: float = 0.95,
+        method: Literal["percentile", "basic"] = "percentile",
+        alternative: Literal["two-sided", "less", "greater"] = "two-sided",
+    ) -> Any:
+        """The interval of any estimate from its replicates, such as those of `Resamples.map`.
+
+        `replicates` have a further first axis, and any that are NaN are left out. A pytree of
+        estimates gives that pytree of intervals.
+
+        >>> jm.Interval.from_replicates(50.0, range(101), confidence_level=0.9)
+        50 [5, 95] (90% percentile)
+        """
+        check_choice("method", method, ("percentile", "basic"))
+        check_choice("alternative", alternative, SIDES)
+        level = check_level("confidence_level", confidence_level)
+
+        def of_array(estimate: AnyArray, replicates: AnyArray) -> Interval:
+            arrays = on_host(
+                interval_arrays, (method, level, SIDES[alternative]), estimate, replicates
+            )
+            interval = Interval(
+                **arrays, method=method, confidence_level=level, alternative=alternative
+            )
+            return to_device(interval, placement_of(replicates))
+
+        return jax.tree.map(of_array, *checked_replicates(estimate, replicates))
 
 
 @exportable

@@ -1,13 +1,15 @@
 """The protocol of a way of resampling."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from jaxmetrics._src.core.units import Resamples
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.core.units import UnitCounts
+
+# Each input of each model with its number of levels, if they all take few values.
+Codes: TypeAlias = tuple[tuple[int, Int[Array, " rows"]], ...]
 
 
 class Population(NamedTuple):
@@ -15,9 +17,7 @@ class Population(NamedTuple):
 
     mask: Bool[Array, " rows"]
     ids: dict[str, PyTree]  # The `SortKeys` of strata and groups, or an accumulator's tickets.
-    ranking: SortKeys | None = None  # An order that would spare a metric its gather.
-    # Each input of each model with its number of levels, if they all take few values.
-    codes: tuple[tuple[int, Int[Array, " rows"]], ...] = ()
+    codes: Codes = ()
 
 
 class Frame(NamedTuple):
@@ -42,7 +42,7 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def draw(
         self, frame: Frame, key: UInt32[Array, " 2"], numbers: Int[Array, " replicates"]
-    ) -> Resamples:
+    ) -> UnitCounts:
         """The resamples with these numbers, each of which depends on no other."""
 
     @property
@@ -53,11 +53,6 @@ class Sampler(abc.ABC):
     def observed(self, frame: Frame) -> Int[Array, " units"]:
         """The counts that stand for the data itself."""
         return (jnp.arange(self.size, dtype=jnp.int32) < frame.n_units).astype(jnp.int32)
-
-    @property
-    def sorts_rows(self) -> bool:
-        """Whether its frame's order is that of `Population.ranking`."""
-        return False
 
     @property
     def is_stratified(self) -> bool:

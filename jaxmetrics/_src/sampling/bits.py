@@ -12,7 +12,7 @@ from jaxmetrics._src.core.backends import materialised
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 # `jax.random.split` and `fold_in` count from 0 in this word, so their keys are never ours.
-_REPLICATES = np.uint32(0xB0075742)
+_REPLICATES, _FITS = np.uint32(0xB0075742), np.uint32(0xB0075743)
 
 
 def threefry(
@@ -54,6 +54,11 @@ def derived_key(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -
 
 def replicate_keys(key: UInt32[Array, " 2"], numbers: Int[Array, "*n"]) -> UInt32[Array, "*n 2"]:
     return derived_key(key, _REPLICATES, numbers)
+
+
+def fit_keys(key: UInt32[Array, " 2"], numbers: Int[Array, "*n"]) -> UInt32[Array, "*n 2"]:
+    """For the caller to use in each replicate. They are independent of its draws."""
+    return derived_key(key, _FITS, numbers)
 
 
 def below(words: tuple[Array, Array], span: Int[Array, "*spans"]) -> Int[Array, "*n"]:

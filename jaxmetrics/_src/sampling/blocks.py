@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, UInt32
 from jaxmetrics._src.core.backends import materialised, one_at_a_time
 from jaxmetrics._src.core.indexing import add_at, prefix_sums, ranks_among, take
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
 
@@ -43,10 +43,10 @@ class BlockSampler(Sampler):
         rows = jnp.argsort(~mask).astype(jnp.int32) if self.lists_rows else None
         return Frame(mask.sum(dtype=jnp.int32), jnp.maximum(ranks_among(mask), 0), details=rows)
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
         draw = jax.vmap(one_at_a_time(self._counts_and_picks), (0, None))
         counts, picks = draw(replicate_keys(key, numbers), frame.n_units)
-        return Resamples.of(counts, take(frame.details, picks) if self.lists_rows else None)
+        return UnitCounts.of(counts, take(frame.details, picks) if self.lists_rows else None)
 
     def independent(self, frame: Frame, x: Array) -> tuple[Array, Array, Array]:
         """The totals of all n runs, of which `block_size` count as one.

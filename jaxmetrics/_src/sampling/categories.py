@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.numerics import pad_rows
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import replicate_keys, threefry
 from jaxmetrics._src.sampling.groups import numbered
@@ -55,9 +55,9 @@ class CategorySampler(Sampler):
         rows = zeros.at[category].max(jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), 0))
         return Frame(jnp.int32(self.size), order=rows, details=sizes.reshape(self.strata, -1))
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
-        return Resamples(jax.vmap(lambda key: cell_counts(key, frame.details).ravel())(keys))
+        return UnitCounts(jax.vmap(lambda key: cell_counts(key, frame.details).ravel())(keys))
 
     def observed(self, frame: Frame) -> Int[Array, " units"]:
         return frame.details.ravel()

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmetrics._src.core.indexing import ranks_among, take
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import replicate_keys
@@ -18,6 +18,7 @@ from jaxmetrics._src.summaries.ranking import Ranking
 @dataclass(frozen=True)
 class GroupSampler(Sampler):
     room: int  # No fewer than the groups.
+    may_be_few: bool = True  # As in `uniform_counts`.
 
     @property
     def size(self) -> int:
@@ -36,8 +37,9 @@ class GroupSampler(Sampler):
             sound &= outer_numbers(inner, of_row, mask, len(mask))[1]
         return Frame(count, of_row, sound=sound)
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
-        return draw_units(replicate_keys(key, numbers), frame.n_units, self.size)
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+        keys = replicate_keys(key, numbers)
+        return draw_units(keys, frame.n_units, self.size, self.may_be_few)._replace(rows=None)
 
 
 def numbered(

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import ranks_among
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import derived_key, threefry
 
@@ -37,8 +37,8 @@ class PoissonSampler(Sampler):
     def frame(self, population: Population) -> Frame:
         return Frame(jnp.int32(self.length), details=population.ids["tickets"])
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
-        return Resamples.of(
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+        return UnitCounts.of(
             materialised(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers))
         )
 

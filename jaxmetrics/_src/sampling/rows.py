@@ -9,62 +9,63 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Integer, UInt32
 
 from jaxmetrics._src.core.backends import by_platform, materialised
-from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take_along_rows
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
-from jaxmetrics._src.sampling.uniform import uniform_counts
+from jaxmetrics._src.sampling.uniform import FEW_DRAWS, uniform_counts
 from jaxmetrics._src.summaries.ranking import sort_order
-
-# So few are drawn one by one, since the faster way would not repay the time it takes to compile.
-_FEW_UNITS = 2048
 
 
 @dataclass(frozen=True)
 class RowSampler(Sampler):
+    """The k-th unmasked row is unit k, so neither padding nor masked rows change a draw."""
+
     length: int
+    may_be_few: bool = True  # As in `uniform_counts`.
     masked: bool = False  # By the caller. Padding is masked too, but stands last already.
     in_place: bool = False  # The rows must stay in their order.
     lists_rows: bool = False
-
-    @property
-    def sorts_rows(self) -> bool:
-        return not self.in_place
 
     @property
     def size(self) -> int:
         return self.length
 
     def frame(self, population: Population) -> Frame:
-        mask, ranking = population.mask, population.ranking
+        mask = population.mask
         count = mask.sum(dtype=jnp.int32)
-        if self.in_place:
-            return Frame(count, jnp.maximum(ranks_among(mask), 0) if self.masked else None)
-        # Rows are exchangeable, so counts can be drawn in a ranking's order, which saves a gather.
-        # Padding stands last, and with the largest key a stable sort leaves it there.
-        order = None
-        if ranking:
-            order = sort_order(jnp.where(mask[:, None], ranking.words, ~jnp.uint32(0)))
         if not self.masked:
-            return Frame(count, order=order)
-        rows = jnp.arange(self.length, dtype=jnp.int32)
-        counted = mask if order is None else take(mask, order)
-        ranks = ranks_among(counted)
-        unmasked_first = invert(jnp.where(counted, ranks, count + rows - ranks - 1))
-        return Frame(count, order=unmasked_first if order is None else take(order, unmasked_first))
+            return Frame(count, details=_shuffle(self.length) if self.lists_rows else None)
+        rows, ranks = jnp.arange(self.length, dtype=jnp.int32), ranks_among(mask)
+        if self.in_place:
+            return Frame(count, of_row=jnp.maximum(ranks, 0))
+        # Moving the unmasked rows to the front once spares every replicate a gather.
+        return Frame(count, order=invert(jnp.where(mask, ranks, count + rows - ranks - 1)))
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
-        return draw_units(replicate_keys(key, numbers), frame.n_units, self.size, self.lists_rows)
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+        drawn = draw_units(replicate_keys(key, numbers), frame.n_units, self.size, self.may_be_few)
+        if not self.lists_rows:
+            return drawn._replace(rows=None)
+        if drawn.rows is not None:
+            return drawn
+        rows = jnp.arange(self.size, dtype=jnp.int32)
+        ascending = jax.vmap(lambda counts: jnp.repeat(rows, counts, total_repeat_length=self.size))
+        return drawn._replace(rows=take_along_rows(ascending(drawn.counts), frame.details))
 
 
 def draw_units(
-    keys: UInt32[Array, "replicates 2"], count: Int[Array, ""], size: int, listed: bool = False
-) -> Resamples:
-    """Uniform draws from the first `count` of `size` units."""
-    if size > _FEW_UNITS and not listed:
-        return Resamples.of_packed(uniform_counts(keys, count, size), size)
-    counts, picks = draw_one_by_one(keys, count, size, jnp.int32(0), jnp.maximum(count, 1))
-    return Resamples.of(counts, picks if listed else None)
+    keys: UInt32[Array, "replicates 2"], count: Int[Array, ""], size: int, may_be_few: bool
+) -> UnitCounts:
+    """Uniform draws from the first `count` of `size` units. They do not depend on `size`."""
+    if size > FEW_DRAWS:
+        return UnitCounts.of_packed(uniform_counts(keys, count, size, may_be_few), size)
+    return UnitCounts.of(*draw_one_by_one(keys, count, size, jnp.int32(0), jnp.maximum(count, 1)))
+
+
+def _shuffle(size: int) -> Int[Array, " size"]:
+    """For rows that are listed from their counts, which would otherwise come in ascending order."""
+    words, _ = threefry(jnp.zeros(2, jnp.uint32), jnp.arange(size), 0)
+    return sort_order(materialised(words)[:, None])
 
 
 def draw_one_by_one(

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.indexing import invert, take
 from jaxmetrics._src.core.sums import segment_sums
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import replicate_keys
 from jaxmetrics._src.sampling.groups import numbered, outer_numbers
@@ -42,12 +42,12 @@ class StratifiedSampler(Sampler):
         of_row = take(invert(order), frame.of_row)
         return Frame(frame.n_units, of_row, None, nested & frame.sound, (first, last - first + 1))
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> Resamples:
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
         counts, picks = draw_one_by_one(keys, frame.n_units, self.size, *frame.details)
         if not self.lists_rows or frame.of_row is None:
-            return Resamples.of(counts)
-        return Resamples.of(counts, take(invert(frame.of_row), picks[:, frame.of_row]))
+            return UnitCounts.of(counts)
+        return UnitCounts.of(counts, take(invert(frame.of_row), picks[:, frame.of_row]))
 
     @property
     def is_stratified(self) -> bool:

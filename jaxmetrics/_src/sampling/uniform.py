@@ -6,6 +6,8 @@ total is out of reach is repeated, which depends on the total alone and so biase
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,15 +18,17 @@ from jaxtyping import Array, Int, UInt32
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.limits import MAX_ROWS
-from jaxmetrics._src.core.packing import LANES, joined, lane_total
+from jaxmetrics._src.core.packing import LANES, joined, total_count
 from jaxmetrics._src.sampling.bits import below, threefry
 
 # How many standard deviations the Poisson total aims below n. One attempt in 5,000 then fails.
 _SLACK = 3.75
+# So few are all drawn one by one: the faster way would not repay the time it takes to compile.
+FEW_DRAWS = 2048
 
 
 class _Rates(NamedTuple):
-    """For each range of n, in steps of half an octave. Made in float64, and so ahead of time."""
+    """For each range of n, in steps of a quarter octave. Made in float64, and so ahead of time."""
 
     least: np.ndarray  # The smallest n of the range.
     cdf: np.ndarray  # Of the Poisson total of 8 units, as limits of a signed word.
@@ -33,26 +37,31 @@ class _Rates(NamedTuple):
 
 @functools.cache
 def _rates() -> _Rates:
-    bounds = np.ceil(2 ** (np.arange(2 * MAX_ROWS.bit_length() + 1) / 2))
-    least, most = bounds[:-2], bounds[1:-1]
-    rate = np.maximum(1 - _SLACK / np.sqrt(least), 0)
+    octaves = np.arange(math.log2(FEW_DRAWS), math.log2(MAX_ROWS) + 0.1, 0.25)
+    most = np.floor(2**octaves)
+    least = np.concatenate([[0], most[:-1] + 1])
+    rate = np.concatenate([[0], 1 - _SLACK / np.sqrt(least[1:])])
     mean = LANES * rate[:, None]
-    terms = np.concatenate([np.exp(-mean), mean / np.arange(1, 32)], axis=1)
+    terms = np.concatenate([np.exp(-mean), mean / np.arange(1, 31)], axis=1)
     cdf = np.round(terms.cumprod(axis=1).cumsum(axis=1) * 2**32) - 1 - 2**31
     top_ups = np.minimum(np.ceil(most * (1 - rate) + _SLACK * np.sqrt(most)), most)
     return _Rates(least.astype(np.int32), cdf.astype(np.int32), top_ups.astype(np.int32))
 
 
 def uniform_counts(
-    keys: UInt32[Array, "replicates 2"], n: Int[Array, ""], length: int
+    keys: UInt32[Array, "replicates 2"], n: Int[Array, ""], length: int, may_be_few: bool
 ) -> UInt32[Array, "replicates blocks"]:
-    """Packed counts for the first `n` of `length` places. They do not depend on `length`."""
+    """Packed counts for the first `n` of `length` places. They do not depend on `length`.
+
+    Unless `n` may be `FEW_DRAWS` or less, no room is kept for so many draws one by one.
+    """
     rates = _rates()
     step = jnp.sum(rates.least[1:] <= n)
     cdf, top_ups = jnp.asarray(rates.cdf)[step], jnp.asarray(rates.top_ups)[step]
     blocks = jnp.arange(-(-length // LANES), dtype=jnp.int32)[None]
     in_range = _low_bits(4 * jnp.clip(n - LANES * blocks, 0, LANES))
-    draws = jnp.arange(rates.top_ups[rates.least <= length].max(), dtype=jnp.int32)[None]
+    possible = (rates.least <= length) & (may_be_few | (rates.least > FEW_DRAWS))
+    draws = jnp.arange(rates.top_ups[possible].max(), dtype=jnp.int32)[None]
     key = keys.T[:, :, None]
 
     # The replicates that have succeeded make the same attempt again, which spares a selection.
@@ -60,7 +69,7 @@ def uniform_counts(
         stream = carry[0]
         words = (*threefry(key, blocks, stream + 1), *threefry(key, blocks, stream + 2))
         packed = materialised(_poisson_block(cdf, *words) & in_range)
-        missing = n - lane_total(packed).sum(axis=1, dtype=jnp.int32, keepdims=True)
+        missing = n - total_count(packed)[:, None]
         failed = (missing < 0) | (missing > top_ups)
         return stream + 2 * failed.astype(stream.dtype), packed, jnp.where(failed, -1, missing)
 
@@ -75,18 +84,30 @@ def uniform_counts(
     return add_at(packed.ravel(), places.ravel(), added.ravel()).reshape(packed.shape)
 
 
-def _poisson_block(cdf: Int[Array, " 32"], first: Array, *planes: Array) -> Array:
+def _poisson_block(cdf: Int[Array, " 31"], first: Array, *planes: Array) -> Array:
     """Poisson counts of 8 units from 4 words.
 
     The first word gives their total. Draw i then goes to the unit that bit i of the other three
     words spells, so a unit's count is a population count.
     """
-    first = first.astype(jnp.int32)
-    passed = (lax.convert_element_type(lax.gt(first, x), np.int32) for x in jnp.unstack(cdf))
-    lanes = [_low_bits(functools.reduce(lax.add, passed))]
+    lanes = [_low_bits(_count_below(jnp.unstack(cdf), first.astype(jnp.int32)))]
     for plane in planes:
         lanes = [lax.bitwise_and(lane, side) for side in (~plane, plane) for lane in lanes]
     return joined(map(lax.population_count, lanes))
+
+
+def _count_below(limits: Sequence[Array], x: Array) -> Array:
+    """How many of 31 rising limits lie below `x`, by a search that selects and never gathers."""
+    count = jnp.zeros_like(x)
+    limits = [jnp.broadcast_to(limit, x.shape) for limit in limits]
+    while limits:
+        half = len(limits) // 2
+        is_above = lax.gt(x, limits[half])
+        count = lax.select(is_above, lax.add(count, np.int32(half + 1)), count)
+        limits = list(
+            map(functools.partial(lax.select, is_above), limits[half + 1 :], limits[:half])
+        )
+    return count
 
 
 def _low_bits(count: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxmetrics._src.core.numerics import DoubleFloat
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import Scope
 
@@ -36,7 +36,7 @@ class Wanted(NamedTuple):
 class Kernel(Protocol):
     """A pytree that finds a summary's statistics in many resamples faster than `finish` does."""
 
-    def statistics(self, drawn: Resamples) -> PyTree: ...
+    def statistics(self, drawn: UnitCounts) -> PyTree: ...
 
 
 class Reweighted(NamedTuple):
@@ -87,7 +87,7 @@ class Summary(abc.ABC, Generic[Prepared, Statistics]):
     def for_replicates(self, prepared: Prepared, units: Units) -> Kernel | Reweighted:
         return Reweighted(prepared, units)
 
-    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> Statistics:
+    def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> Statistics:
         """`finish` under the weights of each resample, stacked. It needs no gradient."""
         if not isinstance(ready, Reweighted):
             return ready.statistics(drawn)

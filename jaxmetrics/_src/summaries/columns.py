@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.slices import Slicing
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.ranking import Score
@@ -51,7 +51,7 @@ class EachColumn(Summary[Columns, PyTree]):
         axes = 0, 1 if units.weights.ndim > 1 else None
         return replace(prepared, each=jax.vmap(of_column, axes)(prepared.each, units.weights))
 
-    def replicates(self, ready: Any, drawn: Resamples) -> PyTree:
+    def replicates(self, ready: Any, drawn: UnitCounts) -> PyTree:
         by_column = in_turn(lambda x: self.column.replicates(x, drawn), ready.each)
         return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1 + ready.slice_axes), by_column)
 
@@ -89,7 +89,7 @@ class Pooled(Summary[PyTree, Score]):
             prepared, replace(units, weights=weights, positions=positions)
         )
 
-    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> Score:
+    def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> Score:
         return self.column.replicates(ready, drawn)
 
     @property

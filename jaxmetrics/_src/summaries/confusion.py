@@ -8,9 +8,11 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.tasks import Task
-from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram
+from jaxmetrics._src.summaries.base import Kernel, Summary
+from jaxmetrics._src.summaries.packed.features import Indicators
+from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram, Terms
 
 _SMALL_MATRIX = 2**16
 
@@ -54,11 +56,18 @@ class _Outcomes(Histogram):
         return jnp.stack([right, wrong.sum(axis=1), wrong.sum(axis=0), right])
 
 
+@dataclass(frozen=True)
+class _TwoByTwo(FeatureSums):
+    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
+        packed = Indicators.if_possible(units, prepared.slices, prepared.features)
+        return packed or super().for_replicates(prepared, units)
+
+
 def outcomes(task: Task) -> Summary:
     """The summary of truth and decisions behind `Counts`. It holds 4 numbers for each class."""
     if task.kind == "multiclass":
         return _Outcomes(bind(_outcome_entries, size=task.size), (4, task.size))
-    return FeatureSums(bind(two_by_two))
+    return _TwoByTwo(bind(two_by_two))
 
 
 def matrix(task: Task) -> Summary:

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import Digits, DoubleFloat, nan_unless
 from jaxmetrics._src.core.slices import Slicing, in_safe_units
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.keys import own_bits
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
 from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
@@ -48,7 +48,7 @@ class _ErrorKernel(NamedTuple):
     features: Features
     scale: Float[Array, "*slices columns"]
 
-    def statistics(self, drawn: Resamples) -> ErrorTotals:
+    def statistics(self, drawn: UnitCounts) -> ErrorTotals:
         weight, sums = self.features.statistics(drawn)
         return ErrorTotals.of(weight, sums, self.scale)
 

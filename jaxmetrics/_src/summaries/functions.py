@@ -14,7 +14,7 @@ from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.slices import Slicing, Whole
 from jaxmetrics._src.core.traces import BoundFunction, Trace
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary, Wanted
 
 NOT_ACCUMULATED = (
@@ -62,7 +62,7 @@ class WholeFunction(Summary[FunctionData, PyTree]):
 
         return lax.map(of_slice, jnp.arange(slices.size, dtype=jnp.int32))
 
-    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> PyTree:
+    def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> PyTree:
         if self.weighted or not isinstance(ready, Reweighted):
             return super().replicates(ready, drawn)
         (data, operands, _, _), units = ready

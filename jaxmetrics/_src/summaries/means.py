@@ -17,7 +17,7 @@ from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.traces import RowFunction
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.readings import keep_rows
-from jaxmetrics._src.summaries.packed.features import Features
+from jaxmetrics._src.summaries.base import Kernel
 from jaxmetrics._src.summaries.sums import Sums, Terms
 
 
@@ -77,7 +77,7 @@ class ListMeans(Sums):
     def finish(self, prepared: Terms, weights: Array) -> Array:
         return prepared.sums(weights if weights.ndim == 1 else total(weights))
 
-    def for_replicates(self, prepared: Terms, units: Units) -> Features:
+    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
         return super().for_replicates(prepared, units.joined(1))
 
 

@@ -19,7 +19,7 @@ from jaxmetrics._src.core.numerics import (
 )
 from jaxmetrics._src.core.packing import unpack
 from jaxmetrics._src.core.slices import WHOLE, Slicing, in_safe_units
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import Kernel, Mergeable
 from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
 from jaxmetrics._src.summaries.sums import Terms, rescalings
@@ -123,12 +123,12 @@ class _MomentsKernel(NamedTuple):
     centre: Digits
     features: Features
 
-    def statistics(self, drawn: Resamples) -> Moments:
+    def statistics(self, drawn: UnitCounts) -> Moments:
         if not self.units.in_step:
             return self._mostly_in_one_pass(drawn)
         return by_platform(drawn, cpu=self._mostly_in_one_pass, accelerator=self._all_by_row)
 
-    def _all_by_row(self, drawn: Resamples) -> Moments:
+    def _all_by_row(self, drawn: UnitCounts) -> Moments:
         """It reads the counts three times, and packed they are an eighth of the bytes."""
         packed = drawn.packed
         return self._by_row(drawn.counts if packed is None else unpack(packed, self.units.size))
@@ -137,7 +137,7 @@ class _MomentsKernel(NamedTuple):
         moments = jax.vmap(lambda x: self.scaled.moments(self.units.weigh(x)))(counts)
         return varying_over(varying_axes(moments), moments)  # As the other path types them.
 
-    def _mostly_in_one_pass(self, drawn: Resamples) -> Moments:
+    def _mostly_in_one_pass(self, drawn: UnitCounts) -> Moments:
         start = jax.vmap(self._in_one_pass)(*self.features.statistics(drawn))
         start = varying_over(varying_axes(start), start)
         # Under vmap a cond always runs both branches, but a loop is skipped if none needs it.
@@ -154,7 +154,7 @@ class _MomentsKernel(NamedTuple):
         return jnp.any(about_centre > _CANCELLATION_ALLOWED * about_mean), quick
 
     def _centred_afresh(
-        self, drawn: Resamples, pending: Bool[Array, " replicates"], moments: Moments
+        self, drawn: UnitCounts, pending: Bool[Array, " replicates"], moments: Moments
     ) -> tuple[Array, Moments]:
         """Redo the first pending replicates, as many as a chunk of rows has room for."""
         units, start = self.units, jnp.argmax(pending)
@@ -255,7 +255,7 @@ class _MeansKernel(NamedTuple):
     centre: Float[Array, " columns"]
     scale: Float[Array, " columns"]
 
-    def statistics(self, drawn: Resamples) -> Moments:
+    def statistics(self, drawn: UnitCounts) -> Moments:
         weight, sums = self.features.statistics(drawn)
         return _means(weight, sums, self.centre, self.scale)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 from jaxmetrics._src.core.fingerprints import Held
 from jaxmetrics._src.core.numerics import TreeShape
 from jaxmetrics._src.core.slices import Slices, Slicing
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary, Wanted
 from jaxmetrics._src.summaries.functions import NOT_ACCUMULATED
 
@@ -62,7 +62,7 @@ class PythonFunction(Summary[PythonData, PyTree]):
     def finish(self, prepared: PythonData, weights: Array) -> PyTree:
         return self._called(prepared, weights, jnp.ones(len(weights), jnp.int32), None)
 
-    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> PyTree:
+    def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> PyTree:
         assert isinstance(ready, Reweighted)
         counts, listed = jax.vmap(ready.units.counts)(drawn.counts), drawn.rows
         if listed is not None:  # Where rows are masked, the list is longer than the draws.

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxmetrics._src.core.indexing import invert, take
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.slices import Slices, Slicing, repeated
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import (
     Basis,
     Kernel,
@@ -80,7 +80,7 @@ class Sliced(Summary[PyTree, PyTree]):
     def for_replicates(self, prepared: PyTree, units: Units) -> Kernel | Reweighted:
         return self.inner.for_replicates(prepared, units)
 
-    def replicates(self, ready: Kernel | Reweighted, drawn: Resamples) -> PyTree:
+    def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> PyTree:
         return jax.vmap(self._by_axis)(self.inner.replicates(ready, drawn))
 
     def basis(self, prepared: PyTree, units: Units) -> Basis:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxmetrics._src.core.indexing import add_at
+from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, working_float
 from jaxmetrics._src.core.partials import HashablePartial
-from jaxmetrics._src.core.slices import Slices, Slicing
+from jaxmetrics._src.core.slices import Slices, Slicing, repeated
 from jaxmetrics._src.core.sums import segment_sums
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Reweighted
 from jaxmetrics._src.summaries.packed.features import (
     Features,
@@ -22,6 +23,9 @@ from jaxmetrics._src.summaries.packed.features import (
     features_of,
     table_by_unit_pays,
 )
+
+# With fewer rows in all, or for each cell, a histogram's scatter is as quick as sorting them.
+_ROWS_WORTH_SORTING, _ROWS_PER_CELL = 4096, 16
 
 
 class Terms(NamedTuple):
@@ -47,7 +51,7 @@ class Sums(Mergeable[Terms, Array]):
     def finish(self, prepared: Terms, weights: Array) -> Array:
         return prepared.sums(weights)
 
-    def for_replicates(self, prepared: Terms, units: Units) -> Features:
+    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
         return features_of(units, prepared.slices, prepared.features)
 
 
@@ -70,7 +74,7 @@ class ColumnWeights(Sums):
 class _NeverEmpty(NamedTuple):
     """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
 
-    def statistics(self, drawn: Resamples) -> Float[Array, " replicates"]:
+    def statistics(self, drawn: UnitCounts) -> Float[Array, " replicates"]:
         return jnp.ones(len(drawn.counts), working_float())
 
 
@@ -150,14 +154,36 @@ class Histogram(Mergeable[Binned, Array]):
         return counts.astype(weights.dtype).reshape(shape)
 
     def for_replicates(self, prepared: Binned, units: Units) -> Kernel | Reweighted:
-        """A group or a sequence gets a table of its own, so that a replicate costs by the unit."""
+        """A group or a sequence gets a table of its own, so that a replicate costs by the unit.
+
+        Many rows in few cells are sorted by cell, so that a replicate needs no scatter.
+        """
         size, entries = math.prod(prepared.shape), prepared.entries
-        if units.size == len(units.weights) or not table_by_unit_pays(
+        if units.size < len(units.weights) and table_by_unit_pays(
             units.size * size, entries.cells.size
         ):
+            by_unit = entries.in_tables(units.counts(jnp.arange(units.size, dtype=jnp.int32)), size)
+            return UnitFeatures.of(by_unit.sums(units.weights, (units.size, *prepared.shape)))
+        worth_sorting = len(units.weights) >= max(_ROWS_WORTH_SORTING, _ROWS_PER_CELL * size)
+        if not (
+            worth_sorting and units.packed and entries.amounts is None and units.weights.ndim == 1
+        ):
             return super().for_replicates(prepared, units)
-        by_unit = entries.in_tables(units.counts(jnp.arange(units.size, dtype=jnp.int32)), size)
-        return UnitFeatures.of(by_unit.sums(units.weights, (units.size, *prepared.shape)))
+        each = cells(entries.cells, axis=1)
+        weights = repeated(units.weights, each)
+        of_entries = replace(units, weights=weights, positions=units.positions * each)
+        by_cell = Slices(entries.cells.ravel(), size)
+        return _Table(features_of(of_entries, by_cell, jnp.ones_like(weights)), prepared.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Table:
+    by_cell: Features
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+    def statistics(self, drawn: UnitCounts) -> Array:
+        return self.by_cell.statistics(drawn).reshape(-1, *self.shape)
 
 
 def rescalings(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, nan_unless
 from jaxmetrics._src.core.slices import Slicing
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import Kernel, Mergeable
 from jaxmetrics._src.summaries.packed.features import Features, features_of
 from jaxmetrics._src.summaries.sums import Terms
@@ -27,7 +27,7 @@ class Addends(NamedTuple):
 class _TotalsKernel(NamedTuple):
     features: Features
 
-    def statistics(self, drawn: Resamples) -> DoubleFloat:
+    def statistics(self, drawn: UnitCounts) -> DoubleFloat:
         return DoubleFloat.of(self.features.statistics(drawn))
 
 

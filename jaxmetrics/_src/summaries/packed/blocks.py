@@ -12,7 +12,7 @@ from jaxmetrics._src.core.indexing import add_at, take_along_rows
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.packing import FULL, LANES, crossed, in_blocks, lane_total, pack
 from jaxmetrics._src.core.segments import OneSegment, Segmentation, Segments
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.packed.lanes import add_up, unpacked
 from jaxmetrics._src.summaries.ranking import Ranking
 
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     """`Units` for rows in blocks."""
 
     counted: UInt32[Array, " blocks"] | None
-    places: Int[Array, "lanes blocks"] | None  # Of each row's unit in `Resamples.by_unit`.
+    places: Int[Array, "lanes blocks"] | None  # Of each row's unit in `UnitCounts.by_unit`.
     own: Float[Array, "lanes blocks"] | None
 
     @classmethod
@@ -74,7 +74,7 @@ class Layout(NamedTuple):
         places = lane_major(in_blocks(units.of_row).T, units.size)
         return cls(selection(units.weights > 0), places, own)
 
-    def weights(self, drawn: Resamples) -> PackedWeights:
+    def weights(self, drawn: UnitCounts) -> PackedWeights:
         assert drawn.packed is not None and drawn.by_unit is not None
         if self.places is None or self.counted is None:
             return PackedWeights(drawn.packed, self.own)

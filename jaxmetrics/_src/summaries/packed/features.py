@@ -6,18 +6,18 @@ from typing import Self, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PyTree, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import TreeShape, along_rows, flat, pad_rows, working_float
-from jaxmetrics._src.core.packing import lane_total
+from jaxmetrics._src.core.packing import total_count
 from jaxmetrics._src.core.segments import Segmentation, Segments
 from jaxmetrics._src.core.slices import Slices, Slicing, Whole, sums_of_runs
 from jaxmetrics._src.core.sums import BLOCK, total
-from jaxmetrics._src.core.units import Resamples, Units
-from jaxmetrics._src.summaries.packed.blocks import Blocking, Layout, block_totals
+from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.summaries.packed.blocks import Blocking, Layout, block_totals, selection
 from jaxmetrics._src.summaries.packed.lanes import counts_by_lane, dot, staggered, unpacked
 from jaxmetrics._src.summaries.ranking import sort_order
 
@@ -48,15 +48,15 @@ class UnitFeatures:
         x = flat(totals, leading=1)
         return cls(staggered(x) if x.shape[1] <= _FEW_FEATURES else x, TreeShape.of(totals, 1))
 
-    def statistics(self, drawn: Resamples) -> PyTree:
+    def statistics(self, drawn: UnitCounts) -> PyTree:
         if self.table.ndim == 3:
             sums = total(materialised(dot(counts_by_lane(drawn), self.table)))
         else:
             sums = self._by_matmul(drawn.counts.astype(working_float()))
         if not self.counts_first:
             return self.shape.unflatten(sums)
-        counts = drawn.counts if drawn.packed is None else lane_total(drawn.packed)
-        return counts.sum(axis=1).astype(sums.dtype), self.shape.unflatten(sums)
+        count = drawn.counts.sum(axis=1) if drawn.packed is None else total_count(drawn.packed)
+        return count.astype(sums.dtype), self.shape.unflatten(sums)
 
     def _by_matmul(self, weights: Float[Array, "replicates units"]) -> Float[Array, "replicates k"]:
         block = min(BLOCK, len(self.table))
@@ -99,9 +99,30 @@ class SlicedFeatures:
             table, blocking.layout(runs, order), blocking.segments, TreeShape.of(features, 1)
         )
 
-    def statistics(self, drawn: Resamples) -> PyTree:
+    def statistics(self, drawn: UnitCounts) -> PyTree:
         by_block = dot(unpacked(self.layout.weights(drawn).counts[:, None]), self.table)
         return self.shape.unflatten(block_totals(self.segments, by_block).swapaxes(1, 2))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Indicators:
+    """Features that are 0 or 1, of rows that all weigh 1. Their counts add up while still packed."""
+
+    selections: UInt32[Array, "features blocks"]
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def if_possible(cls, units: Units, slices: Slicing, features: Array) -> Self | None:
+        few = cells(features, axis=1) <= _FEW_FEATURES
+        if not (few and units.packed and _are_plain_rows(units, slices)):
+            return None
+        return cls(selection(flat(features, leading=1).T > 0), features.shape[1:])
+
+    def statistics(self, drawn: UnitCounts) -> Array:
+        assert drawn.packed is not None
+        counts = total_count(drawn.packed[:, None] & self.selections[None])
+        return counts.astype(working_float()).reshape(-1, *self.shape)
 
 
 Features: TypeAlias = UnitFeatures | SlicedFeatures
@@ -123,7 +144,12 @@ def features_of(
 
 def weight_and_features_of(units: Units, slices: Slicing, features: PyTree) -> Features:
     """`features_of`, whose statistics are a pair: the total weight, and the sums."""
-    plain = not units.weighted and units.of_row is None and units.weights.shape == (units.size,)
-    if plain and isinstance(slices, Whole):
+    if _are_plain_rows(units, slices):
         return replace(UnitFeatures.of(jax.tree.map(units.totals, features)), counts_first=True)
     return features_of(units, slices, (jnp.ones_like(units.weights), features))
+
+
+def _are_plain_rows(units: Units, slices: Slicing) -> bool:
+    """Whether each unit is one observation of weight 1, and all are summed together."""
+    one_each = units.of_row is None and units.weights.shape == (units.size,)
+    return one_each and not units.weighted and isinstance(slices, Whole)

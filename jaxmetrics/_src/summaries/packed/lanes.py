@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Shaped, UInt32
 
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.packing import LANES, in_blocks, lane
-from jaxmetrics._src.core.units import Resamples
+from jaxmetrics._src.core.units import UnitCounts
 
 
 def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:
@@ -30,7 +30,7 @@ def dot(
     return add_up(map(lax.mul, counts, jnp.split(features[..., : counts[0].shape[2]], LANES)))
 
 
-def counts_by_lane(drawn: Resamples) -> list[Float[Array, "replicates 1 blocks"]]:
+def counts_by_lane(drawn: UnitCounts) -> list[Float[Array, "replicates 1 blocks"]]:
     if drawn.packed is not None:
         return unpacked(drawn.packed[:, None])
     counts = in_blocks(drawn.counts.astype(working_float())).swapaxes(1, 2)

@@ -14,7 +14,7 @@ from jaxmetrics._src.core.indexing import invert, take, take_along_rows
 from jaxmetrics._src.core.numerics import Products, ratio, working_float
 from jaxmetrics._src.core.packing import LANES, in_blocks
 from jaxmetrics._src.core.segments import Segmentation
-from jaxmetrics._src.core.units import Resamples, Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.packed.blocks import (
     Blocking,
     ByLane,
@@ -52,7 +52,7 @@ class PackedAreaUnderRoc(NamedTuple):
         layout = blocking.layout(units, ranking.order)
         return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, unit)
 
-    def statistics(self, drawn: Resamples) -> Score:
+    def statistics(self, drawn: UnitCounts) -> Score:
         weights, segments = self.layout.weights(drawn), self.runs.segments
         upper, lower = weights.only(self.upper), self.runs.sweep(weights.only(~self.upper))
         twice_below = map(lax.add, lower.before_ties(), lower.after_ties())
@@ -77,7 +77,7 @@ class PackedAveragePrecision(NamedTuple):
         chosen = selection(blocking.moved(positive > 0))
         return cls(Runs.of(ranking, blocking), blocking.layout(units, ranking.order), chosen)
 
-    def statistics(self, drawn: Resamples) -> Score:
+    def statistics(self, drawn: UnitCounts) -> Score:
         weights, tiny = self.layout.weights(drawn), np.finfo(working_float()).tiny
         hits, misses = (
             self.runs.sweep(weights.only(x), downward=True) for x in (self.positive, ~self.positive)
@@ -111,7 +111,7 @@ class PackedRankCorrelation(NamedTuple):
             lane_major(in_blocks(places).T, len(places)),
         )
 
-    def statistics(self, drawn: Resamples) -> Products:
+    def statistics(self, drawn: UnitCounts) -> Products:
         first, second = (layout.weights(drawn) for layout in self.layouts)
         x, y = map(Runs.balance, self.runs, (first, second))
 
@@ -150,7 +150,7 @@ class PackedRocPoints:
         chosen = selection(blocking.moved(positive > 0))
         return cls(layout, blocking.segments, chosen, cuts, allowed, falling)
 
-    def statistics(self, drawn: Resamples) -> Score:
+    def statistics(self, drawn: UnitCounts) -> Score:
         weights = self.layout.weights(drawn)
         positives, negatives = (
             Tally.of(weights.only(x), self.segments, falling=self.falling)

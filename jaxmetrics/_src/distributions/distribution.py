@@ -1,6 +1,6 @@
 """An estimate with its replicates in order, for NumPy and JAX arrays alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.numerics import namespace, ordered_bits
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.intervals.derivatives import held_constant
+from jaxmetrics._src.distributions.derivatives import held_constant
 
 # A replicate adds its rows in another order than the estimate does. Values this many roundings
 # apart are the same number.
@@ -49,6 +49,17 @@ class Distribution(NamedTuple):
         mean = xp.where(degenerate, least, least + 2 * mean * scale)
         spread = xp.where(xp.isnan(estimate), np.nan, spread)
         return cls(replicates, ordered, estimate, magnitude, defined, mean, spread, degenerate)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those of an `Interval` that do not depend on its method."""
+        return {
+            "estimate": self.estimate,
+            "std_error": self.std_error,
+            "replicates": self.replicates,
+            "n_undefined": len(self.replicates) - self.defined.astype(np.int32),
+            "degenerate": self.degenerate,
+        }
 
     @property
     def point(self) -> AnyArray:
