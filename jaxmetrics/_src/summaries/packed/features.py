@@ -107,7 +107,7 @@ class SlicedFeatures:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Indicators:
-    """Features that are 0 or 1, of rows that all weigh 1. Their counts add up while still packed."""
+    """Features that are 0 or 1, of rows that all weigh 1. Their counts add up while packed."""
 
     selections: UInt32[Array, "features blocks"]
     shape: tuple[int, ...] = field(metadata={"static": True})
