@@ -14,8 +14,8 @@ def counts(*data, sample_weight):
 
 
 def drawn_counts(key, rows, n_resamples, **options):
-    result = jm.bootstrap(key, counts, np.zeros(rows), n_resamples=n_resamples, **options)
-    return np.asarray(result.replicates)
+    draws = jm.resamples(key, rows, n_resamples=n_resamples, **options)
+    return np.asarray(draws.map(lambda counts, key: counts))
 
 
 @contextlib.contextmanager
@@ -32,3 +32,9 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def replicate_of(intervals, r):
+    """Of an interval, or of any tree of them."""
+    each, structure = jax.tree.flatten(intervals, lambda x: isinstance(x, jm.Interval))
+    return structure.unflatten([x.replicates[r] for x in each])

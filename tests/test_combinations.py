@@ -43,23 +43,25 @@ def jit(drawn, rows):
 
 
 def bootstrap(drawn, rows):
-    intervals = jm.bootstrap(drawn.seed, with_counts(drawn), drawn.table(rows), **options(drawn))
-    check_intervals(intervals, drawn, rows)
+    intervals = jm.bootstrap(drawn.seed, drawn.metrics, drawn.table(rows), **options(drawn))
+    check_intervals(intervals, drawn, rows, resamples(drawn, rows))
 
 
 def compare(drawn, rows):
     models = {"a": rows, "b": rival(rows)}
     tables = {name: drawn.table(x) for name, x in models.items()}
-    board = jm.compare(drawn.seed, with_counts(drawn), None, tables, **options(drawn))
+    board = jm.compare(drawn.seed, drawn.metrics, None, tables, **options(drawn))
     for name, x in models.items():
-        check_intervals(board.scores[name], drawn, x)
+        check_intervals(board.scores[name], drawn, x, resamples(drawn, rows))
 
 
 def subgroups(drawn, rows):
     table = drawn.table(rows)
-    board = jm.subgroups(drawn.seed, with_counts(drawn), table, by="site", **options(drawn))
+    board = jm.subgroups(drawn.seed, drawn.metrics, table, by="site", **options(drawn))
     for site, intervals in zip(range(SLICES), board.scores.values(), strict=True):
-        check_intervals(intervals, drawn, where(rows, rows["site"] == site), Place.SLICE)
+        in_site = rows["site"] == site
+        counts = resamples(drawn, rows)[:, in_site]
+        check_intervals(intervals, drawn, where(rows, in_site), counts, Place.SLICE)
 
 
 def benchmark(drawn, rows):
@@ -90,7 +92,10 @@ def accumulator(drawn, rows):
     first = first.update(batches[0], **given).update(batches[1], **given)
     merged = first.merge(second.update(batches[2], **given))
     check_values(merged.compute(), drawn, rows)
-    check_intervals(merged.intervals(), drawn, rows)
+    intervals = merged.intervals()
+    weights = intervals["weights"]
+    counts = np.nan_to_num(np.round(weights.replicates / weights.estimate))[:, rows["row"]]
+    check_intervals(intervals, drawn, rows, counts)
 
 
 def options(drawn):
@@ -106,14 +111,17 @@ def rival(rows):
 
 
 def with_counts(drawn):
-    """With a metric whose values are the rows' weights."""
+    """With a metric whose values are the rows' weights, which show an accumulator's draws."""
     return drawn.metrics | {"weights": jm.per(jm.on(jm.total, "count"), "row", range(drawn.rows))}
 
 
-def counts_of(intervals, replicate):
-    """How often a replicate drew each row that has any weight."""
-    weights = intervals["weights"]
-    return np.nan_to_num(np.round(weights.replicates[replicate] / weights.estimate))
+def resamples(drawn, rows):
+    """How often each replicate draws each row. The units of a `mean_over` are groups too."""
+    names = drawn.design | {"mask": drawn.filters().get("mask")}
+    names.setdefault("groups", next((x for x in ("team", "user") if x in drawn.units), None))
+    columns = {option: rows[name] for option, name in names.items() if name}
+    draws = jm.resamples(drawn.seed, len(rows["row"]), **columns)
+    return np.stack([draws.counts(r) for r in range(RESAMPLES)])
 
 
 def check_values(values, drawn, rows):
@@ -121,13 +129,12 @@ def check_values(values, drawn, rows):
         assert_within(as_array(values[name]), looped.expected(rows, Place.WHOLE), name)
 
 
-def check_intervals(intervals, drawn, rows, place=Place.WHOLE):
+def check_intervals(intervals, drawn, rows, counts, place=Place.WHOLE):
     for name, looped in drawn.looped.items():
         estimate, replicates = (field(intervals[name], x) for x in ("estimate", "replicates"))
         assert_within(estimate, looped.expected(rows, place), name)
         for r in REPLICATES_CHECKED:
-            counts = counts_of(intervals, r)[rows["row"]]
-            expected = looped.expected(rows | {"count": counts}, Place.REPLICATE)
+            expected = looped.expected(rows | {"count": counts[r]}, Place.REPLICATE)
             defined = ~np.isnan(expected[..., 0] + estimate)
             assert_within(replicates[r][defined], expected[defined], f"replicate {r} of {name}")
 

@@ -164,7 +164,9 @@ def test_a_scatter_of_bytes_would_be_seen():
 
 def test_a_thousand_cells_are_drawn_in_one_loop():
     labels = jax.ShapeDtypeStruct((10**6,), jnp.int32)
-    work = functools.partial(jm.bootstrap, 0, of_classes(jm.accuracy, 32), method="percentile")
+    work = functools.partial(
+        jm.bootstrap, 0, of_classes(jm.accuracy, 32), method="percentile", pairable=False
+    )
     program = h100.compile_for_h100(work, labels, labels)
     assert_suits_a_gpu(program)
     assert program.open_loops == 1

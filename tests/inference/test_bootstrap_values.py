@@ -18,7 +18,7 @@ from jaxmetrics._src.intervals.inference import Inference
 from jaxmetrics._src.intervals.rule import IntervalRule
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
-from tests.resamples import counts, drawn_counts
+from tests.resamples import drawn_counts
 
 both_libraries = pytest.mark.parametrize(
     "run", [programs.run, programs.on_host], ids=["JAX", "NumPy"]
@@ -32,25 +32,16 @@ def check_replicates(task, result, data, weights):
         task.check(replicate, task.expected(*data, sample_weight=row_weights))
 
 
-@sampled("binary", "multiclass", only("multilabel", jm.f1, jm.auroc), "multioutput", "values")
-def test_replicates_are_the_oracle_on_the_same_resample(task):
+@sampled("binary", only("multilabel", jm.f1, jm.auroc), "regression", "values")
+def test_the_counts_multiply_the_weights(task):
     rng = np.random.default_rng(1)
     data = task.data(60)
     rows = {"sample_weight": rng.integers(0, 4, 60), "mask": rng.random(60) < 0.8}
-    metrics = task.functions() | {"weights": counts}
-    result = jm.bootstrap(0, metrics, *data, n_resamples=3, method="percentile", **rows)
-    check_replicates(task, result, data, np.asarray(result["weights"].replicates))
+    result = jm.bootstrap(0, task.functions(), *data, n_resamples=3, method="percentile", **rows)
+    weights = drawn_counts(0, 60, 3, mask=rows["mask"]) * rows["sample_weight"]
+    check_replicates(task, result, data, weights)
     task = task.where(lambda case: not case.is_bounds)
     task.check({name: x.estimate for name, x in result.items()}, task.expected(*data, **rows))
-
-
-@pytest.mark.parametrize(("name", "by"), [("binary", 1), ("regression", 0), ("values", 0)])
-def test_counts_drawn_in_sorted_order_give_the_oracle_s_values(name, by):
-    task = TASKS[name].core()
-    data, mask = task.data(3000), np.random.default_rng(1).random(3000) < 0.8
-    result = jm.bootstrap(3, task.functions(), *data, n_resamples=4, method="basic", mask=mask)
-    order = np.argsort(data[by][mask], kind="stable")
-    check_replicates(task, result, [x[mask][order] for x in data], drawn_counts(3, mask.sum(), 4))
 
 
 @pytest.mark.parametrize("stratified", [False, True])
@@ -58,17 +49,15 @@ def test_counts_drawn_by_cells_give_the_oracle_s_values(stratified):
     task = TASKS["binary_labels"].core()
     y, decided = task.data(5000)
     mask = np.arange(5000) % 7 > 0
-    result = jm.bootstrap(
-        0, task.functions(), y, decided, mask=mask, strata=y if stratified else None
-    )
+    rows = {"mask": mask, "strata": y if stratified else None}
+    result = jm.bootstrap(0, task.functions(), y, decided, pairable=False, **rows)
     cells = np.asarray(result["confusion_matrix"].replicates).reshape(-1, 4)
     check_replicates(task, result, [np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1])], cells[:3])
     assert (cells.sum(axis=1) == mask.sum()).all()
     assert (np.ptp(cells[:, :2].sum(axis=1)) == 0) == stratified
 
-    # Weights of 1 change nothing but the path, which is then by rows.
-    rows = {"mask": mask, "strata": y if stratified else None, "sample_weight": np.ones(5000)}
     by_rows = jm.bootstrap(0, jm.mcc, y, decided, **rows)
+    assert (by_rows.replicates != result["mcc"].replicates).mean() > 0.9
     for field in ("estimate", "low", "high", "std_error"):
         assert getattr(result["mcc"], field) == pytest.approx(
             float(getattr(by_rows, field)), abs=1.5e-3
@@ -79,8 +68,8 @@ def test_a_replicate_far_from_the_data_s_centre_keeps_its_digits():
     rng = np.random.default_rng(0)
     y = np.append(rng.normal(size=19), 1e6)
     predicted = y + rng.normal(size=20)
-    result = jm.bootstrap(0, [jm.r2, counts], y, predicted, n_resamples=20, method="percentile")
-    weights = np.asarray(result["counts"].replicates)
+    result = jm.bootstrap(0, [jm.r2], y, predicted, n_resamples=20, method="percentile")
+    weights = drawn_counts(0, 20, 20)
     assert (weights[:, -1] == 0).any()
     expected = [sk.r2_score(y, predicted, sample_weight=w) for w in weights]
     np.testing.assert_allclose(result["r2"].replicates, expected, rtol=1e-4)
@@ -196,9 +185,8 @@ def test_a_constant_that_rounding_hides_is_degenerate():
 
 def test_a_million_rows():
     y = np.arange(1_000_000) % 2
-    found = jm.bootstrap(
-        0, jm.accuracy, y, np.where(np.arange(len(y)) % 10, y, 1 - y), n_resamples=10_000
-    )
+    decided = np.where(np.arange(len(y)) % 10, y, 1 - y)
+    found = jm.bootstrap(0, jm.accuracy, y, decided, n_resamples=10_000, pairable=False)
     np.testing.assert_allclose([found.low, found.high], [0.8994, 0.9006], atol=4e-5)
 
 

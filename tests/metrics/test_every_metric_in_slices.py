@@ -1,13 +1,13 @@
 """Each kind of summary has a form by slice. Its values are those of a loop over the oracle."""
 
-import jax
 import numpy as np
 import pytest
 
 import jaxmetrics as jm
 from tests.breadth import LONG, only, over_tasks
 from tests.catalogue import TASKS
-from tests.together import in_resamples, together
+from tests.resamples import drawn_counts, replicate_of
+from tests.together import packed, together
 
 pytestmark = [pytest.mark.plumbing, pytest.mark.slow]
 
@@ -39,13 +39,15 @@ def test_values_by_slice(task):
 @chosen_tasks
 def test_replicates_by_slice(task):
     task = task.per_slice()
-    data, counts = task.data(ROWS), np.random.default_rng(0).poisson(1, (2, ROWS)).astype(np.int32)
-    counts[1, data[0] == 1] = 0  # A resample may miss a slice.
-    found = in_resamples(task.functions(), *data, counts=counts)
-    for i, own in enumerate(counts):
-        replicate = jax.tree.map(lambda x, i=i: x[i], found)
-        replicate = {name: _slices_first(x) for name, x in replicate.items()}
-        task.check(replicate, task.expected_in_resample(data, own))
+    data = task.data(ROWS)
+    groups = np.where(data[0] == 1, -1, np.arange(ROWS))  # So a resample may miss a slice.
+    counts = drawn_counts(0, ROWS, 9, groups=groups)
+    table = packed(task.functions(), *data)
+    found = jm.bootstrap(0, task.functions(), *table, groups=groups, n_resamples=9, method="basic")
+    missed = counts[:, groups < 0].sum(axis=1) == 0
+    for i in (missed.argmin(), np.flatnonzero(missed)[0]):
+        replicate = {name: _slices_first(replicate_of(x, i)) for name, x in found.items()}
+        task.check(replicate, task.expected_in_resample(data, counts[i]))
 
 
 @over_tasks([only("multiclass", jm.auroc).core(), TASKS["values"].core()] if not LONG else _ALL)

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxmetrics as jm
 from tests.breadth import LONG, over_tasks, sampled
 from tests.catalogue import SMOOTH, TASKS
-from tests.together import in_resamples, together
+from tests.together import together
 
 pytestmark = pytest.mark.plumbing
 
@@ -144,31 +144,6 @@ def test_each_shard_inside_shard_map(task):
     results = jax.device_get(jax.jit(by_shard)(*jax.device_put(data, NamedSharding(mesh, rows))))
     expected = task.expected(*(x[: ROWS // 4] for x in data))
     task.check(jax.tree.map(lambda x: x[0], results), expected)
-
-
-@sampled(
-    "binary",
-    "regression",
-    "own",
-    "named",
-    "tokens",
-    "pixels",
-    "curves",
-    "robust",
-    "retrieval",
-    "slices",
-    "units",
-)
-def test_replicates_match_the_oracle(task):
-    data = task.data(ROWS)
-    counts = np.random.default_rng(0).poisson(1, (3, ROWS)).astype(np.int32)
-    counts[2] = 3 * (np.arange(ROWS) == 5)  # Far from the centre, and constant.
-    counts = task.row_counts(data, counts)
-    with strict():
-        results = in_resamples(task.functions(), *data, counts=counts)
-    for i, own in enumerate(counts):
-        expected = task.expected_in_resample(data, own)
-        task.check(jax.tree.map(lambda x, i=i: x[i], results), expected)
 
 
 def test_a_traced_threshold_sweeps():

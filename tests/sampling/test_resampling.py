@@ -21,7 +21,7 @@ KEY = jnp.array([7, 11], jnp.uint32)
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def uniform_draws(n, length, replicates):
     keys = replicate_keys(KEY, jnp.arange(replicates))
-    return unpack(uniform.uniform_counts(keys, n, length), length)
+    return unpack(uniform.uniform_counts(keys, n, length, may_be_few=True), length)
 
 
 def assert_follows(sample, distribution):
@@ -47,18 +47,19 @@ def test_an_integer_below_a_span_uses_all_64_bits():
     assert below((jnp.array(high), jnp.array(low)), jnp.array(span)).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("n", [2, 7, 15, 23, 100, 723, 1000])
+@pytest.mark.parametrize("n", [2, 7, 23, 723, 2048, 2049, 2435, 2500])
 def test_counts_are_multinomial(n):
-    counts = np.asarray(uniform_draws(n, 1000, 10_000), float)
+    """Up to 2,048 the draws are made one by one. 2,435 is the last that shares 2,049's rate."""
+    counts = np.asarray(uniform_draws(n, 2500, 10_000), np.float32)
     assert (counts[:, :n].sum(axis=1) == n).all()
     assert not counts[:, n:].any()
     for rows in {1, n // 2, n - 1}:
         assert_follows(counts[:, :rows].sum(axis=1), stats.binom(n, rows / n))
     assert_follows(counts[:, n - 1], stats.binom(n, 1 / n))
     # Each entry of the covariance has a standard error of 0.01, and 0.017 on the diagonal.
-    error = np.cov(counts[:, :n].T) - (np.eye(n) - 1 / n)
-    assert np.abs(error).max() < 0.08
-    assert stats.chisquare(counts[:, :n].sum(axis=0)).pvalue > 1e-4
+    last = counts[:, max(n - 500, 0) : n]
+    assert np.abs(np.cov(last.T) - (np.eye(last.shape[1]) - 1 / n)).max() < 0.08
+    assert stats.chisquare(counts[:, :n].sum(axis=0, dtype=float)).pvalue > 1e-4
 
 
 def test_counts_of_many_rows_have_the_right_tail():
@@ -74,14 +75,15 @@ def test_repeated_attempts_bias_nothing(monkeypatch):
     """With little slack, most replicates need several attempts."""
     monkeypatch.setattr(uniform, "_SLACK", 0.3)
     monkeypatch.setattr(uniform, "_rates", uniform._rates.__wrapped__)
-    counts = np.asarray(uniform_draws(64, 64, 20_000))  # No other test compiles these sizes.
-    assert (counts.sum(axis=1) == 64).all()
-    assert_follows(counts[:, :20].sum(axis=1), stats.binom(64, 20 / 64))
+    counts = np.asarray(uniform_draws(2100, 2100, 5000))  # No other test compiles these sizes.
+    assert (counts.sum(axis=1) == 2100).all()
+    assert_follows(counts[:, :700].sum(axis=1), stats.binom(2100, 1 / 3))
 
 
-def test_padding_changes_no_count():
+@pytest.mark.parametrize("n", [100, 2100])
+def test_padding_changes_no_count(n):
     np.testing.assert_array_equal(
-        uniform_draws(100, 101, 10_000)[:, :100], uniform_draws(100, 1000, 10_000)[:, :100]
+        uniform_draws(n, 2101, 100)[:, :n], uniform_draws(n, 2500, 10_000)[:100, :n]
     )
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from tests.catalogue import TASKS
-from tests.resamples import counts, drawn_counts
+from tests.resamples import drawn_counts
 
 ROWS = 60
 GROUPS = np.random.default_rng(0).integers(14, size=ROWS) * 10 - 30
@@ -45,7 +45,8 @@ def test_sorted_weighted_rows_get_their_own_group_s_counts_also_under_jit():
     def call(rows):
         return jm.bootstrap(0, task.functions(), *data, n_resamples=5, **rows)
 
-    weights = drawn_counts(0, ROWS, 5, **rows)
+    weights = drawn_counts(0, ROWS, 5, strata=STRATA, groups=GROUPS, mask=MASK)
+    weights = weights * rows["sample_weight"]
     for result in (call(rows), jax.jit(call)(rows)):
         for i in range(5):
             replicate = {name: found.replicates[i] for name, found in result.items()}
@@ -56,11 +57,11 @@ def test_drawn_rows_stay_in_their_stratum():
     def drawn(rows):
         return rows
 
-    result = jm.bootstrap(0, [drawn, counts], np.arange(ROWS), strata=STRATA, n_resamples=50)
+    result = jm.bootstrap(0, [drawn], np.arange(ROWS), strata=STRATA, n_resamples=50)
     rows = np.asarray(result["drawn"].replicates, int)
     assert (STRATA[rows] == STRATA).all()
     np.testing.assert_array_equal(
-        [np.bincount(x, minlength=ROWS) for x in rows], result["counts"].replicates
+        [np.bincount(x, minlength=ROWS) for x in rows], drawn_counts(0, ROWS, 50, strata=STRATA)
     )
 
 

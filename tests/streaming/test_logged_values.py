@@ -127,8 +127,7 @@ def test_intervals_of_a_spread_a_total_an_extreme_and_a_bounded_mean():
     many = acc.intervals()
     variance_of_squares = np.var((x - x.mean()) ** 2)
     assert many["std"].std_error == pytest.approx(variance_of_squares**0.5 / x.std() / 40, rel=0.07)
-    # The number of rows varies between Poisson replicates, and a total varies with it.
-    assert many["total"].std_error == pytest.approx(np.linalg.norm(x), rel=0.07)
+    assert many["total"].std_error == pytest.approx(np.linalg.norm(x - x.mean()), rel=0.07)
 
 
 @pytest.mark.plumbing

@@ -108,6 +108,8 @@ def _parts_of(x: object) -> Iterable[object] | None:
         return None
     if isinstance(x, enum.Enum):
         return (x.name,)
+    if isinstance(x, str):
+        return (str(x),)
     if dataclasses.is_dataclass(x):
         return [getattr(x, part.name) for part in dataclasses.fields(x) if part.compare]
     return None

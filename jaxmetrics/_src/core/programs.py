@@ -6,6 +6,7 @@ compute, and the arrays may be any pytrees.
 
 import enum
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -200,11 +201,23 @@ def _executable(
             raise
         if stored:
             stored.save(executable)
-        return executable
+        is_fragile = background and "lapack_" in lowered.as_text()
+        return _one_run_at_a_time(executable) if is_fragile else executable
 
     work = functools.partial(compiled, lowered or lower(*leaves))
     slot.executable = future = in_background(work) if background else finished(work())
     return future
+
+
+def _one_run_at_a_time(executable: Callable[..., Any]) -> Callable[..., Any]:
+    """A batch of linear algebra waits for XLA's other threads, so two runs can block each other."""
+    lock = threading.Lock()
+
+    def call(*leaves: object) -> Any:
+        with lock:
+            return jax.block_until_ready(executable(*leaves))
+
+    return call
 
 
 @dataclass

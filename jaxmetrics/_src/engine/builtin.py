@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, ParamSpec, TypeVar, get_args
 
 import jax
@@ -58,6 +58,10 @@ class Builtin(Metric):
             )
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"{self.name}() got an unexpected keyword argument {min(unknown)!r}")
+        if len(names) == 1 and "pooled" in defaults:
+            stacked, paths = arguments.stacked()
+            if paths:
+                return self._of_leaves(stacked, paths)
         columns, pooled = arguments.columns, flag(options, "pooled")
         if pooled and flag(options, "multilabel"):
             raise ValueError("pooled and multilabel exclude each other. Try average='micro'.")
@@ -70,6 +74,13 @@ class Builtin(Metric):
             has_columns = columns[0].shape[axes:] not in [(), *single]
         data = arguments.by_observation(axes, has_columns, options.get("ignore_index"))
         return describe(*data, **options)
+
+    def _of_leaves(self, stacked: Arguments, paths: tuple[str, ...]) -> Recipe:
+        """A metric of values has an entry for each leaf, which pools all that leaf's numbers."""
+        axes, options = stacked.columns[0].ndim - 1, self.options
+        data = stacked.by_observation(axes, True, options.get("ignore_index"))
+        recipe = _DESCRIPTIONS[self.function].describe(*data, **options)
+        return replace(recipe, traits=replace(recipe.traits, entry_names=paths))
 
 
 def builtin(function: object) -> Builtin | None:

@@ -45,6 +45,11 @@ class Metric(abc.ABC):
         return ()
 
     @property
+    def takes_sequences(self) -> bool:
+        """Whether an accumulator of it reads a tuple of arrays as a pytree, and not as rows."""
+        return any(part.takes_sequences for part in self.parts)
+
+    @property
     def entries(self) -> list[Hashable]:
         """The names that it reads from a table."""
         return [name for part in self.parts for name in part.entries]

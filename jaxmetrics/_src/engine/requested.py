@@ -27,6 +27,7 @@ class PlainFunction(Metric):
     args: tuple[object, ...]
 
     def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
         scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
         rows = 1 if arguments.each_row_alone else arguments.facts.ask(RowsOf(data[0].source)) or 1
         weighted = "sample_weight" in inspect.signature(self.function).parameters

@@ -30,7 +30,7 @@ from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.options import flag
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.tables import entry, entry_names
+from jaxmetrics._src.inputs.tables import entry, has_entry
 from jaxmetrics._src.sampling.base import Sampler
 from jaxmetrics._src.summaries.base import Need, Wanted
 
@@ -89,9 +89,7 @@ def planned_models(
 ) -> dict[Any, Model]:
     """`given` holds each model's arguments, under the name that errors give the model."""
     if len(given) > 1 and isinstance(options.mask, str):
-        shared.same_mask = not any(
-            options.mask in (entry_names(x[-1]) or ()) for x in given.values()
-        )
+        shared.same_mask = not any(has_entry(x[-1], options.mask) for x in given.values())
 
     def planned(name: object, data: CallData) -> Model:
         with blaming(name):
@@ -174,9 +172,7 @@ def _paired(
     (data, plan), *others = models.values()
     given = {"strata": options.strata, "groups": options.groups}
     names = {*plan.unit_ids, *(x for x in given.values() if isinstance(x, str))}
-    if not (
-        others and any(names.intersection(entry_names(x.data.given[-1]) or ()) for x in others)
-    ):
+    if not any(has_entry(model.data.given[-1], name) for model in others for name in names):
         return batches, None
     ids_by_model = {}
     for name, (data, plan) in models.items():

@@ -18,7 +18,7 @@ from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.tables import entry, entry_names
+from jaxmetrics._src.inputs.tables import entry, entry_names, has_entry
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
 from jaxmetrics._src.metrics.sliced import per_code
@@ -101,13 +101,12 @@ def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.
 
 def _names_entries(call: CallData, by: PerRow) -> bool:
     """Whether a list holds the names of a table's entries, and not a value for each row."""
-    names = [name for table in call.given for name in entry_names(table) or ()]
-    if not (names and isinstance(by, list | tuple) and by):
+    is_list_of_text = isinstance(by, list | tuple) and all(isinstance(x, str) for x in by)
+    if not (is_list_of_text and by and any(map(entry_names, call.given))):
         return False
-    rows = len(entry(call.given, names[0]))
-    return all(isinstance(x, str) for x in by) and (
-        len(by) != rows or (set(by) <= set(names) and len(set(by)) == len(by))
-    )
+    known = {x for x in set(by) if any(has_entry(table, x) for table in call.given)}
+    # With some unknown names, it is the error about those that helps.
+    return len(known) == len(by) or (bool(known) and len(entry(call.given, min(known))) != len(by))
 
 
 def _coded(call: CallData, by: PerRow, name: str) -> tuple[tuple[Hashable, ...], np.ndarray]:

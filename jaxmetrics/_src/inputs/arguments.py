@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.partials import HashablePartial
@@ -15,6 +17,7 @@ from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import Scope, Source, TableEntry
 from jaxmetrics._src.inputs.columns import common_length, is_text
 from jaxmetrics._src.inputs.facts import Facts, TypeOf
+from jaxmetrics._src.inputs.pytrees import Stacked, Tree, TreesOf
 from jaxmetrics._src.inputs.readers import Reader, shared_axes
 from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 
@@ -107,10 +110,38 @@ class Arguments:
     # That `mean_over` asks what a perfect prediction would score. Only a metric that a prediction
     # can leave undefined need heed this.
     predicts_perfectly: bool = False
+    # How the sources nest into a function's arguments, if any of those is a pytree.
+    structure: PyTreeDef | None = None
 
     @cached_property
     def columns(self) -> list[Argument]:
         return [Argument.of(source, self.facts) for source in self.sources]
+
+    def by_leaf(self) -> Self:
+        """For a function of the caller's: with a source for each leaf of any pytrees."""
+        trees = self._trees(sequences=True)
+        if not any(trees):
+            return self
+        nested = tuple(
+            jax.tree.unflatten(tree.structure, tree.sources(source)) if tree else source
+            for source, tree in zip(self.sources, trees, strict=True)
+        )
+        leaves, structure = jax.tree.flatten(nested)
+        return replace(self, sources=tuple(leaves), structure=structure)
+
+    def stacked(self) -> tuple[Self, tuple[str, ...]]:
+        """For a metric of values: with a column for each leaf of a pytree, and their paths."""
+        (source,), (tree,) = self.sources, self._trees(sequences=False)
+        if tree is None:
+            return self, ()
+        return replace(self, sources=(Stacked(source, tree.sources(source)),)), tree.paths
+
+    def _trees(self, *, sequences: bool) -> tuple[Tree | None, ...]:
+        trees = self.facts.ask(TreesOf(self.sources, sequences))
+        for source, tree in zip(self.sources, trees, strict=True):
+            if tree and not tree.paths:
+                raise ValueError(f"{source.name} holds no array. Pass one with a value per row.")
+        return trees
 
     def selected(
         self, keys: Sequence[Hashable], sample_weight: Hashable | None, mask: Hashable | None

@@ -143,7 +143,8 @@ class Inputs:
         if not data.scalars:
             return False
         # Ids only say which slice a row is in.
-        read = {x.source for x in self.each if x.scope == scope and x.reader.zeroed_where_masked}
+        inputs = (x for x in self.each if x.scope == scope and x.reader.zeroed_where_masked)
+        read = {part for x in inputs for part in x.source.parts}
         weighted = bool(scope.weights) and data.scalars.issuperset(scope.weights)
         return read <= data.scalars and (scope.scalar_counts_once or weighted)
 

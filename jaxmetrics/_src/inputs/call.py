@@ -1,7 +1,7 @@
 """The data of one call: converted once, and looked up by whatever reads it."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +29,15 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def column(self, data: "CallData") -> Column: ...
 
+    def given(self, data: "CallData") -> Data:
+        """As the caller passed it, which may be a pytree."""
+        return self.column(data)
+
+    @property
+    def parts(self) -> tuple["Source", ...]:
+        """The arrays of the caller's that it is made of."""
+        return (self,)
+
 
 @dataclass(frozen=True)
 class Positional(Source):
@@ -42,7 +51,10 @@ class Positional(Source):
         return self.parameter
 
     def column(self, data: "CallData") -> Column:
-        return data.converted(self.name, data.given[self.index])
+        return data.converted(self.name, self.given(data))
+
+    def given(self, data: "CallData") -> Data:
+        return data.given[self.index]
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,10 @@ class TableEntry(Source):
         return repr(self.key)
 
     def column(self, data: "CallData") -> Column:
-        return data.converted(self.name, entry(data.given, self.key))
+        return data.converted(self.name, self.given(data))
+
+    def given(self, data: "CallData") -> Data:
+        return entry(data.given, self.key)
 
 
 class Scope(NamedTuple):
@@ -100,6 +115,7 @@ class CallData:
     is_complete = True
     learns_from_values = True  # Whether classes may be taken from the labels at hand.
     scalars: frozenset[Source] = frozenset()  # Those that were one number for the whole batch.
+    trees: Mapping[Source, Any] | None = None  # Those that are pytrees, if that is settled.
 
     def __init__(
         self,

@@ -1,10 +1,11 @@
 """Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
 
+import functools
 import itertools
 import json
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics._src.core.limits import MAX_ROWS
+from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.types import AnyArray, Data, HasDtype, PerRow
-from jaxmetrics._src.inputs.tables import is_pandas
 
 _NESTED = list, tuple, np.ndarray
 _TENSOR = "arrow.fixed_shape_tensor"
@@ -71,9 +72,10 @@ def as_column(name: str, data: Data) -> Column:
     """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
     if isinstance(data, Column):
         return data
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) or (is_dataclass(data) and not hasattr(data, "__array__")):
+        entries = list(data) if isinstance(data, Mapping) else [x.name for x in fields(data)]
         raise ValueError(
-            f"{name} is a table with the entries {list(data)}. Say which of them a metric reads, "
+            f"{name} is a table with the entries {entries}. Say which of them a metric reads, "
             'as in jaxmetrics.on(metric, "labels", "logits").'
         )
     shape = getattr(data, "shape", (len(data),) if isinstance(data, Sequence) else ())
@@ -94,6 +96,69 @@ def as_column(name: str, data: Data) -> Column:
     if not (integral or is_floating(values) or is_text(values)):
         raise ValueError(f"{name} has dtype {values.dtype}. Convert it to real numbers or strings.")
     return column
+
+
+def side_by_side(named: Mapping[str, Data]) -> AnyArray:
+    """Like arrays, or scalars, stacked along a last axis. Any missing entries are masked."""
+    columns = [as_column(name, x) for name, x in zip(named, as_rows(named.values()), strict=True)]
+    first = columns[0]
+    for column in columns:
+        if column.shape != first.shape or is_text(column.values) != is_text(first.values):
+            raise ValueError(
+                f"{column.name} is {column.values.dtype}{list(column.shape)}, but {first.name} is "
+                f"{first.values.dtype}{list(first.shape)}. To be read together they need one "
+                "shape, and must all be numbers. Name those that you want with jaxmetrics.on."
+            )
+    if not all(x.on_host for x in columns):
+        return _stacked_on_device([x.with_nan().values for x in columns])
+    values = np.stack([x.values for x in columns], axis=-1)
+    if all(x.missing is None for x in columns):
+        return values
+    gaps = (np.zeros(x.shape, bool) if x.missing is None else x.missing for x in columns)
+    return np.ma.masked_array(values, np.stack(list(gaps), axis=-1))
+
+
+@jax.jit
+def _stacked_on_device(arrays: Sequence[AnyArray]) -> jax.Array:
+    # JAX's own promotion would round an integer to the bfloat16 beside it.
+    alike = len({x.dtype for x in arrays}) == 1
+    return jnp.stack(arrays, axis=-1, dtype=None if alike else working_float())
+
+
+def is_scalar(x: Data) -> bool:
+    return isinstance(x, int | float | str) or getattr(x, "ndim", None) == 0
+
+
+def as_rows(data: Iterable[Data], rows: int = 1) -> list[Data]:
+    """Each as it is, but a single number, such as a step's loss, stands for so many rows."""
+    data = list(data)
+    on_device = {i: x for i, x in enumerate(data) if isinstance(x, jax.Array) and x.ndim == 0}
+    spread = _broadcast(on_device, rows) if on_device else {}  # One call, however many they are.
+
+    def on_host(x: Data) -> Data:
+        one_row = [x] if isinstance(x, int | float | str) else x[None]
+        return one_row if rows == 1 else np.broadcast_to(_from_host("", one_row).values, rows)
+
+    return [
+        spread[i] if i in spread else on_host(x) if is_scalar(x) else x for i, x in enumerate(data)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _broadcast(scalars: dict[int, jax.Array], rows: int) -> dict[int, jax.Array]:
+    return {i: jnp.broadcast_to(x, rows) for i, x in scalars.items()}
+
+
+def with_stand_in(like: Data) -> Data:
+    """A `ShapeDtypeStruct` as an array of no rows. Other data stays as it is."""
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        return like
+    return np.zeros((0, *like.shape[1:]) if like.shape else (), like.dtype)
+
+
+def is_pandas(data: Data) -> bool:
+    """Whether it is a series or a frame. Other array-likes have an `iloc` too, but no labels."""
+    return hasattr(data, "iloc") and hasattr(getattr(data, "index", None), "equals")
 
 
 def _lists(data: Any, kind: type | tuple[type, ...]) -> bool:

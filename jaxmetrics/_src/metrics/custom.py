@@ -46,8 +46,8 @@ def define_metric(
     Args:
         name: For tables, and for a checkpoint, which opens with any metric of this name.
         per_row: A JAX function of the data that returns an array, or a tuple of arrays, with the
-            rows first. One in which a row depends on others, or on their number, is refused.
-            Floats come as float32 at least, and integers as they are.
+            rows first. Its arguments may be pytrees. One in which a row depends on others, or on
+            their number, is refused. Floats come as float32 at least, and integers as they are.
         formula: A JAX function of their means. Without one, the mean is the value.
         bounds: The least and the greatest possible value, which intervals stay within.
         higher_is_better: For ranking models.
@@ -67,15 +67,21 @@ class Defined(Metric):
     traits: Traits
 
     @property
+    def takes_sequences(self) -> bool:
+        return True
+
+    @property
     def key(self) -> MetricKey:
         key = super().key
         return key.within(key.text, by_value(self.per_row), by_value(self.formula), self.traits)
 
     def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
         own = {k: x for k, x in self.options.items() if k not in ("pooled", "ignore_index")}
         call = CallersCall(f"per_row of {self.name}", as_asked(self.per_row, arguments), (), own)
         data = arguments.columns
-        if all(x.ndim <= 2 for x in data):  # Or (n, 1) less (n,) would broadcast to (n, n).
+        # Or (n, 1) less (n,) would broadcast to (n, n).
+        if arguments.structure is None and all(x.ndim <= 2 for x in data):
             data = [replace(x, squeezed=x.shape[1:] == (1,)) for x in data]
         trace = call.traced_on_rows(arguments, data, _TRACED_ROWS)
         function, operands = call.bound()

@@ -50,8 +50,9 @@ def mean(
 ) -> Recipe:
     """The mean: one value for `(rows,)`, and else one for each entry of the last axis.
 
-    With `pooled=True` it is the mean of all the entries. Booleans, and host data of nothing but 0
-    and 1, get the interval of a proportion.
+    With `pooled=True` it is the mean of all the entries. A pytree of scalars, or of like arrays,
+    has a value for each leaf. Booleans, and host data of nothing but 0 and 1, get the interval of a
+    proportion.
 
     Args:
         bounds: The least and the greatest possible value, such as `(0, 1)` for scores or `(0, inf)`

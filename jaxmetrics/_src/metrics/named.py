@@ -2,29 +2,33 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.requested import as_metric
 from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.tables import NameList
 
 
 def on(
     metric: Function,
-    *names: Hashable,
+    *names: Hashable | list[Hashable],
     mask: Hashable | None = None,
     sample_weight: Hashable | None = None,
     **options: object,
 ) -> Metric:
     """A metric whose one data argument is a table, of which it reads these entries.
 
-    A table is a dict of arrays, or a pandas, polars or Arrow table. Entries that no metric names
-    are not touched, so metrics of different data can share a call or an accumulator.
+    A table is a pandas, polars or Arrow table, or a dict, named tuple or dataclass, which may nest.
+    Entries that no metric names are not touched, so metrics of different data can share a call or
+    an accumulator.
 
     Args:
         metric: Any metric.
-        *names: The entries that are its arguments.
+        *names: The entries that are its arguments. A name that is no entry is a path, such as
+            `"aux.loss"`. A list of names is one array, with a column for each.
         mask: The entry that is this metric's own mask. It multiplies the call's.
         sample_weight: The same for weights.
         **options: Options of the metric.
@@ -34,8 +38,10 @@ def on(
     0.5
     """
     inner = as_metric(metric)
-    if not names or not all(
-        isinstance(x, str | int | tuple | None) for x in (*names, mask, sample_weight)
+    # A list of numbers is far more likely the data itself.
+    keys: tuple[Any, ...] = tuple(NameList(x) if _lists_text(x) else x for x in names)
+    if not keys or not all(
+        isinstance(x, str | int | tuple | None) for x in (*keys, mask, sample_weight)
     ):
         raise ValueError(
             "on takes the names of a table's entries, for the data and for mask and sample_weight, "
@@ -48,7 +54,11 @@ def on(
             f"{inner.name} takes ({', '.join(inner.data_names)}), but on was given the names "
             f"{list(names)}. Name one entry for each."
         )
-    return On(inner.name, inner, names, sample_weight, mask, options=options)
+    return On(inner.name, inner, keys, sample_weight, mask, options=options)
+
+
+def _lists_text(name: object) -> TypeGuard[list[Hashable]]:
+    return isinstance(name, list) and bool(name) and all(isinstance(x, str | tuple) for x in name)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

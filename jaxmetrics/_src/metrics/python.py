@@ -45,6 +45,7 @@ class PythonMetric(Metric):
     function: Function
 
     def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
         scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
         weighted = False
         with contextlib.suppress(ValueError):  # Some compiled functions have no signature.

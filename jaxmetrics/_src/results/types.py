@@ -356,6 +356,18 @@ class Intervals(Ordered[str, Any]):
         """`{metric: {field: value}}`, in plain Python values and without the replicates."""
         return _metric_dicts(self)
 
+    def scalars(self) -> dict[str, float]:
+        """A flat dict for a logger, with `Accumulator.scalars`' keys and `/low` and `/high`.
+
+        >>> jm.bootstrap(0, {"loss": jm.mean}, [2.0, 2.0, 2.0], method="percentile").scalars()
+        {'loss': 2.0, 'loss/low': 2.0, 'loss/high': 2.0}
+        """
+        scalars: dict[str, float] = {}
+        for entry in entries_of(_metric_parts(self, separator="/")):
+            name = "/".join(map(str, (entry.part.metric, *entry.label)))
+            scalars |= dict(zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True))
+        return scalars
+
 
 class Scores(Ordered[str, Intervals]):
     """The `Intervals` of each model, by name."""
@@ -594,14 +606,14 @@ def _is_estimate(node: object) -> bool:
     return isinstance(node, Estimate)
 
 
-def _metric_parts(by_metric: Mapping[str, Any], *models: str) -> list[Part]:
+def _metric_parts(by_metric: Mapping[str, Any], *models: str, separator: str = ".") -> list[Part]:
     parts = []
     for metric, tree in by_metric.items():
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_estimate):
             if not _is_estimate(leaf):
                 raise NoValuesError(f"{metric!r} holds {leaf!r}, where an Interval should be.")
-            inner = jax.tree_util.keystr(path, simple=True, separator=".")
-            parts.append(Part(leaf, f"{metric}.{inner}" if path else metric, models))
+            inner = jax.tree_util.keystr(path, simple=True, separator=separator)
+            parts.append(Part(leaf, f"{metric}{separator}{inner}" if path else metric, models))
     return parts
 
 

@@ -191,7 +191,13 @@ class Accumulator:
         It names each such metric and the likely cause. It waits for the device, so call it
         outside `jit`, as often as you log.
         """
-        check_state(self._spec, self._checked_state())
+        if not self._stack_shape:
+            return check_state(self._spec, self._checked_state())
+        for i in range(self._stack_shape[0]):
+            try:
+                self[i].check()
+            except ValueError as error:
+                raise ValueError(f"In accumulator {i} of the stack: {error}") from None
 
     def intervals(
         self,
@@ -249,6 +255,8 @@ class Accumulator:
 
     def reset(self) -> "Accumulator":
         """The accumulator as it was created, with the same key."""
+        if self._stack_shape:
+            return jax.vmap(Accumulator.reset)(self)
         bootstrap = self._checked_state().bootstrap
         state = run(updating.empty, self._spec, bootstrap and bootstrap.key)
         return Accumulator(self._spec, state, True)
@@ -258,6 +266,18 @@ class Accumulator:
         """Whether the rows exceeded `capacity`, which makes the exact rank metrics NaN."""
         state = self._checked_state()
         return run(_overflowed, self._spec.settings.capacity, state.buffer and state.buffer.filled)
+
+    def __getitem__(self, index: int | slice | Array) -> "Accumulator":
+        """One of a stack, as `vmap` makes for several seeds. `reset` and `check` take it whole."""
+        if not self._stack_shape:
+            raise TypeError("Only a stack of accumulators, as vmap returns, can be indexed.")
+        if isinstance(index, int | np.integer):  # JAX would take the last for any past the end.
+            index = range(self._stack_shape[0])[index]
+        return jax.tree.map(lambda x: x[index], self)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return jnp.shape(self._state.format_version)
 
     def __post_init__(self) -> None:
         storing.register_with_flax(Accumulator)
@@ -273,10 +293,10 @@ class Accumulator:
                 f"This accumulator holds {self._spec.settings.precision}, but JAX's x64 mode has "
                 "changed since it was created. Use it in the mode that it was created in."
             )
-        if stacked := jnp.shape(self._state.format_version):
+        if stacked := self._stack_shape:
             raise ValueError(
                 f"This is a stack of {stacked} accumulators, as pmap and vmap return. Map the "
-                "method over it, or after all_reduce take one: jax.tree.map(lambda x: x[0], acc)."
+                "method over it, or take one with acc[i]."
             )
         return self._state
 

@@ -1,29 +1,22 @@
 """Read a batch for an accumulator, checked against the example that it was created with."""
 
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 
-from jaxmetrics._src.core.numerics import namespace, pad_rows
+from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
-from jaxmetrics._src.inputs.columns import Column, as_column, common_length
+from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_scalar
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readings import Deferred, Incoming
 from jaxmetrics._src.inputs.slicers import Slicer
-from jaxmetrics._src.streaming.examples import (
-    BatchData,
-    Example,
-    as_columns,
-    as_rows,
-    entries_of_batch,
-    is_scalar,
-)
+from jaxmetrics._src.streaming.examples import BatchData, Example, entries_of_batch
 from jaxmetrics._src.streaming.groups import read_groups
 from jaxmetrics._src.streaming.spec import Spec, planned
 
@@ -55,56 +48,51 @@ def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | Non
 
 def _batch_data(spec: Spec, update: Update) -> tuple[Spec, BatchData] | None:
     examples, given = spec.settings.examples, update.data
-    names = [x.name for x in examples.arguments]
-    resolved = CallData(given).resolved
-    per_row = [as_rows(resolved(x)) for x in (update.sample_weight, update.mask)]
-    table, scalars = {}, []
+    sample_weight, mask = as_rows(map(CallData(given).resolved, update[1:3]))
+    id_keys, ids = [key for key, _ in examples.ids], []
     if examples.entries:
-        keys = [*examples.entries, *(key for key, _ in examples.ids)]
-        table = dict(zip(keys, entries_of_batch(given, keys), strict=True))
-        scalars = [key for key, x in table.items() if is_scalar(x)]
-        table = _with_scalars_spread(table, examples.scalars, per_row)
-        given = tuple(table[key] for key in examples.entries)
-    elif len(given) != len(names):
+        ids = entries_of_batch(given, id_keys)
+        given = tuple(entries_of_batch(given, examples.entries))
+    elif len(given) != len(examples.names):
         raise ValueError(
-            f"update takes ({', '.join(names)}), but {len(given)} data arguments were given. Pass "
-            "sample_weight and mask by keyword."
+            f"update takes ({', '.join(examples.names)}), but {len(given)} data arguments were "
+            "given. Pass sample_weight and mask by keyword."
         )
+    leaves, sources, scalars = examples.leaves(given), examples.sources, set()
+    if examples.entries:  # A table's scalar stands for every row that the rest of the batch has.
+        _check_scalars(examples.arguments, leaves)
+        pairs = zip([*sources, *map(TableEntry, id_keys)], [*leaves, *ids], strict=True)
+        scalars = {source for source, x in pairs if is_scalar(x)}
+        arrays = (x for x in (*leaves, *ids, sample_weight, mask) if not is_scalar(x))
+        rows = len(next((x for x in arrays if x is not None), [None]))
+        leaves, ids = as_rows(leaves, rows), as_rows(ids, rows)
     shared = Shared()
-    columns = as_columns(names, given, named=bool(table), order=shared.row_order)
+    columns = examples.columns(leaves, shared.row_order)
     # An empty list has no row shape or dtype to check.
-    if not any(len(x) for x in (*(c.values for c in columns), *per_row) if x is not None):
+    if not any(
+        len(x) for x in (*(c.values for c in columns), sample_weight, mask) if x is not None
+    ):
         return None
     _check_shapes(spec, columns)
     spec = _for_dtypes(spec, columns)
     common_length(columns)
-    sample_weight, mask = per_row
-    if not table:
-        return spec, BatchData(columns, names, sample_weight, mask, shared)
-    data = BatchData([table], ["table"], sample_weight, mask, shared)
-    for key, column in zip(examples.entries, columns, strict=True):
-        data.provide(TableEntry(key), column)
-    data.scalars = frozenset(map(TableEntry, scalars))
+    by_key = dict(zip(id_keys, ids, strict=True))
+    data = examples.batch_data(
+        columns, by_key, sample_weight=sample_weight, mask=mask, shared=shared
+    )
+    for source, column in zip(sources, columns, strict=True):
+        data.provide(source, column)
+    data.scalars = frozenset(scalars)
     return spec, data
 
 
-def _with_scalars_spread(
-    table: Mapping[Hashable, Data], allowed: Collection[Hashable], per_row: Sequence[Data]
-) -> dict[Hashable, Data]:
-    """A table in which each scalar stands for every row that the rest of the batch has."""
-    others = (x for x in (*table.values(), *per_row) if x is not None and not is_scalar(x))
-    rows = len(next(others, [None]))
-
-    def spread(key: Hashable, x: Data) -> Data:
-        if key not in allowed:
+def _check_scalars(examples: Sequence[Example], leaves: Sequence[Data]) -> None:
+    for example, x in zip(examples, leaves, strict=True):
+        if is_scalar(x) and not example.scalar:
             raise ValueError(
-                f"{key!r} is a scalar, but had one value for each row when this accumulator was "
-                "created. Create it from a batch like this one."
+                f"{example.name} is a scalar, but had one value for each row when this accumulator "
+                "was created. Create it from a batch like this one."
             )
-        values = x if isinstance(x, jax.Array) else as_column(repr(key), as_rows(x)).values
-        return namespace(values).broadcast_to(values, (rows,))
-
-    return {key: spread(key, x) if is_scalar(x) else x for key, x in table.items()}
 
 
 def _check_same_positions(spec: Spec, data: BatchData) -> None:

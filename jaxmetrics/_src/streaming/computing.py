@@ -53,8 +53,9 @@ def evidence_and_replicates(
 
     # A batch's mean says nothing of how its rows vary, so it has no honest interval.
     scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
+    inputs = spec.plan.inputs.each
     read = [
-        {spec.plan.inputs.each[i].source.name for own in x.inputs for i in own}
+        {part.name for task in x.inputs for i in task for part in inputs[i].source.parts}
         for x in computation.outputs
     ]
     usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))

@@ -1,15 +1,25 @@
 """What an accumulator learns from the example batch that it is created with."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.metric import Metric, data_names
-from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
+from jaxmetrics._src.inputs.call import CallData, Positional, Source, TableEntry
+from jaxmetrics._src.inputs.columns import (
+    Column,
+    as_column,
+    as_rows,
+    is_floating,
+    is_scalar,
+    is_text,
+    with_stand_in,
+)
+from jaxmetrics._src.inputs.pytrees import Tree, trees_among
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.inputs.tables import RowOrder, entry
 
@@ -40,9 +50,11 @@ class BatchData(CallData):
 
 
 class Examples(NamedTuple):
-    arguments: tuple[Example, ...]
+    arguments: tuple[Example, ...]  # One for each array: a pytree has one for each leaf.
     entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
     ids: tuple[tuple[Hashable, Example], ...]  # The table's entries that split it.
+    names: tuple[str, ...] = ()  # Of the data arguments, if there is no table.
+    trees: tuple[Tree | None, ...] = ()  # Of each data argument or entry.
 
     @classmethod
     def of(cls, metrics: Mapping[str, Metric], data: Sequence[Data]) -> Self:
@@ -51,31 +63,83 @@ class Examples(NamedTuple):
         )
         _check_read_alike(metrics, bool(entries), len(data))
         names = CallData(data, data_names(metrics.values(), len(data))).names
-        given = [_concrete(x) for x in (entries_of_batch(data, entries) if entries else data)]
-        columns = as_columns(list(map(repr, entries)) or names, given, named=bool(entries))
-        scalars = (bool(entries) and is_scalar(x) for x in given)
+        given = entries_of_batch(data, entries) if entries else data
+        trees = trees_among(given, sequences=any(x.takes_sequences for x in metrics.values()))
         keys = sorted({x for metric in metrics.values() for x in metric.id_entries}, key=repr)
-        table = BatchData([{key: as_rows(_concrete(entry(data, key))) for key in keys}])
+        values = as_rows(with_stand_in(entry(data, key)) for key in keys)
+        table = BatchData([dict(zip(keys, values, strict=True))])
         ids = tuple(
             (key, Example(repr(key), table.column(UnitIds(key)).shape[1:], "int32")) for key in keys
         )
-        return cls(tuple(map(Example.of, columns, scalars)), entries, ids)
+        layout = cls((), entries, ids, () if entries else tuple(names), trees)
+        leaves = list(map(with_stand_in, layout.leaves(given)))
+        scalars = (bool(entries) and is_scalar(x) for x in leaves)
+        return layout._replace(arguments=tuple(map(Example.of, layout.columns(leaves), scalars)))
 
     @property
-    def scalars(self) -> tuple[Hashable, ...]:
-        """The entries that may be one number for the whole batch. Any id may."""
-        own = (key for key, x in zip(self.entries, self.arguments, strict=False) if x.scalar)
-        return *own, *(key for key, _ in self.ids if key not in self.entries)
+    def wholes(self) -> list[Source]:
+        """Where a plan finds each data argument or entry."""
+        return [
+            *map(TableEntry, self.entries),
+            *itertools.starmap(Positional, enumerate(self.names)),
+        ]
+
+    @property
+    def sources(self) -> list[Source]:
+        """Where it finds each array."""
+        pairs = zip(self.wholes, self.trees, strict=True)
+        return [x for whole, tree in pairs for x in (tree.sources(whole) if tree else [whole])]
+
+    def leaves(self, given: Sequence[Data]) -> list[Data]:
+        """The arrays of a batch's data arguments or entries."""
+        leaves: list[Data] = []
+        for whole, tree, x in zip(self.wholes, self.trees, given, strict=True):
+            try:
+                leaves += tree.structure.flatten_up_to(x) if tree else [x]  # type: ignore[attr-defined]
+            except ValueError:
+                assert tree
+                raise ValueError(
+                    f"{whole.name} is another pytree than this accumulator was created for, which "
+                    f"had the leaves {list(tree.paths)}. Pass the same leaves in every batch."
+                ) from None
+        return leaves
+
+    def columns(self, leaves: Sequence[Data], order: RowOrder | None = None) -> list[Column]:
+        order, names = order or RowOrder(), [x.name for x in self.sources]
+        for name, x in zip(names, leaves, strict=True):
+            order.check(name, x)
+        columns = list(map(as_column, names, as_rows(leaves)))
+        flat = not (self.entries or any(self.trees)) and all(x.ndim <= 2 for x in columns)
+        return [x.squeezed() for x in columns] if flat else columns
+
+    def batch_data(
+        self, leaves: Sequence[Data], ids: Mapping[Hashable, Data], **options: Any
+    ) -> BatchData:
+        """From one array for each of the `arguments`, and the table's ids."""
+        remaining = iter(leaves)
+        given = [
+            jax.tree.unflatten(x.structure, [next(remaining) for _ in x.paths])
+            if x
+            else next(remaining)
+            for x in self.trees
+        ]
+        if self.entries:
+            table = {**dict(zip(self.entries, given, strict=True)), **ids}
+            data = BatchData([table], ["table"], **options)
+        else:
+            data = BatchData(given, self.names, **options)
+        data.trees = dict(zip(self.wholes, self.trees, strict=True))
+        return data
 
     def stand_ins(self) -> BatchData:
         """One masked row, to plan with."""
-        arrays, mask = [x.stand_in for x in self.arguments], np.zeros(1, bool)
-        if not self.entries:
-            return BatchData(arrays, [x.name for x in self.arguments], mask=mask)
         # The ids are missing, since their type is not kept and must decide nothing.
-        ids = {key: np.ma.masked_array(x.stand_in, True) for key, x in self.ids}
-        table = ids | dict(zip(self.entries, arrays, strict=True))
-        return BatchData([table], ["table"], mask=mask)
+        ids = {
+            key: np.ma.masked_array(x.stand_in, True)
+            for key, x in self.ids
+            if key not in self.entries
+        }
+        return self.batch_data([x.stand_in for x in self.arguments], ids, mask=np.zeros(1, bool))
 
 
 def _check_read_alike(metrics: Mapping[str, Metric], named: bool, count: int) -> None:
@@ -93,12 +157,6 @@ def _check_read_alike(metrics: Mapping[str, Metric], named: bool, count: int) ->
             )
 
 
-def _concrete(like: Data) -> Data:
-    if not isinstance(like, jax.ShapeDtypeStruct):
-        return like
-    return np.zeros((0, *like.shape[1:]) if like.shape else (), like.dtype)
-
-
 def entries_of_batch(data: Sequence[Data], keys: Iterable[Hashable]) -> list[Data]:
     if len(data) != 1:
         raise ValueError(
@@ -106,25 +164,3 @@ def entries_of_batch(data: Sequence[Data], keys: Iterable[Hashable]) -> list[Dat
             "batch as a dict, and sample_weight and mask by keyword."
         )
     return [entry(data, key) for key in keys]
-
-
-def as_columns(
-    names: Sequence[str], data: Sequence[Data], *, named: bool, order: RowOrder | None = None
-) -> list[Column]:
-    order = order or RowOrder()
-    for name, x in zip(names, data, strict=True):
-        order.check(name, x)
-    columns = [as_column(name, as_rows(x)) for name, x in zip(names, data, strict=True)]
-    flat = not named and all(x.ndim <= 2 for x in columns)
-    return [x.squeezed() for x in columns] if flat else columns
-
-
-def is_scalar(x: Data) -> bool:
-    return isinstance(x, int | float | str) or getattr(x, "ndim", None) == 0
-
-
-def as_rows(x: Data) -> Data:
-    """A single number, such as a step's loss, is one row."""
-    if isinstance(x, int | float | str):
-        return [x]
-    return x[None] if is_scalar(x) else x

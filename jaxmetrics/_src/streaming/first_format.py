@@ -36,7 +36,8 @@ def fits_first_format(metrics: Iterable[Metric], examples: Examples) -> bool:
             return False
         return changed_options(metric.options, metric.defaults).keys() <= _OPTIONS
 
-    return all(len(x.row_shape) < 2 for x in examples.arguments) and all(map(existed, metrics))
+    flat = not any(examples.trees) and all(len(x.row_shape) < 2 for x in examples.arguments)
+    return flat and all(map(existed, metrics))
 
 
 def in_first_format(metric: Metric) -> Metric:

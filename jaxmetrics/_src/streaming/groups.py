@@ -13,12 +13,12 @@ from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import PerRow
-from jaxmetrics._src.inputs.columns import Column, is_floating
+from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
 from jaxmetrics._src.inputs.readers import Reader, reduced
 from jaxmetrics._src.inputs.readings import Incoming, read_column
 from jaxmetrics._src.inputs.slicers import UnitIds
-from jaxmetrics._src.streaming.examples import BatchData, as_rows, is_scalar
+from jaxmetrics._src.streaming.examples import BatchData
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.summaries.ranking import run_starts
 
@@ -60,7 +60,7 @@ def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming |
 
 def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
     rows = len(data.column(spec.plan.inputs.each[0].source).values)
-    column = data.converted("groups", as_rows(given))
+    column = data.converted("groups", *as_rows([given]))
     if column.on_host and is_floating(column.values):
         ids = HostIds.of("groups", column).without_floats()
         column = replace(ids.column, values=ids.lasting_numbers())

@@ -29,7 +29,7 @@ class Keywords:
         settings = accumulator._spec.settings
         examples = settings.examples
         entries = *examples.entries, *(key for key, _ in examples.ids)
-        count = 1 if entries else len(examples.arguments)
+        count = 1 if entries else len(examples.names)
         if argnames is None and entries:
             return cls((), entries, settings.grouped)
         names = (

@@ -29,6 +29,7 @@ def meaning(spec: Spec) -> dict[str, object]:
         "cell_masks": settings.by_cell,
         "grouped": settings.grouped,
         "namesakes": _namesakes(spec),
+        "leaves": [tree.paths for tree in settings.examples.trees if tree],
     }
     return always | {name: value for name, value in optional.items() if value}
 
@@ -64,7 +65,8 @@ def check_alike(first: Spec, second: Spec, verb: str, ignored: Collection[str] =
 
     def described(spec: Spec) -> dict[str, object]:
         names = {x.name: x.text for x in spec.tracked}
-        return {"cell_masks": False, "grouped": False} | meaning(spec) | {"names": names}
+        unset: dict[str, object] = {"cell_masks": False, "grouped": False, "leaves": []}
+        return unset | meaning(spec) | {"names": names}
 
     ours, theirs = described(first), described(second)
     for what in (x for x in ours if x not in ("namesakes", *ignored)):

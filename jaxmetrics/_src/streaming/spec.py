@@ -129,7 +129,12 @@ class Spec:
         ndim = {x.name: 1 + len(x.row_shape) for x in self.settings.examples.arguments}
         for place, scope in enumerate(inputs.scopes):
             axes = 1 if place in dict(self.layout.buffered_weights) else scope.axes
-            read = [(x.source.name, x.reader.depth) for x in inputs.each if x.scope == scope]
+            read = [
+                (part.name, x.reader.depth)
+                for x in inputs.each
+                if x.scope == scope
+                for part in x.source.parts
+            ]
             for name, depth in read + [
                 (x.name, ndim[x.name]) for x in (*scope.masks, *scope.weights)
             ]:
