@@ -98,8 +98,8 @@ def test_it_prints_as_tasks_by_models_and_then_the_differences(board):
 
 def test_bold_marks_the_models_that_no_other_beats():
     scores = np.array([[[3.0, 4, 5, 6]], [[3.4, 3.5, 5.5, 5.5]], [[0.1, 1.3, 2, 2.8]]])
-    board = jm.benchmark(0, jm.mean, finished(scores), "score", model="model", task="task",
-                         run="seed")  # fmt: skip
+    board = jm.benchmark(0, jm.on(jm.mean, "score", higher_is_better=True), finished(scores),
+                         model="model", task="task", run="seed")  # fmt: skip
     row = board.to_markdown(digits=1, bold=True).splitlines()[2]
     assert [cell.count("**") for cell in row.split("|")[2:5]] == [2, 2, 0]
     assert "**4.5** [2.4, 6.6]" in row

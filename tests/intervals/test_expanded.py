@@ -1,6 +1,7 @@
 """The default interval gives the known answers, and its options and p-values agree with it."""
 
 import functools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -200,7 +201,7 @@ def test_a_table_of_scores_is_ranked():
     table = pd.DataFrame(
         {"a": NORMAL[:, 0], "b": NORMAL[:, 0] + 1e-3 + ROWS % 2 - 0.5, "c": NORMAL[:, 1] + 3}
     )
-    board = jm.compare(0, [jm.mean, loss], None, table)
+    board = jm.compare(0, [partial(jm.mean, higher_is_better=True), loss], None, table)
     found = {
         m: [tuple(x.to_dict().values())[:3] for x in own.values()] for m, own in board.ranks.items()
     }

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -48,9 +49,31 @@ def test_extremes_have_no_interval_and_a_mean_stays_within_its_bounds():
         assert np.isnan([scores[name].low, scores[name].high]).all()
         assert np.isnan(found.differences["b", "a"][name].p_value)
     assert scores["plain"].low < 0 < scores["loss"].low
-    assert [found.ranks["a"][name].estimate for name in ("loss", "plain")] == [1, 2]
+    assert {name: x.estimate for name, x in found.ranks["a"].items()} == {"loss": 1}
     with pytest.raises(ValueError, match=r"a value outside \(0.0, 1.0\).*Widen bounds"):
         jm.mean(losses, bounds=(0, 1))
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize("average", [jm.mean, jm.interquartile_mean])
+def test_an_average_has_a_direction_only_if_told_or_of_zeros_and_ones(average):
+    def rank_of_a(a, b, **told):
+        metric = {"x": partial(average, **told)}
+        return jm.compare(0, metric, None, {"a": a, "b": b}, n_resamples=9).ranks["a"]["x"].estimate
+
+    many, few = (VALUES > -1) * 1.0, (VALUES > 1) * 1.0
+    assert (rank_of_a(many, few), rank_of_a(many, few, higher_is_better=False)) == (1, 2)
+    assert rank_of_a(VALUES, VALUES + 1, higher_is_better=True) == 2
+    for first in VALUES + 1, many:
+        with pytest.raises(ValueError, match=r"not known of 'x'.*higher_is_better=False"):
+            rank_of_a(first, VALUES)
+
+
+def test_a_checkpoint_knows_a_mean_whether_or_not_it_is_told_that_it_is_a_score():
+    told = jm.Accumulator.create({"x": partial(jm.mean, higher_is_better=True)}, VALUES)
+    stored = jax.tree.leaves(jm.Accumulator.create({"x": jm.mean}, VALUES).update(VALUES))
+    restored = jax.tree.unflatten(jax.tree.structure(told), stored)
+    assert_allclose(restored.compute()["x"], VALUES.mean(), 1e-5)
 
 
 def test_several_labels_are_ignored():

@@ -39,7 +39,8 @@ class Builtin(Metric):
 
     @property
     def defaults(self) -> Mapping[str, object]:
-        return _DESCRIPTIONS[self.function].defaults
+        """The options that a checkpoint's key leaves unsaid, such as that a mean is a score."""
+        return {**_DESCRIPTIONS[self.function].defaults, "higher_is_better": True}
 
     @property
     def key(self) -> MetricKey:

@@ -111,6 +111,10 @@ def common_traits(by_model: Sequence[Traits]) -> Traits:
     """What holds of one metric for all of several models. One may give booleans, another scores."""
     first, (lows, highs) = by_model[0], zip(*(x.bounds for x in by_model), strict=True)
     kinds = {x.trials and x.trials.kind for x in by_model}
+    directions = {x.higher_is_better for x in by_model}
     return replace(
-        first, bounds=(min(lows), max(highs)), trials=first.trials if len(kinds) == 1 else None
+        first,
+        bounds=(min(lows), max(highs)),
+        higher_is_better=first.higher_is_better if len(directions) == 1 else None,
+        trials=first.trials if len(kinds) == 1 else None,
     )

@@ -45,7 +45,7 @@ def mean(
     x: Argument,
     *,
     bounds: tuple[float, float] | None = None,
-    higher_is_better: bool | None = True,
+    higher_is_better: bool | None = None,
     **options: Unpack[ValueOptions],
 ) -> Recipe:
     """The mean: one value for `(rows,)`, and else one for each entry of the last axis.
@@ -57,15 +57,16 @@ def mean(
     Args:
         bounds: The least and the greatest possible value, such as `(0, 1)` for scores or `(0, inf)`
             for losses. Intervals stay within them, and a value outside them is an error.
-        higher_is_better: For ranking models. Pass False for a loss.
+        higher_is_better: For ranking models: True for a score, and False for a loss. Only a
+            proportion is taken to be a score without being told.
 
     >>> print(jm.mean([1.0, 2.0, 6.0]))
     3.0
     """
     declared = declared_traits(UNBOUNDED if bounds is None else bounds, higher_is_better)
-    traits = replace(_traits(x, PROPORTION), higher_is_better=higher_is_better)
+    traits = _traits(x, PROPORTION, higher_is_better)
     if declared.bounds not in (UNBOUNDED, traits.bounds):
-        traits = replace(declared, by_column=traits.by_column)
+        traits = replace(traits, bounds=declared.bounds, trials=None)
     reader = bind(real_values) if bounds is None else bind(_within, bounds=declared.bounds)
     return Recipe.of(bind(_mean, shape=x.shape[1:]), Means().of(x.read(reader)), traits=traits)
 
@@ -85,25 +86,31 @@ def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns
     return nan_unless(moments.weight > 0, (moments.mean.rounded * moments.scale).reshape(shape))
 
 
-def _traits(x: Argument, of_booleans: Traits = SHARE) -> Traits:
+def _traits(x: Argument, of_booleans: Traits, higher_is_better: bool | None) -> Traits:
     is_binary = x.dtype == bool or x.facts.ask(OnlyZerosAndOnes(x.source, x.scope))
-    traits = of_booleans if is_binary else Traits(higher_is_better=True)
+    traits = declared_traits(UNBOUNDED, higher_is_better)
+    if is_binary:
+        traits = replace(of_booleans, higher_is_better=higher_is_better is not False)
     return replace(traits, by_column=x.ndim == 2)
 
 
 @metric
-def interquartile_mean(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
+def interquartile_mean(
+    x: Argument, *, higher_is_better: bool | None = None, **options: Unpack[ValueOptions]
+) -> Recipe:
     """The mean after trimming exactly a quarter of the weight from each end.
 
     A row that straddles a quartile counts in part, so this equals `scipy.stats.trim_mean(x, 0.25)`
-    only when the rows are a multiple of four. Columns are treated as by `mean`.
+    only when the rows are a multiple of four. Columns and `higher_is_better` are as in `mean`.
 
     >>> print(jm.interquartile_mean([1.0, 2.0, 3.0, 100.0]))
     2.5
     """
     summary = MiddleHalf() if x.ndim == 1 else EachColumn(MiddleHalf())
     reads = x.read(bind(real_values)), x.read(bind(ranked))
-    return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=_traits(x))
+    return Recipe.of(
+        bind(jnp.asarray), summary.of(*reads), traits=_traits(x, SHARE, higher_is_better)
+    )
 
 
 @metric

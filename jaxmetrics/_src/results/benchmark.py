@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Array, Float, UInt32
 
 from jaxmetrics._src.core.exporting import exportable
+from jaxmetrics._src.core.numerics import flat
 from jaxmetrics._src.results.entries import (
     Entry,
     Part,
@@ -20,7 +23,7 @@ from jaxmetrics._src.results.entries import (
     written,
 )
 from jaxmetrics._src.results.tables import Table, TextColumn, one_line
-from jaxmetrics._src.results.types import ENTRIES_SHOWN, Comparison, Ordered
+from jaxmetrics._src.results.types import ENTRIES_SHOWN, Comparison, Interval, Intervals, Ordered
 
 MEAN = "mean"  # What tables and plots call the mean over the tasks.
 
@@ -93,6 +96,33 @@ class Benchmark(Comparison):
     _n_dropped: int = field(kw_only=True, metadata={"static": True})
     # Each metric and task on which a score is undefined.
     _undefined: tuple[tuple[str, Hashable], ...] = field(kw_only=True, metadata={"static": True})
+    _notes: tuple[str, ...] = field(default=(), kw_only=True, metadata={"static": True})
+    _key: UInt32[Array, " 2"] | None = field(default=None, kw_only=True)
+    _task_weights: Float[Array, " tasks"] | None = field(default=None, kw_only=True)
+    # These two are by metric, and spare looking up the tasks. A plain comparison has neither.
+    _estimates: dict[str, Float[Array, "models tasks outputs"]] | None = field(
+        default=None, kw_only=True
+    )
+    _directions_by_task: tuple[tuple[str, tuple[bool | None, ...]], ...] = field(
+        default=(), kw_only=True, metadata={"static": True}
+    )
+
+    def _task_estimates(self, metric: str) -> Float[np.ndarray, "models tasks outputs"]:
+        """NaN stands for a gap, or for a score that is undefined."""
+        if self._estimates is not None:
+            return np.asarray(jax.device_get(self._estimates[metric]))
+
+        def numbers(intervals: Intervals) -> np.ndarray:
+            leaves = jax.tree.leaves(intervals[metric], lambda x: isinstance(x, Interval))
+            return flat(jax.device_get([x.estimate for x in leaves]))
+
+        tasks = list(self.by_task.values()) or [self]
+        return np.array([[numbers(x.scores[model]) for x in tasks] for model in self.scores])
+
+    def _task_directions(self, metric: str) -> tuple[bool | None, ...]:
+        """For each task, whether higher is better, or None if that is not known."""
+        everywhere = (dict(self._directions).get(metric),) * max(len(self.by_task), 1)
+        return dict(self._directions_by_task).get(metric, everywhere)
 
     def _parts(self, most: int | None = None) -> list[Part]:
         return self.by_task._parts(most) + super()._parts(most)
@@ -116,7 +146,7 @@ class Benchmark(Comparison):
             )
         if self._n_dropped:
             remarks.append(f"Rows dropped, since not every model has them: {self._n_dropped:,}.")
-        return remarks
+        return remarks + list(self._notes)
 
     def to_dict(self) -> dict[str, Any]:
         """`Comparison.to_dict` of the means, and under `by_task` that of each task."""

@@ -215,6 +215,7 @@ class Interval(Estimate):
     _axis_names: AxisNames | None = field(default=None, metadata={"static": True})
     _shows_units: bool = field(default=False, metadata={"static": True})
     _units_estimated: Bool[Array, "*shape"] | None = None  # Only an accumulator's can be.
+    _run_sd: Float[Array, "*shape"] | None = None  # The standard deviation of a benchmark's runs.
 
     @classmethod
     def from_replicates(
@@ -516,10 +517,7 @@ class Comparison(Result):
         if any(part.interval.alternative != "two-sided" for part in self.differences._parts(1)):
             raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
         if not self._directions:
-            raise ValueError(
-                f"{asked} needs a metric that knows which way is better. Give yours "
-                "higher_is_better= in define_metric or derive."
-            )
+            raise no_direction(asked, self.scores[models[0]])
 
         def of_model(model: str) -> Intervals:
             gains = [
@@ -565,6 +563,14 @@ class Comparison(Result):
             "differences": self.differences.to_dict(),
             "correction": self.correction,
         }
+
+
+def no_direction(asked: str, metrics: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{asked} needs a metric that knows which way is better, and that is not known of "
+        f"{', '.join(map(repr, metrics))}. Say so with higher_is_better=, as in "
+        "functools.partial(jaxmetrics.mean, higher_is_better=False), or in define_metric or derive."
+    )
 
 
 def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
