@@ -38,7 +38,15 @@ from jaxmetrics._src.metrics.decisions import (
     specificity,
     top_k_accuracy,
 )
-from jaxmetrics._src.metrics.location import interquartile_mean, maximum, mean, minimum, std, total
+from jaxmetrics._src.metrics.location import (
+    interquartile_mean,
+    maximum,
+    mean,
+    minimum,
+    quantile,
+    std,
+    total,
+)
 from jaxmetrics._src.metrics.named import on
 from jaxmetrics._src.metrics.operating_points import (
     choose_threshold,
@@ -56,7 +64,7 @@ from jaxmetrics._src.metrics.probabilities import (
     perplexity,
 )
 from jaxmetrics._src.metrics.python import python_metric
-from jaxmetrics._src.metrics.ranking import auroc, average_precision
+from jaxmetrics._src.metrics.ranking import auroc, average_precision, concordance_index
 from jaxmetrics._src.metrics.regression import (
     kendall,
     mae,
@@ -102,6 +110,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "auroc",
     "average_precision",
     "binned_auroc",
+    "concordance_index",
     # Operating points
     "recall_at_specificity",
     "specificity_at_recall",
@@ -136,6 +145,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     # Any values
     "mean",
     "interquartile_mean",
+    "quantile",
     "std",
     "total",
     "maximum",

@@ -20,6 +20,7 @@ from scipy import special
 
 import jaxmetrics as jm
 from tests import oracles
+from tests.together import ARGUMENTS
 
 CLASSES = 4
 COLUMNS = 3
@@ -45,6 +46,8 @@ RANKED = (
     jm.average_precision,
     jm.spearman,
     jm.interquartile_mean,
+    jm.quantile,
+    jm.concordance_index,
     jm.kendall,
     jm.median_absolute_error,
     *AT_CUTS,
@@ -140,12 +143,14 @@ class Task:
     def per_slice(self):
         return self._split(functools.partial(jm.per, values=SLICES), _in_slices)
 
-    def over_units(self):
-        return replace(self._split(jm.mean_over, _over_units), has_units=True)
+    def over_units(self, weight=None):
+        """`weight` may also be "ids", which are constant within a unit."""
+        both = (functools.partial(f, weight=weight) for f in (jm.mean_over, _over_units))
+        return replace(self._split(*both), has_units=True)
 
     def _split(self, wrapper, loop):
         """With a first array of ids, by which the wrapper splits each metric."""
-        names = ("first", "second")[: len(self.data(2))]
+        names = ARGUMENTS[: len(self.data(2))]
 
         def make(rng, rows):
             return rng.integers(IDS, size=rows), *self.make(rng, rows)
@@ -167,8 +172,11 @@ def _in_slices(oracle, ids, *arrays):
     return _each_alone(oracle, SLICES, ids, *arrays)
 
 
-def _over_units(oracle, ids, *arrays):
-    return np.nanmean(_each_alone(oracle, np.unique(ids), ids, *arrays), axis=0)
+def _over_units(oracle, ids, *arrays, weight):
+    units, places = np.unique(ids, return_inverse=True)
+    values = _each_alone(oracle, units, ids, *arrays).T
+    weights = {None: 1, "rows": np.bincount(places, arrays[-1]), "ids": units % IDS}[weight]
+    return (np.nansum(values * weights, -1) / np.sum(~np.isnan(values) * weights, -1)).T
 
 
 def _case(metric, oracle, shared=None, **options):
@@ -222,6 +230,8 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
         for average in [] if kind == "binary" else averages:
             if not (metric is jm.binned_auroc and average == "samples"):
                 yield case(metric, probabilities, average=average)
+    for metric in [] if kind == "binary" else (jm.auroc, jm.average_precision):
+        yield case(metric, probabilities, {"average": "macro"}, skip_undefined=True)
     for metric in (jm.log_loss, jm.brier, jm.calibration_error):
         yield case(metric, probabilities, per_label=True)
     yield case(jm.calibration_error, probabilities, per_label=True, n_bins=4)
@@ -229,6 +239,12 @@ def _classification(kind, shared, *, decide, probabilities=None, truth=np.asarra
 
 def _with_oracle(metric, shared=None, **options):
     return _case(metric, functools.partial(_oracle(metric), **options), shared, **options)
+
+
+def _soft(shared, probabilities=np.asarray, averaged=lambda oracle: oracle):
+    for metric, oracle in ((jm.log_loss, oracles.soft_log_loss), (jm.brier, oracles.soft_brier)):
+        case = _case(metric, averaged(oracle), shared, soft_labels=True)
+        yield replace(case, read=lambda y, x: (y, probabilities(x)))
 
 
 def _curves():
@@ -368,6 +384,24 @@ def _class_logits(rng, rows):
     return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1), logits
 
 
+def _mixed_classes(rng, rows):
+    """As mixup leaves them: each row is a mix of two classes, or all of one."""
+    y, logits = _class_logits(rng, rows)
+    share, one_hot = rng.integers(4, 9, (rows, 1)) / 8, np.eye(CLASSES)
+    return share * one_hot[y] + (1 - share) * one_hot[rng.permutation(y)], logits
+
+
+def _smoothed_labels(rng, rows):
+    y, p = _probabilities(rng, rows, COLUMNS)
+    return abs(y - rng.integers(4, size=y.shape) / 8), p
+
+
+def _survival(rng, rows):
+    risk = np.round(2 * rng.normal(size=rows)) / 2
+    time = np.ceil(4 * rng.exponential(np.exp(-risk)))
+    return time, (rng.random(rows) < 0.6).astype(int), risk
+
+
 def _class_labels(rng, rows):
     """The last class never occurs."""
     y = rng.integers(CLASSES - 1, size=rows)
@@ -411,6 +445,7 @@ _LOCATION = [
     for metric in (jm.mean, jm.interquartile_mean, jm.std, jm.total, jm.maximum, jm.minimum)
 ]
 _LOCATION += [_case(jm.mean, oracles.mean, bounds=(-50, 50), higher_is_better=False)]
+_LOCATION += [_with_oracle(jm.quantile, q=q) for q in ((0.9, 0, 0.5, 0.3, 1), 0.75)]
 _LOGITS = {"from_logits": True}
 _OF_TOKENS = [
     case
@@ -463,6 +498,9 @@ _TASKS = {
         lambda rng, rows: _probabilities(rng, rows, COLUMNS),
         _classification("multilabel", {"multilabel": True}, **_OF_PROBABILITIES),
     ),
+    "soft_classes": (_mixed_classes, _soft(_LOGITS, lambda x: special.softmax(x, 1))),
+    "soft_labels": (_smoothed_labels, _soft({"multilabel": True}, averaged=oracles.over_labels)),
+    "survival": (_survival, [_with_oracle(jm.concordance_index)]),
     "curves": (_probabilities, _curves()),
     "class_curves": (_class_probabilities, _class_curves()),
     "regression": (_real, _regression("raw_values")),
@@ -487,5 +525,11 @@ _TASKS = {
 
 TASKS = {name: Task(name, make, tuple(cases)) for name, (make, cases) in _TASKS.items()}
 TASKS["slices"] = replace(_to_split().per_slice(), name="slices")
-TASKS["units"] = replace(_to_split().over_units(), name="units")
+_WEIGHTED = tuple(
+    replace(case, name=f"{case.name}-weight={weight}")
+    for weight in ("rows", "ids")
+    for case in _to_split().where(lambda case: case.metric is jm.f1).over_units(weight).cases
+)
+_UNITS = _to_split().over_units()
+TASKS["units"] = replace(_UNITS, name="units", cases=_UNITS.cases + _WEIGHTED)
 CASES = [(task, case) for task in TASKS.values() for case in task.cases]

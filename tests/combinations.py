@@ -21,6 +21,8 @@ from tests.catalogue import COLUMNS, POSITIONS, RANKED, TASKS, Case
 SLICES, USERS = 3, 12
 WRAPPERS = "per", "per", "mean over rows", "mean over names", "mean over names", "derive"
 DESIGNS = {}, {}, {"groups": "team"}, {"strata": "half"}, {"groups": "team", "strata": "half"}
+UNIT_WEIGHTS = None, None, "rows", "stake"
+NAMES = {1: ("prediction",), 2: ("truth", "prediction"), 3: ("truth", "event", "prediction")}
 LISTS = "retrieval", "attempts"
 REAL = "regression", "multioutput", "robust", "robust_columns", "values", "value_columns", "own"
 ONE_SCORE_EACH = "binary", "binary_logits", "curves", "multilabel"
@@ -88,7 +90,7 @@ class Combination:
 
         self.task = pick(PLAIN_TASKS)
         self.example = self.task.data()
-        self.names = ("truth", "prediction")[-len(self.example) :]
+        self.names = NAMES[len(self.example)]
         cases = [x for x in self.task.cases if entry_point != "accumulator" or x not in FUNCTIONS]
         metrics = [pick(list(dict.fromkeys(x.metric for x in cases))) for _ in range(2)]
         self.cases = [pick([x for x in cases if x.metric is metric]) for metric in metrics]
@@ -170,7 +172,7 @@ class Combination:
             else:
                 unit = None if wrapper == "mean over rows" else self.pick(["user", "user", "team"])
                 self.units.add(unit)
-                looped = loops.mean_over(looped, unit)
+                looped = loops.mean_over(looped, unit, self.pick(UNIT_WEIGHTS))
         self.slices.append(slices)
         return looped
 
@@ -191,6 +193,7 @@ class Combination:
         rows = {name: lopsided(name, SLICES) for name in ("site", "region")}
         rows |= {"user": (user := lopsided("user", USERS)), "team": user // 2, "half": user // 6}
         rows |= {"factor": rng.integers(4, 9, size) / 4, "count": np.ones(size)}
+        rows["stake"] = np.array([0.25, 0, 3, 1, 40, 0.5])[rows["team"]]
         for name in ("mask", "weight", "own_mask", "own_weight"):
             values = np.ones((size, COLUMNS), bool)
             if name in self.grains:
@@ -225,8 +228,8 @@ class Combination:
         is_ranking = self.task.name in ONE_SCORE_EACH and all(
             x.metric in RANKED for x in self.cases
         )
-        if is_ranking or self.task.name == "retrieval":
-            return data[0], moved[1]
+        if is_ranking or self.task.name in ("retrieval", "survival"):
+            return *data[:-1], moved[-1]
         return moved if self.task.name in REAL else data
 
     def table(self, rows):

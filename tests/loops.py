@@ -22,10 +22,13 @@ SPOILED = np.inf  # An undefined unit that can neither be left out nor score 0. 
 ROUNDING, FLUSHED = 2e-5, 1e-36
 CANCELLING = (jm.mean, jm.interquartile_mean, jm.total, jm.choose_threshold)
 KEEPING_DIGITS = (jm.mse, jm.rmse, jm.mae, jm.median_absolute_error, jm.std, jm.maximum, jm.minimum)
+KEEPING_DIGITS += (jm.quantile,)
 MEANS_OVER_LABELS = (jm.balanced_accuracy, jm.mcc, jm.cohen_kappa)
 MEANS_OVER_LABELS += (jm.log_loss, jm.brier, jm.calibration_error)
 ONE_FOR_EACH_COLUMN = (jm.confusion_matrix, jm.mean, jm.interquartile_mean, jm.total)
-ONE_FOR_EACH_COLUMN += (jm.std, jm.maximum, jm.minimum)
+ONE_FOR_EACH_COLUMN += (jm.std, jm.maximum, jm.minimum, jm.quantile)
+# An empty bin of a curve, or a lack of comparable pairs, is not the model's doing.
+NEVER_GIVING_UP = (jm.calibration_curve, jm.concordance_index)
 
 
 class Place(Enum):
@@ -61,14 +64,25 @@ def per(inner, name, numbers, values):
     return Looped(text, jm.per(inner.metric, name, values), loop)
 
 
-def mean_over(inner, name=None):
+def mean_over(inner, name=None, weight=None):
+    def weight_of(unit):
+        if weight == "rows":
+            return _weights(unit).sum()
+        return (unit["count"] * (unit[weight] if weight else 1)).max(initial=0)
+
     def loop(rows, place):
         ids = rows[name or "row"]
         units = [where(rows, ids == i) for i in np.unique(ids)] or [rows]
         values = [inner.loop(x | {"count": x["count"] > 0}, Place.UNIT) for x in units]
-        return _average(values, [x["count"].max(initial=0) for x in units], skips_undefined=True)
+        return _average(values, list(map(weight_of, units)), skips_undefined=True)
 
-    return Looped(f"mean_over({inner.text}, {name!r})", jm.mean_over(inner.metric, name), loop)
+    text = f"mean_over({inner.text}, {name!r}, weight={weight!r})"
+    return Looped(text, jm.mean_over(inner.metric, name, weight=weight), loop)
+
+
+def _weights(rows):
+    factors = ("weight", "mask", "own_weight", "own_mask", "count")
+    return math.prod(rows[name].T for name in factors).T
 
 
 def derive(inner):
@@ -94,8 +108,7 @@ def on(case, example, names, is_one_list, **options):
     undefined = np.nan * case.expected(*example)
 
     def loop(rows, place):
-        factors = ("weight", "mask", "own_weight", "own_mask", "count")
-        weights = math.prod(rows[name].T for name in factors).T
+        weights = _weights(rows)
         kept = weights > 0 if weights.ndim == 1 else weights.any(axis=1)
         if not kept.any():
             return np.stack([undefined, undefined], axis=-1)
@@ -121,7 +134,7 @@ def average_of(case, data):
     "each" keeps them apart.
     """
     options, has_columns = getattr(case.reference, "keywords", {}), data[0].ndim == 2
-    if "ovo" in case.name:
+    if "ovo" in case.name or ("soft" in case.name and "multilabel" not in case.function.keywords):
         return None
     if _takes(case, "average") and ("classes" in options or data[1].ndim == 2):
         average = options.get("average", "macro")
@@ -149,8 +162,7 @@ def _value(case, data, weights, place):
     if has_stand_in and (is_strict or place is Place.REPLICATE):
         oracle = functools.partial(oracle, zero_division=np.nan)
     value = np.asarray(oracle(*data, weights), float)
-    # An empty bin of a curve is not one that the model gave up on.
-    if place is not Place.UNIT or not np.isnan(value).any() or case.metric is jm.calibration_curve:
+    if place is not Place.UNIT or not np.isnan(value).any() or case.metric in NEVER_GIVING_UP:
         return value
     if case.metric is jm.pass_at_k:
         return np.asarray(SPOILED)
@@ -188,6 +200,7 @@ def _column_by_column(case, data, weights, place, average):
     occurs = occurs if place is not Place.REPLICATE else np.where(occurs, 1, np.nan)
     is_nan_bound = np.isnan(case.function.keywords.get("zero_division", 0))
     skips = place is Place.UNIT or (place is Place.WHOLE and is_nan_bound and weights.any(0).all())
+    skips |= "skip_undefined" in options
     shares = occurs if average == "macro" else average
     if average == "weighted":
         shares = (weights * data[0]).sum(axis=0)

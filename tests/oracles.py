@@ -130,15 +130,20 @@ def confusion_matrix(y, decided, w, *, classes, normalize=None, zero_division=0.
 
 
 def _ranked(of_column):
-    def oracle(y, scores, w, *, average=None, **options):
+    def oracle(y, scores, w, *, average=None, skip_undefined=False, **options):
         binary = functools.partial(of_column, **options)
         if scores.ndim == 1:
-            return binary(y, scores, w)
+            return np.nan if skip_undefined and _constant(y) else binary(y, scores, w)
         y = np.eye(scores.shape[1], dtype=int)[y] if y.ndim == 1 else y
         if average == "micro":
             return binary(y.ravel(), scores.ravel(), np.repeat(w, y.shape[1]))
         if average == "samples":
             return np.average(per_column(binary)(y.T, scores.T, None), weights=w)
+        if skip_undefined:  # As OGB's evaluator does.
+            both = y.any(axis=0) & ~y.all(axis=0)
+            if not both.any():
+                return np.nan
+            y, scores = y[:, both], scores[:, both]
         values, support = per_column(binary)(y, scores, w), w @ y
         if average == "weighted":
             used = support > 0
@@ -250,6 +255,17 @@ def brier(y, p, w):
     return sk.brier_score_loss(y, p, sample_weight=w, labels=range(p.shape[1]))
 
 
+def soft_log_loss(y, p, w):
+    """Each row is one row of every class, weighted by its probability."""
+    y = np.stack([1 - y, y], axis=1) if y.ndim == 1 else y
+    rows, classes = np.nonzero(y)
+    return log_loss(classes, p[rows], w[rows] * y[rows, classes])
+
+
+def soft_brier(y, p, w):
+    return mse(y, p, w) * (1 if y.ndim == 1 or y.shape[1] == 2 else y.shape[1])
+
+
 def calibration_error(y, p, w, *, n_bins=15, bin_edges=None):
     if p.ndim == 2:
         y, p = y == p.argmax(axis=1), p.max(axis=1)
@@ -304,16 +320,17 @@ def mape(y, predicted, w):
     return sk.mean_absolute_percentage_error(y, predicted, sample_weight=w)
 
 
+def _without_rounding(w):
+    """Twentieths are made whole, or rounding would decide if a total is exactly half."""
+    twentieths = np.round(20 * w)
+    if np.allclose(20 * w, twentieths, 1e-12, 0):
+        return twentieths
+    return w / 2.0 ** np.frexp(w.mean())[1]
+
+
 @_over_outputs
 def median_absolute_error(y, predicted, w):
-    """Twentieths are made whole, or rounding would decide if scikit-learn finds exactly half."""
-    twentieths = np.round(20 * w)
-    w = (
-        twentieths
-        if np.allclose(20 * w, twentieths, 1e-12, 0)
-        else w / 2.0 ** np.frexp(w.mean())[1]
-    )
-    return sk.median_absolute_error(y, predicted, sample_weight=w)
+    return sk.median_absolute_error(y, predicted, sample_weight=_without_rounding(w))
 
 
 @_over_outputs
@@ -352,6 +369,14 @@ def kendall(y, predicted, w):
     if _constant(w):
         return stats.kendalltau(y, predicted).statistic
     return stats.weightedtau(y, predicted, False, w.__getitem__, additive=False).statistic
+
+
+def concordance_index(time, event, risk, w):
+    """Over all pairs, since scikit-survival takes no weights. A test holds this to its value."""
+    later = (time[:, None] < time) | ((time[:, None] == time) & (event == 0))
+    pairs = np.outer(w * event, w) * later
+    right = (risk[:, None] > risk) + (risk[:, None] == risk) / 2
+    return (pairs * right).sum() / pairs.sum() if pairs.any() else np.nan
 
 
 def _by_trec_eval(measure):
@@ -418,6 +443,10 @@ def maximum(x, w):
 
 def minimum(x, w):
     return x.min(axis=0)
+
+
+def quantile(x, w, *, q):
+    return np.quantile(x, q, axis=0, weights=_without_rounding(w), method="inverted_cdf").T
 
 
 def interquartile_mean(x, w):

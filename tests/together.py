@@ -4,12 +4,14 @@ from jaxmetrics._src.engine.metric import call_data
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics
 
+ARGUMENTS = "first", "second", "third"  # Their names in a table.
+
 
 def packed(functions, *data):
     """The arguments, as a table if the metrics read one."""
     metrics = named_metrics(functions).values()
     if any(metric.entries for metric in metrics):
-        names = ["ids"] * any(metric.id_entries for metric in metrics) + ["first", "second"]
+        names = ["ids"] * any(metric.id_entries for metric in metrics) + list(ARGUMENTS)
         return (dict(zip(names[: len(data)], data, strict=True)),)
     return data
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxmetrics as jm
 from tests.catalogue import TASKS
-from tests.together import packed
+from tests.together import ARGUMENTS, packed
 
 pytestmark = pytest.mark.plumbing
 
@@ -64,7 +64,7 @@ def test_every_metric_s_state_and_buffer_can_be_stored(name):
     """Under `mean_over`, an accumulator keeps each row in the form that its metric reads."""
     task = TASKS[name].core()
     data = task.data(4)
-    entries = ("first", "second")[: len(data)]
+    entries = ARGUMENTS[: len(data)]
     metrics = {name: jm.on(f, *entries) for name, f in task.functions().items()}
     metrics |= {f"{name} by id": jm.mean_over(f, "ids") for name, f in metrics.items()}
     table = packed(metrics, np.arange(4), *data)

@@ -13,7 +13,7 @@ from jaxmetrics._src.engine.keys import MetricKey, options_text
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.axes import class_axes, value_axes
+from jaxmetrics._src.inputs.axes import class_axes, soft_label_axes, value_axes
 from jaxmetrics._src.inputs.options import FLAGS, flag
 
 Parameters = ParamSpec("Parameters")
@@ -67,7 +67,8 @@ class Builtin(Metric):
         if pooled and flag(options, "multilabel"):
             raise ValueError("pooled and multilabel exclude each other. Try average='micro'.")
         if "multilabel" in defaults and not flag(options, "multilabel"):
-            axes, has_columns = class_axes(columns[0], columns[1], pooled), False
+            axes_of = soft_label_axes if flag(options, "soft_labels") else class_axes
+            axes, has_columns = axes_of(columns[0], columns[1], pooled), False
         else:
             axes = value_axes(columns, pooled)
             # One output is as good as none, but a list of one candidate is still a list.

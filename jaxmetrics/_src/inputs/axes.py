@@ -32,6 +32,15 @@ def class_axes(y_true: Argument, y_pred: Argument, pooled: bool) -> int:
     )
 
 
+def soft_label_axes(y_true: Argument, y_pred: Argument, pooled: bool) -> int:
+    """`class_axes`, where the truth may have a probability for each class, as the scores do."""
+    if y_true.shape == y_pred.shape and not pooled:
+        return max(y_true.ndim - 1, 1)
+    if y_true.ndim == y_pred.ndim and y_true.shape[-1] != 1:
+        return value_axes([y_true, y_pred], pooled)
+    return class_axes(y_true, y_pred, pooled)
+
+
 def value_axes(columns: Sequence[Argument], pooled: bool) -> int:
     """The axes of observations, where all arguments have one shape and its last axis is columns."""
     first = columns[0]

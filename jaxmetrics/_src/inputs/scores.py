@@ -176,6 +176,22 @@ def class_probabilities(
     return x[:, ::-1] if layout == "reversed pair" else x
 
 
+def soft_truth(x: AnyArray, checks: Checks, *, layout: ScoreLayout) -> AnyArray:
+    """`class_probabilities` of a truth that is given as probabilities."""
+    x = checks.numbers(x)
+    cure = "Pass probabilities, such as the softmax of a teacher's logits."
+    checks.reject((x < 0) | (x > 1), "a soft label outside [0, 1]", cure)
+    if layout == "each":
+        return namespace(x).stack([1 - x, x], axis=-1)
+    checks.reject(
+        abs(x.sum(axis=1) - 1) > SUM_TOLERANCE,
+        "soft labels that do not sum to 1",
+        "Normalise each row, and leave out padding with mask=. If each column is a label of its "
+        "own pass multilabel=True, or if each entry is an observation, pooled=True.",
+    )
+    return x
+
+
 def log_probabilities(
     x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:

@@ -51,6 +51,12 @@ class Task:
     def truth(self) -> Input:
         return self._labels(self.y_true)
 
+    def soft_truth(self) -> Input:
+        has_classes = self.y_true.ndim == 2 and self.kind != "multilabel"
+        return self.y_true.read(
+            bind(scores.soft_truth, layout="classes" if has_classes else "each")
+        )
+
     def scores(self, reader: Callable[..., PyTree], **options: Hashable) -> Input:
         bound = bind(reader, layout=self.layout, from_logits=self.from_logits, **options)
         return self.y_pred.read(self._guarded(bound))
@@ -187,6 +193,27 @@ def classification_task(
     if listed is None or (task.kind == "binary" and has_positive):
         return task
     return _picking(task, listed, picks)
+
+
+def soft_label_task(y_true: Argument, y_pred: Argument, options: Mapping[str, Any]) -> Task:
+    """The task of a truth that holds probabilities. Its columns alone say what the classes are."""
+    for name in ("pos_label", "labels", "ignore_index"):
+        if options.get(name) is not None:
+            raise ValueError(
+                f"{name} names labels, but with soft_labels=True {y_true.name} holds "
+                "probabilities, in the order of the scores. Drop it, and mask any padding."
+            )
+    if flag(options, "multilabel"):
+        return classification_task(y_true, y_pred, options)
+    task = Task(y_true, y_pred, from_logits=flag(options, "from_logits"))
+    if (size := _size(y_pred, None)) is None or size <= 2:
+        return replace(task, layout="pair") if size == 2 else task
+    if y_true.ndim == 1:
+        raise ValueError(
+            f"{y_pred.name} has {size} classes, but {y_true.name} has one number for each "
+            "observation. Pass a probability for each class, or drop soft_labels."
+        )
+    return replace(task, kind="multiclass", size=size, layout="classes")
 
 
 def _size(y_pred: Argument, num_classes: object) -> int | None:

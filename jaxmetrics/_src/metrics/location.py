@@ -30,13 +30,13 @@ from jaxmetrics._src.engine.traits import (
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.facts import OnlyZerosAndOnes
 from jaxmetrics._src.inputs.keys import ranked
-from jaxmetrics._src.inputs.options import ValueOptions
+from jaxmetrics._src.inputs.options import GivenShares, ValueOptions, checked_shares, share_names
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.values import all_digits, real_values
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.extremes import Greatest, Peak
 from jaxmetrics._src.summaries.moments import CentredMoments, Means, Moments
-from jaxmetrics._src.summaries.quantiles import MiddleHalf
+from jaxmetrics._src.summaries.quantiles import MiddleHalf, Quantiles
 from jaxmetrics._src.summaries.totals import Totals
 
 
@@ -111,6 +111,27 @@ def interquartile_mean(
     return Recipe.of(
         bind(jnp.asarray), summary.of(*reads), traits=_traits(x, SHARE, higher_is_better)
     )
+
+
+@metric
+def quantile(x: Argument, *, q: GivenShares, **options: Unpack[ValueOptions]) -> Recipe:
+    """The least value that has a share `q` of the weight at or below it.
+
+    This is `numpy.quantile` with `method="inverted_cdf"`. It is always one of the values, so the
+    median of an even number of them is the lower of the middle two. A list of `q` gives a last
+    axis with an entry for each. `q` is static under `jit`. Columns are treated as by `mean`.
+
+    >>> print(jm.quantile([4.0, 1.0, 3.0, 100.0], q=[0.5, 0.9]))
+    [  3. 100.]
+    """
+    given = checked_shares("q", q)
+    levels = given.astype(str).astype(float)  # So that float32's 0.99 is 0.99 too.
+    column = Quantiles(tuple(levels.ravel().tolist()))
+    summary = column if x.ndim == 1 else EachColumn(column)
+    reads = x.read(bind(real_values)), x.read(bind(ranked))
+    traits = Traits(entry_names=share_names(levels) if x.ndim == 1 else None, by_column=x.ndim == 2)
+    formula = bind(jnp.reshape, shape=x.shape[1:] + levels.shape)
+    return Recipe.of(formula, summary.of(*reads), traits=traits)
 
 
 @metric

@@ -1,10 +1,8 @@
 """Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Unpack, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -12,14 +10,13 @@ from jaxtyping import Array, PyTree
 from jaxmetrics._src.core.limits import check_fraction
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.call import CallData, Source
-from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.options import GivenShares, ScoreOptions, checked_shares, share_names
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.inputs.values import merges_values
@@ -30,15 +27,13 @@ from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.cuts import BestPrecision, BestRecall, Enrichment, RocPoints
 from jaxmetrics._src.summaries.ranking import Score
 
-Targets = float | Sequence[float] | np.ndarray | jax.Array
-
 
 @metric
 def recall_at_specificity(
     y_true: Argument,
     y_pred: Argument,
     *,
-    specificity: Targets,
+    specificity: GivenShares,
     average: Average = "auto",
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
@@ -52,7 +47,7 @@ def recall_at_specificity(
     >>> print(jm.recall_at_specificity(y_true, y_pred, specificity=[0.5, 0.9]))
     [1.   0.75]
     """
-    targets = _checked_targets("specificity", specificity)
+    targets = checked_shares("specificity", specificity)
     task = classification_task(y_true, y_pred, options, average="binary")
     return _recipe(
         RocPoints(_allowed(targets), falling=True), task, average, SHARE, targets, _positives
@@ -64,7 +59,7 @@ def specificity_at_recall(
     y_true: Argument,
     y_pred: Argument,
     *,
-    recall: Targets,
+    recall: GivenShares,
     average: Average = "auto",
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
@@ -76,7 +71,7 @@ def specificity_at_recall(
     >>> print(jm.specificity_at_recall(y_true, y_pred, recall=0.9))
     0.5
     """
-    targets = _checked_targets("recall", recall)
+    targets = checked_shares("recall", recall)
     task = classification_task(y_true, y_pred, options, average="binary")
     return _recipe(
         RocPoints(_allowed(targets), falling=False), task, average, SHARE, targets, _negatives
@@ -88,7 +83,7 @@ def precision_at_recall(
     y_true: Argument,
     y_pred: Argument,
     *,
-    recall: Targets,
+    recall: GivenShares,
     average: Average = "auto",
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
@@ -101,7 +96,7 @@ def precision_at_recall(
     >>> print(f"{jm.precision_at_recall(y_true, y_pred, recall=0.9):.3f}")
     0.800
     """
-    targets = _checked_targets("recall", recall)
+    targets = checked_shares("recall", recall)
     task = classification_task(y_true, y_pred, options, average="binary")
     return _recipe(BestPrecision(_allowed(targets)), task, average, SHARE, targets, _positives)
 
@@ -111,7 +106,7 @@ def recall_at_precision(
     y_true: Argument,
     y_pred: Argument,
     *,
-    precision: Targets,
+    precision: GivenShares,
     average: Average = "auto",
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
@@ -124,7 +119,7 @@ def recall_at_precision(
     >>> print(jm.recall_at_precision(y_true, y_pred, precision=0.9))
     0.75
     """
-    targets = _checked_targets("precision", precision)
+    targets = checked_shares("precision", precision)
     task = classification_task(y_true, y_pred, options, average="binary")
     return _recipe(BestRecall(_allowed(targets)), task, average, SHARE, targets, _positives)
 
@@ -134,9 +129,9 @@ def choose_threshold(
     y_true: Argument,
     y_pred: Argument,
     *,
-    specificity: Targets | None = None,
-    recall: Targets | None = None,
-    precision: Targets | None = None,
+    specificity: GivenShares | None = None,
+    recall: GivenShares | None = None,
+    precision: GivenShares | None = None,
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The `threshold=` that gives the operating point of one target, or with none Youden's best.
@@ -155,12 +150,12 @@ def choose_threshold(
     >>> print(f"{threshold:.2f}", jm.recall(y_true, y_pred, threshold=threshold))
     0.65 0.75
     """
-    goals: dict[Goal, Targets | None] = {
+    goals: dict[Goal, GivenShares | None] = {
         "specificity": specificity,
         "recall": recall,
         "precision": precision,
     }
-    given = {goal: _checked_targets(goal, x) for goal, x in goals.items() if x is not None}
+    given = {goal: checked_shares(goal, x) for goal, x in goals.items() if x is not None}
     if len(given) > 1:
         raise ValueError(
             f"A threshold can meet one target, but {list(given)} were given. Keep one."
@@ -175,7 +170,7 @@ def choose_threshold(
     column = ChosenThreshold(goal, _allowed(targets))
     summary = EachColumn(column) if task.kind == "multilabel" else column
     traits = Traits(
-        entry_names=_names(targets),
+        entry_names=share_names(targets),
         by_column=task.kind == "multilabel",
         needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
     )
@@ -223,28 +218,11 @@ def enrichment_factor(
     return _recipe(Enrichment(fraction), task, average, Traits((0.0, 1 / fraction), True))
 
 
-def _checked_targets(name: str, given: Targets) -> np.ndarray:
-    if is_traced(given):
-        raise ValueError(f"{name} must be static under jit. For a curve, pass a NumPy array.")
-    targets = np.asarray(given)
-    numeric = targets.dtype.kind in "fiu" and targets.ndim <= 1 and targets.size
-    if not (numeric and np.all((targets >= 0) & (targets <= 1))):
-        raise ValueError(
-            f"{name} must be a number from 0 to 1, or a list of them; got {given!r}. "
-            f"For 90% pass {name}=0.9."
-        )
-    return targets if targets.dtype.kind == "f" else targets.astype(float)
-
-
 def _allowed(targets: np.ndarray) -> float | tuple[float, ...]:
     """What each target leaves of 1, and the target's own rounding, so that 9 of 10 reaches 0.9."""
     rounding = float(np.finfo(targets.dtype).eps)
     allowed = np.where(targets < 1, 1 - targets.astype(float) + rounding, 0)
     return tuple(allowed.tolist()) if allowed.ndim else float(allowed)
-
-
-def _names(targets: np.ndarray) -> tuple[float, ...] | None:
-    return tuple(float(f"{x:.6g}") for x in targets) if targets.ndim else None
 
 
 def _positives(prevalence: Array) -> Array:
@@ -268,5 +246,5 @@ def _recipe(
     if share:
         traits = replace(traits, trials=Trials("decisions"))
     if targets is not None:
-        traits = replace(traits, entry_names=_names(targets))
+        traits = replace(traits, entry_names=share_names(targets))
     return over_classes(column, task, average, traits, share)

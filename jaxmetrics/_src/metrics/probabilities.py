@@ -26,22 +26,35 @@ from jaxmetrics._src.inputs.scores import (
     log_probabilities,
     log_softmax,
 )
-from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.tasks import Task, classification_task, soft_label_task
 from jaxmetrics._src.summaries.means import RowMeans, means_of
 from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram
 
 
 @metric
-def log_loss(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
+def log_loss(
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    soft_labels: bool = False,
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
     """The mean of `-log p`, where `p` is the probability given to the true class.
 
     Probabilities are clipped at float64's epsilon whatever their dtype. Logits are never clipped,
     so an infinite one on the wrong side gives infinity. Multilabel: the mean over the labels.
 
+    With `soft_labels=True` the truth `y` is probabilities too, in the shape of the scores, as after
+    mixup or from a teacher. The loss is then the cross-entropy, `-sum(y * log p)` over the classes.
+
     >>> print(f"{jm.log_loss([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.504
     """
-    return _log_loss(classification_task(y_true, y_pred, options))
+    if not soft_labels:
+        return _log_loss(classification_task(y_true, y_pred, options))
+    task = soft_label_task(y_true, y_pred, options)
+    losses = RowMeans(bind(_cross_entropies)).of(task.soft_truth(), task.scores(log_probabilities))
+    return Recipe.of(bind(_mean_loss, in_unit=y_pred.in_unit), losses, traits=LOSS)
 
 
 def _log_loss(task: Task) -> Recipe:
@@ -65,6 +78,12 @@ def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
     else:
         losses = -of_truth(logs)
     return jnp.where(jnp.isinf(losses), 0, losses), jnp.isinf(losses)
+
+
+def _cross_entropies(truth: Array, logs: Array) -> tuple[Array, Array]:
+    """`_losses` of soft labels. A class that is ruled out costs nothing if the truth agrees."""
+    ruled_out = jnp.isinf(logs)
+    return -total(truth * jnp.where(ruled_out, 0, logs)), (ruled_out & (truth > 0)).any(axis=-1)
 
 
 def _mean_loss(totals: Float[Array, "*labels 3"], *, in_unit: bool) -> Float[Array, ""]:
@@ -95,17 +114,31 @@ def perplexity(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOption
 
 
 @metric
-def brier(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
+def brier(
+    y_true: Argument,
+    y_pred: Argument,
+    *,
+    soft_labels: bool = False,
+    **options: Unpack[ScoreOptions],
+) -> Recipe:
     """The mean squared error of the probabilities.
 
     Binary: of the positive class, in [0, 1]. Multiclass: summed over the classes, in [0, 2], as
     in scikit-learn. Multilabel: the mean over the labels.
 
+    With `soft_labels=True` the truth is probabilities too, and the errors are from those. So a
+    prediction that equals them scores 0.
+
     >>> print(f"{jm.brier([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.172
     """
-    task = classification_task(y_true, y_pred, options)
-    errors = RowMeans(bind(_squared_errors)).of(task.truth(), task.scores(class_probabilities))
+    if soft_labels:
+        task = soft_label_task(y_true, y_pred, options)
+        truth, squares = task.soft_truth(), bind(_squared_distances)
+    else:
+        task = classification_task(y_true, y_pred, options)
+        truth, squares = task.truth(), bind(_squared_errors)
+    errors = RowMeans(squares).of(truth, task.scores(class_probabilities))
     bounds = 0.0, 2.0 if task.kind == "multiclass" else 1.0
     formula = bind(_first_mean, in_unit=y_pred.in_unit)
     return Recipe.of(formula, errors, traits=replace(LOSS, bounds=bounds))
@@ -118,6 +151,14 @@ def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
     # With two classes both errors equal the wrong class's probability, which keeps its digits.
     errors = jnp.where(is_true, 0 if size == 2 else 1 - probabilities, probabilities)
     return (total(errors**2),)
+
+
+def _squared_distances(truth: Array, probabilities: Array) -> tuple[Array]:
+    """`_squared_errors` of soft labels. Of two classes, the less likely one keeps its digits."""
+    squares = (probabilities - truth) ** 2
+    if squares.shape[-1] > 2:
+        return (total(squares),)
+    return (jnp.where(truth[..., 1] > 0.5, squares[..., 0], squares[..., 1]),)
 
 
 @metric

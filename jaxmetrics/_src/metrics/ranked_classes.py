@@ -34,12 +34,11 @@ class ClassAverage(NamedTuple):
     skips_undefined: bool = False
 
     @classmethod
-    def of(cls, task: Task, average: Average) -> Self:
+    def of(cls, task: Task, average: Average, skip_undefined: bool = False) -> Self:
         average = task.average(average)
         average = None if task.kind == "binary" else average
-        return cls(
-            average, None if average is None else task.averaged, task.size, task.y_pred.in_unit
-        )
+        kept = None if average is None else task.averaged
+        return cls(average, kept, task.size, skip_undefined or task.y_pred.in_unit)
 
     @property
     def in_resamples(self) -> Self:
@@ -82,9 +81,10 @@ def over_classes(
     traits: Traits,
     share: TrialShare | None = None,
     checks: Sequence[Input] = (),
+    skip_undefined: bool = False,
 ) -> Recipe:
     """`share` says what the trials are, of the kind that `traits` gives."""
-    over = ClassAverage.of(task, average)
+    over = ClassAverage.of(task, average, skip_undefined)
     summary: Summary = column if task.kind == "binary" else OneVsRest(column)
     if over.average == "micro":
         what = "The number of scores that average='micro' ranks"

@@ -1,4 +1,4 @@
-"""Metrics of how well scores rank the positive rows above the negative ones."""
+"""Metrics of how well scores rank positive rows above negative ones, or early events above late."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,22 +10,24 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.limits import check_cells, check_choice, check_fraction
-from jaxmetrics._src.core.numerics import weighted_average, working_float
+from jaxmetrics._src.core.numerics import ratio, weighted_average, working_float
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import WHOLE
-from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.core.types import AnyArray, Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
+from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.keys import SortKeys, ranked
+from jaxmetrics._src.inputs.options import ScoreOptions, ValueOptions, flag
+from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
 from jaxmetrics._src.inputs.tasks import Task, classification_task
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
 from jaxmetrics._src.summaries.base import Summary
+from jaxmetrics._src.summaries.inversions import ComparablePairs, Concordance
 from jaxmetrics._src.summaries.means import ListMeans, mean_if_all_defined, with_ones
 from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.roc_variants import ClassPairs, OneVsOne, PartialAreaUnderRoc
@@ -41,6 +43,7 @@ def auroc(
     average: Average = "auto",
     max_fpr: float | None = None,
     multi_class: Literal["ovr", "ovo"] = "ovr",
+    skip_undefined: bool = False,
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The exact area under the ROC curve.
@@ -51,19 +54,33 @@ def auroc(
     As in scikit-learn, `max_fpr` keeps the curve up to that false positive rate, scaled so that
     chance still scores 0.5. `multi_class="ovo"` averages over the pairs of classes that occur.
 
+    With `skip_undefined=True` a macro or weighted average is over the columns that have both
+    classes, as in the evaluator of the Open Graph Benchmark. Otherwise any other makes it NaN.
+
     >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.833
     """
     task = classification_task(y_true, y_pred, options)
     check_choice("multi_class", multi_class, ("ovr", "ovo"))
     max_fpr = 1.0 if max_fpr is None else check_fraction("max_fpr", max_fpr)
-    checks = normalisation_checks(task)
+    checks, skips = normalisation_checks(task), _checked_skipping(skip_undefined, average)
     if multi_class == "ovo" and task.kind != "binary":
         return _one_vs_one(task, average, max_fpr, checks)
     if max_fpr == 1:
-        return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, checks)
+        return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, skips, checks)
     traits = replace(SHARE, bounds=((1 - max_fpr) / (2 - max_fpr), 1.0))
-    return _ranking_recipe(PartialAreaUnderRoc(max_fpr), roc_trials, task, average, checks, traits)
+    partial_area = PartialAreaUnderRoc(max_fpr)
+    return _ranking_recipe(partial_area, roc_trials, task, average, skips, checks, traits)
+
+
+def _checked_skipping(skip_undefined: bool, average: Average) -> bool:
+    skips = flag({"skip_undefined": skip_undefined}, "skip_undefined")
+    if skips and average in ("micro", "samples", None):
+        raise ValueError(
+            f"skip_undefined leaves columns out of a macro or weighted average, but average is "
+            f"{average!r}. Drop one of the two."
+        )
+    return skips
 
 
 def _one_vs_one(task: Task, average: Average, max_fpr: float, checks: Sequence[Input]) -> Recipe:
@@ -89,18 +106,22 @@ def average_precision(
     y_pred: Argument,
     *,
     average: Average = "auto",
+    skip_undefined: bool = False,
     **options: Unpack[ScoreOptions],
 ) -> Recipe:
     """The mean, over the positive rows, of the precision at that row's score.
 
     Tied rows are admitted together, and nothing is interpolated. It is NaN if no row is
-    positive. With several classes, each is ranked against the rest.
+    positive. With several classes, each is ranked against the rest. `skip_undefined` is as in
+    `auroc`, so it also leaves out a column of only positives, which any scores rank perfectly.
 
     >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.917
     """
     task = classification_task(y_true, y_pred, options, average="binary", scores_label_1=True)
-    return _ranking_recipe(AveragePrecision(), _top_trials, task, average)
+    skips = _checked_skipping(skip_undefined, average)
+    column = AveragePrecision(needs_negatives=skips)
+    return _ranking_recipe(column, _top_trials, task, average, skips)
 
 
 def normalisation_checks(task: Task) -> list[Input]:
@@ -123,11 +144,12 @@ def _ranking_recipe(
     share: TrialShare,
     task: Task,
     average: Average,
+    skip_undefined: bool,
     checks: Sequence[Input] = (),
     traits: Traits = RANKING,
 ) -> Recipe:
     if task.average(average) != "samples":
-        return over_classes(column, task, average, traits, share, checks)
+        return over_classes(column, task, average, traits, share, checks, skip_undefined)
     of_rows = ListMeans(bind(_row_scores, column=column)).of(
         task.truth(), task.scores(ranking_keys)
     )
@@ -142,3 +164,51 @@ def _row_scores(present: Array, labels: Array, keys: SortKeys, *, column: Summar
 
     values = jax.vmap(of_row)(present.astype(working_float()), labels, keys)
     return with_ones(jnp.nan_to_num(values), jnp.isnan(values))
+
+
+@metric
+def concordance_index(
+    time: Argument, event: Argument, risk: Argument, **options: Unpack[ValueOptions]
+) -> Recipe:
+    """Harrell's C: the chance that, of two subjects, the one with the higher risk fails first.
+
+    A pair counts if the earlier of its times is an event, or if an event and a censoring share a
+    time. It weighs the product of its rows' weights, and equal risks count half. With no such pair
+    the index is NaN. This is scikit-survival's `concordance_index_censored` with `tied_tol=0`.
+
+    Args:
+        time: When each subject had the event, or was last seen without it.
+        event: 1 or True for an event, and 0 or False for a time that is censored.
+        risk: Any scores that are higher for an earlier event. Negate a predicted survival time.
+
+    >>> print(f"{jm.concordance_index([2, 3, 5, 8], [1, 0, 1, 1], [0.9, 0.2, 0.4, 0.6]):.3f}")
+    0.750
+    """
+    if time.ndim > 1:
+        raise ValueError(
+            f"{time.name} has shape {time.given_shape}, but a subject has one time. Pass one "
+            "outcome at a time, or pooled=True if each entry is a subject."
+        )
+    reads = time.read(bind(ranked)), event.read(bind(_events)), risk.read(bind(ranked))
+    traits = replace(SHARE, trials=Trials("ranks", bind(_pair_trials)))
+    return Recipe.of(bind(_concordance), Concordance().of(*reads), traits=traits)
+
+
+def _events(x: AnyArray, checks: Checks) -> AnyArray:
+    x = checks.numbers(x)
+    checks.reject(
+        (x != 0) & (x != 1),
+        "a value other than 0 or 1",
+        "The order is time, event, risk. Pass 1 for an event and 0 for a censored time, as "
+        "status == 2 does for R's coding.",
+    )
+    return x == 1
+
+
+def _concordance(pairs: ComparablePairs) -> Float[Array, ""]:
+    return jnp.clip(1 - ratio(pairs.misordered, pairs.comparable), 0, 1)
+
+
+def _pair_trials(pairs: ComparablePairs) -> Array:
+    """As for AUROC, where a rare class of prevalence p makes a share 2p of the pairs comparable."""
+    return trials(jnp.minimum(1, 2 * ratio(pairs.comparable, pairs.every)))

@@ -3,23 +3,26 @@
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmetrics._src.core.limits import check_count
-from jaxmetrics._src.core.numerics import TreeShape
+from jaxmetrics._src.core.numerics import TreeShape, along_rows, working_float
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.engine.formulas import BySlice, MeanOfUnits
 from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.requested import as_metric
-from jaxmetrics._src.inputs.arguments import Arguments
+from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.call import Scope, Shared
+from jaxmetrics._src.inputs.call import CallData, Scope, Shared, TableEntry
 from jaxmetrics._src.inputs.facts import TypeOf
 from jaxmetrics._src.inputs.ids import id_name, identity
+from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.inputs.slicers import (
     GivenSlices,
     ListedSlices,
@@ -30,6 +33,7 @@ from jaxmetrics._src.inputs.slicers import (
     SliceValues,
     UnitIds,
 )
+from jaxmetrics._src.inputs.values import row_weights
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.sliced import Numbering
 from jaxmetrics._src.summaries.unit_means import MergeableUnitMeans, UnitMeans
@@ -62,26 +66,37 @@ def per(metric: Function, name: Hashable, values: Iterable[Hashable] | None = No
     return Per(inner.name, inner, name, None if values is None else _checked_values(values), ids)
 
 
-def mean_over(metric: Function, name: Hashable | None = None) -> Metric:
+def mean_over(
+    metric: Function, name: Hashable | None = None, *, weight: Hashable | None = None
+) -> Metric:
     """The mean, over units such as images, users or queries, of the metric on each unit alone.
 
-    Units count equally, and weights act within them. A unit on which the metric is undefined is
-    left out only if a perfect prediction would be undefined there too. Otherwise it scores a
-    `zero_division` that you bind, or 0, so that giving up never pays. An average over classes or
-    outputs treats each of them likewise. Intervals draw whole units, and `n_units` counts those
-    that are not left out.
+    `sample_weight` acts within units, and `weight` between them. A unit on which the metric is
+    undefined is left out only if a perfect prediction would be undefined there too. Otherwise it
+    scores a `zero_division` that you bind, or 0, so that giving up never pays. An average over
+    classes or outputs treats each of them likewise. Intervals draw whole units, and `n_units`
+    counts those that are not left out.
 
     Args:
         metric: Any metric. With `name`, one that reads a table, as from `on`. For a metric of
             lists, such as `ndcg`, a unit's rows are then its list.
         name: The entry that holds each row's unit. By default a row, with its positions, is one.
+        weight: What a unit weighs in the mean. By default all count equally. With `"rows"` it is
+            the number of its unmasked rows, or of their positions or cells, each counted by its
+            `sample_weight`. Any other name is that of an entry which is constant within a unit.
 
     >>> table = {"right": [1, 1, 1, 0], "user": ["ann", "ann", "ann", "bo"]}
     >>> print(jm.mean_over(jm.on(jm.mean, "right"), "user")(table))
     0.5
     """
     inner = as_metric(metric) if name is None else _reading_a_table("mean_over", metric, name)
-    return MeanOver(inner.name, inner, name)
+    is_name = isinstance(weight, str | int | tuple | None)
+    if not (is_name and (inner.entries or weight in (None, "rows"))):
+        raise ValueError(
+            'weight must be "rows", or the name of an entry in the table that the metric '
+            'reads, as in mean_over(on(auroc, "click", "score"), "user", weight="spend").'
+        )
+    return MeanOver(inner.name, inner, name, weight)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,10 +184,17 @@ class _PerCode(_Splitting):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MeanOver(_Splitting):
+    weight: Hashable | None = None
+
+    @property
+    def entries(self) -> list[Hashable]:
+        return [*self.inner.entries, *([] if self.weight in (None, "rows") else [self.weight])]
+
     @property
     def key(self) -> MetricKey:
         inner = self.parts[0].key
-        return inner.within(f"mean of {inner.text} over {self.entry!r}")
+        weighted = "" if self.weight is None else f" weighted by {self.weight!r}"
+        return inner.within(f"mean of {inner.text} over {self.entry!r}{weighted}")
 
     def recipe(self, arguments: Arguments) -> Recipe:
         slicers, numbering = self._units(arguments)
@@ -195,7 +217,13 @@ class MeanOver(_Splitting):
         summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(
             numbering, zero_if_undefined
         )
-        use = Use(summary, scope, tuple(ids(scope)), parts=parts)
+        inputs = ids(scope)
+        if self.weight == "rows":
+            summary = replace(summary, weighting="rows")
+        elif self.weight is not None:
+            summary = replace(summary, weighting="given")
+            inputs.append(self._unit_weights(arguments, slicers, scope))
+        use = Use(summary, scope, tuple(inputs), parts=parts)
         traits = replace(
             recipe.traits,
             by_column=False,
@@ -205,6 +233,18 @@ class MeanOver(_Splitting):
             is_extreme=False,
         )
         return Recipe(MeanOfUnits(TreeShape.of(value)), (use,), traits)
+
+    def _unit_weights(
+        self, arguments: Arguments, slicers: tuple[Slicer, ...], scope: Scope
+    ) -> Input:
+        weights = Argument.of(TableEntry(self.weight), arguments.facts)
+        if weights.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"{weights.name} has shape {weights.shape}. Pass one weight for each row."
+            )
+        if self.entry is not None:
+            arguments.facts.doubts.append(_WeightVaries(self.weight, slicers, scope))
+        return replace(weights, scope=scope, squeezed=True).read(bind(row_weights))
 
     def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:
         """The ids whose combinations are the units, and how to number them. Rows need neither.
@@ -226,6 +266,38 @@ class MeanOver(_Splitting):
         if not around and (room := facts.ask(RoomForUnits(self.entry))):
             return (NumberedUnits(self.entry, room),), Numbering(room)
         return (*around, UnitIds(self.entry)), Numbering(None, len(around) + 1)
+
+
+class _WeightVaries(NamedTuple):
+    """It raises if the host sees two rows of one unit that give it different weights."""
+
+    entry: Hashable
+    slicers: tuple[Slicer, ...]  # A unit is a combination of their ids. The last are its own.
+    scope: Scope
+
+    def answer(self, data: CallData) -> None:
+        columns = [data.column(x) for x in (TableEntry(self.entry), *self.slicers)]
+        if not all(x.on_host for x in columns):
+            return
+        if (of_cells := data.host_weights(self.scope)) is None:
+            return
+        counted = reduced(of_cells > 0, max(x.ndim for x in columns[1:]))
+        weights = np.ravel(columns[0].values).astype(working_float())
+        ids = [np.broadcast_to(along_rows(x.values, counted), counted.shape) for x in columns[1:]]
+        for slicer, codes in zip(self.slicers, ids, strict=True):
+            if isinstance(slicer, ListedSlices):
+                counted = counted & (codes < len(slicer.values))
+        units = np.stack([x[counted] for x in ids])
+        order = np.lexsort(units)
+        rows, units = np.nonzero(counted)[0][order], units[:, order]
+        varies = (units[:, 1:] == units[:, :-1]).all(axis=0) & (np.diff(weights[rows]) != 0)
+        if varies.any():
+            first, second = weights[rows[varies.argmax() :][:2]]
+            raise ValueError(
+                f"{columns[0].name} is both {first:g} and {second:g} within one id of "
+                f"{columns[-1].name}, but a unit has one weight. Give all its rows the same, or "
+                'pass this entry as sample_weight, with weight="rows" for its total.'
+            )
 
 
 def unit_entries(metric: Metric) -> list[Hashable]:

@@ -100,7 +100,8 @@ def _counted(
     computation = spec.layout.computation
     summary, scope, *_ = computation.terms[place]
     sliced = isinstance(summary, Sliced)
-    of_units = isinstance(summary.inner if isinstance(summary, Sliced) else summary, UnitMeans)
+    summary = summary.inner if isinstance(summary, Sliced) else summary
+    of_units = isinstance(summary, UnitMeans)
 
     def weight_of(statistics: Array) -> Array:
         weight = statistics[..., 0, :] if of_units else statistics
@@ -110,8 +111,8 @@ def _counted(
         return weight.reshape(*formula.slice_shape, -1).sum(axis=-1)  # Of any that it joins.
 
     weight = weight_of(observed[place])
-    # Shares of units add up to a whole number only to within their rounding.
-    weight = jnp.round(weight) if of_units else weight
+    if isinstance(summary, UnitMeans) and summary.weighting == "equal":
+        weight = jnp.round(weight)  # Shares of units add up to a whole number but for rounding.
     kish = _Kish.of(weight, jax.vmap(weight_of)(drawn[place]))
     has_positions = computation.scope_axes[scope] > 1 and not of_units
     n_units, effective, plain = jnp.round(kish.units), kish.units, kish.all_weigh_one

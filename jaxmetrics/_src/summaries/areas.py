@@ -72,6 +72,8 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
 
 @dataclass(frozen=True)
 class AveragePrecision(Summary[RankedLabels, Score]):
+    needs_negatives: bool = False  # With only positive rows it is then undefined, and not 1.
+
     def prepare(
         self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
     ) -> RankedLabels:
@@ -85,13 +87,15 @@ class AveragePrecision(Summary[RankedLabels, Score]):
         # Summing the shortfall makes a perfect ranking exactly 1.
         shares = ratio(jnp.stack([hits, misses]), (hits + misses)[None], 0)
         found, shortfall = total(positives[None] * shares)
-        support = total(positives)
-        return Score(ratio(found, found + shortfall), support, ratio(support, total(weights)))
+        area, support = ratio(found, found + shortfall), total(positives)
+        if self.needs_negatives:
+            area = jnp.where(total(weights - positives) > 0, area, jnp.nan)
+        return Score(area, support, ratio(support, total(weights)))
 
     def for_replicates(self, prepared: RankedLabels, units: Units) -> Kernel | Reweighted:
         if not units.packed:
             return super().for_replicates(prepared, units)
-        return PackedAveragePrecision.of(prepared, units)
+        return PackedAveragePrecision.of(prepared, units, self.needs_negatives)
 
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Score:
         labels, keys = inputs

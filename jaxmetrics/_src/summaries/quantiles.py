@@ -1,14 +1,15 @@
-"""Values in ascending order, and the mean of their middle half."""
+"""Values in ascending order, their quantiles, and the mean of their middle half."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import take, take_weights
-from jaxmetrics._src.core.numerics import DoubleFloat, ratio, scale_of
+from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, scale_of
 from jaxmetrics._src.core.segments import Segmentation
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -28,6 +29,52 @@ class SortedValues(NamedTuple):
 
     def arrange(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
         return weights if self.order is None else take_weights(weights, self.order)
+
+
+@dataclass(frozen=True)
+class Quantiles(Summary[SortedValues, Array]):
+    """For each level q, the least value that has a share q of the weight at or below it.
+
+    This is the inverse of the weighted distribution function: definition 1 of Hyndman and Fan
+    (1996). A running total is only good to a few roundings of its own size, so each level is
+    counted from the nearer end: above the median, it is the first value from the top with which
+    the total passes 1 - q. The 0.999 quantile of a million rows then rests on a sum of a thousand,
+    and the levels 0 and 1 find the extremes, however little those weigh.
+    """
+
+    levels: tuple[float, ...]
+
+    def prepare(
+        self, weights: Array, slices: Slicing, values: DoubleFloat, keys: SortKeys
+    ) -> SortedValues:
+        return SortedValues.of(values.high.ravel(), keys, slices)
+
+    def finish(self, prepared: SortedValues, weights: Array) -> Float[Array, "*slices levels"]:
+        values, _, segments = prepared
+        weights, levels = prepared.arrange(weights), np.array(self.levels)
+        is_upper = levels > 0.5
+        # A total that is short of its level only by rounding has reached it, as 3 of 10 has 0.3.
+        # Half of this undoes the lenience of `last_within`, which suits the upper levels.
+        rounding = 8 * float(np.finfo(weights.dtype).eps)
+        by_end = []
+        if not is_upper.all():
+            rising = RunningTotals.of(weights, segments)
+            by_end.append(_first_past(values, rising, levels[~is_upper] * (1 - rounding)))
+        if is_upper.any():
+            falling = RunningTotals.of(weights[::-1], segments.reversed())
+            # In float64, 1 - q has the rounding of q, which is large beside a thin tail.
+            tails = 1 - levels[is_upper] + np.where(levels[is_upper] < 1, np.finfo(float).eps, 0)
+            by_end.append(_first_past(values[::-1], falling, tails))
+        places = np.argsort(np.argsort(is_upper, kind="stable"))
+        return jnp.concatenate(by_end, axis=-1)[..., places]
+
+
+def _first_past(
+    values: Float[Array, " rows"], running: RunningTotals, shares: np.ndarray
+) -> Float[Array, "*slices shares"]:
+    """The value with which the total passes each share of the whole by more than rounding."""
+    rows = jnp.minimum(running.last_within(shares), len(values) - 1)
+    return jnp.where(along_rows(running.total > 0, rows), take(values, rows), jnp.nan)
 
 
 @dataclass(frozen=True)

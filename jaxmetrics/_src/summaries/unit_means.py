@@ -1,7 +1,8 @@
 """The mean, over units such as images or users, of a metric's value on each unit alone.
 
 Those values are found once. Each of a unit's observations then carries its share of the unit's
-value, so the mean is a plain weighted sum, and a unit that is drawn twice counts twice.
+value, so the mean is a plain weighted sum, and a unit that is drawn twice counts twice. For each
+unit of its own weight, that share is the unit's weight over the total weight of its observations.
 
 Giving up must never pay. So a unit on which the metric is undefined is left out only if a perfect
 prediction would be undefined there too, as an AUROC is for a user with no click. Otherwise it
@@ -9,7 +10,7 @@ scores 0, or NaN where 0 would be as good as perfect.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -34,15 +35,18 @@ class Evaluated(Protocol):
 
 @dataclass(frozen=True)
 class UnitMeans(Summary[Terms, Array]):
-    """Its statistics are `(2, values)`: how many units are defined, and their values' sum."""
+    """Its statistics are `(2, values)`: the weight of the defined units, and their values' sum."""
 
     numbering: Numbering | None  # None if each row is a unit.
     zero_if_undefined: bool
+    # A unit weighs 1, or as much as its observations, or what a further input says in each row.
+    weighting: Literal["equal", "rows", "given"] = "equal"
 
     def prepare(
         self, weights: Array, slices: Slicing, /, *inputs: Any, weighted: bool = True
     ) -> Terms:
         *ids, metric = inputs
+        given = ids.pop() if self.weighting == "given" else None
         if self.numbering is None:
             values, perfect = metric.by_row()
             runs = _by_run(weights, len(values))
@@ -52,7 +56,16 @@ class UnitMeans(Summary[Terms, Array]):
             runs, units = _by_run(weights, len(units.codes)), replace(units, repeat=1)
             values, perfect = map(units.spread, metric.by_slice(weighted=weighted))
             shares = units.spread(ratio(1.0, units.totals(runs), 0))
-        defined = ~(jnp.isnan(values) & jnp.isnan(perfect)) & (runs > 0)[:, None]
+            if given is not None:
+                given = repeated(given, len(runs) // len(given))
+                greatest = units.spread(units.largest(jnp.where(runs > 0, given, 0)))
+                given = jnp.where(given == greatest, given, jnp.nan)  # The host would have raised.
+        counts = runs > 0
+        if given is not None:
+            shares, counts = jnp.where(counts, shares * given, 0), counts & (given != 0)
+        elif self.weighting == "rows":
+            shares = jnp.ones_like(shares)
+        defined = ~(jnp.isnan(values) & jnp.isnan(perfect)) & counts[:, None]
         if self.zero_if_undefined:
             values = jnp.where(jnp.isnan(values) & (perfect > 0), 0, values)
         features = jnp.stack([defined, jnp.where(defined, values, 0)], axis=1, dtype=values.dtype)

@@ -66,16 +66,20 @@ class PackedAreaUnderRoc(NamedTuple):
         return Score(Pairs(right, wrong).area, positives / self.unit[None])
 
 
-class PackedAveragePrecision(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedAveragePrecision:
     runs: Runs
     layout: Layout
     positive: UInt32[Array, " blocks"]
+    needs_negatives: bool = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, ranked: RankedLabels, units: Units) -> Self:
+    def of(cls, ranked: RankedLabels, units: Units, needs_negatives: bool) -> Self:
         (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
         chosen = selection(blocking.moved(positive > 0))
-        return cls(Runs.of(ranking, blocking), blocking.layout(units, ranking.order), chosen)
+        layout = blocking.layout(units, ranking.order)
+        return cls(Runs.of(ranking, blocking), layout, chosen, needs_negatives)
 
     def statistics(self, drawn: UnitCounts) -> Score:
         weights, tiny = self.layout.weights(drawn), np.finfo(working_float()).tiny
@@ -90,7 +94,10 @@ class PackedAveragePrecision(NamedTuple):
             )
             for x in (right, wrong)
         )
-        return Score(ratio(found, found + shortfall), hits.total)
+        area = ratio(found, found + shortfall)
+        if self.needs_negatives:
+            area = jnp.where(misses.total > 0, area, jnp.nan)
+        return Score(area, hits.total)
 
 
 class PackedRankCorrelation(NamedTuple):
