@@ -342,3 +342,49 @@ def test_an_accumulator_takes_lists_of_float64_scores_unless_float32_would_tie_t
     assert acc.update(table).scalars() == {"mrr": 0.75, "top_k_accuracy": 0.5}
     with pytest.raises(ValueError, match=r"only float64 tells apart.*Cast"):
         acc.update(table | {"score": 1 - 1e-12 * table["score"]})
+
+
+SPEND = rng.choice([0, 0.001, 0.004, 0.02], USERS)
+SPENDERS = CLICKS | {"spend": SPEND[USER]}
+BY_SPEND = jm.mean_over(AUROC, "user", weight="spend")
+
+
+def test_users_that_weigh_nothing_are_no_units_and_small_weights_narrow_no_interval():
+    counted = ~np.isnan(AUROCS) & (SPEND > 0)
+    found = jm.bootstrap(0, BY_SPEND, SPENDERS)
+    acc = jm.Accumulator.create(BY_SPEND, SPENDERS, capacity=ROWS, n_resamples=999, key=0)
+    accumulated = acc.update(SPENDERS).intervals()["auroc"]
+    expected = np.average(AUROCS[counted], weights=SPEND[counted])
+    assert_allclose([found.estimate, accumulated.estimate], expected, 1e-6)
+    assert found.n_units == counted.sum()
+    assert_allclose(accumulated.high - accumulated.low, found.high - found.low, 0.25)
+
+
+def test_a_weight_that_varies_within_a_unit_is_refused_or_nan():
+    varying = SPENDERS | {"spend": np.where(np.arange(ROWS) == 7, 5, SPEND[USER])}
+    with pytest.raises(ValueError, match=r"'spend' is both .* within one id of 'user'"):
+        BY_SPEND(varying)
+    assert np.isnan(jax.jit(BY_SPEND)(varying))
+    assert np.isfinite(BY_SPEND(varying, mask=np.arange(ROWS) != 7))
+
+
+def test_a_unit_has_a_weight_of_its_own_in_each_slice():
+    day = np.arange(ROWS) % 3
+    table = CLICKS | {"day": day, "spend": np.choose(day, [USER, 1, np.arange(ROWS)])}
+    first, second = (np.ma.masked_invalid(aurocs_of_users(day == i)) for i in (0, 1))
+    expected = np.ma.average(first, weights=range(USERS)), second.mean()
+    assert_allclose(jm.per(BY_SPEND, "day", [0, 1])(table), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("metric", "weight", "message"),
+    [
+        (AUROC, SPEND[USER], "the name of an entry"),
+        (jm.auroc, "spend", "the name of an entry"),
+        (AUROC, "debt", "'debt' has a negative weight"),
+        (AUROC, "pair", "one weight for each row"),
+    ],
+)
+def test_bad_weights_of_units_are_refused(metric, weight, message):
+    with pytest.raises(ValueError, match=message):
+        jm.mean_over(metric, weight=weight)(CLICKS | {"debt": -P, "pair": np.ones((ROWS, 2))})

@@ -91,12 +91,14 @@ def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) 
             traits, trials=Trials("decisions" if decisions else "ranks", None, only_rows)
         )
     parts = tuple(Component(x.formula, x.traits.bounds, i in chosen) for i, x in enumerate(recipes))
+    tails = [share for x in recipes for both in x.traits.tails for share in both]
     return Recipe(
         Combined(function, parts, traits.bounds[1] - traits.bounds[0]),
         tuple(use for x in recipes for use in x.uses),
         replace(
             traits,
             is_extreme=any(x.traits.is_extreme for x in recipes),
+            tails=((min(tails), min(tails)),) if tails else (),
             needs_float64=any(x.traits.needs_float64 for x in recipes),
             zero_if_undefined=all(x.traits.zero_if_undefined for x in recipes),
         ),

@@ -49,6 +49,8 @@ class Traits:
     is_sum: bool = False
     # The value is the sample's greatest or least, which no resample can go beyond.
     is_extreme: bool = False
+    # For quantiles, the shares of the population below and above each entry of the last axis.
+    tails: tuple[tuple[float, float], ...] = ()
     # The value is to be compared with float64 data, so a direct call must not round it.
     needs_float64: bool = False
     # A unit of `mean_over` that the prediction leaves undefined scores 0, and not NaN.

@@ -53,6 +53,8 @@ class Inference:
                     self._sign_test > tail, bound if math.isfinite(bound) else np.nan, end
                 )
             end = xp.where(self._can_vary, end, np.nan)
+            if rule.traits.tails:
+                end = xp.where(self._empty_tail(side) > tail, np.nan, end)
             return end if side in rule.sides else xp.where(xp.isnan(end), np.nan, bound * ones)
 
         low, high = map(limited, ends, (-1, 1), bounds)
@@ -83,6 +85,8 @@ class Inference:
         inverted = rule.method == "expanded"
         p = self._inverted() if inverted else counted_p_value(self.drawn, rule.sides)
         p = xp.maximum(p, xp.minimum(1, len(rule.sides) * self._sign_test))
+        if rule.traits.tails:
+            p = xp.maximum(p, xp.minimum(1, len(rule.sides) * self._empty_tail(1)))
         p = xp.where(self._can_vary, p, np.nan)
         if not inverted:
             return p
@@ -108,6 +112,17 @@ class Inference:
         """
         drawn, xp = self.drawn, namespace(self.drawn.ordered)
         return xp.where(drawn.degenerate & (drawn.estimate != 0), 0.5**self.sizes.n_units, 0)
+
+    def _empty_tail(self, side: int) -> AnyArray:
+        """The chance that no observation lies beyond the true quantile, on this side of it.
+
+        No resample would then reach it, so no end can be surer than that. A difference has one
+        model's upper tail and the other's lower tail on each side.
+        """
+        observations, tails = self.sizes.observations, np.array(self.rule.traits.tails)
+        shares = tails[:, int(side > 0)] if self.scores is None else tails.min(axis=1)
+        others = np.resize(1 - shares, observations.shape).astype(observations.dtype)
+        return namespace(observations).power(others, observations)
 
     @cached_property
     def _can_vary(self) -> AnyArray:

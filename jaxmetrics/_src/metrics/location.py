@@ -121,6 +121,9 @@ def quantile(x: Argument, *, q: GivenShares, **options: Unpack[ValueOptions]) ->
     median of an even number of them is the lower of the middle two. A list of `q` gives a last
     axis with an entry for each. `q` is static under `jit`. Columns are treated as by `mean`.
 
+    An end of its interval is NaN if all the rows may well lie short of the true quantile. At 95%,
+    both ends take 6 rows for the median, 72 for `q=0.95` and 368 for `q=0.99`.
+
     >>> print(jm.quantile([4.0, 1.0, 3.0, 100.0], q=[0.5, 0.9]))
     [  3. 100.]
     """
@@ -129,7 +132,11 @@ def quantile(x: Argument, *, q: GivenShares, **options: Unpack[ValueOptions]) ->
     column = Quantiles(tuple(levels.ravel().tolist()))
     summary = column if x.ndim == 1 else EachColumn(column)
     reads = x.read(bind(real_values)), x.read(bind(ranked))
-    traits = Traits(entry_names=share_names(levels) if x.ndim == 1 else None, by_column=x.ndim == 2)
+    traits = Traits(
+        entry_names=share_names(levels) if x.ndim == 1 else None,
+        by_column=x.ndim == 2,
+        tails=tuple((level, 1 - level) for level in column.levels),
+    )
     formula = bind(jnp.reshape, shape=x.shape[1:] + levels.shape)
     return Recipe.of(formula, summary.of(*reads), traits=traits)
 

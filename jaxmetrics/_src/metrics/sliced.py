@@ -231,6 +231,7 @@ class MeanOver(_Splitting):
             is_distance=False,
             is_sum=False,
             is_extreme=False,
+            tails=(),
         )
         return Recipe(MeanOfUnits(TreeShape.of(value)), (use,), traits)
 
