@@ -6,6 +6,7 @@ of an accumulator may not: a restored one must go on with the draws that it has 
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -145,9 +146,11 @@ def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(releas
         np.testing.assert_allclose(after["std_error"], before["std_error"], 0.15)
 
 
-@since_studies
-def test_a_pickled_accumulator_finishes_its_epoch(release):
-    acc = pickle.loads((release / "accumulator.pickle").read_bytes())
-    expected = json.loads((release / "studies.json").read_text())[record_studies.PICKLED]
-    name = record_studies.PICKLED
-    assert_same_results(record_studies.finished(acc, name), expected, name)
+def test_the_changelog_carries_over_an_accumulator_that_0_3_pickled():
+    release, name = Path(record.__file__).parent / "6c212ee", record_studies.PICKLED
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
+    (lines,) = re.findall(r"### Pickled accumulators.*?```python\n(.*?)```", changelog, re.S)
+    variables = {"path": release / "accumulator.pickle", "fresh": record_studies.created(name)}
+    exec(lines, variables)
+    expected = json.loads((release / "studies.json").read_text())[name]
+    assert_same_results(record_studies.finished(variables["acc"], name), expected, name)

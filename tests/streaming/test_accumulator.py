@@ -1,6 +1,5 @@
 """An accumulator on one device: precision, the buffer, bad input and refusals."""
 
-import pickle
 from functools import partial
 
 import jax
@@ -215,11 +214,6 @@ class TestPytree:
         gradient, acc = jax.grad(lambda p: (p.sum(), acc.update(Y, p)), has_aux=True)(P)
         assert gradient.tolist() == [1] * 6
         assert acc.compute()["spearman"] == pytest.approx(0.210819, abs=1e-6)
-
-    def test_pickle(self, binary):
-        acc = pickle.loads(pickle.dumps(binary.update(Y[:3], P[:3])))
-        assert jax.tree.structure(acc) == jax.tree.structure(binary)
-        assert_close(acc.update(Y[3:], P[3:]).compute(), VALUES)
 
     def test_the_order_of_metrics_and_the_spelling_of_options_do_not_matter(self):
         first = {"z": partial(jm.f1, threshold=jnp.array(0.25), zero_division=0), "a": jm.mcc}

@@ -82,6 +82,8 @@ class Builtin(Metric):
         axes, options = stacked.columns[0].ndim - 1, self.options
         data = stacked.by_observation(axes, True, options.get("ignore_index"))
         recipe = _DESCRIPTIONS[self.function].describe(*data, **options)
+        if recipe.traits.slice_names:  # Each leaf has several entries.
+            return replace(recipe, traits=replace(recipe.traits, slice_names=(paths,)))
         return replace(recipe, traits=replace(recipe.traits, entry_names=paths))
 
 
@@ -90,6 +92,10 @@ def builtin(function: object) -> Builtin | None:
     if inspect.isfunction(function) and function in _DESCRIPTIONS:
         return Builtin(function.__name__, function)
     return None
+
+
+def builtin_named(name: str) -> Builtin | None:
+    return next((builtin(x) for x in _DESCRIPTIONS if x.__name__ == name), None)
 
 
 def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.Array]:

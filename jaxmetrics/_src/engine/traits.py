@@ -38,7 +38,8 @@ class Traits:
     higher_is_better: bool | None = None
     # The classes that each axis of the value runs over, unless their indices name them.
     entry_names: tuple[Label, ...] | None = None
-    # The slices along each of the value's first axes. `entry_names` is for the axes after them.
+    # The slices along each of the value's first axes, and then any columns that have several
+    # entries each. `entry_names` is for the axes after them.
     slice_names: tuple[tuple[Hashable, ...], ...] = ()
     # The value's first axis is the data's columns, and each depends on no other's cells.
     by_column: bool = False

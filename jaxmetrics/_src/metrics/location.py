@@ -114,12 +114,19 @@ def interquartile_mean(
 
 
 @metric
-def quantile(x: Argument, *, q: GivenShares, **options: Unpack[ValueOptions]) -> Recipe:
+def quantile(
+    x: Argument,
+    *,
+    q: GivenShares,
+    higher_is_better: bool | None = None,
+    **options: Unpack[ValueOptions],
+) -> Recipe:
     """The least value that has a share `q` of the weight at or below it.
 
     This is `numpy.quantile` with `method="inverted_cdf"`. It is always one of the values, so the
     median of an even number of them is the lower of the middle two. A list of `q` gives a last
-    axis with an entry for each. `q` is static under `jit`. Columns are treated as by `mean`.
+    axis with an entry for each. `q` is static under `jit`. Columns are treated as by `mean`. It
+    ranks models only if `higher_is_better` says which way.
 
     An end of its interval is NaN if all the rows may well lie short of the true quantile. At 95%,
     both ends take 6 rows for the median, 72 for `q=0.95` and 368 for `q=0.99`.
@@ -132,8 +139,10 @@ def quantile(x: Argument, *, q: GivenShares, **options: Unpack[ValueOptions]) ->
     column = Quantiles(tuple(levels.ravel().tolist()))
     summary = column if x.ndim == 1 else EachColumn(column)
     reads = x.read(bind(real_values)), x.read(bind(ranked))
-    traits = Traits(
-        entry_names=share_names(levels) if x.ndim == 1 else None,
+    traits = replace(
+        declared_traits(UNBOUNDED, higher_is_better),
+        entry_names=share_names(levels),
+        slice_names=tuple(tuple(range(size)) for size in x.shape[1:] if levels.ndim),
         by_column=x.ndim == 2,
         tails=tuple((level, 1 - level) for level in column.levels),
     )

@@ -171,6 +171,7 @@ def choose_threshold(
     summary = EachColumn(column) if task.kind == "multilabel" else column
     traits = Traits(
         entry_names=share_names(targets),
+        slice_names=tuple(tuple(range(size)) for size in y_true.shape[1:] if targets.ndim),
         by_column=task.kind == "multilabel",
         needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
     )

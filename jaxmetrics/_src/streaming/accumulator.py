@@ -1,7 +1,8 @@
 """The public face of accumulation: checks at the door, and one compiled kernel for each method."""
 
+import copy
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -26,7 +27,7 @@ from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.results.types import Comparison, Intervals
 from jaxmetrics._src.sampling.keys import key_words
-from jaxmetrics._src.streaming import computing, devices, storing, updating
+from jaxmetrics._src.streaming import computing, devices, pickling, storing, updating
 from jaxmetrics._src.streaming.batches import Update, read_update
 from jaxmetrics._src.streaming.examples import Examples
 from jaxmetrics._src.streaming.first_format import fits_first_format
@@ -42,7 +43,7 @@ class Accumulator:
     """Metrics over many batches, equal to one call on all their rows.
 
     It is an immutable pytree whose shapes and dtypes never change, so it serves as a `scan` carry
-    and as a checkpoint. Make one with `Accumulator.create`.
+    and as a checkpoint. Later releases open its pickle too. Make one with `Accumulator.create`.
 
     >>> acc = jm.Accumulator.create([jm.accuracy, jm.auroc], [0, 1], [0.2, 0.9], capacity=100)
     >>> acc = acc.update([0, 1, 1], [0.2, 0.9, 0.4]).update([0, 1], [0.6, 0.7])
@@ -279,6 +280,22 @@ class Accumulator:
     def _stack_shape(self) -> tuple[int, ...]:
         return jnp.shape(self._state.format_version)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.described(self._spec, storing.named_leaves(self))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        acc = pickling.restored(Accumulator.create, stored)
+        vars(self).update(_spec=pickling.widened(acc._spec, stored), _state=acc._state)
+        self.__post_init__()
+
+    # A copy shares its plan, where a pickle would trace the caller's functions again.
+
+    def __copy__(self) -> "Accumulator":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accumulator":
+        return replace(self, _state=copy.deepcopy(self._state, memo))
+
     def __post_init__(self) -> None:
         storing.register_with_flax(Accumulator)
 
@@ -358,3 +375,7 @@ def _unflatten(static: storing.Static, children: Any) -> Accumulator:
 
 jax.tree_util.register_pytree_with_keys(Accumulator, _flatten, _unflatten)
 exportable(Accumulator)
+
+# A pickle names its class by this. Doctest then takes it for an import, unless it is listed.
+Accumulator.__module__ = "jaxmetrics"
+__test__ = {"Accumulator": Accumulator}

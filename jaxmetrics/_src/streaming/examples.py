@@ -131,6 +131,15 @@ class Examples(NamedTuple):
         data.trees = dict(zip(self.wholes, self.trees, strict=True))
         return data
 
+    def data_like(self) -> Sequence[Data]:
+        """Data of no rows that `create` would learn these examples from."""
+
+        def empty(x: Example) -> np.ndarray:
+            return np.zeros(() if x.scalar else (0, *x.row_shape), x.dtype)
+
+        ids = {key: empty(x) for key, x in self.ids if key not in self.entries}
+        return self.batch_data(list(map(empty, self.arguments)), ids).given
+
     def stand_ins(self) -> BatchData:
         """One masked row, to plan with."""
         # The ids are missing, since their type is not kept and must decide nothing.

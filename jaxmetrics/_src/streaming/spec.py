@@ -96,7 +96,10 @@ class Spec:
         return hash((self.layout.computation, self.tracked[0], self.settings.capacity))
 
     def __reduce__(self) -> tuple[Callable[..., "Spec"], tuple[object, ...], dict[str, object]]:
-        """A trace cannot be pickled, so it is planned again. `covering` may have set traits."""
+        """For the pickle of a tree's structure, as `jax.export` makes, which does not last.
+
+        A trace cannot be pickled, so it is planned again. `covering` may have set traits.
+        """
         return Spec.of, (self.metrics, self.settings), {"traits": self.traits}
 
     def __deepcopy__(self, memo: object) -> Self:
