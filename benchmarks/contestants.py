@@ -32,7 +32,17 @@ def regression(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return truth, truth + 0.5 * error
 
 
-def _data_for(metric: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def survival(rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Times in whole days, of which about half are censored, and risks with an index near 0.75."""
+    rng = np.random.default_rng(0)
+    risk = rng.normal(size=rows)
+    failure, censoring = np.ceil(365 * rng.exponential([np.exp(-risk), np.ones(rows)]))
+    return np.minimum(failure, censoring), failure <= censoring, risk
+
+
+def _data_for(metric: str, rows: int) -> tuple[np.ndarray, ...]:
+    if metric == "concordance_index":
+        return survival(rows)
     if metric in ("r2", "spearman", "mse", "defined_mse"):
         return regression(rows)
     truth, probability = classification(rows)
@@ -62,19 +72,19 @@ def _numbered(reports) -> Answer:
 def jaxmetrics_bootstrap(rows, replicates, metric, method="percentile", units=None) -> Work:
     import jaxmetrics as jm
 
-    truth, prediction = _data_for(metric, rows)
+    data = _data_for(metric, rows)
     options = {"n_resamples": replicates, "method": method}
     if metric == "defined_mse":
         metric, function = "mse", jm.define_metric("mse", lambda y, p: (y - p) ** 2)
     else:
         function = getattr(jm, metric)
     if units == "strata":
-        options["strata"] = truth
+        options["strata"] = data[0]
     if units == "groups":
         options["groups"] = np.random.default_rng(2).integers(rows // 10, size=rows)
 
     def work():
-        result = jm.bootstrap(0, function, truth, prediction, **options)
+        result = jm.bootstrap(0, function, *data, **options)
         return _answer(metric, result.estimate, result.low, result.high)
 
     return work
@@ -290,6 +300,30 @@ def sklearn_loop(rows, replicates, only_auroc=False) -> Work:
         scores = [score(truth[drawn], probability[drawn]) for drawn in draws]
         ends = {k: tuple(np.percentile([s[k] for s in scores], [2.5, 97.5])) for k in scores[0]}
         return Answer({}, ends)
+
+    return work
+
+
+def concordance_loop(rows, replicates, library) -> Work:
+    if library == "lifelines":
+        from lifelines.utils import concordance_index
+
+        def index(time, event, risk):
+            return concordance_index(time, -risk, event)
+    else:
+        from sksurv.metrics import concordance_index_censored
+
+        def index(time, event, risk):
+            return concordance_index_censored(event, time, risk)[0]
+
+    data = survival(rows)
+    estimate = index(*data)
+
+    def work():
+        rng = np.random.default_rng(0)
+        draws = (rng.integers(rows, size=rows) for _ in range(replicates))
+        scores = [index(*(x[drawn] for x in data)) for drawn in draws]
+        return _answer("concordance_index", estimate, *np.percentile(scores, [2.5, 97.5]))
 
     return work
 

@@ -15,17 +15,20 @@ from scipy import stats
 import jaxmetrics as jm
 from benchmarks import simulated_studies
 from benchmarks.populations import (
+    QUANTILES,
     SPECIFICITIES,
     Classifier,
     Forecaster,
     Graded,
     Groups,
     Guesser,
+    Latencies,
     Regressor,
     Rows,
     Runs,
     Series,
     Strata,
+    Survivors,
     UnequalGroups,
     Weighted,
 )
@@ -78,6 +81,11 @@ CASES = {
         ),
         *(Case(f"of 0/1 floats at {x}", Graded(x), ("mean",), Rows(20)) for x in (0.95, 0.7)),
     ],
+    "quantiles": [Case("", Latencies(), tuple(QUANTILES), Rows(100))],
+    "survival": [
+        Case("with half censored", Survivors(), ("concordance_index",), Rows(100)),
+        Case("with 85% censored", Survivors(cutoff=-1.5), ("concordance_index",), Rows(100)),
+    ],
     "runs": [
         Case("", Runs(), ("mean",), design)
         for design in (Rows(3), Rows(5), Rows(10), Strata(3), Strata(5))
@@ -108,6 +116,8 @@ def functions(metrics: tuple[str, ...], model: Any = None) -> dict[str, Callable
         if isinstance(model, Guesser):
             bound = partial(jm.f1, average="macro") if name == "macro_f1" else jm.accuracy
             return partial(bound, num_classes=model.classes)
+        if name in QUANTILES:
+            return partial(jm.quantile, q=QUANTILES[name])
         decides = name in ("mcc", "f1", "recall", "accuracy")
         return partial(getattr(jm, name), threshold=0) if decides else getattr(jm, name)
 

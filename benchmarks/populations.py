@@ -11,6 +11,7 @@ PREVALENCE = 0.3
 ERROR_SCALE = 0.5
 SHARED_WITHIN_GROUP = 0.5  # The correlation between two rows of a group.
 GROUP_SIZES = (2, 4, 6, 8, 10)
+QUANTILES = {"median": 0.5, "p95": 0.95}
 SPECIFICITIES = tuple(np.linspace(0.05, 0.95, 19).round(2).tolist())
 
 Noise = Callable[[], np.ndarray]  # Each call gives a new standard normal value for each row.
@@ -103,6 +104,47 @@ class Regressor(Predictor):
         if not self.heavy_tails:
             values["spearman"] = 6 / np.pi * np.arcsin(0.5 / np.hypot(1, ERROR_SCALE))
         return values
+
+
+@dataclass(frozen=True)
+class Survivors:
+    """Log times that fall with a normal risk, censored by independent ones.
+
+    `cutoff` is the mean log time of censoring: at 0 half of the subjects are censored.
+    """
+
+    correlation: float = 0.7
+    cutoff: float = 0.0
+
+    def data(self, noise: Noise) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        failure, censoring = noise(), noise() + self.cutoff
+        risk = np.sqrt(1 - self.correlation**2) * noise() - self.correlation * failure
+        return np.exp(np.minimum(failure, censoring)), failure <= censoring, risk
+
+    def true_values(self) -> dict[str, Any]:
+        """A pair is comparable if three differences are positive, and concordant if a fourth is.
+
+        They are the second's failure, its censoring and the first's censoring, each less the
+        first's failure, and then the first's risk less the second's.
+        """
+        covariance, r = np.eye(4) + 1, self.correlation
+        covariance[3, :3] = covariance[:3, 3] = 2 * r, r, r
+        means = np.array([0, self.cutoff, self.cutoff, 0])
+        comparable, concordant = (
+            stats.multivariate_normal(cov=covariance[:k, :k], seed=0).cdf(means[:k]) for k in (3, 4)
+        )
+        return {"concordance_index": concordant / comparable}
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Log-normal values, with a long upper tail."""
+
+    def data(self, noise: Noise) -> tuple[np.ndarray]:
+        return (np.exp(noise()),)
+
+    def true_values(self) -> dict[str, Any]:
+        return {name: np.exp(stats.norm.ppf(q)) for name, q in QUANTILES.items()}
 
 
 @dataclass(frozen=True)

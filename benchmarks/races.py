@@ -79,6 +79,10 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
         rivals = [Rival(peer, _faster(warm=1)), Rival(base.as_released(), _faster(warm=2.5))]
         return Race(f"One `{metric}`, {{rows:,}} rows on the host", 1_000, 0, base, rivals, 500)
 
+    def concordance_loop(library):
+        make = partial(contestants.concordance_loop, library=library)
+        return Rival(Contestant(f"{library} loop", make, (library,)), _faster(warm=50), 30)
+
     autopeptideml = Contestant(
         "AutoPeptideML",
         contestants.autopeptideml_bootstrap_evaluate,
@@ -114,6 +118,13 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
                 _faster(warm=45, second=1),
                 500,
             ),
+        ),
+        "concordance": Race(
+            f"Concordance index, {SIZED}",
+            10_000,
+            9_999,
+            ours("concordance_index"),
+            [concordance_loop("lifelines"), concordance_loop("scikit-survival")],
         ),
         "report": race(
             f"`bootstrap_evaluate`, {SIZED}",

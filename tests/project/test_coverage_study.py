@@ -23,6 +23,13 @@ def calibration_error(truth, chance):
     return abs(np.bincount((chance * 15).astype(int), truth - chance)).sum() / len(truth)
 
 
+def concordance_of_neighbours(time, event, risk):
+    """The rows are independent, so some pairs stand for all."""
+    pairs = [(event & (time < np.roll(time, i)), risk > np.roll(risk, i)) for i in range(1, 9)]
+    comparable, concordant = np.concatenate(pairs, axis=1)
+    return concordant[comparable].mean()
+
+
 ORACLES = {
     "auroc": metrics.roc_auc_score,
     "average_precision": metrics.average_precision_score,
@@ -37,6 +44,9 @@ ORACLES = {
     "mse": metrics.mean_squared_error,
     "r2": metrics.r2_score,
     "mean": np.mean,
+    "median": np.median,
+    "p95": functools.partial(np.quantile, q=0.95),
+    "concordance_index": concordance_of_neighbours,
 }
 MODELS = dict.fromkeys(case.model for cases in coverage.CASES.values() for case in cases)
 
@@ -49,7 +59,7 @@ def drawn(design, data_sets=1):
 def test_true_values_are_those_of_a_large_sample(model):
     data = [x[0] for x in model.data(drawn(Rows(200_000)))]
     for name, value in model.true_values().items():
-        assert ORACLES[name](*data) == pytest.approx(value, abs=0.007), name
+        assert ORACLES[name](*data) == pytest.approx(value, abs=0.007, rel=0.007), name
 
 
 @pytest.mark.parametrize(("design", "related"), [(Groups(5), 0.5), (Series(30), 0.9)], ids=str)
