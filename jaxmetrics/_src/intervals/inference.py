@@ -140,4 +140,20 @@ class Inference:
             # wins a few rows and loses none. A score's own skew may come from its formula instead.
             if self.scores is not None:
                 moments = moments._replace(concentration=skew**2)
+        if self.rule.traits.tails:
+            moments = self._of_quantiles(moments)
         return Expanded(self.drawn, self.sizes, moments, self.rule.traits, self.scores)
+
+    def _of_quantiles(self, moments: InfluenceMoments) -> InfluenceMoments:
+        """A sample's quantile moves in steps, so its derivatives are 0 and show no influence.
+
+        A row's true influence says only on which side of the quantile it lies. So its moments are
+        those of n coin tosses, whose chance is the share in the thinner tail.
+        """
+        n, tails = self.sizes.observations, np.array(self.rule.traits.tails)
+        xp, below, above = namespace(n), *(np.resize(x, n.shape).astype(n.dtype) for x in tails.T)
+        thinner = np.minimum(below, above)
+        variance = thinner * (1 - thinner)
+        tosses = xp.maximum(n * variance, 1)
+        skew = (below - above) / xp.sqrt(tosses) * (self.scores is None)
+        return moments._replace(acceleration=skew / 6, concentration=(1 - 3 * variance) / tosses)
