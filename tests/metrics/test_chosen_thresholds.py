@@ -119,3 +119,11 @@ def test_scores_that_only_float64_tells_apart_get_the_same_threshold_everywhere(
     assert jm.mean_over(threshold, "g")(table) == expected
     with pytest.raises(ValueError, match=r"differ in float64 but not in float32.*x64"):
         jm.Accumulator.create(threshold, table, capacity=40).update(table)
+
+
+@pytest.mark.plumbing
+def test_labels_and_targets_each_name_an_axis():
+    chosen = partial(jm.choose_threshold, multilabel=True, recall=[0.5, 0.9])
+    data = np.eye(3, dtype=int), np.eye(3, dtype=np.float32)
+    logged = jm.Accumulator.create({"t": chosen}, *data, capacity=3).update(*data).scalars()
+    assert list(logged) == [f"t/{label}/{target}" for label in range(3) for target in (0.5, 0.9)]

@@ -77,8 +77,8 @@ class Accumulator:
                 values are not counted, and no class is learnt from them.
             capacity: The most unmasked rows after all merges. Metrics that sort need it: `auroc`,
                 `average_precision`, those at a threshold that meets a target, `enrichment_factor`,
-                `spearman`, `kendall`, `median_absolute_error` and `interquartile_mean`. So does
-                `mean_over` with a name. The others ignore it.
+                `spearman`, `kendall`, `concordance_index`, `median_absolute_error`, `quantile` and
+                `interquartile_mean`. So does `mean_over` with a name. The others ignore it.
             axis_name: The mapped axis, or a tuple of them, over which the rows are split.
             n_resamples: The number of Poisson bootstrap replicates to carry, for `intervals`.
             key: Their PRNG key or integer seed. Accumulators to be merged need different ones,
