@@ -105,7 +105,6 @@ def test_a_copy_needs_no_function_that_can_be_pickled_and_does_not_read_it_again
     ("change", "message"),
     [
         ({"version": 2}, "another format.*upgrade"),
-        ({"version": None}, "another format.*changelog"),
         ({"metrics": {"mode": (("metric", "mode"), {})}}, "unknown metric.*upgrade"),
         ({"arrays": {}}, "differs in the arrays"),
     ],

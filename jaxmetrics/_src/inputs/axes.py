@@ -19,7 +19,8 @@ def class_axes(y_true: Argument, y_pred: Argument, pooled: bool) -> int:
         raise ValueError(
             f"{shapes} That can mean three things. For one-hot truth pass y_true.argmax(-1); for "
             "several labels of each observation pass multilabel=True; if each entry is an "
-            "observation of its own, such as a token or a pixel, pass pooled=True."
+            "observation of its own, such as a token or a pixel, pass pooled=True. For a truth of "
+            "probabilities, log_loss and brier take soft_labels=True."
         )
     if (scores[0], *scores[2:]) == truth:
         raise ValueError(

@@ -67,12 +67,8 @@ def described(spec: Spec, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def restored(create: Callable[..., Tree], stored: Mapping[str, Any]) -> Tree:
     """What `create` makes, with the stored arrays. They stay on the host until they are used."""
-    if (version := stored.get("version")) != VERSION:
-        earlier = "The changelog of 0.4 says how to carry over one of 0.3 or before."
-        raise ValueError(
-            "This accumulator was pickled in another format. "
-            + (earlier if version is None else _FROM_A_LATER_RELEASE)
-        )
+    if stored["version"] != VERSION:
+        raise ValueError(f"This accumulator was pickled in another format. {_FROM_A_LATER_RELEASE}")
     metrics = {name: _metric_of(call) for name, call in stored["metrics"].items()}
     key = None if stored["options"]["n_resamples"] is None else 0  # The arrays hold the true one.
     with jax.enable_x64(stored["x64"]):
