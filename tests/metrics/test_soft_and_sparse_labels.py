@@ -12,7 +12,8 @@ from scipy import special
 import jaxmetrics as jm
 from tests import oracles
 from tests.catalogue import TASKS
-from tests.together import in_resamples, together
+from tests.resamples import drawn_counts
+from tests.together import together
 
 MIXED, LOGITS = TASKS["soft_classes"].data()
 SMOOTH, CHANCE = (x[:, 0] for x in TASKS["soft_labels"].data())
@@ -90,23 +91,20 @@ def assays():
 def test_columns_of_one_class_are_skipped_among_missing_labels(metric):
     truth, scores = assays()
     known, oracle = ~np.isnan(truth), getattr(oracles, metric.__name__)
-    columns = [(truth[known[:, j], j], scores[known[:, j], j]) for j in (3, 4, 5)]
-    expected = np.mean([oracle(y, x, np.ones(len(y))) for y, x in columns])
+
+    def expected(counts):
+        """A resample that loses a column's only negative skips that column too."""
+        cells = zip(truth.T, scores.T, counts * known.T, strict=True)
+        columns = [(y[w > 0], x[w > 0], w[w > 0]) for y, x, w in cells]
+        return np.mean([oracle(*x) for x in columns if len(set(x[0])) == 2])
+
     skipping = partial(metric, multilabel=True, skip_undefined=True)
     found = jm.bootstrap(0, skipping, truth, scores, mask=known, n_resamples=199)
-    assert_allclose([skipping(truth, scores, mask=known), found.estimate], expected, 1e-6)
-    assert found.n_undefined == 0
-    assert expected - 0.4 < found.low < expected < found.high < 1
-
-
-def test_a_resample_skips_a_column_whose_only_negative_it_lost():
-    truth, scores = assays()
-    data, counts = (np.nan_to_num(truth, nan=1), scores), np.ones((2, 64), np.int32)
-    counts[1, 0] = 0
-    skipping = partial(jm.average_precision, multilabel=True, skip_undefined=True)
-    oracle = partial(oracles.average_precision, average="macro", skip_undefined=True)
-    expected = [oracle(*(x[lost:] for x in (*data, np.ones(64)))) for lost in (0, 1)]
-    assert_allclose(in_resamples({"m": skipping}, *data, counts=counts)["m"], expected, 1e-6)
+    estimate, counts = expected(np.ones(64)), drawn_counts(0, 64, 9)
+    assert_allclose([skipping(truth, scores, mask=known), found.estimate], estimate, 1e-6)
+    assert 0 < np.count_nonzero(counts[:, 0]) < 9
+    assert_allclose(found.replicates[:9], list(map(expected, counts)), 1e-6)
+    assert estimate - 0.4 < found.low < estimate < found.high < 1
 
 
 @pytest.mark.parametrize("average", ["micro", "samples", None])
