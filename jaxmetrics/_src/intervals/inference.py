@@ -155,5 +155,6 @@ class Inference:
         thinner = np.minimum(below, above)
         variance = thinner * (1 - thinner)
         tosses = xp.maximum(n * variance, 1)
-        skew = (below - above) / xp.sqrt(tosses) * (self.scores is None)
+        # In a difference, the two models' skews cancel.
+        skew = (below - above) / xp.sqrt(tosses) if self.scores is None else xp.zeros_like(n)
         return moments._replace(acceleration=skew / 6, concentration=(1 - 3 * variance) / tosses)
