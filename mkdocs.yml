@@ -10,6 +10,7 @@ nav:
   - training-loops.md
   - intervals.md
   - benchmarks.md
+  - leaderboards.md
   - comparing-models.md
   - metrics.md
   - data.md

@@ -12,7 +12,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-BENCHMARKS = ("speed", "scaling", "accumulator", "light_updates", "curves", "studies", "coverage")
+BENCHMARKS = (
+    "speed",
+    "scaling",
+    "accumulator",
+    "light_updates",
+    "curves",
+    "studies",
+    "leaderboards",
+    "coverage",
+)
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import stats
 
 import jaxmetrics as jm
-from benchmarks import simulated_studies
+from benchmarks import simulated_leaderboards, simulated_studies
 from benchmarks.populations import (
     QUANTILES,
     SPECIFICITIES,
@@ -354,6 +354,7 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
             COMPARED_UNEQUAL + COMPARED,
         ),
         **simulated_studies.parts(),
+        **simulated_leaderboards.parts(),
     }
 
 

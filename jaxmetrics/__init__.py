@@ -21,6 +21,7 @@ from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
 from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inference.subgroups import subgroups
+from jaxmetrics._src.leaderboards.ratings import ratings
 from jaxmetrics._src.metrics.binned import binned_auroc
 from jaxmetrics._src.metrics.custom import define_metric, derive
 from jaxmetrics._src.metrics.decisions import (
@@ -165,6 +166,7 @@ __all__ = [  # noqa: RUF022 (in the manual's order)
     "compare",
     "subgroups",
     "benchmark",
+    "ratings",
     "delong",
     # Training loops
     "Accumulator",

@@ -21,11 +21,11 @@ try:
 
     from jaxmetrics._src.plotting import canvas
     from jaxmetrics._src.plotting.classifiers import calibration, precision_recall, roc
-    from jaxmetrics._src.plotting.suites import suite_forest
+    from jaxmetrics._src.plotting.suites import ranks, suite_forest
 except ImportError as error:
     raise ImportError("jaxmetrics.plot needs matplotlib. Install jaxmetrics[plot].") from error
 
-__all__ = ["calibration", "curves", "forest", "precision_recall", "replicates", "roc"]
+__all__ = ["calibration", "curves", "forest", "precision_recall", "ranks", "replicates", "roc"]
 
 _MOST_ROWS = 200
 _MOST_BINS = 60
@@ -220,6 +220,7 @@ def curves(
 def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]:
     if hasattr(result, "_asdict"):
         result = result._asdict()
+    titled = result._titled if isinstance(result, Comparison) else list
     if isinstance(result, Comparison):
         result = result.scores
     elif isinstance(result, Mapping) and not isinstance(result, Result):
@@ -235,7 +236,7 @@ def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]
     if not chosen:
         names = list(dict.fromkeys(part.metric for part in parts if part.metric is not None))
         raise ValueError(f"metric is {metric!r}, but result has {names}. Pass one, or none.")
-    return chosen
+    return titled(chosen)
 
 
 def _labels(entries: Sequence[Entry]) -> tuple[list[str], str]:

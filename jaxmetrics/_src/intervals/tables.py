@@ -114,7 +114,7 @@ def adjusted(rule: IntervalRule, differences: Difference) -> Difference:
     # The p-values of simultaneous intervals are adjusted already, and for more than the pairs.
     if rule.correction is None or (rule.simultaneous and rule.method == "expanded"):
         return differences
-    return replace(differences, p_adjusted=cast(Array, _holm(differences.p_value)))
+    return replace(differences, p_adjusted=cast(Array, holm(differences.p_value)))
 
 
 def _tested(paired: Inference) -> Difference:
@@ -127,7 +127,7 @@ def _fields(x: AnyArray) -> AnyArray:
     return namespace(x).moveaxis(x, -1, 0)
 
 
-def _holm(p: Float[AnyArray, "pairs outputs"]) -> Float[AnyArray, "pairs outputs"]:
+def holm(p: Float[AnyArray, "pairs outputs"]) -> Float[AnyArray, "pairs outputs"]:
     """Holm's (1979) step-down adjustment. A pair without a p-value was not tested."""
     xp = namespace(p)
     order = xp.argsort(p, axis=0)

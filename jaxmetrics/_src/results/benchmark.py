@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,20 +12,12 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import flat
-from jaxmetrics._src.results.entries import (
-    Entry,
-    Part,
-    Style,
-    best_rows,
-    by_metric,
-    entries_of,
-    without_blank_columns,
-    written,
-)
-from jaxmetrics._src.results.tables import Table, TextColumn, one_line
+from jaxmetrics._src.results.entries import Part, Style, entries_of
+from jaxmetrics._src.results.standings import task_tables
+from jaxmetrics._src.results.tables import Table, listed, one_line
 from jaxmetrics._src.results.types import ENTRIES_SHOWN, Comparison, Interval, Intervals, Ordered
 
-MEAN = "mean"  # What tables and plots call the mean over the tasks.
+_WIDEST_PRINTED = 120
 
 
 class Pending(Mapping[Hashable, Comparison]):
@@ -65,14 +57,24 @@ class Tasks(Ordered[Hashable, Comparison]):
         return [part._replace(task=(task,)) for task, own in shown for part in own.scores._parts()]
 
     def _tables(self, style: Style) -> list[Table]:
-        return tasks_by_models(self._entries(style), style.digits)
+        if style.sort:
+            raise ValueError("sort=True goes by the mean. Export the whole benchmark.")
+        for task in self._shown(style) if style.bold else ():
+            self[task]._check_directions(f"bold={style.bold!r}")
+        return task_tables(entries_of(self._score_parts(style), style.most), [], style)
 
-    def _entries(self, style: Style) -> list[Entry]:
-        shown = itertools.islice(self.items(), style.most)
-        parts = (
-            part._replace(task=(task,)) for task, own in shown for part in own._score_parts(style)
-        )
-        return entries_of(parts, style.most)
+    def _shown(self, style: Style) -> Sequence[Hashable]:
+        for task in style.tasks or ():
+            if task not in self._items:
+                raise ValueError(f"tasks has {task!r}, which is none of {listed([*self], repr)}.")
+        return [*itertools.islice(self, style.most)] if style.tasks is None else style.tasks
+
+    def _score_parts(self, style: Style) -> list[Part]:
+        return [
+            part._replace(task=(task,))
+            for task in self._shown(style)
+            for part in self[task]._score_parts(style)
+        ]
 
     def _hidden(self) -> dict[str, int]:
         return {"Tasks": len(self) - ENTRIES_SHOWN}
@@ -107,6 +109,39 @@ class Benchmark(Comparison):
         default=(), kw_only=True, metadata={"static": True}
     )
 
+    def across_tasks(
+        self,
+        how: Literal["rank", "win_rate", "rating", "normalised", "relative"],
+        *,
+        baseline: Hashable | None = None,
+    ) -> Comparison:
+        """Sum up the models in a way that does not depend on the scale of each task's scores.
+
+        The units are the tasks, so the intervals and tests are about other tasks like these. They
+        use the benchmark's key, options and task weights. A model that lacks a task counts as the
+        worst there. The result has each metric that is one number and knows its direction.
+
+        Args:
+            how: What a model's score is. `"rank"`: its mean rank, where 1 is the best and ties
+                share theirs. `"win_rate"`: the mean share of the others that it beats, a tie
+                counting half. `"rating"`: its rating from those wins, as in `ratings`.
+                `"normalised"`: the mean of its scores, scaled in each task from the worst model's
+                0 to the best's 1. `"relative"`: the geometric mean of its scores over `baseline`'s.
+            baseline: For `"relative"`, the model to divide by. Otherwise a model to compare each
+                of the others with, in place of all pairs.
+
+        >>> table = {"net": list("aaabbb"), "set": list("xyzxyz"), "mae": [1, 20, 300, 2, 30, 200]}
+        >>> import functools
+        >>> error = {"mae": functools.partial(jm.mean, higher_is_better=False)}
+        >>> board = jm.benchmark(0, error, table, "mae", model="net", task="set", random_tasks=True)
+        >>> print(f"{board.across_tasks('rank').scores['a']['mae'].estimate:.2f}")
+        1.33
+        """
+        # That layer is built on `compare`, which is built on these types.
+        from jaxmetrics._src.leaderboards.across_tasks import across_tasks
+
+        return across_tasks(self, how, baseline)
+
     def _task_estimates(self, metric: str) -> Float[np.ndarray, "models tasks outputs"]:
         """NaN stands for a gap, or for a score that is undefined."""
         if self._estimates is not None:
@@ -127,12 +162,36 @@ class Benchmark(Comparison):
     def _parts(self, most: int | None = None) -> list[Part]:
         return self.by_task._parts(most) + super()._parts(most)
 
-    def _tables(self, style: Style) -> list[Table]:
+    def _score_tables(self, style: Style) -> list[Table]:
         if not self.by_task:
-            return super()._tables(style)
-        means = entries_of(self._score_parts(style), style.most) if len(self.by_task) > 1 else []
-        scores = tasks_by_models(self.by_task._entries(style) + means, style.digits)
-        return scores + self.differences._tables(style)
+            return super()._score_tables(style)
+        tasks, means = self.by_task._score_parts(style), self._score_parts(style)
+        by_task, overall = (entries_of(x, style.most) for x in (tasks, means))
+        return task_tables(by_task, overall, style, len(self.by_task))
+
+    def _check_directions(self, asked: str) -> None:
+        """Tasks of opposite directions can each have a best model, but their mean cannot."""
+        by_task = (self._task_directions(metric) for metric in next(iter(self.scores.values())))
+        if self._directions or all(None in directions for directions in by_task):
+            super()._check_directions(asked)
+        elif not asked.startswith("bold"):
+            raise ValueError(
+                f"{asked} goes by the mean, and metrics of opposite directions have none. Rank the "
+                'models with across_tasks("rank").'
+            )
+
+    def _printed(self) -> tuple[list[Table], list[str]]:
+        def fits(tasks: Sequence[Hashable] | None) -> bool:
+            tables = self._score_tables(Style(ENTRIES_SHOWN, tasks=tasks))
+            return all(table.width <= _WIDEST_PRINTED for table in tables)
+
+        # The means alone show most wide boards to be so, before any task's intervals are found.
+        if not self.by_task or (fits(tasks=()) and fits(tasks=None)):
+            return super()._printed()
+        count = len(self.by_task)
+        scope = f"means over {count:,} tasks" if count > 1 else "scores on the one task"
+        footer = f"These are the {scope}. The exports have every task and pair."
+        return [self._printed_leaderboard()], [*self._remarks(), footer]
 
     def _hidden(self) -> dict[str, int]:
         return super()._hidden() | self.by_task._hidden()
@@ -163,38 +222,3 @@ def benchmark_of(
     return Benchmark(
         **vars(means), by_task=Tasks(by_task), _n_dropped=n_dropped, _undefined=undefined
     )
-
-
-def tasks_by_models(entries: Sequence[Entry], digits: int | None) -> list[Table]:
-    """A table for each metric. An entry that has no task is the mean, and comes last."""
-    tables = []
-    for own in by_metric(entries):
-        rows = [list(row) for _, row in itertools.groupby(own, lambda entry: entry.part.task)]
-        width = len(rows[0])
-        cells = [" ".join(x).removesuffix(" [nan, nan]") for x in written(own, digits)]
-        labels = [one_line(*row[0].part.task or [MEAN]) for row in rows]
-        units = [" or ".join(dict.fromkeys(filter(None, (x.units for x in row)))) for row in rows]
-        notes = [_notes(row) for row in rows]
-        columns = (
-            TextColumn(x.who, cells[i::width], True, best_rows(own[i::width]))
-            for i, x in enumerate(rows[0])
-        )
-        table = without_blank_columns(
-            TextColumn(f"{own[0].what} [{own[0].kind}]", labels),
-            *columns,
-            TextColumn("units", units if len(set(units)) > 1 else [], True),
-            TextColumn("note", notes),
-        )
-        if len(set(units)) == 1 and units[0]:
-            first, *others = table.columns
-            table = Table(
-                [first._replace(header=f"{own[0].what} [{own[0].kind}, {units[0]}]"), *others]
-            )
-        tables.append(table._replace(ends_in_total=not rows[-1][0].part.task))
-    return tables
-
-
-def _notes(row: Sequence[Entry]) -> str:
-    if len({entry.note for entry in row}) == 1:
-        return row[0].note
-    return "; ".join(f"{entry.who}: {entry.note}" for entry in row if entry.note)

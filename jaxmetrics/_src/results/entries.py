@@ -2,20 +2,25 @@
 
 import dataclasses
 import itertools
+import math
+import numbers
+import statistics
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.limits import check_count
+from jaxmetrics._src.core.limits import check_choice, check_count
 from jaxmetrics._src.results import digits
-from jaxmetrics._src.results.tables import Table, TextColumn, one_line
+from jaxmetrics._src.results.tables import DASH, TIMES, Table, TextColumn, one_line
+
+Cell: TypeAlias = Literal["interval", "plus_minus", "sd", "estimate"]
 
 FEW_UNITS = 30  # The customary end of a small sample.
 
 _METHOD_NAMES = {"bca": "BCa", "delong": "DeLong", "student": "Student"}
-_MOST_METRICS_ACROSS = 4
+MOST_METRICS_ACROSS = 4
 _MOST_EXTRA_DIGITS = 2
 
 
@@ -24,16 +29,44 @@ class NoValuesError(ValueError):
 
 
 class Style(NamedTuple):
-    """How a result is to be written out."""
+    """How a result is to be written out. `Result.to_markdown` describes all but the first field."""
 
     most: int | None = None  # Of the entries of one interval, of the pairs, and of the tasks.
     digits: int | None = None
-    bold: bool = False
+    bold: bool | str = False
+    rows: str | None = None
+    sort: bool = False
+    cell: str = "interval"
+    scale: float = 1
+    tasks: Sequence[Hashable] | None = None
+    differences: bool = True
 
-    @classmethod
-    def checked(cls, digits: int | None, bold: bool) -> Self:
-        places = None if digits is None else check_count("digits", digits, least=0, most=20)
-        return cls(None, places, bool(bold))
+    def checked(self) -> Self:
+        check_choice("rows", self.rows, ("tasks", "models", None))
+        check_choice("cell", self.cell, get_args(Cell))
+        if isinstance(self.bold, str) and self.bold != "best":
+            raise ValueError(f'bold must be True, False or "best"; got {self.bold!r}.')
+        for name in ("sort", "differences"):
+            if not isinstance(flag := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False; got {flag!r}.")
+        if not (isinstance(self.scale, numbers.Real) and 0 < float(self.scale) < np.inf):
+            raise ValueError(f"scale must be a positive number, such as 100; got {self.scale!r}.")
+        if isinstance(self.tasks, str) or not isinstance(self.tasks, Iterable | None):
+            raise ValueError(f"tasks must be a list of names, such as [{self.tasks!r}].")
+        if self.digits is not None:
+            check_count("digits", self.digits, least=0, most=20)
+        return self._replace(tasks=None if self.tasks is None else list(dict.fromkeys(self.tasks)))
+
+    @property
+    def is_leaderboard(self) -> bool:
+        return self.rows == "models" or self.sort
+
+    def scaled(self, what: str) -> str:
+        return what if self.scale == 1 else f"{what} {TIMES} {self.scale:g}".strip()
+
+    def uncertainty(self, kind: str) -> str:
+        """What a heading calls all that follows an estimate, whose interval is of this kind."""
+        return {"interval": kind, "plus_minus": f"± {kind}", "sd": "± sd"}.get(self.cell, "")
 
 
 class Part(NamedTuple):
@@ -43,7 +76,10 @@ class Part(NamedTuple):
     metric: Hashable = None
     models: tuple[Hashable, ...] = ()  # None, one, or the two of a difference.
     task: tuple[Hashable, ...] = ()  # None or one.
-    best: np.ndarray | None = None  # Which of its numbers are to be bold.
+    higher_is_better: bool | None = None
+    # Which of its numbers are to be marked so.
+    bold: np.ndarray | None = None
+    underlined: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +139,12 @@ class Entry:
         return "method" not in self.fields
 
     @property
+    def is_gap(self) -> bool:
+        """There was nothing to score or to resample, as against a score that is undefined."""
+        is_empty = self.fields.get("n_units") == 0 and not self.fields["n_undefined"]
+        return is_empty and math.isnan(self.fields["estimate"])
+
+    @property
     def what(self) -> str:
         metric = "" if self.part.metric is None else one_line(self.part.metric)
         return metric + (f"[{', '.join(map(one_line, self.label))}]" if self.index else "")
@@ -123,7 +165,7 @@ class Entry:
         """How many independent units there are, where a reader could take them for more."""
         count, unit = self.fields.get("n_units"), self.fields.get("unit", "rows")
         always = getattr(self.part.interval, "_shows_units", False)
-        if count is None or (unit == "rows" and count >= FEW_UNITS and not always):
+        if count is None or self.is_gap or (unit == "rows" and count >= FEW_UNITS and not always):
             return ""
         estimated = getattr(self.part.interval, "_units_estimated", None)
         about = "about " if estimated is not None and np.asarray(estimated)[self.index] else ""
@@ -131,7 +173,7 @@ class Entry:
 
     @property
     def note(self) -> str:
-        if self.is_rank:
+        if self.is_rank or self.is_gap:
             return ""
         notes = ["degenerate"] if self.fields["degenerate"] else []
         if undefined := self.fields.get("n_undefined"):
@@ -147,7 +189,8 @@ class Entry:
     @property
     def p_values(self) -> dict[str, str]:
         headers = {"p_value": "p", "p_adjusted": "p adjusted"}
-        return {h: digits.p_value(self.fields[f]) for f, h in headers.items() if f in self.fields}
+        tested = [] if self.is_gap else [field for field in headers if field in self.fields]
+        return {headers[field]: digits.p_value(self.fields[field]) for field in tested}
 
 
 def host_fields(interval: Any) -> dict[str, Any]:
@@ -185,38 +228,37 @@ def entries_of(parts: Iterable[Part], most_of_each: int | None = None) -> list[E
 def as_line(entry: Entry) -> str:
     p_values = (f"{name} {p}" for name, p in entry.p_values.items())
     remarks = [entry.kind, entry.units, *p_values, entry.note]
-    return f"{' '.join(written([entry])[0])} ({', '.join(filter(None, remarks))})"
+    return f"{' '.join(written([entry], Style())[0]).strip()} ({', '.join(filter(None, remarks))})"
 
 
-def as_table(entries: Sequence[Entry], places: int | None = None) -> Table:
-    """A leaderboard if these are a few scores of each model, and otherwise a row for each."""
+def as_table(entries: Sequence[Entry], style: Style) -> Table:
+    """A row for each model if these are a few scores of each, and otherwise one for each entry."""
     scores = all(len(e.part.models) == 1 for e in entries)
     groups = by_metric(entries)
     models = [[entry.who for entry in group] for group in groups]
-    few = 0 < len(groups) <= _MOST_METRICS_ACROSS
+    few = 0 < len(groups) <= MOST_METRICS_ACROSS
     if scores and few and all(names == models[0] for names in models):
-        return _leaderboard(groups, places)
-    return _listing(entries, places)
+        return _models_by_metrics(groups, style)
+    return _listing(entries, style)
 
 
-def _listing(entries: Sequence[Entry], places: int | None) -> Table:
+def _listing(entries: Sequence[Entry], style: Style) -> Table:
     kinds = [entry.kind for entry in entries]
     one_kind = len(set(kinds)) == 1
     paired = any(len(entry.part.models) == 2 for entry in entries)
     named = any(entry.part.metric is not None for entry in entries)
-    numbers = written(entries, places)
+    cells = written(entries, style)
     p_values = [entry.p_values for entry in entries]
     return without_blank_columns(
         TextColumn("models" if paired else "model", [entry.who for entry in entries]),
         TextColumn("metric" if named else "entry", [entry.what for entry in entries]),
-        TextColumn(
-            "difference" if paired else "estimate",
-            [x for x, _ in numbers],
-            True,
-            best_rows(entries),
+        score_column(
+            style.scaled("difference" if paired else "estimate"), [x for x, _ in cells], entries
         ),
         TextColumn(
-            f"{kinds[0]} interval" if one_kind else "interval", [x for _, x in numbers], True
+            style.uncertainty(f"{kinds[0]} interval" if one_kind else "interval"),
+            [x for _, x in cells],
+            True,
         ),
         TextColumn("method", [] if one_kind else kinds),
         *(TextColumn(h, [p.get(h, "") for p in p_values], True) for h in ("p", "p adjusted")),
@@ -225,7 +267,7 @@ def _listing(entries: Sequence[Entry], places: int | None) -> Table:
     )
 
 
-def _leaderboard(groups: Sequence[Sequence[Entry]], places: int | None) -> Table:
+def _models_by_metrics(groups: Sequence[Sequence[Entry]], style: Style) -> Table:
     rows = list(zip(*groups, strict=True))
     notes = [
         "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note) for row in rows
@@ -239,11 +281,10 @@ def _leaderboard(groups: Sequence[Sequence[Entry]], places: int | None) -> Table
     return without_blank_columns(
         TextColumn("model", [entry.who for entry in groups[0]]),
         *(
-            TextColumn(
-                f"{group[0].what} [{group[0].kind}]",
-                list(map(" ".join, written(group, places))),
-                True,
-                best_rows(group),
+            score_column(
+                heading(group[0], style),
+                [" ".join(x).strip() for x in written(group, style)],
+                group,
             )
             for group in groups
         ),
@@ -252,25 +293,92 @@ def _leaderboard(groups: Sequence[Sequence[Entry]], places: int | None) -> Table
     )
 
 
-def best_rows(entries: Sequence[Entry]) -> list[int]:
-    return [i for i, x in enumerate(entries) if x.part.best is not None and x.part.best[x.index]]
+def heading(entry: Entry, style: Style, units: str = "") -> str:
+    """Such as `auroc [95% expanded, 5 runs]`."""
+    details = ", ".join(filter(None, [style.uncertainty(entry.kind), units]))
+    what = entry.what if entry.is_rank else style.scaled(entry.what)
+    return f"{what} [{details}]" if details else what
 
 
-def written(entries: Sequence[Entry], decimals: int | None = None) -> list[tuple[str, str]]:
-    """Each estimate and interval. By default a metric has like digits throughout, within reason."""
-    if decimals is not None:
-        return [entry.formatted(".0f" if entry.is_rank else f".{decimals}f") for entry in entries]
-    places = [0 if entry.is_rank else digits.last_place(entry.numbers) for entry in entries]
-    finest: dict[Hashable, int] = {}
-    for entry, place in zip(entries, places, strict=True):
+def score_column(header: str, cells: Sequence[str], entries: Sequence[Entry]) -> TextColumn:
+    def rows(flags: Iterable[np.ndarray | None]) -> list[int]:
+        return [i for i, x in enumerate(flags) if x is not None and x[entries[i].index]]
+
+    bold, underlined = rows(x.part.bold for x in entries), rows(x.part.underlined for x in entries)
+    return TextColumn(header, cells, True, bold, underlined, of_scores=True)
+
+
+def written(entries: Sequence[Entry], style: Style) -> list[tuple[str, str]]:
+    """Each estimate, and what `style.cell` puts after it."""
+    scaled = [[x * (1 if e.is_rank else style.scale) for x in e.numbers] for e in entries]
+    cells = []
+    for entry, (estimate, low, high), place in zip(
+        entries, scaled, _last_places(entries, scaled, style), strict=True
+    ):
+        shown = [estimate, *_uncertainty(entry, low, high, style)]
+        if style.digits is None:
+            first, *rest = digits.rounded(shown, place)
+        else:
+            first, *rest = (f"{x + 0.0:.{0 if entry.is_rank else style.digits}f}" for x in shown)
+        after = ["", "± {}", "[{}, {}]"][len(rest)].format(*rest)
+        cells.append((DASH, "") if entry.is_gap else (first, after))
+    return cells
+
+
+def _uncertainty(entry: Entry, low: float, high: float, style: Style) -> list[float]:
+    if style.cell == "interval" or (entry.is_rank and style.cell != "estimate"):
+        return [low, high]
+    if style.cell == "plus_minus":
+        if "alternative" in entry.fields:
+            raise ValueError('A one-sided interval has no half-width. Pass cell="interval".')
+        spread = high / 2 - low / 2
+    elif style.cell == "sd" and not entry.is_gap:
+        if (deviation := getattr(entry.part.interval, "_run_sd", None)) is None:
+            raise ValueError(
+                'cell="sd" is for the scores of a benchmark with run=, made by release 0.4 or '
+                'later, and for the mean of runs. Pass cell="plus_minus" for half of the interval.'
+            )
+        spread = style.scale * np.asarray(deviation)[entry.index].item()
+    else:
+        return []
+    return [] if np.isnan(spread) else [spread]
+
+
+def _last_places(
+    entries: Sequence[Entry], scaled: Sequence[Sequence[float]], style: Style
+) -> list[int]:
+    """The power of ten of each entry's last digit.
+
+    A metric has like digits throughout, within reason. Where space is short, all the models of a
+    task have those of the typical one.
+    """
+    places = [
+        0 if x.is_rank else digits.last_place(y) for x, y in zip(entries, scaled, strict=True)
+    ]
+    is_compact = style.is_leaderboard or style.cell != "interval"
+    keys = [(x.part.metric, x.part.task, x.index) if is_compact else x.part.metric for x in entries]
+    usable: dict[Hashable, list[int]] = {}
+    for entry, key, place in zip(entries, keys, places, strict=True):
         if not entry.fields.get("degenerate") and np.isfinite(entry.numbers).all():
-            finest[entry.part.metric] = min(place, finest.get(entry.part.metric, place))
-    found = []
-    for entry, place in zip(entries, places, strict=True):
-        shared = max(finest.get(entry.part.metric, place), place - _MOST_EXTRA_DIGITS)
-        estimate, low, high = digits.rounded(entry.numbers, min(place, shared))
-        found.append((estimate, f"[{low}, {high}]"))
-    return found
+            usable.setdefault(key, []).append(place)
+    if is_compact:
+        for key, place in zip(keys, places, strict=True):
+            usable.setdefault(key, [place])
+        typical = {key: statistics.median_low(x) for key, x in usable.items()}
+        # A score far below the others keeps two digits, if its interval supports them.
+        second_digits = (
+            digits.last_place(x[:1]) + 2 if x[0] else place
+            for x, place in zip(scaled, places, strict=True)
+        )
+        return [
+            min(typical[key], max(place, second))
+            for key, place, second in zip(keys, places, second_digits, strict=True)
+        ]
+    finest = {key: min(x) for key, x in usable.items()}
+    return [
+        min(place, max(finest.get(key, place), place - _MOST_EXTRA_DIGITS))
+        for key, place in zip(keys, places, strict=True)
+    ]
 
 
 def by_metric(entries: Sequence[Entry]) -> list[list[Entry]]:

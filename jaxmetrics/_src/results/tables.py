@@ -4,10 +4,13 @@ import html
 import importlib
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 from typing import Literal, NamedTuple
 
+DASH, TIMES = "\N{EN DASH}", "\N{MULTIPLICATION SIGN}"  # The first stands for an empty cell.
+
+_MOST_LISTED = 10
 _MARKDOWN_ESCAPED = re.compile(r"[\\`*|]|(?<![^\W_])_|_(?![^\W_])")
 # These become entities, because not every dialect takes a backslash before them.
 _MARKDOWN_ENTITIES = re.compile(r"[>$~]|<(?!\d)|&(?=#?\w+;)|(?<=\])[(\[]")
@@ -23,10 +26,22 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
+        "±": r"$\pm$",
+        TIMES: r"$\times$",
     }
 )
 _LATEX_SEPARATED = re.compile(r"^(?=[\[*])|(?<=-)(?=-)|(?<=[!?`])(?=`)|(?<=')(?=')")
 _MINUS = re.compile(r"(?<!e)-")
+
+_LATEX_MARKS = r"\textbf{{{}}}", r"\underline{{{}}}"
+
+# A table that is still too wide shrinks to the line, where the document has loaded graphicx.
+_LATEX_FITTED = r"""{\small\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}%
+\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+TABULAR}\par}"""
+# In a fitted table: the letters in a line of a row's name, and of a heading over narrow cells.
+_NAME_WIDTH, _LEAST_HEADING_WIDTH = 24, 9
+_MOST_INTERVALS_ACROSS = 3  # More go under their estimates.
 
 
 class TextColumn(NamedTuple):
@@ -34,6 +49,8 @@ class TextColumn(NamedTuple):
     cells: Sequence[str]
     numeric: bool = False
     bold: Collection[int] = ()  # The rows whose first number stands out, in the formats that can.
+    underlined: Collection[int] = ()
+    of_scores: bool = False  # Each cell is an estimate, and after a space its uncertainty.
 
     @property
     def side(self) -> Literal["left", "right"]:
@@ -43,10 +60,17 @@ class TextColumn(NamedTuple):
 class Table(NamedTuple):
     columns: Sequence[TextColumn]
     ends_in_total: bool = False  # Its last row sums up the others.
+    notes: Sequence[str] = ()  # Sentences that go under it.
+
+    @property
+    def width(self) -> int:
+        """In a terminal."""
+        return sum(2 + max(map(_width, [x.header, *x.cells])) for x in self.columns) - 2
 
     def text(self) -> str:
         padded = [_padded(column) for column in self.columns]
-        return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+        rows = "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+        return "\n\n".join([rows, *self.notes])
 
     def html(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
@@ -63,29 +87,59 @@ class Table(NamedTuple):
         return (
             '<table class="tex2jax_ignore mathjax_ignore">\n'
             f"<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
-        )
+        ) + "".join(f"\n{html_paragraph(note)}" for note in self.notes)
 
     def markdown(self) -> str:
-        return self._tabulated("pipe", markdown_text, markdown_text, "**{}**")
+        cells = self._marked(markdown_text, markdown_text, "**{}**", "<u>{}</u>")
+        headers = [markdown_text(column.header) for column in self.columns]
+        table = self._tabulated("pipe", headers, list(zip(*cells, strict=True)))
+        return "\n\n".join([table, *map(markdown_text, self.notes)])
 
     def latex(self) -> str:
-        table = self._tabulated("latex_raw", latex_text, _latex_number, r"\textbf{{{}}}")
+        cells = self._marked(latex_text, _latex_number, *_LATEX_MARKS)
+        headers = [latex_text(column.header) for column in self.columns]
+        table = self._booktabs(headers, list(zip(*cells, strict=True)))
+        return "\n\n".join([table, *map(latex_text, self.notes)])
+
+    def fitted_latex(self) -> str:
+        """As narrow as stays legible: long names wrap, and uncertainties are in small type."""
+        cells = self._marked(_latex_name, _latex_number, *_LATEX_MARKS)
+        with_intervals = sum(any("[" in x for x in c.cells) for c in self.columns if c.of_scores)
+        is_stacked = with_intervals > _MOST_INTERVALS_ACROSS
+        headers = []
+        for column, written in zip(self.columns, cells, strict=True):
+            width = 0 if is_stacked else max(map(len, column.cells))
+            lines = wrapped(column.header, max(width, _LEAST_HEADING_WIDTH))
+            headers.append(_latex_lines(map(latex_text, lines), "b", column.side[0]))
+            if column.of_scores:
+                written[:] = (_latex_score(cell, is_stacked) for cell in written)
+        rows = list(zip(*cells, strict=True))
+        table = _LATEX_FITTED.replace("TABULAR", self._booktabs(headers, rows))
+        return "\n\n".join([table, *map(latex_note, self.notes)])
+
+    def _marked(
+        self, text: Callable[[str], str], number: Callable[[str], str], bold: str, underlined: str
+    ) -> list[list[str]]:
+        """Each column's cells in one format."""
+        cells = [list(map(number if c.numeric else text, c.cells)) for c in self.columns]
+        for column, written in zip(self.columns, cells, strict=True):
+            for rows, mark in ((column.bold, bold), (column.underlined, underlined)):
+                for row in rows:
+                    first, *rest = written[row].partition(" ")
+                    written[row] = mark.format(first) + "".join(rest)
+        return cells
+
+    def _booktabs(self, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+        table = self._tabulated("latex_raw", headers, rows)
         for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
             table = table.replace(r"\hline", rule, 1)
         lines = table.splitlines()
         return "\n".join([*lines[:-3], *[r"\midrule"] * self.ends_in_total, *lines[-3:]])
 
-    def _tabulated(
-        self, style: str, text: Callable[[str], str], number: Callable[[str], str], bold: str
-    ) -> str:
-        cells = [list(map(number if c.numeric else text, c.cells)) for c in self.columns]
-        for column, own in zip(self.columns, cells, strict=True):
-            for row in column.bold:
-                first, *rest = own[row].partition(" ")
-                own[row] = bold.format(first) + "".join(rest)
+    def _tabulated(self, style: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return import_for_tables("tabulate").tabulate(
-            list(zip(*cells, strict=True)),
-            headers=[text(column.header) for column in self.columns],
+            rows,
+            headers=headers,
             tablefmt=style,
             colalign=[column.side for column in self.columns],
             disable_numparse=True,
@@ -104,6 +158,24 @@ def one_line(name: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda m: repr(m[0])[1:-1], str(name))
 
 
+def listed(
+    names: Sequence[object], spelled: Callable[[object], str] = one_line, separator: str = ", "
+) -> str:
+    """For a sentence, which names no more than a reader would take in."""
+    more = len(names) - _MOST_LISTED
+    return separator.join(map(spelled, names[:_MOST_LISTED])) + f" and {more:,} more" * (more > 0)
+
+
+def wrapped(name: str, width: int) -> list[str]:
+    """In lines that end at a space or after `-`, `_` or `/`. A longer word stays whole."""
+    lines = [""]
+    for word in re.findall(r".*?[ _/-]+|.+", name):
+        if lines[-1].strip(" _/-") and len(lines[-1] + word.rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return [line.rstrip() for line in lines]
+
+
 def _padded(column: TextColumn) -> list[str]:
     cells = [column.header, *column.cells]
     width = max(map(_width, cells))
@@ -117,6 +189,10 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
+def html_paragraph(text: str) -> str:
+    return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(text)}</p>'
+
+
 def markdown_text(text: str) -> str:
     text = _MARKDOWN_ENTITIES.sub(lambda match: f"&#{ord(match[0])};", text)
     return _MARKDOWN_ESCAPED.sub(r"\\\g<0>", text)
@@ -126,5 +202,31 @@ def latex_text(text: str) -> str:
     return _LATEX_SEPARATED.sub("{}", text.translate(_LATEX_ESCAPES))
 
 
+def latex_note(text: str) -> str:
+    return rf"{{\smallskip\footnotesize\noindent {latex_text(text)}\par}}"
+
+
 def _latex_number(text: str) -> str:
-    return _MINUS.sub("$-$", text.translate(_LATEX_ESCAPES))
+    return _MINUS.sub("$-$", text.translate(_LATEX_ESCAPES)).replace(DASH, "--")
+
+
+def _latex_name(name: str) -> str:
+    first, *later = map(latex_text, wrapped(name, _NAME_WIDTH))
+    return _latex_lines([first, *(rf"\enspace {line}" for line in later)], "t", "l")
+
+
+def _latex_score(cell: str, is_stacked: bool) -> str:
+    estimate, _, uncertainty = cell.partition(" ")
+    if not uncertainty:
+        return estimate
+    small = r"{\scriptsize\," + uncertainty.replace(r"$\pm$ ", r"$\pm$") + "}"
+    return _latex_lines([estimate, small], "t", "r") if is_stacked else estimate + small
+
+
+def _latex_lines(lines: Iterable[str], level: str, side: str) -> str:
+    """One cell of several lines, whose top or bottom one is `level` with its row."""
+    first, *later = lines
+    if not later:
+        return first
+    joined = r"\\[-1pt]".join([first, *later])
+    return rf"\begin{{tabular}}[{level}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}"

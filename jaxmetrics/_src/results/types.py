@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import html
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -21,15 +20,26 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.distributions.textbook import SIDES, checked_replicates, interval_arrays
 from jaxmetrics._src.results.entries import (
+    MOST_METRICS_ACROSS,
+    Cell,
     NoValuesError,
     Part,
     Style,
     as_line,
     as_table,
+    by_metric,
     entries_of,
     host_fields,
 )
-from jaxmetrics._src.results.tables import Table, import_for_tables, latex_text, markdown_text
+from jaxmetrics._src.results.standings import leaderboard, marked
+from jaxmetrics._src.results.tables import (
+    Table,
+    html_paragraph,
+    import_for_tables,
+    latex_note,
+    latex_text,
+    markdown_text,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -79,34 +89,73 @@ class Result(abc.ABC):
         fields = fields.drop(columns="entry_names", errors="ignore")
         return pandas.concat([pandas.DataFrame(used), fields], axis=1)
 
-    def to_markdown(self, *, digits: int | None = None, bold: bool = False) -> str:
-        """The printed table in Markdown, with every row. Needs `jaxmetrics[tables]`.
+    def to_markdown(
+        self,
+        *,
+        digits: int | None = None,
+        bold: bool | Literal["best"] = False,
+        rows: Literal["tasks", "models"] | None = None,
+        sort: bool = False,
+        cell: Cell = "interval",
+        scale: float = 1,
+        tasks: Sequence[Hashable] | None = None,
+        differences: bool = True,
+    ) -> str:
+        """The tables in Markdown, with every row. Needs `jaxmetrics[tables]`.
 
         Args:
             digits: The decimal places. By default they follow from the intervals' widths.
-            bold: In a comparison, mark each model that no other beats significantly.
+            bold: In a comparison, True marks each model that no other beats significantly.
+                `"best"` marks the best, and underlines those that it does not beat significantly.
+                Where there is no test, as of one score against another, the best alone is marked.
+            rows: With `"models"`, a benchmark has a row for each model and a column for each task.
+            sort: Put the best model first, with a column of ranks if the rows are models.
+            cell: What follows an estimate: its `"interval"`, half of that width (`"plus_minus"`),
+                the standard deviation of a benchmark's runs (`"sd"`), or nothing (`"estimate"`).
+            scale: A factor for all scores and differences, such as 100 for percentages.
+            tasks: The only tasks of a benchmark to show. The mean is still over all of them.
+            differences: With False, leave out the table of pairs.
         """
-        tables = [table.markdown() for table in self._tables(Style.checked(digits, bold))]
+        style = Style(None, digits, bold, rows, sort, cell, scale, tasks, differences).checked()
+        tables = [table.markdown() for table in self._tables(style)]
         return "\n\n".join([*tables, *map(markdown_text, self._remarks())])
 
-    def to_latex(self, *, digits: int | None = None, bold: bool = False) -> str:
-        """The printed table as a `booktabs` tabular, with the options of `to_markdown`."""
-        tables = [table.latex() for table in self._tables(Style.checked(digits, bold))]
-        return "\n\n".join([*tables, *map(latex_text, self._remarks())])
+    def to_latex(
+        self,
+        *,
+        digits: int | None = None,
+        bold: bool | Literal["best"] = False,
+        rows: Literal["tasks", "models"] | None = None,
+        sort: bool = False,
+        cell: Cell = "interval",
+        scale: float = 1,
+        tasks: Sequence[Hashable] | None = None,
+        differences: bool = True,
+    ) -> str:
+        """The tables as `booktabs` tabulars, with the options of `to_markdown`.
+
+        With `rows="models"` or `sort=True` they are set to fit a page, with long names wrapped.
+        One that is still wider than the line shrinks to it, if the document loads `graphicx`.
+        """
+        style = Style(None, digits, bold, rows, sort, cell, scale, tasks, differences).checked()
+        table, remark = (
+            (Table.fitted_latex, latex_note) if style.is_leaderboard else (Table.latex, latex_text)
+        )
+        return "\n\n".join([*map(table, self._tables(style)), *map(remark, self._remarks())])
 
     def __repr__(self) -> str:
         try:
-            tables = [table.text() for table in self._tables(Style(ENTRIES_SHOWN))]
-            return "\n\n".join(tables + self._footer()) or self._plain_repr()
+            tables, footer = self._printed()
         except NoValuesError:
             return self._plain_repr()
+        return "\n\n".join([*map(Table.text, tables), *footer]) or self._plain_repr()
 
     def _repr_html_(self) -> str | None:
         try:
-            tables = [table.html() for table in self._tables(Style(ENTRIES_SHOWN))]
-            return "\n".join(tables + [f"<p>{html.escape(line)}</p>" for line in self._footer()])
+            tables, footer = self._printed()
         except NoValuesError:
             return None
+        return "\n".join([*map(Table.html, tables), *map(html_paragraph, footer)])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         # Or IPython would take a dataclass or a mapping apart by itself.
@@ -116,7 +165,16 @@ class Result(abc.ABC):
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
 
+    def _printed(self) -> tuple[list[Table], list[str]]:
+        """The tables that are shown unasked, and the sentences under them."""
+        return self._tables(Style(ENTRIES_SHOWN)), self._footer()
+
     def _tables(self, style: Style) -> list[Table]:
+        if style.sort:
+            raise ValueError(
+                "sort=True needs to know which way is better. Export the whole comparison, with "
+                "differences=False for its scores alone."
+            )
         return _as_tables(self._parts(style.most), style)
 
     def _hidden(self) -> dict[str, int]:
@@ -510,14 +568,20 @@ class Comparison(Result):
         """
         return self._ranks("ranks")
 
-    def _ranks(self, asked: str) -> Scores:
-        models = list(self.scores)
-        if len(self.differences) < len(models) * (len(models) - 1) // 2:
-            raise ValueError(f"{asked} needs all pairs of models. Leave baseline= out.")
-        if any(part.interval.alternative != "two-sided" for part in self.differences._parts(1)):
-            raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
+    def _check_directions(self, asked: str) -> None:
         if not self._directions:
-            raise no_direction(asked, self.scores[models[0]])
+            raise no_direction(asked, next(iter(self.scores.values())))
+
+    def _check_tests(self, asked: str) -> None:
+        if len(self.differences) < len(self.scores) * (len(self.scores) - 1) // 2:
+            raise ValueError(f"{asked} needs all pairs of models. Leave baseline= out.")
+        if any(part.interval.alternative != "two-sided" for part in self.scores._parts()):
+            raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
+
+    def _ranks(self, asked: str) -> Scores:
+        self._check_tests(asked)
+        self._check_directions(asked)
+        models = list(self.scores)
 
         def of_model(model: str) -> Intervals:
             gains = [
@@ -544,17 +608,49 @@ class Comparison(Result):
         return super()._hidden() | {"Pairs": len(self.differences) - ENTRIES_SHOWN}
 
     def _score_parts(self, style: Style) -> list[Part]:
-        parts = self.scores._parts()
+        """With their directions, and the marks that the style asks for."""
+        directions = dict(self._directions)
+        parts = [
+            part._replace(higher_is_better=directions.get(metric))
+            for model, scores in self.scores.items()
+            for metric, tree in scores.items()
+            for part in _metric_parts({metric: tree}, model)
+        ]
         if not style.bold:
-            return parts
-        best = {
-            (x.metric, x.models): jax.device_get(x.interval.low) == 1
-            for x in self._ranks("bold=True")._parts()
-        }
-        return [x._replace(best=best.get((x.metric, x.models))) for x in parts]
+            return self._titled(parts)
+        self._check_tests(f"bold={style.bold!r}")
+
+        @functools.cache
+        def gains(model: Hashable, other: Hashable) -> dict[Hashable, Difference]:
+            pair = self.differences._to_read((model, other))
+            return {part.metric: part.interval for part in _metric_parts(pair)}
+
+        return self._titled(marked(parts, gains, only_best=style.bold == "best"))
 
     def _tables(self, style: Style) -> list[Table]:
-        return _as_tables(self._score_parts(style), style) + self.differences._tables(style)
+        if style.bold or style.sort:
+            self._check_directions(f"bold={style.bold!r}" if style.bold else "sort=True")
+        return self._score_tables(style) + self._pair_tables(style)
+
+    def _pair_tables(self, style: Style) -> list[Table]:
+        parts = self._titled(self.differences._parts(style.most)) if style.differences else []
+        return _as_tables(parts, Style(style.most, style.digits, scale=style.scale))
+
+    def _titled(self, parts: list[Part]) -> list[Part]:
+        """With the metrics' names as tables and plots are to show them."""
+        return parts
+
+    def _score_tables(self, style: Style) -> list[Table]:
+        return _as_tables(self._score_parts(style), style)
+
+    def _printed_leaderboard(self) -> Table:
+        """The scores alone, with the best first. It takes no test, and so no time for the pairs."""
+        style = Style(ENTRIES_SHOWN, rows="models", sort=bool(self._directions))
+        entries = entries_of(self._score_parts(style), style.most)
+        columns = by_metric(entries)
+        if len(columns) > MOST_METRICS_ACROSS:
+            return as_table(entries, Style(ENTRIES_SHOWN))
+        return leaderboard(columns, style)
 
     def to_dict(self) -> dict[str, Any]:
         """The dicts of `scores` and `differences` under those names, and `correction`."""
@@ -574,8 +670,13 @@ def no_direction(asked: str, metrics: Iterable[str]) -> ValueError:
 
 
 def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
+    """Of a result that has no tasks."""
+    if style.tasks is not None or style.rows == "tasks":
+        raise ValueError("This result has no tasks. Leave tasks= and rows= out.")
     entries = entries_of(parts, style.most)
-    return [as_table(entries, style.digits)] if entries else []
+    if entries and style.is_leaderboard and all(len(x.part.models) == 1 for x in entries):
+        return [leaderboard(by_metric(entries), style)]
+    return [as_table(entries, style)] if entries else []
 
 
 def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:

@@ -1,0 +1,294 @@
+"""Summaries of a benchmark that do not depend on the scale of each task's scores.
+
+All but the rating give each model a number for each task, and are then `compare` of its mean with
+the tasks as rows. The rating counts each pair on each task as a vote, with the tasks as groups.
+"""
+
+import functools
+import itertools
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.limits import check_choice
+from jaxmetrics._src.inference.compare import compare
+from jaxmetrics._src.intervals.reports import pairs_of
+from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.intervals.tables import holm
+from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
+from jaxmetrics._src.metrics.custom import derive
+from jaxmetrics._src.metrics.location import mean
+from jaxmetrics._src.results.benchmark import Benchmark
+from jaxmetrics._src.results.leaderboard import Leaderboard
+from jaxmetrics._src.results.standings import levels
+from jaxmetrics._src.results.tables import listed, one_line
+from jaxmetrics._src.results.types import (
+    ENTRIES_SHOWN,
+    Comparison,
+    Differences,
+    Interval,
+    Intervals,
+    PendingPairs,
+    Scores,
+    no_direction,
+)
+
+# What tables call a score of each kind.
+_QUANTITIES = {
+    "rank": "mean rank",
+    "win_rate": "win rate",
+    "rating": "rating",
+    "normalised": "normalised score",
+    "relative": "relative score",
+}
+
+ByTask = Float[np.ndarray, "models tasks"]
+
+
+class TaskScores(NamedTuple):
+    """One metric's scores on the tasks that count: those that have a weight, and some score."""
+
+    models: list[Any]
+    tasks: list[Hashable]
+    values: ByTask  # NaN where a model lacks the task.
+    signs: Int[np.ndarray, " tasks"]  # 1 where higher is better, and otherwise -1.
+    weights: Float[np.ndarray, " tasks"] | None
+    unscored: list[Hashable]  # The tasks on which no model has a score.
+
+    @classmethod
+    def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
+        """Of each metric that can be ranked, or of `only` that one."""
+        models, tasks = list(board.scores), list(board.by_task)
+        if backends.is_tracing():
+            raise ValueError(f"{asked} works on the host. Call it outside jit.")
+        if len(models) < 2:
+            raise ValueError(f"{asked} sets models against each other, so it needs two or more.")
+        metrics = list(board.scores[models[0]])
+        if only is not None and only not in metrics:
+            raise ValueError(f"metric is {only!r}, but board has {metrics}. Pass one, or none.")
+        metrics = metrics if only is None else [only]
+        if not (directed := [x for x in metrics if None not in board._task_directions(x)]):
+            raise no_direction(asked, metrics)
+
+        weights = None if board._task_weights is None else np.asarray(board._task_weights, float)
+        by_metric = {}
+        for metric in directed:
+            estimates = board._task_estimates(metric)
+            if estimates.shape[2] > 1:
+                continue
+            is_unscored = np.isnan(estimates[..., 0]).all(axis=0)
+            kept = np.flatnonzero(~is_unscored & (True if weights is None else weights > 0))
+            if len(kept) < 2:
+                raise ValueError(
+                    f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
+                    f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
+                )
+            by_metric[metric] = cls(
+                models,
+                [tasks[i] for i in kept],
+                estimates[:, kept, 0],
+                np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
+                None if weights is None else weights[kept],
+                [tasks[i] for i in np.flatnonzero(is_unscored)],
+            )
+        if not by_metric:
+            raise ValueError(
+                f"{asked} needs a metric that is one number, and {listed(directed, repr)} has "
+                "several. Add its average to the benchmark, or pick one of its values with derive."
+            )
+        return by_metric
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(np.isnan(self.values).any())
+
+    @property
+    def merits(self) -> ByTask:
+        """Higher is better. They keep their precision, by which `levels` finds the ties."""
+        return self.values * self.signs.astype(self.values.dtype)
+
+    @property
+    def filled(self) -> ByTask:
+        """The merits, with the worst of a task for each model that lacks it."""
+        merits = self.merits.astype(float)
+        return np.where(np.isnan(merits), np.nanmin(merits, axis=0), merits)
+
+    def ranks(self) -> ByTask:
+        from scipy.stats import rankdata
+
+        return rankdata(levels(self.merits), axis=0)
+
+    def normalised(self) -> ByTask:
+        """An infinite score is at an end, with the finite ones scaled between their own."""
+        merits, level = self.merits.astype(float), levels(self.merits)
+        finite = np.isfinite(merits)
+        worst = merits.min(axis=0, where=finite, initial=np.inf)
+        best = merits.max(axis=0, where=finite, initial=-np.inf)
+        with np.errstate(all="ignore"):
+            scaled = np.clip(np.nan_to_num((merits - worst) / (best - worst)), 0, 1)
+        scaled = np.where(level == level.max(axis=0), 0, np.where(level == 0, 1, scaled))
+        # Where all the models tie, each is as near the best as the worst.
+        return np.where(level.any(axis=0), scaled, 0.5)
+
+    def log_ratios(self, baseline: int) -> ByTask:
+        """Of each score to the baseline's. Tasks of opposite directions make higher the better."""
+        if (bad := (self.values <= 0) | np.isinf(self.values)).any():
+            model, task = np.argwhere(bad)[0]
+            raise ValueError(
+                f'"relative" takes ratios of scores that are positive and finite, but '
+                f"{self.models[model]!r} has {self.values[model, task]:g} on {self.tasks[task]!r}. "
+                'Use "normalised" or "rank".'
+            )
+        logs = np.log(np.abs(self.filled))
+        return (logs - logs[baseline]) * (self.signs if (self.signs > 0).any() else 1)
+
+    def votes(self) -> Votes:
+        level, n_tasks = levels(self.merits), len(self.tasks)
+        first, second = np.triu_indices(len(self.models), 1)
+        shares = (1 + np.sign(level[second] - level[first])) / 2
+        weights = np.ones(n_tasks) if self.weights is None else self.weights
+        pairs = np.repeat(first, n_tasks), np.repeat(second, n_tasks)
+        by_task = (np.tile(x, len(first)) for x in (weights, np.arange(n_tasks)))
+        return Votes(*pairs, shares.ravel(), *by_task)
+
+    def notes(self) -> list[str]:
+        gaps = [
+            f"{one_line(self.models[model])} on {one_line(self.tasks[task])}"
+            for model, task in np.argwhere(np.isnan(self.values))
+        ]
+        notes = [f"Counted as the worst, for want of a score: {listed(gaps)}."] * bool(gaps)
+        unscored = f"Left out, since no model has a score there: {listed(self.unscored)}."
+        return notes + [unscored] * bool(self.unscored)
+
+
+def across_tasks(board: Benchmark, how: str, baseline: Hashable | None) -> Leaderboard:
+    """See `Benchmark.across_tasks`."""
+    check_choice("how", how, _QUANTITIES)
+    by_metric, models = TaskScores.of(board, "across_tasks"), list(board.scores)
+    if how == "relative" and baseline is None:
+        raise ValueError(
+            f'"relative" needs baseline=, the model to divide by: one of {listed(models, repr)}.'
+        )
+    pairs = pairs_of(models, baseline, "models")
+    if how == "relative":
+        pairs = pairs_of(models, None, "models")
+    boards = {name: summed_up(board, name, x, how, baseline) for name, x in by_metric.items()}
+
+    # A note that holds of every metric is made once, and any other names its metric.
+    by_note: dict[str, list[str]] = {}
+    for name, scores in by_metric.items():
+        for note in (*scores.notes(), *boards[name]._notes):
+            by_note.setdefault(note, []).append(name)
+    notes = [
+        x if len(names) == len(boards) else f"{listed(names)}: {x}" for x, names in by_note.items()
+    ]
+    if others := [name for name in board.scores[models[0]] if name not in boards]:
+        notes.append(f"Left out, with no direction or several values: {listed(others)}.")
+
+    def of_pair(place: int) -> Intervals:
+        by_name = {name: x.differences._to_read(pairs[place])[name] for name, x in boards.items()}
+        return Intervals(by_name)
+
+    by_model: dict[Any, Intervals] = {
+        model: Intervals({name: x.scores[model][name] for name, x in boards.items()})
+        for model in models
+    }
+    return Leaderboard(
+        Scores(by_model),
+        Differences(PendingPairs(pairs, of_pair, None)),
+        board.correction,
+        _directions=tuple(pair for x in boards.values() for pair in x._directions),
+        _notes=tuple(notes),
+        _quantity=_QUANTITIES[how],
+    )
+
+
+def summed_up(
+    board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
+) -> Leaderboard:
+    """One metric's summary, with the key and the options that the benchmark had."""
+    models, example = scores.models, board.scores._parts()[0].interval
+    key = 0 if board._key is None else board._key  # Release 0.3 did not keep it.
+    rule = IntervalRule(
+        "auto", example.confidence_level, board.correction, example.alternative, unit="tasks"
+    )
+    n_resamples = len(example.replicates)
+    if how == "rating":
+        return rate(
+            key, scores.votes(), models, metric, rule, n_resamples=n_resamples, baseline=baseline
+        )
+
+    last, fixed = len(models), None
+    summary: Any = functools.partial(mean, bounds=(0, 1), higher_is_better=True)
+    if how == "rank":
+        values = scores.ranks()
+        summary = functools.partial(mean, bounds=(1, last), higher_is_better=False)
+    elif how == "win_rate":
+        values = (last - scores.ranks()) / (last - 1)
+    elif how == "normalised":
+        values = scores.normalised()
+    else:
+        fixed, baseline = models.index(baseline), None
+        values, higher = scores.log_ratios(fixed), bool((scores.signs > 0).any())
+        summary = derive(how, jnp.exp, mean, bounds=(0, np.inf), higher_is_better=higher)
+
+    @functools.cache
+    def compared(baseline: Any) -> Comparison:
+        return compare(
+            key,
+            {metric: summary},
+            None,
+            dict(zip(models, values, strict=True)),
+            baseline,
+            rule.correction,  # type: ignore[arg-type]
+            n_resamples=n_resamples,
+            confidence_level=rule.level,
+            sample_weight=scores.weights,
+            alternative=rule.alternative,  # type: ignore[arg-type]
+        )
+
+    # One key gives the same scores with any pairs, so those too many to print wait until asked for.
+    pairs = pairs_of(models, baseline, "models")
+    at_once = compared(models[0] if baseline is None and len(pairs) > ENTRIES_SHOWN else baseline)
+    by_model = {model: _of_tasks(x) for model, x in at_once.scores.items()}
+    if fixed is not None:  # Its score is 1 by definition, and not for want of variation.
+        one = by_model[models[fixed]][metric]
+        exact = replace(one, low=one.estimate, high=one.estimate, degenerate=one.degenerate & False)
+        by_model[models[fixed]] = Intervals({metric: exact})
+    differences = PendingPairs(
+        pairs, lambda i: _of_tasks(compared(baseline).differences._to_read(pairs[i])), None
+    )
+    return Leaderboard(
+        Scores(by_model), Differences(differences), rule.correction, _directions=at_once._directions
+    )
+
+
+def _of_tasks(intervals: Mapping[str, Interval]) -> Intervals:
+    return Intervals({name: replace(x, unit="tasks") for name, x in intervals.items()})
+
+
+def alike_in_rank(scores: TaskScores, alpha: float) -> Bool[np.ndarray, "models models"]:
+    """Which pairs Wilcoxon's signed-rank test, with Holm's correction, does not tell apart.
+
+    Tasks on which the two tie are left out of their test.
+    """
+    from scipy.stats import wilcoxon
+
+    level, merits = levels(scores.merits), scores.filled
+    pairs = list(itertools.combinations(range(len(merits)), 2))
+    p = np.ones((len(pairs), 1))
+    for place, (first, second) in enumerate(pairs):
+        signs = np.sign(level[second] - level[first])
+        if (differ := signs != 0).any():
+            with np.errstate(invalid="ignore"):
+                sizes = np.abs(np.nan_to_num(merits[first] - merits[second]))
+            # A gap has the worst score, and still loses to it by the least that there is.
+            p[place] = wilcoxon((signs * np.maximum(sizes, np.finfo(float).tiny))[differ]).pvalue
+    alike = np.ones((len(merits), len(merits)), bool)
+    alike[np.triu_indices(len(merits), 1)] = holm(p)[:, 0] >= alpha
+    return alike & alike.T

@@ -1,0 +1,234 @@
+"""Tables that set models side by side: their order, their marks, and where each score goes.
+
+A *line* is the entries of all the models for one metric on one task. It is a row where the tasks go
+down the page, and a column of a leaderboard.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxmetrics._src.distributions.distribution import agree
+from jaxmetrics._src.results.entries import (
+    Entry,
+    Part,
+    Style,
+    by_metric,
+    heading,
+    score_column,
+    without_blank_columns,
+    written,
+)
+from jaxmetrics._src.results.tables import DASH, Table, TextColumn, listed, one_line
+
+MEAN = "mean"  # What tables and plots call the mean over the tasks.
+
+Line: TypeAlias = Sequence[Entry]
+# From two models to the first's `Difference` from the second, for each metric.
+Gains: TypeAlias = Callable[[Hashable, Hashable], Mapping[Hashable, Any]]
+
+
+def levels(merits: Float[np.ndarray, "models *k"]) -> Int[np.ndarray, "models *k"]:
+    """For each model, how many distinct scores are greater than its own. NaN is the least.
+
+    Scores that differ only by their rounding are one, as they are in a `Difference`.
+    """
+    order = np.argsort(-merits, axis=0, kind="stable")
+    ordered = np.take_along_axis(merits, order, 0)
+    with np.errstate(invalid="ignore"):
+        tied = agree(ordered[1:], ordered[:-1]) | np.isnan(ordered[:-1])
+    steps = np.concatenate([np.zeros((1, *merits.shape[1:]), int), np.cumsum(~tied, axis=0)])
+    return np.take_along_axis(steps, np.argsort(order, axis=0), 0)
+
+
+# Bold and underlined.
+
+
+def marked(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
+    """The scores of a comparison, with the marks of `bold=True`, or of `bold="best"`."""
+    rivals: dict[Hashable, list[Part]] = {}
+    for part in parts:
+        if part.higher_is_better is not None:
+            rivals.setdefault(part.metric, []).append(part)
+    changed = {
+        (part.metric, part.models): part
+        for of_metric in rivals.values()
+        for part in _marked_metric(of_metric, gains, only_best)
+    }
+    return [changed.get((part.metric, part.models), part) for part in parts]
+
+
+def _marked_metric(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
+    sign = 1 if parts[0].higher_is_better else -1
+    merits = sign * np.stack([np.asarray(part.interval.estimate) for part in parts])
+    level, defined = levels(merits), ~np.isnan(merits)
+
+    def is_beaten(model: int, rival: int) -> Any:
+        """Significantly. Without a test nothing says that the worse score might be as good."""
+        gain = gains(*parts[model].models, *parts[rival].models)[parts[model].metric]
+        p, behind = np.asarray(gain.p_adjusted), sign * np.asarray(gain.estimate) < 0
+        tested = behind & (p < 1 - gain.confidence_level)
+        return np.where(np.isnan(p), level[rival] < level[model], tested) & defined[rival]
+
+    best, leader = (level == 0) & defined, level.argmin(axis=0)
+    # The strongest rivals come first, since one of them usually settles it.
+    strongest = np.argsort(level.reshape(len(parts), -1).sum(axis=1), kind="stable")
+    changed = []
+    for model, part in enumerate(parts):
+        stands = defined[model]
+        for rival in np.unique(leader) if only_best else strongest:
+            if rival != model and stands.any():
+                counts = (leader == rival) | (not only_best)
+                stands = stands & ~(is_beaten(model, rival) & counts)
+        if only_best:
+            changed.append(part._replace(bold=best[model], underlined=stands & ~best[model]))
+        else:
+            changed.append(part._replace(bold=stands))
+    return changed
+
+
+# Tasks down the page.
+
+
+def task_tables(
+    by_task: Sequence[Entry], means: Sequence[Entry], style: Style, n_tasks: int = 0
+) -> list[Table]:
+    """A table for each metric. The means are over `n_tasks`, and are left out beside a lone one."""
+    tables = []
+    for entries in by_metric([*by_task, *means]):
+        lines = [list(x) for _, x in itertools.groupby(entries, lambda entry: entry.part.task)]
+        mean = None if lines[-1][0].part.task else lines[-1]
+        if n_tasks == 1 and len(lines) > 1:
+            lines.pop()
+        places = _places(mean) if mean and style.sort else None
+        if style.rows == "models":
+            headers = [_task_name(line) for line in lines]
+            table = _leaderboard(headers, lines, places, style, entries[0].what)
+        else:
+            table = _tasks_by_models(lines, places, style)
+        if mean and style.tasks is not None and 1 < n_tasks > len(style.tasks):
+            table = table._replace(notes=[*table.notes, f"The mean is over all {n_tasks:,} tasks."])
+        tables.append(table)
+    return tables
+
+
+def _tasks_by_models(lines: Sequence[Line], places: Sequence[float] | None, style: Style) -> Table:
+    width, entries = len(lines[0]), [entry for line in lines for entry in line]
+    cells = _cells(entries, style)
+    units = [" or ".join(dict.fromkeys(filter(None, (x.units for x in line)))) for line in lines]
+    shared_units = units[0] if len(set(units)) == 1 else ""
+    table = without_blank_columns(
+        TextColumn(heading(entries[0], style, shared_units), list(map(_task_name, lines))),
+        *(
+            score_column(lines[0][i].who, cells[i::width], entries[i::width])
+            for i in _order(places, width)
+        ),
+        TextColumn("units", [] if shared_units else units, True),
+        TextColumn("note", list(map(_line_note, lines))),
+    )
+    return table._replace(ends_in_total=not lines[-1][0].part.task)
+
+
+def _task_name(line: Line) -> str:
+    return one_line(*line[0].part.task or [MEAN])
+
+
+def _line_note(line: Line) -> str:
+    if len({entry.note for entry in line}) == 1:
+        return line[0].note
+    return "; ".join(f"{entry.who}: {entry.note}" for entry in line if entry.note)
+
+
+def _cells(entries: Sequence[Entry], style: Style) -> list[str]:
+    return [" ".join(x).removesuffix("[nan, nan]").strip() for x in written(entries, style)]
+
+
+# Models down the page.
+
+
+def leaderboard(lines: Sequence[Line], style: Style) -> Table:
+    """A column for each metric. The first that has a direction sorts the models."""
+    ranked = (places for line in lines if (places := _places(line)) is not None)
+    places = next(ranked, None) if style.sort else None
+    return _leaderboard([line[0].what for line in lines], lines, places, style, "")
+
+
+def _places(line: Line) -> list[float] | None:
+    """One more than the models that are better, or NaN with no score. None with no direction."""
+    if line[0].part.higher_is_better is None:
+        return None
+    scores = np.array([np.asarray(x.part.interval.estimate)[x.index] for x in line])
+    level = levels(scores if line[0].part.higher_is_better else -scores)
+    return np.where(np.isnan(scores), np.nan, 1 + np.searchsorted(np.sort(level), level)).tolist()
+
+
+def _order(places: Sequence[float] | None, count: int) -> Sequence[int]:
+    return range(count) if places is None else np.argsort(places, kind="stable").tolist()
+
+
+def _leaderboard(
+    headers: Sequence[str],
+    lines: Sequence[Line],
+    places: Sequence[float] | None,
+    style: Style,
+    metric: str,
+) -> Table:
+    """All that is the same for every model goes under the table, which keeps it narrow."""
+    order = _order(places, len(lines[0]))
+    lines = [[line[i] for i in order] for line in lines]
+    ranks = [DASH if np.isnan(x) else f"{x:.0f}" for x in (places[i] for i in order if places)]
+    units = [{entry.units for entry in row} for row in zip(*lines, strict=True)]
+    units_are_by_model = all(len(x) == 1 for x in units) and any(x != units[0] for x in units)
+    table = without_blank_columns(
+        TextColumn("rank", ranks, True),
+        TextColumn("model", [entry.who for entry in lines[0]]),
+        *(
+            score_column(header, _cells(line, style), line)
+            for header, line in zip(headers, lines, strict=True)
+        ),
+        TextColumn("units", [min(x) for x in units if units_are_by_model], True),
+    )
+    entries = [entry for line in lines for entry in line]
+    legend = _legend(metric, entries, style, "" if units_are_by_model else _units(entries))
+    flagged = [
+        f"{entry.who}, {header} ({entry.note})" if len(lines) > 1 else f"{entry.who} ({entry.note})"
+        for header, line in zip(headers, lines, strict=True)
+        for entry in line
+        if entry.note and style.cell in ("interval", "plus_minus")
+    ]
+    flags = f"Flagged intervals: {listed(flagged, separator='; ')}." if flagged else ""
+    return table._replace(notes=[" ".join(filter(None, [legend, flags]))])
+
+
+def _legend(metric: str, entries: Sequence[Entry], style: Style, units: str) -> str:
+    """Such as `auroc, with 95% expanded intervals (5 runs).`, and what the marks mean."""
+    kinds = " or ".join(dict.fromkeys(entry.kind for entry in entries))
+    uncertainty = {
+        "interval": f", with {kinds} intervals",
+        "plus_minus": f" ± half the width of the {kinds} interval",
+        "sd": " ± the standard deviation of the runs",
+        "estimate": "",
+    }[style.cell]
+    if style.bold == "best":
+        marks = " Bold: the best. Underlined: not significantly worse."
+    else:
+        marks = " Bold: no other is significantly better." if style.bold else ""
+    subject = "Ranks" if entries[0].is_rank else style.scaled(metric or "Scores")
+    return f"{subject}{uncertainty}{f' ({units})' if units else ''}.{marks}"
+
+
+def _units(entries: Sequence[Entry]) -> str:
+    """Such as `3 to 5 runs or 6 tasks`."""
+    by_unit: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.units:
+            by_unit.setdefault(entry.fields.get("unit", "rows"), []).append(entry)
+    spans = []
+    for counted in by_unit.values():
+        counts = [entry.fields["n_units"] for entry in counted]
+        least = f"{min(counts):,} to " if min(counts) < max(counts) else ""
+        spans.append(least + counted[int(np.argmax(counts))].units)
+    return " or ".join(spans)

@@ -1,0 +1,173 @@
+"""Summaries across tasks against pandas, SciPy and a logistic regression."""
+
+import itertools
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxmetrics as jm
+from jaxmetrics._src.leaderboards.across_tasks import TaskScores, alike_in_rank
+from tests.leaderboards.boards import GAIN, LOSS, board_of
+from tests.leaderboards.test_ratings import regression
+
+MODELS, TASKS = 5, 14
+
+
+def scores(seed=0, gaps=0.15):
+    """Of unlike scales and signs, with ties and gaps."""
+    rng = np.random.default_rng(seed)
+    x = np.round(rng.normal(np.linspace(0, 2, MODELS)[:, None], 1, (MODELS, TASKS)) * 2)
+    x = (x + rng.integers(-9, 9, TASKS)) * 4.0 ** rng.integers(-6, 9, TASKS)
+    return np.where(rng.random(x.shape) < gaps, np.nan, x)
+
+
+def estimates(board, metric="score"):
+    return np.array([x[metric].estimate for x in board.scores.values()])
+
+
+def beats(x):
+    """For each model, rival and task. Higher is better, and a gap is the worst."""
+    x = np.nan_to_num(x, nan=-np.inf)
+    return (x[:, None] > x) + (x[:, None] == x) / 2
+
+
+@pytest.mark.parametrize(("seed", "metric", "sign"), [(0, GAIN, 1), (1, LOSS, -1)])
+def test_each_summary_matches_its_definition_with_ties_and_gaps(seed, metric, sign):
+    x = scores(seed)
+    board, frame = board_of(x, metric), pd.DataFrame(sign * x)
+    ranks = frame.rank(ascending=False, na_option="bottom")
+    assert frame.isna().any().any() and (ranks % 1 > 0).any().any()
+    wins, scaled = beats(sign * x), (frame - frame.min()) / (frame.max() - frame.min())
+    expected = {
+        "rank": ranks.mean(axis=1),
+        "win_rate": (wins.sum(axis=1) - 0.5).mean(axis=1) / (MODELS - 1),
+        "normalised": scaled.mask(frame == frame.max(), 1).fillna(0).mean(axis=1),
+    }
+    pairs = itertools.combinations(range(MODELS), 2)
+    votes = [(a, b, share) for a, b in pairs for share in wins[a, b]]
+    expected["rating"] = regression(pd.DataFrame(votes, columns=["a", "b", "share"]))
+    for how, values in expected.items():
+        found = board.across_tasks(how)
+        np.testing.assert_allclose(estimates(found), values, 1e-6)
+        assert "Counted as the worst" in str(found) and f"{TASKS} tasks" in str(found)
+        best = np.argmin(values) if how == "rank" else np.argmax(values)
+        assert found.ranks[best]["score"].estimate == 1
+
+
+def test_a_mean_rank_has_the_interval_and_the_tests_of_compare():
+    x = scores(gaps=0)
+    found = board_of(x, confidence_level=0.9).across_tasks("rank")
+    ranks, rank = dict(enumerate(stats.rankdata(-x, axis=0))), lambda x: x
+    rank = {"score": jm.derive("rank", rank, jm.mean, bounds=(1, MODELS))}
+    expected = jm.compare(0, rank, None, ranks, n_resamples=499, confidence_level=0.9).to_pandas()
+    for column in ("estimate", "low", "high", "p_adjusted"):
+        np.testing.assert_allclose(found.to_pandas()[column], expected[column], 1e-4)
+    assert len(board_of(x).across_tasks("rank", baseline=2).differences) == MODELS - 1
+
+
+def test_relative_scores_are_geometric_means_of_ratios():
+    x = np.abs(scores()) + 1e-3
+    found = board_of(x, LOSS).across_tasks("relative", baseline=1)
+    filled = np.where(np.isnan(x), np.nanmax(x, axis=0), x)
+    np.testing.assert_allclose(estimates(found), stats.gmean(filled / filled[1], axis=1), 1e-5)
+    assert f"{found.scores[1]['score']:.3f}" == "1.000 [1.000, 1.000]"
+    assert found.ranks[estimates(found).argmin()]["score"].estimate == 1
+    gap, score = found.differences[3, 1]["score"], found.scores[3]["score"]
+    np.testing.assert_allclose(gap.replicates, score.replicates - 1, atol=1e-5)
+
+
+def test_scores_that_differ_by_rounding_tie_and_tasks_without_a_spread_favour_nobody():
+    x = np.ones((MODELS, TASKS), np.float32) / 3
+    x[::2] = np.nextafter(x[::2], 1)
+    board = board_of(x)
+    for how, value in {"rank": 3, "win_rate": 0.5, "normalised": 0.5, "rating": 1000}.items():
+        np.testing.assert_allclose(estimates(board.across_tasks(how)), value, 1e-6)
+
+
+def test_infinite_scores_and_a_lone_score_are_at_the_ends_of_the_normalised_scale():
+    x = np.array([[1, np.inf, np.nan], [3, 2, 5], [-np.inf, 4, np.nan], [2, 6, np.nan]])
+    found = TaskScores([*range(4)], [*range(3)], x, np.ones(3, int), None, []).normalised()
+    np.testing.assert_array_equal(found.T, [[0, 1, 0, 0.5], [1, 0, 0.5, 1], [0, 1, 0, 0]])
+
+
+def test_a_task_that_no_model_has_is_left_out_and_named():
+    x = np.insert(scores(gaps=0), 3, np.nan, axis=1)
+    found = board_of(x).across_tasks("rank")
+    np.testing.assert_allclose(
+        estimates(found), estimates(board_of(scores(gaps=0)).across_tasks("rank"))
+    )
+    assert "Left out, since no model has a score there: 3." in str(found)
+
+
+def test_many_models_have_the_same_scores_and_their_pairs_when_asked():
+    x = np.random.default_rng(0).normal(np.arange(9)[:, None], 2, (9, TASKS))
+    found = board_of(x).across_tasks("rank")
+    assert "Pairs not shown: 36" in str(found) and str(found).splitlines()[1].split()[:2] == [
+        "1",
+        "8",
+    ]
+    gap, (last, first) = (
+        found.differences[8, 1]["score"],
+        (found.scores[i]["score"] for i in (8, 1)),
+    )
+    np.testing.assert_allclose(gap.replicates, last.replicates - first.replicates, atol=1e-5)
+    assert gap.p_value < gap.p_adjusted < 0.05
+
+
+def test_wilcoxons_test_is_scipys_with_holms_correction():
+    rng = np.random.default_rng(3)
+    x = rng.normal(np.array([0, 0.3, 1, 1.2, 3])[:, None], 1, (MODELS, 25)).astype(np.float32)
+    pairs = list(itertools.combinations(range(MODELS), 2))
+    p = np.array([stats.wilcoxon(x[a], x[b]).pvalue for a, b in pairs])
+    passes = np.sort(p) < 0.05 / np.arange(len(p), 0, -1)
+    apart = {pairs[i] for i in np.argsort(p)[: passes.argmin()]}
+    assert 0 < len(apart) < (p < 0.05).sum()
+    alike = alike_in_rank(TaskScores.of(board_of(x), "")["score"], 0.05)
+    assert {pair for pair in pairs if not alike[pair]} == apart and (alike == alike.T).all()
+
+
+@pytest.mark.plumbing
+def test_a_metric_with_no_direction_is_left_out_beside_one_that_has():
+    found = board_of(scores(gaps=0), {"plain": jm.mean, "score": GAIN}).across_tasks("win_rate")
+    assert list(found.scores[0]) == ["score"] and "no direction or several values: plain" in str(
+        found
+    )
+    assert "win rate in score" in found.to_markdown()
+    assert str(pickle.loads(pickle.dumps(found))) == str(found)
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize(
+    ("x", "metric", "asked", "message"),
+    [
+        ([[1, 2], [3, 4]], GAIN, {"how": "median"}, "how must be one of 'rank'"),
+        ([[1, 2], [3, 4]], jm.mean, {"how": "rank"}, "not known of 'score'.*higher_is_better="),
+        ([[1, 2], [3, 4]], GAIN, {"how": "relative"}, "needs baseline="),
+        ([[1, 2], [3, 4]], GAIN, {"how": "relative", "baseline": 7}, "baseline is 7"),
+        ([[1, 2], [3, 0]], GAIN, {"how": "relative", "baseline": 0}, '1 has 0 on 1. Use "norm'),
+        ([[[1, 2]], [[3, 4]]], GAIN, {"how": "rank"}, "two tasks or more.*task="),
+        ([[1, 2]], GAIN, {"how": "rank"}, "needs two or more"),
+    ],
+)
+def test_bad_input_is_explained(x, metric, asked, message):
+    with pytest.raises(ValueError, match=message):
+        board_of(x, metric).across_tasks(**asked)
+
+
+@pytest.mark.plumbing
+def test_a_benchmark_that_an_earlier_release_pickled_is_ranked_and_set_as_a_leaderboard():
+    path = Path(__file__).parents[1] / "released" / "6c212ee" / "studies.pickle"
+    board = pickle.loads(path.read_bytes())["items"]
+    by_task = pd.DataFrame({task: estimates(x, "f1") for task, x in board.by_task.items()})
+    expected = by_task.rank(ascending=False).mean(axis=1)
+    np.testing.assert_allclose(estimates(board.across_tasks("rank"), "f1"), expected, 1e-6)
+    options = {"rows": "models", "sort": True, "scale": 100, "bold": "best", "tasks": ["law"]}
+    first = board.to_markdown(**options, cell="plus_minus", digits=1).splitlines()[2].split("|")
+    assert first[2].strip() == "ours"
+    assert first[4].strip().startswith(f"**{100 * board.scores['ours']['auroc'].estimate:.1f}** ± ")
+    with pytest.raises(ValueError, match=r"release 0\.4"):
+        board.to_latex(cell="sd")
