@@ -1,29 +1,59 @@
-"""Several models on several tasks and runs, from one long table."""
+"""Several models on several tasks and runs, from one long table.
 
-from collections.abc import Hashable, Iterable, Sequence
+`long_table.py` cuts the table into tasks. `cells.py` scores each task as a data set of its own,
+which gives one array of estimates and one of replicates, and `intervals/suites.py` does all the
+rest as arithmetic on those. This file checks the call, settles its gaps, and says what was done.
+"""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt32
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count
-from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
+from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.programs import to_device
+from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
+from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.metric import Metric, Metrics
+from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics
-from jaxmetrics._src.inference.cells import finished_scores, resampled_scores
-from jaxmetrics._src.inference.long_table import IdEntries, LongTable
-from jaxmetrics._src.inference.model_tables import blaming_rows_of, tables_of_models, unmasked_rows
+from jaxmetrics._src.engine.traits import common_traits
+from jaxmetrics._src.inference.cells import Scored, grid_of, score_cells
+from jaxmetrics._src.inference.finished import Summaries, is_summary, score_rows
+from jaxmetrics._src.inference.long_table import (
+    MASK,
+    WEIGHT,
+    IdEntries,
+    LongTable,
+    Names,
+    TaskRows,
+    crossed,
+    is_table_of_tasks,
+    table_rows,
+)
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
-from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.inputs.columns import is_text
+from jaxmetrics._src.inputs.ids import identity
 from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.tables import entry, entry_names
-from jaxmetrics._src.intervals.boards import Board
+from jaxmetrics._src.inputs.tables import entry_names
+from jaxmetrics._src.intervals.boards import Estimator, SuiteMetric, comparison_of
+from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
-from jaxmetrics._src.intervals.suites import Suite
-from jaxmetrics._src.metrics.named import on
-from jaxmetrics._src.results.benchmark import Benchmark, benchmark_of
+from jaxmetrics._src.intervals.suites import Means
+from jaxmetrics._src.metrics.named import on, selections
+from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
+from jaxmetrics._src.results.tables import one_line
+from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.keys import key_words
 
 
@@ -31,14 +61,16 @@ def benchmark(
     key: Key,
     metrics: Metrics,
     table: Data,
-    *names: Hashable,
-    model: Hashable,
-    item: Hashable | None = None,
-    task: Hashable | None = None,
-    run: Hashable | None = None,
+    *names: Names,
+    model: Names,
+    item: Names | None = None,
+    task: Names | None = None,
+    run: Names | None = None,
+    task_metrics: Mapping[Hashable, Metrics] | None = None,
+    task_weight: Hashable | None = None,
     random_tasks: bool = False,
     n_folds: int | None = None,
-    missing: Literal["error", "drop"] = "error",
+    missing: Literal["error", "keep", "drop"] = "error",
     baseline: Hashable | None = None,
     correction: Literal["holm"] | None = "holm",
     groups: PerRow | None = None,
@@ -52,22 +84,31 @@ def benchmark(
     """Score several models on a suite of tasks, over several runs, and test their differences.
 
     A score is the mean over the tasks, of the mean over the runs, of the metric on that run's
-    items. The options that are not described here are those of `compare`.
+    items. Each task is a data set of its own, with its own classes. `model`, `item`, `task` and
+    `run` may each be a list of entries, whose combinations are then the ids. The options that are
+    not described here are those of `compare`.
 
     Args:
         table: A dict of columns or a pandas, polars or Arrow table, with a row for each model,
-            task, run and item, in any order.
-        *names: The entries that are the metrics' arguments, unless they come from `on`.
+            task, run and item, in any order. Without `task` it may be a dict of task to table.
+        *names: The entries that are the metrics' arguments, unless they come from `on`. A list of
+            names is one array, of which each task keeps the columns that it uses.
         model: The entry that names each row's model.
-        item: That of the test item. The intervals then cover other items, which are drawn within
-            each task, alike for all models and runs. Without it each row is a finished score.
+        item: That of the test item. The intervals then cover other items. An id is drawn alike for
+            all the models, runs and tasks that have it. Without `item` each row is a finished
+            score, and a metric of one argument other than `mean` summarises a model's scores.
         task: That of the data set.
         run: That of the seed, fold, repeat or human reader. The intervals then cover other runs.
             Runs with the same id are paired across models and tasks.
+        task_metrics: For some tasks, the metrics that replace those of the same names.
+        task_weight: The entry that holds each task's weight in the mean, or `"items"` for the
+            number of its items.
         random_tasks: Make the mean's intervals cover other tasks too.
         n_folds: Say that the runs are the folds of k-fold cross-validation, perhaps repeated.
-        missing: With `"drop"`, keep the runs and items that all the models have.
-        groups: Ids that join items, within each task. They default to the units of a `mean_over`.
+        missing: For rows that a model lacks, or whose score is NaN. `"keep"` scores each model on
+            all that it has, and each pair on what both have. `"drop"` keeps only what all have.
+        groups: Ids that join items, across tasks too. They default to the units of a `mean_over`.
+        sample_weight: Weights of the items within a run, or of finished scores within a task.
 
     Returns:
         A `Comparison` of the means, whose `by_task` has one for each task.
@@ -77,58 +118,225 @@ def benchmark(
     >>> print(board.differences["b", "a"]["mean"])
     6.0 [3.5, 8.5] (95% Student, 3 runs, p 0.009, p adjusted 0.009)
     """
-    key, entries = key_words(key), IdEntries(model, task, run, item)
+    words, entries = jax.device_get(key_words(key)), IdEntries(model, task, run, item)
     schedule = Schedule.checked(n_resamples, None, None, progress)
     rule = IntervalRule.checked("auto", confidence_level, correction, alternative)
-    check_choice("missing", missing, ("error", "drop"))
-    _check_design(table, entries, random_tasks, n_folds, groups)
-    readers = {name: _reading(x, names) for name, x in named_metrics(metrics).items()}
+    check_choice("missing", missing, ("error", "keep", "drop"))
+    has_tasks = _check_design(table, entries, random_tasks, n_folds, groups)
+    if not has_tasks and (task_metrics or task_weight is not None):
+        raise ValueError("task_metrics and task_weight need task=, or a dict of task to table.")
+    usual = _reading(metrics, names)
 
-    whole = CallData([table], ["table"], sample_weight, mask)
-    _check_row_order(whole, entries, readers.values(), groups)
-    long = LongTable.of(table, entries, unmasked_rows(whole, model), missing == "drop")
-    if random_tasks and len(long.tasks) < 2:
-        raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
-    tables, options = tables_of_models(whole, long, readers.values(), groups)
-    pairs, tasks = pairs_of(long.models, baseline, "models"), () if task is None else long.tasks
+    long = LongTable(table, entries, mask)
+    by_task = _metrics_of_tasks(usual, task_metrics or {}, long.tasks, names)
+    tasks = long.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
+    models, n_dropped, notes = long.models, 0, []
+    if missing == "drop":
+        n_dropped = sum(len(x.source) for x in tasks)
+        tasks, models, notes = _complete_part(tasks, models, long.runs, has_tasks)
+        n_dropped -= sum(len(x.source) for x in tasks)
+    _check_tasks(tasks, long, bool(random_tasks), n_folds)
+    _warn_if_models_differ(tasks, models, masks=False)
 
-    with blaming_rows_of(whole, readers.values()):
-        if item is None:
-            scored = finished_scores(readers, long, tables, options, rule)
-        elif run is not None or len(long.tasks) > 1:
-            scored = resampled_scores(key, readers, long, tables, options, schedule, rule)
-        else:  # This is a plain comparison.
-            compared = Compared(long.models, pairs)
-            found = resample(key, readers, tables, options, schedule, rule, compared).comparison()
-            return benchmark_of(found, dict.fromkeys(tasks, found), long.n_dropped)
-
-    suite = Suite(
-        long.task_of_cell,
-        long.run_of_cell,
-        long.items_over_run,
+    suite = _Suite(
+        models,
+        pairs_of(models, baseline, "models"),
+        _task_weights(task_weight, tasks, long),
+        words,
+        schedule,
+        rule,
+        n_folds,
+        has_items=item is not None,
         runs_vary=run is not None,
         tasks_vary=bool(random_tasks),
-        n_folds=n_folds,
-        n_resamples=schedule.n_resamples,
-        seed=tuple(jax.device_get(key).tolist()),
     )
-    return Board(suite, scored, long.models, pairs).result(tasks, long.n_dropped)
+    parts = _without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
+    task_names = [x.name for x in tasks] if has_tasks else []
+    known = {
+        "_n_dropped": n_dropped,
+        "_key": to_device(words, None),
+        "_task_weights": None if task_weight is None else to_device(suite.narrow_weights, None),
+    }
+    if plain := suite.plain_comparison(parts):
+        return Benchmark(
+            **vars(plain),
+            **known,
+            by_task=Tasks(dict.fromkeys(task_names, plain)),
+            _undefined=(),
+            _notes=(*notes, *_notes_on_metrics(usual, tasks)),
+        )
+
+    scored = {name: x for part in parts for name, x in suite.score(*part).items()}
+    scored = {name: scored[name] for name in usual}
+    with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
+        estimates = {name: x.estimator.task_estimates() for name, x in scored.items()}
+    compare = functools.partial(comparison_of, scored, models, suite.pairs, suite.numbered_pairs)
+    return Benchmark(
+        **vars(compare(None)),
+        **known,
+        by_task=Tasks(Pending(task_names, compare)),
+        _undefined=tuple(
+            (name, task_names[i])
+            for name, x in scored.items()
+            for i in x.undefined_tasks(estimates[name])
+            if has_tasks
+        ),
+        _notes=(*notes, *_notes_on_metrics(usual, tasks), *_notes_on_gaps(scored, models)),
+        _estimates=to_device(estimates, None),
+        _directions_by_task=tuple(
+            (name, tuple(rule.traits.higher_is_better for rule in x.rules))
+            for name, x in scored.items()
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Suite:
+    """All that a call has settled, apart from the tasks' rows."""
+
+    models: Sequence[Hashable]
+    pairs: Sequence[tuple[Hashable, Hashable]]
+    task_weights: Float[np.ndarray, " tasks"]
+    key: UInt32[AnyArray, " 2"]
+    schedule: Schedule
+    rule: IntervalRule
+    n_folds: int | None
+    has_items: bool
+    runs_vary: bool
+    tasks_vary: bool
+
+    @functools.cached_property
+    def numbered_pairs(self) -> Int[np.ndarray, "pairs 2"]:
+        places = {model: i for i, model in enumerate(self.models)}
+        return np.array([places[x] for pair in self.pairs for x in pair], np.intp).reshape(-1, 2)
+
+    @property
+    def narrow_weights(self) -> Float[np.ndarray, " tasks"]:
+        return self.task_weights.astype(working_float())
+
+    def plain_comparison(
+        self, parts: Sequence[tuple[list[str], list[TaskRows]]]
+    ) -> Comparison | None:
+        """One task with no runs and no gaps is a `compare`, whose intervals know more of the rows."""
+        (_, (task, *others)), *other_parts = parts
+        if others or other_parts or self.runs_vary or not len(task.source):
+            return None
+        if (np.bincount(task.place) != len(self.models)).any():
+            return None
+        rows = np.split(np.arange(len(task.source)), len(self.models))
+        tables = {x: [table_rows(task.table, i)] for x, i in zip(self.models, rows, strict=True)}
+        weight, mask = (name if name in task.table else None for name in (WEIGHT, MASK))
+        groups = task.unit[rows[0]] if task.unit_name == "groups" else None
+        options, compared = (
+            RowArguments(weight, mask, groups=groups),
+            Compared(self.models, self.pairs),
+        )
+        try:
+            drawn = resample(
+                self.key, task.metrics, tables, options, self.schedule, self.rule, compared
+            )
+        except ValueError:
+            with task.blamed():  # A bad value is found again, so that the error names its row.
+                data = task.call_data()
+                plan_for(task.metrics.values(), data).bind(data)
+            raise
+        return drawn.comparison()
+
+    def score(self, names: Sequence[str], tasks: Sequence[TaskRows]) -> dict[str, SuiteMetric]:
+        """These metrics, which all have the same rows."""
+        if not any(len(task.source) for task in tasks):
+            raise ValueError(f"{names[0]} has no score at all: every row is missing a value.")
+        grid, cells = grid_of(
+            tasks, len(self.models), self.numbered_pairs, self.task_weights, self.n_folds
+        )
+        grid = replace(grid, runs_vary=self.runs_vary, tasks_vary=self.tasks_vary)
+        if not self.has_items:
+            return {name: self._of_finished_scores(name, tasks, grid) for name in names}
+        size = self.schedule.n_resamples * (len(self.models) + len(self.pairs)) * len(names)
+        check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
+        rule = replace(self.rule, shows_units=grid.against is not None)
+        if _warn_if_models_differ(tasks, self.models, masks=True):
+            rule = replace(rule, shows_units=True)
+        by_name = score_cells(self.key, tasks, cells, names, self.schedule, rule)
+        return {
+            name: self._metric(name, tasks, scored, grid, self._means(scored, grid))
+            for name, scored in by_name.items()
+        }
+
+    def _of_finished_scores(self, name: str, tasks: Sequence[TaskRows], grid: Grid) -> SuiteMetric:
+        metrics = [task.metrics[name] for task in tasks]
+        by_model = len(self.models) if any(map(is_summary, metrics)) else None
+        scored, weights = score_rows(tasks, name, self.rule, by_model=by_model)
+        cells = np.where(weights[grid.cells] > 0, grid.cells, -1)
+        grid = replace(grid, cells=cells, cell_weights=weights)
+        if by_model is None:
+            return self._metric(name, tasks, scored, grid, self._means(scored, grid))
+        estimates = scored.scores.estimates[:-1].reshape(len(tasks), by_model, -1)
+        estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
+        summaries = Summaries(name, tasks, estimates, self.key, self.schedule)
+        metric = self._metric(name, tasks, scored, grid, summaries)
+        if len({x.key.text for x in metrics}) == 1:
+            return metric
+        return replace(metric, obstacle="the tasks' scores are summarised in different ways")
+
+    def _means(self, scored: Scored, grid: Grid) -> Means:
+        seed = tuple(self.key.tolist())
+        return Means(scored.scores, grid, self.numbered_pairs, self.schedule.n_resamples, seed)
+
+    def _metric(
+        self, name: str, tasks: Sequence[TaskRows], scored: Scored, grid: Grid, estimator: Estimator
+    ) -> SuiteMetric:
+        """One task's few values may all be 0 or 1 by chance. So the direction that those imply, and
+        for finished scores the bounds, must hold in all the tasks that have the same metric.
+        """
+        kinds = [task.metrics[name].key.text for task in tasks]
+        alike: dict[str, list[int]] = {}
+        for i in (i for i, rule in enumerate(scored.rules) if rule):
+            alike.setdefault(kinds[i], []).append(i)
+        common = {
+            kind: common_traits([rule.traits for i in members if (rule := scored.rules[i])])
+            for kind, members in alike.items()
+        }
+        rules, layouts = [], []
+        for i, kind in enumerate(kinds):
+            # A task that has no score at all is shown like one that has.
+            like = i if scored.rules[i] else alike.get(kind, next(iter(alike.values())))[0]
+            rule, layout, traits = scored.rules[like], scored.layouts[like], common[kinds[like]]
+            assert rule and layout
+            if self.has_items:
+                traits = replace(rule.traits, higher_is_better=traits.higher_is_better)
+            rules.append(replace(rule, traits=traits))
+            layouts.append(layout)
+        return SuiteMetric(estimator, grid, rules, layouts)
+
+
+# The call's arguments.
 
 
 def _check_design(
     table: Data, entries: IdEntries, random_tasks: object, n_folds: object, groups: PerRow | None
-) -> None:
+) -> bool:
+    """Whether the tasks have names."""
     if entry_names(table) is None or backends.is_tracing():
         raise ValueError(
             "benchmark reads one long table on the host: a dict of columns, or a pandas, polars or "
             "Arrow table. Call it outside jit."
         )
-    for role, name in entries._asdict().items():
-        if not isinstance(name, str | int | tuple) and (name is not None or role == "model"):
+    for role, given in entries._asdict().items():
+        listed = given if isinstance(given, list) and given else [given]
+        are_names = all(isinstance(x, str | int | tuple) for x in listed)
+        if not (are_names and len(set(listed)) == len(listed)) and (
+            given is not None or role == "model"
+        ):
             raise ValueError(
-                f'{role} takes the name of one of the table\'s entries, such as "{role}".'
+                f'{role} takes the name of one of the table\'s entries, such as "{role}", or a list '
+                "of different names."
             )
-    if flag({"random_tasks": random_tasks}, "random_tasks") and entries.task is None:
+    is_split = is_table_of_tasks(table, entries)
+    if is_split and entries.task is not None:
+        raise ValueError("The table is a dict of task to table, so leave task= out.")
+    has_tasks = is_split or entries.task is not None
+    if flag({"random_tasks": random_tasks}, "random_tasks") and not has_tasks:
         raise ValueError("random_tasks=True needs task=, the entry that names each row's data set.")
     if n_folds is not None:
         check_count("n_folds", n_folds, least=2, most=MAX_ROWS)
@@ -143,22 +351,232 @@ def _check_design(
             "Nothing is given that could vary. Name the entry of item= or run=, or pass "
             "random_tasks=True if each row is the finished score of a task."
         )
+    return has_tasks
 
 
-def _check_row_order(
-    whole: CallData, entries: IdEntries, metrics: Iterable[Metric], groups: PerRow | None
-) -> None:
-    """Of the ids. The other columns are checked as they are read."""
-    for name in (*entries, *(x for metric in metrics for x in metric.id_entries)):
-        if name is not None:
-            whole.shared.row_order.check(repr(name), entry(whole.given, name))
-    whole.shared.row_order.check("groups", whole.resolved(groups))
-
-
-def _reading(metric: Metric, names: Sequence[Hashable]) -> Metric:
-    if not (metric.entries or names):
+def _reading(metrics: Metrics, names: Sequence[Names]) -> dict[str, Metric]:
+    """The metrics by name, each of which reads a table."""
+    by_name = named_metrics(metrics)
+    if not names and (unread := [x.name for x in by_name.values() if not x.entries]):
         raise ValueError(
-            f"{metric.name} does not say which entries it reads. Name them after the table, as in "
+            f"{unread[0]} does not say which entries it reads. Name them after the table, as in "
             'benchmark(key, metrics, table, "y", "pred", model="model").'
         )
-    return metric if metric.entries else on(metric, *names)
+    return {name: x if x.entries else on(x, *names) for name, x in by_name.items()}
+
+
+def _metrics_of_tasks(
+    usual: dict[str, Metric],
+    replaced: Mapping[Hashable, Metrics],
+    tasks: Sequence[Hashable],
+    names: Sequence[Names],
+) -> list[dict[str, Metric]]:
+    example = f"task_metrics={{{tasks[0]!r}: {{{next(iter(usual))!r}: metric}}}}"
+    if not isinstance(replaced, Mapping):
+        raise ValueError(f"task_metrics must be a dict of task to metrics, as in {example}.")
+    by_task = dict.fromkeys(map(identity, tasks), usual)
+    for task, metrics in replaced.items():
+        if identity(task) not in by_task:
+            raise ValueError(f"task_metrics has {task!r}, but the tasks are {list(tasks)}.")
+        if unknown := (others := _reading(metrics, names)).keys() - usual.keys():
+            raise ValueError(
+                f"task_metrics gives {task!r} the metric {min(unknown)!r}, which is none of "
+                f"{list(usual)}. Name the one that it replaces, as in {example}."
+            )
+        by_task[identity(task)] = usual | others
+    return list(by_task.values())
+
+
+def _task_weights(
+    name: Hashable | None, tasks: Sequence[TaskRows], long: LongTable
+) -> Float[np.ndarray, " tasks"]:
+    """They sum to 1."""
+    if not isinstance(name, str | int | tuple | None):
+        raise ValueError('task_weight takes the name of one of the table\'s entries, or "items".')
+    if name is None:
+        weights = np.ones(len(tasks))
+    elif name == "items" and not long.has_entry(name):
+        if not long.has_items:
+            raise ValueError('task_weight="items" needs item=. Name an entry of their numbers.')
+        weights = np.array([np.count_nonzero(np.bincount(task.item)) for task in tasks], float)
+    else:
+        weights = np.empty(len(tasks))
+        for i, column in enumerate(long.task_values(name, tasks)):
+            values = np.asarray(column.with_nan().values)
+            if is_text(values) or not np.ptp(values * 1.0) == 0 <= values.min() < np.inf:
+                raise ValueError(
+                    f"task_weight must be one number, 0 or more, for all the rows of a task, but "
+                    f"{name!r} has {np.unique(values)[:3].tolist()} in {tasks[i].name!r}. For "
+                    "weights within a task, pass sample_weight."
+                )
+            weights[i] = values.min()
+    if not weights.any():
+        raise ValueError("task_weight is 0 for every task, so there is no mean to take.")
+    return weights / weights.sum()
+
+
+def _check_tasks(
+    tasks: Sequence[TaskRows], long: LongTable, random_tasks: bool, n_folds: int | None
+) -> None:
+    """Refuse the options that these rows would leave without effect."""
+    if random_tasks and len(tasks) < 2:
+        raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
+    for task in tasks if n_folds and long.has_items else ():
+        runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.item))
+        if runs > 1 and len(np.unique(crossed(task.run, task.item))) == runs * items:
+            raise ValueError(
+                f"n_folds says that the runs are folds, but every run"
+                f"{'' if task.name is None else f' of {task.name!r}'} has all the items. Give each "
+                'fold its run, as in run=["repeat", "fold"].'
+            )
+
+    def spread(task: TaskRows, name: Hashable) -> tuple[bool, set[float]]:
+        """Whether the weights vary where they could act, and else which there are."""
+        weights = np.asarray(task.table[name].with_nan().values)
+        if is_text(weights) or weights.ndim > 1:
+            return True, set()
+        known = weights == weights
+        model, run, weights = task.model[known], task.run[known] * long.has_items, weights[known]
+        together = (np.diff(model) == 0) & (np.diff(run) == 0)
+        return bool((together & (weights[1:] != weights[:-1])).any()), {
+            *weights[:1],
+            *weights[1:][~together],
+        }
+
+    reads = (read for task in tasks for x in task.metrics.values() for read in selections(x))
+    for name in dict.fromkeys([WEIGHT, *(read.sample_weight for read in reads)]):
+        spreads = [spread(task, name) for task in tasks if name in task.table]
+        if (
+            not any(varies for varies, _ in spreads)
+            and len({x for _, xs in spreads for x in xs}) > 1
+        ):
+            raise ValueError(
+                f"sample_weight weighs a model's {'items within a run' if long.has_items else 'runs within a task'}, "
+                "but it is constant there, and so would have no effect. To weigh the tasks, pass "
+                "it as task_weight."
+            )
+
+
+def _warn_if_models_differ(
+    tasks: Sequence[TaskRows], models: Sequence[Hashable], *, masks: bool
+) -> bool:
+    """In their truth, or in their `masks`.
+
+    The usual cause of the first is that each model's rows were numbered in an order of their own.
+    """
+    for task in tasks:
+        reads = [read for metric in task.metrics.values() for read in selections(metric)]
+        names = (
+            [MASK, *(x.mask for x in reads)]
+            if masks
+            else [x.names[0] for x in reads if x.names[1:]]
+        )
+        for name in dict.fromkeys(name for name in names if name in task.table):
+            if not (rows := task.disagreement(name)):
+                continue
+            first, second = (repr(models[task.model[row]]) for row in rows)
+            where = f"for one item, in rows {task.source[rows[0]]} and {task.source[rows[1]]}"
+            warn(
+                f"Models {first} and {second} are scored on different rows, since their mask differs "
+                f"{where}. Their difference then reflects which rows each keeps. To compare like "
+                'with like, make such scores NaN and pass missing="keep".'
+                if masks
+                else f"{name!r} differs between the models {first} and {second} {where}. If it is "
+                "the truth, check that an id means the same item for every model."
+            )
+            return True
+    return False
+
+
+# Gaps.
+
+
+def _without_gaps(
+    tasks: Sequence[TaskRows], names: Sequence[str]
+) -> list[tuple[list[str], list[TaskRows]]]:
+    """The metrics that have the same gaps, with the rows that are left to them."""
+    parts: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
+    for name in names:
+        gaps = [task.gaps(task.metrics[name]) for task in tasks]
+        parts.setdefault(np.concatenate(gaps).tobytes(), ([], gaps))[0].append(name)
+    return [
+        (alike, [task.where(~x) for task, x in zip(tasks, gaps, strict=True)])
+        for alike, gaps in parts.values()
+    ]
+
+
+def _complete_part(
+    tasks: Sequence[TaskRows], models: Sequence[Hashable], runs: Sequence[Hashable], has_tasks: bool
+) -> tuple[list[TaskRows], list[Hashable], list[str]]:
+    """The tasks' rows that all the models have, those models, and notes that name what went.
+
+    A model that has no score at all goes itself, and does not take all the rows with it.
+    """
+    scored = [x.where(~np.any([x.gaps(m) for m in x.metrics.values()], axis=0)) for x in tasks]
+    has_rows = np.bincount(np.concatenate([x.model for x in scored]), minlength=len(models)) > 0
+    numbers = np.cumsum(has_rows, dtype=np.int32) - 1
+    left = [x.where(~x.lacking(has_rows.sum())) for x in scored]
+    if not any(len(x.source) for x in left):
+        raise ValueError(
+            'missing="drop" leaves nothing, since the models share no row. Pass missing="keep" to '
+            "score each model on what it has."
+        )
+
+    lost_runs = [
+        f"{_listed(runs[i] for i in lost)}{f' of {one_line(task.name)}' * has_tasks}"
+        for task, rest in zip(tasks, left, strict=True)
+        if len(rest.source) and len(lost := np.setdiff1d(task.run, rest.run))
+    ]
+    lost = {
+        "Models dropped, since they have no score": _listed(itertools.compress(models, ~has_rows)),
+        "Tasks dropped": _listed(x.name for x in left if not len(x.source)),
+        "Runs dropped": "; ".join(lost_runs),
+    }
+    return (
+        [replace(x, model=numbers[x.model]) for x in left if len(x.source)],
+        list(itertools.compress(models, has_rows)),
+        [f"{what}: {names}." for what, names in lost.items() if names],
+    )
+
+
+# What a table says under its numbers.
+
+
+def _notes_on_metrics(usual: Mapping[str, Metric], tasks: Sequence[TaskRows]) -> list[str]:
+    notes = []
+    for name, metric in usual.items():
+        others: dict[str, list[Hashable]] = {}
+        for task in (task for task in tasks if task.metrics[name] is not metric):
+            other = task.metrics[name].name
+            others.setdefault(f"another {other}" if other == metric.name else other, []).append(
+                task.name
+            )
+        said = [f"{one_line(other)} on {_listed(names)}" for other, names in others.items()]
+        if sum(map(len, others.values())) < len(tasks):
+            said.append(f"{one_line(metric.name)} on the other tasks")
+        notes += [f"{one_line(name)} is {'; '.join(said)}."] * bool(others)
+    return notes
+
+
+def _notes_on_gaps(metrics: Mapping[str, SuiteMetric], models: Sequence[Hashable]) -> list[str]:
+    notes = [
+        f"{one_line(name)} has no mean, since {x.why_no_mean}."
+        for name, x in metrics.items()
+        if x.why_no_mean
+    ]
+    grids = [x.grid for x in metrics.values()]
+    if len(grids[0].task_weights) > 1:
+        lacking = np.any([grid.lacks_a_task for grid in grids], axis=0)
+        names = _listed(itertools.compress(models, lacking))
+        notes += [f"A model that lacks a task has no mean: {names}."] * bool(names)
+    if any(grid.has_gaps for grid in grids):
+        notes.append("Each model is scored on what it has, and each pair on what both have.")
+    if grids[0].runs_vary:
+        is_fixed = np.any([grid.runs(grid.cells).max(axis=0) == 1 for grid in grids], axis=0)
+        names = _listed(itertools.compress(models, is_fixed))
+        notes += [f"Held fixed, for want of a second run on any task: {names}."] * bool(names)
+    return notes
+
+
+def _listed(names: Iterable[Hashable]) -> str:
+    return ", ".join(map(one_line, names))

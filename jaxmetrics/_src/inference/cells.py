@@ -1,92 +1,478 @@
-"""A benchmark's metrics on each of its cells, which are slices: one run of one task."""
+"""A benchmark's first stage: each metric's estimate and replicates on every cell of every task.
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+A cell is one run of one model on one task. Each task is planned and read as a data set of its own,
+so it has its own classes. Its cells are then stacked, as the models of a `compare` are, and scored
+on the same draws.
+
+**Draws.** A unit's count in a replicate is a Poisson draw that follows from the key and its id
+alone (`sampling/poisson.py`). So whatever shares an id is drawn together, be it two models, two
+runs, or two tasks that are translations of one another, however they overlap. No task needs to
+know of any other, and time is linear in the rows.
+
+**Programs.** Stacks are padded to a few shapes, which the tasks of like size share. Padding changes
+no draw, and so no result.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from jaxmetrics._src.core.numerics import flat
-from jaxmetrics._src.core.types import AnyArray, Data
-from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.inference.long_table import LongTable
-from jaxmetrics._src.inference.replicates import Schedule
-from jaxmetrics._src.inference.resampling import Compared, resample, rules_of
-from jaxmetrics._src.inference.study import RowArguments, planned_models
-from jaxmetrics._src.inputs.call import Shared
-from jaxmetrics._src.intervals.boards import Scored
-from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.loops import in_turn
+from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
+from jaxmetrics._src.core.packing import total_count
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.programs import Effort, start_compiling
+from jaxmetrics._src.core.threads import threaded_map
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.inference.evidence import Asked, evidence_of
+from jaxmetrics._src.inference.long_table import TaskRows, crossed
+from jaxmetrics._src.inference.prepared import Prepared, Stack, prepare_on
+from jaxmetrics._src.inference.replicates import Schedule, cost_of, run_loops, score_drawn
+from jaxmetrics._src.inference.resampling import rules_of
+from jaxmetrics._src.inference.study import Design, Model, RowArguments
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.padding import fine_bucket
+from jaxmetrics._src.inputs.readings import Reading
+from jaxmetrics._src.intervals.evidence import Evidence
+from jaxmetrics._src.intervals.grids import Grid
+from jaxmetrics._src.intervals.reports import ValueLayout
 from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.suites import Cells
-from jaxmetrics._src.metrics.sliced import per_code
+from jaxmetrics._src.intervals.suites import CellScores
+from jaxmetrics._src.sampling.base import Frame
+from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
+from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.python import raising_callers_errors
 
-Tables: TypeAlias = Mapping[Hashable, Sequence[Data]]
+# The rows of each cell of one task.
+Cells: TypeAlias = list[Int[np.ndarray, " _rows"]]
+
+_MOST_STACKED = 64  # Cells. More would hardly lower the share of the draws in a replicate's cost.
+_DRAW_COST = 2  # Drawing a unit costs about as much as scoring it in so many cells.
+# A further program is compiled only to save a third of the work. But so many numbers, over all
+# replicates, are never worth the compiler's time, and so many always are.
+_NEVER_WORTH_COMPILING, _ALWAYS_WORTH_COMPILING = 2**25, 2**28
 
 
-def resampled_scores(
+class Scored(NamedTuple):
+    """One metric on all the cells. Each task has a rule and a layout, or None if it has no cell."""
+
+    scores: CellScores
+    rules: list[IntervalRule | None]
+    layouts: list[ValueLayout | None]
+
+
+# Which cells there are.
+
+
+def grid_of(
+    tasks: Sequence[TaskRows],
+    n_models: int,
+    pairs: Int[np.ndarray, "pairs 2"],
+    task_weights: Float[np.ndarray, " tasks"],
+    n_folds: int | None,
+) -> tuple[Grid, list[Cells]]:
+    """The tasks' cells, and the grid that numbers them from the first task's to the last one's."""
+    cells_by_task, blocks, runs, turnovers, narrowed = [], [], [], [], {}
+    first = 0
+    for task in tasks:
+        starts = task.cell_starts
+        cells = np.split(np.arange(len(task.source)), starts[1:]) if len(starts) else []
+        model, run = task.model[starts], task.run[starts]
+        slot_runs, slot = np.unique(run, return_inverse=True)
+        block = np.full((max(len(slot_runs), 1), n_models), -1, np.int32)
+        block[slot, model] = first + np.arange(len(cells))
+        turnover = np.ones(len(cells))
+        if not _have_same_items(task, cells):
+            turnover = _turnover(task)[model]
+            for cell, other, place in _narrow(task, cells, block - first, pairs, n_folds):
+                narrowed[first + cell, other] = -1 if place is None else first + place
+                if place == len(turnover):
+                    turnover = np.append(turnover, turnover[cell])
+        cells_by_task.append(cells)
+        blocks.append(block)
+        first += len(cells)
+        runs.append(slot_runs if len(slot_runs) else [0])
+        turnovers.append(turnover)
+
+    turnover = np.concatenate([*turnovers, [0]])
+    against = None
+    if narrowed:
+        numbers = np.append(np.arange(len(turnover) - 1, dtype=np.int32), np.int32(-1))
+        against = np.repeat(numbers[:, None], n_models, axis=1)
+        against[tuple(np.transpose(list(narrowed)))] = list(narrowed.values())
+    grid = Grid(
+        np.repeat(np.arange(len(tasks)), list(map(len, runs))),
+        np.concatenate(runs),
+        np.concatenate(blocks),
+        against,
+        (turnover > 0).astype(float),
+        turnover,
+        task_weights,
+        _unshared(tasks),
+        n_folds,
+    )
+    return grid, cells_by_task
+
+
+def _have_same_items(task: TaskRows, cells: Cells) -> bool:
+    if len(set(map(len, cells))) > 1:
+        return False
+    items = task.item.reshape(len(cells), -1) if cells else task.item
+    return bool((items == items[:1]).all())
+
+
+def _turnover(task: TaskRows) -> Float[np.ndarray, " models"]:
+    """How many times as many units each model has as one of its runs."""
+
+    def units_by_model(*codes: np.ndarray) -> np.ndarray:
+        firsts = np.unique(crossed(task.model, *codes, task.unit), return_index=True)[1]
+        return np.bincount(task.model[firsts])
+
+    runs = np.bincount(task.model[task.cell_starts])
+    return units_by_model() * runs / np.maximum(units_by_model(task.run), 1)
+
+
+def _narrow(
+    task: TaskRows,
+    cells: Cells,
+    numbers: Int[np.ndarray, "runs models"],
+    pairs: Int[np.ndarray, "pairs 2"],
+    n_folds: int | None,
+) -> Iterator[tuple[int, int, int | None]]:
+    """Add to `cells` each one's part that another model has too, where that is not the whole.
+
+    It gives the cell, the other model, and the number of that part, or None if it is empty. A cell
+    meets the other model's run of the same id if their runs are paired, and else all of its runs.
+    """
+    items = [np.unique(task.item[rows]) for rows in cells]
+    kinds: dict[Hashable, int] = {}
+    kind = np.array([kinds.setdefault(x.tobytes(), len(kinds)) for x in items] + [-1])
+    numbers = np.maximum(numbers, -1)
+    designs = [kinds.setdefault(tuple(x), len(kinds)) for x in kind[numbers].T]
+    parts: dict[Hashable, int] = {}
+    for model, other in np.concatenate([pairs, pairs[:, ::-1]]).tolist():
+        if designs[model] == designs[other] or (numbers[:, other] < 0).all():
+            continue
+        ours, theirs = numbers[:, model], numbers[:, other]
+        paired = n_folds or (ours >= 0).sum() == (theirs >= 0).sum()
+        of_any_run = np.concatenate([items[i] for i in theirs[theirs >= 0]])
+        for cell, partner in zip(ours[ours >= 0], theirs[ours >= 0], strict=True):
+            met = items[partner] if paired and partner >= 0 else of_any_run
+            shared = np.isin(task.item[cells[cell]], met)
+            if shared.any() and not shared.all():
+                if (part := (cell, shared.tobytes())) not in parts:
+                    parts[part] = len(cells)
+                    cells.append(cells[cell][shared])
+                yield cell, other, parts[part]
+            elif not shared.any():
+                yield cell, other, None
+
+
+def _unshared(tasks: Sequence[TaskRows]) -> Float[np.ndarray, " tasks"]:
+    units = [_distinct(task.unit) for task in tasks]
+    tasks_of_unit = np.bincount(np.concatenate(units))
+    return np.array([np.mean(1 / tasks_of_unit[x]) if len(x) else 1 for x in units])
+
+
+def _distinct(codes: np.ndarray) -> np.ndarray:
+    """Sorted."""
+    local = crossed(codes)
+    distinct = np.empty(local.max(initial=-1) + 1, codes.dtype)
+    distinct[local] = codes
+    return distinct
+
+
+# Scoring them.
+
+
+@dataclass(frozen=True)
+class _ReadTask:
+    """A task's rows as its plan has read them, and how its cells' rows belong to units."""
+
+    batch: Batch
+    plan: Plan
+    rules: list[IntervalRule]
+    cells: Cells
+    ids: Int[np.ndarray, " units"]
+    unit_of_row: Int[np.ndarray, " rows"] | None  # None if the rows of every cell are the units.
+    unit_name: str
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.cells))
+
+    @property
+    def kind(self) -> Hashable:
+        """Tasks of one kind can share a program."""
+        leaves, structure = jax.tree.flatten(replace(self.batch, length=0, operands=()))
+        types = [(x.shape[1:], x.dtype) for x in leaves]
+        design = self.unit_of_row is None, self.unit_name, self.asked
+        return self.plan.computation, structure, design, *types
+
+    @property
+    def asked(self) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+        """Which metrics count only their trials, and which are sums."""
+        only_trials = tuple(x.counts_only_trials for x in self.rules)
+        return only_trials, tuple(x.traits.is_sum for x in self.rules)
+
+    def stack(self, cells: Cells, size: int, length: int, room: int) -> tuple[PyTree, ...]:
+        """The arrays of `_set_up` for these cells, padded to `size` cells of `length` rows."""
+        rows = np.full((size, length), -1, np.int32)
+        for padded, of_cell in zip(rows, cells, strict=False):
+            padded[: len(of_cell)] = of_cell
+        inputs, filters = jax.tree.map(lambda x: x[rows], (self.batch.inputs, self.batch.filters))
+        filters = tuple(replace(x, masks=(Reading(rows >= 0), *x.masks)) for x in filters)
+        batch = replace(self.batch, inputs=inputs, filters=filters, length=length, operands=())
+        of_row = None if self.unit_of_row is None else self.unit_of_row[rows]
+        ids = pad_rows(self.ids.astype(np.uint32), room)
+        return batch, self.batch.operands, of_row, ids, np.int32(len(self.ids))
+
+
+def planned_task(
+    task: TaskRows, names: Sequence[str], rule: IntervalRule, rows_at_once: int | None
+) -> tuple[Model, list[IntervalRule]]:
+    """Its data and plan for these metrics, and the rule of each."""
+    data = task.call_data()
+    data.rows_at_once = rows_at_once
+    model = Model(data, plan_for([task.metrics[name] for name in names], data))
+    options = RowArguments(data.sample_weight, data.mask)
+    return model, rules_of(names, [model], options, replace(rule, unit=task.unit_name))
+
+
+def _read_task(
+    task: TaskRows, cells: Cells, names: Sequence[str], rule: IntervalRule, rows_at_once: int
+) -> _ReadTask:
+    with task.blamed():
+        (data, plan), rules = planned_task(task, names, rule, rows_at_once)
+        plan.check_usable(names, [Wanted(Need.FEWER_ROWS, "several tasks or runs, or gaps")])
+        batch = plan.bind(data)
+    ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
+    in_order = np.arange(len(ids))
+    if all(np.array_equal(unit_of_row[rows], in_order) for rows in cells):
+        return _ReadTask(batch, plan, rules, cells, ids, None, task.unit_name)
+    if task.unit_name == "rows" or not all(
+        len(rows) >= len(ids) and np.bincount(unit_of_row[rows], minlength=len(ids)).all()
+        for rows in cells
+    ):  # A resample may then miss a cell altogether.
+        batch = replace(batch, filters=tuple(replace(x, uniform=False) for x in batch.filters))
+    return _ReadTask(batch, plan, rules, cells, ids, unit_of_row, task.unit_name)
+
+
+def score_cells(
     key: UInt32[AnyArray, " 2"],
-    metrics: Mapping[str, Metric],
-    long: LongTable,
-    tables: Tables,
-    options: RowArguments,
+    tasks: Sequence[TaskRows],
+    cells: Sequence[Cells],
+    names: Sequence[str],
     schedule: Schedule,
     rule: IntervalRule,
 ) -> dict[str, Scored]:
-    """An item's rows in all the runs are drawn together, and each task keeps its size."""
-    by_cell, shared = _by_cell(metrics, long)
-    repeated = long.item_of_row.max() + 1 < len(long.item_of_row)
-    drawn = options._replace(
-        groups=long.item_of_row if options.groups is None and repeated else options.groups,
-        strata=long.task_of_row if len(long.tasks) > 1 else None,
-    )
+    """Each of these metrics on every cell, with its replicates."""
     # The influence on a cell is not that on a mean over runs, so it is not asked for.
-    rule = replace(rule, skew_from_replicates=True)
-    resampled = resample(key, by_cell, tables, drawn, schedule, rule, Compared(long.models), shared)
-    request, evidence = resampled.request, resampled.evidence
-
-    def cells_first(x: AnyArray) -> np.ndarray:
-        """From `(..., models, outputs)`, whose outputs are cell by cell."""
-        split = np.reshape(x, (*x.shape[:-1], len(long.task_of_cell), -1))
-        return np.moveaxis(split, -2, 0).take(list(resampled.rows.values()), axis=-2)
-
-    found, unit = {}, "rows" if options.groups is None else "groups"
-    for i, table in enumerate(tables_of(request, evidence, resampled.replicates)):
-        sizes = np.stack([cells_first(x) for x in table.sizes], axis=-1)
-        cells = Cells(cells_first(table.estimate), cells_first(table.replicates), sizes)
-        layout = ValueLayout.of(evidence[i].values, request.slice_axes[i], request.rules[i].traits)
-        found[resampled.metrics[i]] = Scored(
-            cells, replace(request.rules[i], unit=unit), layout.of_one_slice()
-        )
-    return found
-
-
-def finished_scores(
-    metrics: Mapping[str, Metric],
-    long: LongTable,
-    tables: Tables,
-    options: RowArguments,
-    rule: IntervalRule,
-) -> dict[str, Scored]:
-    """Each cell has one row, so there is nothing in it to resample."""
-    by_cell, shared = _by_cell(metrics, long)
-    models = list(planned_models(by_cell.values(), tables, options, shared).values())
-    rules, outputs = rules_of(metrics, models, options, rule), models[0].plan.computation.outputs
-    by_model = jax.device_get([plan.values(data) for data, plan in models])
-    by_metric = jax.tree.map(lambda *x: np.stack(x), *by_model)
-    found = {}
-    for name, values, own_rule, output in zip(metrics, by_metric, rules, outputs, strict=True):
-        axes = len(output.formula.slice_shape)
-        estimate = flat(values, 1 + axes).reshape(len(models), len(long.task_of_cell), -1)
-        layout = ValueLayout.of(values, axes, own_rule.traits).of_one_slice()
-        found[name] = Scored(Cells(estimate.swapaxes(0, 1), None, None), own_rule, layout)
-    return found
-
-
-def _by_cell(metrics: Mapping[str, Metric], long: LongTable) -> tuple[dict[str, Metric], Shared]:
-    shared, size = Shared(task_of_row=long.task_of_row), len(long.task_of_cell)
-    sliced = {
-        k: per_code(x, shared, "task and run", long.cell_of_row, size) for k, x in metrics.items()
+    rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
+    read = {
+        i: _read_task(task, cells[i], names, rule, longest)
+        for i, task in enumerate(tasks)
+        if cells[i]
     }
-    return sliced, shared
+    if not jax.enable_x64.value and any(
+        x.needs_float64 for t in read.values() for x in t.plan.traits
+    ):
+        with backends.in_float64():
+            wide = score_cells(key, tasks, cells, names, schedule, rule)
+        return {name: _narrowed(scored) for name, scored in wide.items()}
+
+    def check_size(outputs: int) -> None:
+        size = schedule.n_resamples * sum(map(len, cells)) * outputs
+        check_cells(
+            "The replicates", size, "Ask for fewer resamples or values, or split the suite."
+        )
+
+    check_size(len(names))
+    stacks = list(_stacks(read, schedule.n_resamples))
+    # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
+    with jax.debug_nans(False), raising_callers_errors():
+        programs = [
+            (start_compiling(_set_up, x.asked, key, *x.arrays, effort=Effort.SET_UP), x.arrays)
+            for x in stacks
+        ]
+
+        def set_up(program: tuple) -> tuple[Prepared, list[Evidence]]:
+            prepared, evidence = program[0](key, *program[1])
+            return prepared, jax.device_get(evidence)
+
+        prepared, evidence = zip(
+            *threaded_map(set_up, programs, backends.budget().threads), strict=True
+        )
+        outputs = [[x.sizes.shape[1] for x in by_metric] for by_metric in evidence]
+        check_size(int(np.max(outputs, axis=0).sum()))
+        loops = []
+        for stack, ready, sizes in zip(stacks, prepared, outputs, strict=True):
+            design, sums = stack.asked.design, np.repeat(read[stack.task].asked[1], sizes)
+            score = bind(_chunk, design=design, sums=tuple(sums.tolist()) if sums.any() else ())
+            loops.append((score, ready, cost_of(design, ready)))
+
+        firsts = [0, *itertools.accumulate(map(len, cells))]
+        scored = [
+            Scored(
+                CellScores.empty(firsts[-1], width, working_float(), schedule.n_resamples),
+                [read[i].rules[place] if i in read else None for i in range(len(tasks))],
+                [None] * len(tasks),
+            )
+            for place, width in enumerate(np.max(outputs, axis=0))
+        ]
+        for stack, observed, sizes, replicates in zip(
+            stacks, evidence, outputs, run_loops(loops, key, schedule), strict=True
+        ):
+            plan, count = read[stack.task].plan, stack.count
+            rows = slice(first := firsts[stack.task] + stack.first, first + count)
+            by_metric = np.split(replicates.swapaxes(0, 1), np.cumsum(sizes)[:-1], axis=2)
+            for i, (scores, _, layouts) in enumerate(scored):
+                axes, values = (
+                    len(plan.computation.outputs[i].formula.slice_shape),
+                    observed[i].values,
+                )
+                layouts[stack.task] = ValueLayout.of(values, axes, plan.traits[i])
+                assert scores.replicates is not None and scores.sizes is not None
+                scores.estimates[rows, : sizes[i]] = flat(values, 1 + axes).reshape(-1, sizes[i])[
+                    :count
+                ]
+                scores.replicates[rows, :, : sizes[i]] = by_metric[i][:count]
+                scores.sizes[rows, : sizes[i]] = observed[i].sizes[:count]
+    return dict(zip(names, scored, strict=True))
+
+
+def _narrowed(scored: Scored) -> Scored:
+    """In float32, unless that would move a threshold past scores."""
+    narrow = jax.tree.map(lambda x: x.astype(np.float32), scored.scores)
+    is_exact = np.array_equal(narrow.estimates, scored.scores.estimates, equal_nan=True)
+    needs_float64 = any(x.traits.needs_float64 for x in scored.rules if x)
+    return scored if needs_float64 and not is_exact else scored._replace(scores=narrow)
+
+
+class _CellStack(NamedTuple):
+    """`count` of a task's cells from `first` on, as a program takes them."""
+
+    task: int
+    first: int
+    count: int
+    asked: Asked
+    arrays: tuple[PyTree, ...]
+
+
+def _stacks(tasks: Mapping[int, _ReadTask], n_resamples: int) -> Iterator[_CellStack]:
+    """The longest of each kind come first, so that the threads finish together."""
+    by_kind = collections.defaultdict(list)
+    for number in sorted(tasks, key=lambda number: -tasks[number].longest):
+        by_kind[tasks[number].kind].append(number)
+    for numbers in by_kind.values():
+        counts, rows = np.array([(len(tasks[i].cells), tasks[i].longest) for i in numbers]).T
+        size = _stack_size(counts, rows)
+        passes = -(-counts // size) * size * n_resamples
+        for members in np.split(numbers, _size_classes(rows, passes)):
+            first = tasks[members[0]]
+            length, room = (
+                fine_bucket(first.longest),
+                fine_bucket(max(len(tasks[i].ids) for i in members)),
+            )
+            sampler = SharedUnitSampler(room, first.unit_name)
+            design = Design((first.plan.computation,), (), sampler, units_within_slices=False)
+            asked = Asked(
+                design, (False,) * len(first.rules), first.asked[0], rows_are_slices=False
+            )
+            for number, task in ((i, tasks[i]) for i in members.tolist()):
+                for start in range(0, len(task.cells), size):
+                    cells = task.cells[start : start + size]
+                    arrays = task.stack(cells, size, length, room)
+                    yield _CellStack(number, start, len(cells), asked, arrays)
+
+
+def _stack_size(counts: Int[np.ndarray, " tasks"], rows: Int[np.ndarray, " tasks"]) -> int:
+    """The cells in a stack. A task's last stack is padded, and each stack makes the draws anew."""
+    sizes = np.arange(1, min(counts.max(), _MOST_STACKED) + 1)[:, None]
+    return int((-(-counts // sizes) * (sizes + _DRAW_COST) * rows).sum(axis=1).argmin()) + 1
+
+
+def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tasks"]) -> list[int]:
+    """Where to cut tasks of falling `rows` into classes, each of which is padded to its first.
+
+    It minimises the padded work plus a price for each class, by dynamic programming. Only the
+    first task of each bucket can begin a class, so the search is short however many there are.
+    """
+    price = np.clip(float(rows @ passes) / 3, _NEVER_WORTH_COMPILING, _ALWAYS_WORTH_COMPILING)
+    lengths = np.array([fine_bucket(int(n)) for n in rows])
+    starts = np.flatnonzero(np.diff(lengths, prepend=0)).tolist()
+    before = np.concatenate([[0], np.cumsum(passes, dtype=float)])
+    best: dict[int, tuple[float, list[int]]] = {
+        len(rows): (0.0, [])
+    }  # For the tasks from there on.
+    for start in reversed(starts):
+        best[start] = min(
+            (price + lengths[start] * (before[end] - before[start]) + cost, [end, *cuts])
+            for end, (cost, cuts) in best.items()
+        )
+    return best[0][1][:-1]
+
+
+def _set_up(
+    asked: Asked,
+    key: UInt32[Array, " 2"],
+    batch: Batch,
+    operands: Sequence[Sequence[Array]],
+    of_row: Int[Array, "cells rows"] | None,
+    ids: UInt32[Array, " units"],
+    n_units: Int[Array, ""],
+) -> tuple[Prepared, list[Evidence]]:
+    frame = Frame(
+        n_units, details=group_tickets(key, jnp.stack([jnp.zeros_like(ids), ids], axis=1))
+    )
+
+    def of_cell(batch: Batch, of_row: Array | None) -> Stack:
+        batch = replace(batch, operands=operands)
+        return prepare_on(frame._replace(of_row=of_row), asked.design, batch)
+
+    prepared = Prepared(frame, [in_turn(of_cell, batch, of_row)])
+    return prepared, evidence_of(asked, prepared, None)
+
+
+def _chunk(
+    prepared: Prepared,
+    key: Array,
+    numbers: Int[Array, " replicates"],
+    *,
+    design: Design,
+    sums: tuple[bool, ...],
+) -> Float[Array, "replicates cells outputs"]:
+    """The outputs that are `sums` are scaled to the cell's own number of units.
+
+    Poisson draws have a random number, which would otherwise be nearly all of a sum's variance.
+    """
+    drawn = design.sampler.draw(prepared.frame, key, numbers)
+    values = score_drawn(design, prepared, drawn)
+    if sums:
+        members = _members(prepared).astype(values.dtype)
+        counted = jnp.einsum("ru,cu->rc", drawn.counts.astype(values.dtype), members)
+        scale = ratio(jnp.broadcast_to(members.sum(axis=1), counted.shape), counted)
+        values *= jnp.where(np.array(sums)[None, None], scale[..., None], 1)
+    assert drawn.packed is not None
+    return jnp.where(total_count(drawn.packed)[:, None, None] > 0, values, jnp.nan)
+
+
+def _members(prepared: Prepared) -> Bool[Array, "cells units"]:
+    """Which units have any weight in each cell."""
+
+    def of_cell(scopes: Sequence) -> Array:
+        totals = (flat(x.totals(jnp.ones_like(x.weights)), 1).sum(axis=1) for x in scopes)
+        return jnp.asarray(sum(totals)) > 0
+
+    return jax.vmap(of_cell)(prepared.stacks[0].units)

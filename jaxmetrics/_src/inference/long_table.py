@@ -1,150 +1,535 @@
-"""Read a long table, with a row for each model, task, run and item, into one table for each model.
+"""Read a benchmark's long table, with a row for each model, task, run and item, task by task.
 
-The rows are put in the order of their ids, so that the order in which they came has no effect.
+Each task becomes a small table of its own. Its rows are put in the order of their ids, so that the
+order in which they came has no effect, and the rows of one *cell*, which is one run of one model,
+stand together. Three codes then say how rows go together:
+
+    place   the same for every model's row of one run and item: no model may have a place twice
+    item    what models are matched by: the item, or the unit of a `mean_over`, such as a query
+    unit    what a resample draws: the item, or its group. It holds across tasks
 """
 
-import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int, PyTree
 
-from jaxmetrics._src.core.limits import check_cells
-from jaxmetrics._src.core.types import Data
+from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import Data, PerRow
+from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.engine.metric import Metric
+from jaxmetrics._src.inputs.call import CallData, Shared
+from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
 from jaxmetrics._src.inputs.ids import HostIds, on_device
-from jaxmetrics._src.inputs.tables import entry
+from jaxmetrics._src.inputs.pytrees import trees_among
+from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, BadValueError, Reader, reduced
+from jaxmetrics._src.inputs.readings import read_column
+from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
+from jaxmetrics._src.inputs.slicers import SliceValues
+from jaxmetrics._src.inputs.tables import RowOrder, entry, entry_names, has_entry
+from jaxmetrics._src.inputs.values import row_mask
+from jaxmetrics._src.metrics.named import selections
+from jaxmetrics._src.metrics.sliced import unit_entries
 from jaxmetrics._src.sampling.groups import straying_rows
+
+Names: TypeAlias = Hashable | list[Hashable]
+
+# The entries of a task's table that stand for the call's options.
+WEIGHT, MASK = "sample_weight=", "mask="
+_MISSING_ID = "Give such rows an id, or leave them out with mask=."
+_KEEP = 'missing="keep" to score each model on what it has'
 
 
 class IdEntries(NamedTuple):
     """The names of the entries that say whose result a row is. None stands for a single one."""
 
-    model: Hashable
-    task: Hashable | None
-    run: Hashable | None
-    item: Hashable | None
+    model: Names
+    task: Names | None
+    run: Names | None
+    item: Names | None
 
 
 @dataclass(frozen=True)
+class TaskRows:
+    """One task's metrics and its rows, which are model by model and then run by run."""
+
+    name: Hashable
+    metrics: Mapping[str, Metric]
+    table: Mapping[Hashable, PyTree[Column | HostIds]]
+    slices: Mapping[Hashable, Iterable[Hashable]]  # Those of each `per`, in the whole suite.
+    unit_name: str
+    source: Int[np.ndarray, " rows"]  # Where each row is in the caller's table.
+    model: Int[np.ndarray, " rows"]
+    run: Int[np.ndarray, " rows"]
+    place: Int[np.ndarray, " rows"]
+    item: Int[np.ndarray, " rows"]
+    unit: Int[np.ndarray, " rows"]
+
+    def where(self, kept: Bool[np.ndarray, " rows"]) -> Self:
+        if kept.all():
+            return self
+        codes: dict[str, Any] = {
+            name: x[kept] for name, x in vars(self).items() if isinstance(x, np.ndarray)
+        }
+        return replace(self, table=table_rows(self.table, kept), **codes)
+
+    @functools.cached_property
+    def cell_starts(self) -> Int[np.ndarray, " cells"]:
+        return np.flatnonzero(np.diff(self.model, prepend=-1) | np.diff(self.run, prepend=-1))
+
+    def call_data(self, table: Mapping[Hashable, Data] | None = None) -> CallData:
+        """Of all its rows, or of a `table` of some of them."""
+        shared = Shared({SliceValues(name): set(x) for name, x in self.slices.items()})
+        weight, mask = (name if name in self.table else None for name in (WEIGHT, MASK))
+        return CallData([table or self.table], ["table"], weight, mask, shared)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Errors about its data name the task, and the row as the caller's table numbers it."""
+        task = "" if self.name is None else f"Task {self.name!r}: "
+        try:
+            yield
+        except BadValueError as error:
+            finding, cure = error.args
+            finding = re.sub(r"(?<=: row )\d+", lambda row: str(self.source[int(row[0])]), finding)
+            if cure == DROP_MISSING:
+                cure += f" If a whole row's score is missing, pass {_KEEP}."
+            raise BadValueError(task + finding, cure) from None
+        except ValueError as error:
+            if type(error) is not ValueError or not task:
+                raise
+            raise ValueError(f"{task}{error}") from error.__cause__
+
+    def gaps(self, metric: Metric) -> Bool[np.ndarray, " rows"]:
+        """The rows in which an argument is wholly missing, with the rest of their lists."""
+        gaps = np.zeros(len(self.source), bool)
+        for read in selections(metric):
+            columns = jax.tree.leaves([self.table[name] for name in read.names])
+            empty = np.any([~reduced(~_is_missing(x)) for x in columns], axis=0)
+            gaps |= (
+                empty if read.mask is None else empty & reduced(self.table[read.mask].values != 0)
+            )
+        if not gaps.any():
+            return gaps
+        lists = crossed(self.model, self.run, self.item)
+        return np.bincount(lists, gaps)[lists] > 0
+
+    def lacking(self, n_models: int) -> Bool[np.ndarray, " rows"]:
+        """The rows whose run and item some model does not have."""
+        slots = crossed(self.run, self.item)
+        # A list's rows stand together, so each model is counted at the first of them.
+        firsts = (np.diff(slots, prepend=-1) | np.diff(self.model, prepend=-1)) != 0
+        return np.bincount(slots[firsts])[slots] < n_models
+
+    def disagreement(self, name: Hashable) -> tuple[int, int] | None:
+        """Two models' rows of one place that differ in this entry, if there are any."""
+        first = np.empty(self.place.max() + 1, np.intp)
+        first[self.place[::-1]] = np.arange(len(self.place))[::-1]
+        first = first[self.place]
+        for column in jax.tree.leaves(self.table[name]):
+            known = ~_is_missing(column)
+            differs = reduced((column.values != column.values[first]) & known & known[first])
+            if differs.any():
+                return int(first[differs.argmax()]), int(differs.argmax())
+        return None
+
+
+class Ids(NamedTuple):
+    """Those of one role, for the unmasked rows. A list of names crosses its entries' ids."""
+
+    codes: Int[np.ndarray, " rows"]  # They count from 0, in the ids' order.
+    entries: Sequence[HostIds] = ()
+    is_crossing: bool = False
+
+    def names(self) -> list[Hashable]:
+        rows = np.empty(self.codes.max() + 1, np.intp)
+        rows[self.codes] = np.arange(len(self.codes))
+        values = [tuple(x.value(x.codes[row]) for x in self.entries) for row in rows]
+        return [x if self.is_crossing else x[0] if x else None for x in values]
+
+
 class LongTable:
-    """A cell is one run on one task. Every model has the same rows, which are cell by cell."""
+    """The caller's table, or a dict of each task's, whose rows are then taken end to end."""
 
-    models: tuple[Hashable, ...]
-    tasks: tuple[Hashable, ...]
-    rows: Int[np.ndarray, "models rows"]  # Where each model's rows are in the caller's table.
-    cell_of_row: Int[np.ndarray, " rows"]
-    item_of_row: Int[np.ndarray, " rows"]  # Equal ids in different tasks are different items.
-    task_of_cell: Int[np.ndarray, " cells"]
-    run_of_cell: Int[np.ndarray, " cells"]
-    length: int  # Of the caller's table.
-    n_dropped: int
+    def __init__(self, table: Data, entries: IdEntries, mask: PerRow | None) -> None:
+        self.is_split = is_table_of_tasks(table, entries)
+        self.has_items = entries.item is not None
+        first = entries.model[0] if isinstance(entries.model, list) else entries.model
+        parts = table.values() if self.is_split else [table]
+        self._parts = [_Part(part, len(entry([part], first))) for part in parts]
+        self._mask = self._option("mask", mask)
+        self._kept = np.concatenate([part.unmasked(self._mask) for part in self._parts])
+        if not self._kept.any():
+            raise ValueError("The table has no unmasked row, so there is no model to score.")
+        lengths = [part.length for part in self._parts]
+        self._source = np.concatenate(list(map(np.arange, lengths)))[self._kept]
 
-    @classmethod
-    def of(cls, table: Data, entries: IdEntries, kept: np.ndarray, drops_missing: bool) -> Self:
-        """`kept` says which rows are not masked."""
-        ids = [_ids(table, name, kept) for name in entries]
-        models, tasks, runs, items = ids
-        cells = _crossed(tasks.codes, runs.codes)
-        places = _crossed(cells, items.codes)
+        self._model, self._task, self._run, self._item = map(self._role_ids, entries)
+        self.models, self.runs, self.tasks = (
+            x.names() for x in (self._model, self._run, self._task)
+        )
+        if self.is_split:
+            codes = np.repeat(np.arange(len(table)), lengths)[self._kept]
+            self.tasks, self._task = list(table), Ids(codes)
+        _warn_of_spellings("models", self.models)
+        _warn_of_spellings("tasks", self.tasks)
 
-        shape = len(models.distinct), int(places.max()) + 1
-        check_cells("The models' rows", math.prod(shape), "Do the models share their item ids?")
-        rows, numbers = np.full(shape, -1), np.arange(len(places))
-        rows[models.codes, places] = numbers
-        absent, caller_rows = rows < 0, np.flatnonzero(kept)
-        if absent.size - absent.sum() < len(places):
-            first = np.argmax(rows[models.codes, places] != numbers)
-            last = rows[models.codes[first], places[first]]
+    def read_tasks(
+        self,
+        metrics: Sequence[Mapping[str, Metric]],
+        sample_weight: PerRow | None,
+        groups: PerRow | None,
+        *,
+        refuses_gaps: bool,
+    ) -> list[TaskRows]:
+        """`metrics` has those of each task. A task whose rows are all masked is left out."""
+        options = {WEIGHT: self._option("sample_weight", sample_weight), MASK: self._mask}
+        group_ids = None if groups is None else self._numbered(self._option("groups", groups))
+        unit_ids = functools.cache(lambda name: self._numbered(_Entry(repr(name), name), False))
+        slices: dict[Hashable, set[Hashable]] = {}
+        codes = self._task.codes
+        order = np.argsort(codes.astype(np.min_scalar_type(len(self.tasks))), kind="stable")
+        by_task = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+
+        tasks = []
+        for number, rows in ((i, rows) for i, rows in enumerate(by_task) if len(rows)):
+            lists = {x for metric in metrics[number].values() for x in unit_entries(metric)}
+            list_ids = [unit_ids(name) for name in sorted(lists, key=repr) if self.has_items]
+            rows, place, item, unit = self._arranged(rows, list_ids, group_ids)
+            part, source = self._parts[number * self.is_split], self._source[rows]
+            table = part.task_table(metrics[number].values(), options, source)
+            for name, ids in table.items():
+                if isinstance(ids, HostIds) and name not in lists:
+                    slices.setdefault(name, set()).update(ids.without_floats().in_order())
+            task = TaskRows(
+                self.tasks[number],
+                metrics[number],
+                table,
+                slices,
+                "groups" if group_ids or list_ids else "rows",
+                source,
+                self._model.codes[rows],
+                self._run.codes[rows],
+                place,
+                item,
+                unit,
+            )
+            if refuses_gaps:
+                self._check_complete(task, rows)
+            tasks.append(task)
+        return tasks
+
+    def task_values(self, name: Hashable, tasks: Sequence[TaskRows]) -> list[Column]:
+        """Each task's rows of an entry."""
+        parts = dict(zip(self.tasks, itertools.cycle(self._parts)))
+        return [parts[x.name].reader(_Entry(repr(name), name))(x.source) for x in tasks]
+
+    def has_entry(self, name: Hashable) -> bool:
+        return has_entry(self._parts[0].table, name)
+
+    def _arranged(
+        self, rows: np.ndarray, lists: Sequence[HostIds], groups: HostIds | None
+    ) -> tuple[np.ndarray, ...]:
+        """One task's rows in order, with the `place`, `item` and `unit` of each."""
+        for ids in lists:
+            if (ids.codes[rows] < 0).any():
+                row = self._source[rows[ids.codes[rows].argmin()]]
+                raise ValueError(f"{ids.name} has {MISSING}: row {row}. {_MISSING_ID}")
+        # Two queries may list one document, so an item of a list is known only within it.
+        widest = min(lists, key=lambda ids: len(np.unique(ids.codes[rows])), default=None)
+        matched = (widest or self._item).codes[rows]
+        within = [self._item.codes[rows]] if widest else []
+        place = crossed(self._run.codes[rows], matched, *within)
+        keys = self._model.codes[rows].astype(np.int64) * len(rows) + place
+        order = np.argsort(keys)
+        if len(repeated := np.flatnonzero(np.diff(keys[order]) == 0)):
+            first, second = np.sort(rows[order[repeated[0] : repeated[0] + 2]])
             raise ValueError(
-                f"Rows {caller_rows[first]} and {caller_rows[last]} are both of "
-                f"{_described(ids, first)}. Drop one, or name the entry that tells them apart as "
+                f"Rows {self._source[first]} and {self._source[second]} are both of "
+                f"{self._described(first)}. Drop one, or name the entry that tells them apart as "
                 "item=, run= or task=."
             )
-        complete = ~absent.any(axis=0)
-        if not (complete.all() or (drops_missing and complete.any())):
-            place = np.argmin(complete)
-            model, row = models.value(int(absent[:, place].argmax())), rows[:, place].max()
-            cure = 'Add the row, or pass missing="drop" to keep what all the models have.'
-            raise ValueError(
-                f"Model {model!r} has no unmasked row like row {caller_rows[row]}, of "
-                f"{_described(ids, row)}. {cure if complete.any() else 'The models share no row.'}"
-            )
+        rows, item = rows[order], crossed(matched)[order]
+        nested = [(crossed(x.codes[rows]), widest) for x in lists if x is not widest]
+        for inner, outer in [*nested, (item, groups)]:
+            if outer and (strays := straying_rows(inner, outer.codes[rows], inner >= 0)):
+                first, second = self._source[rows[list(strays)]]
+                raise ValueError(
+                    f"Rows {first} and {second} are of one {'unit' if lists else 'item'} but "
+                    f"differ in {outer.name}. It is drawn once for all models and runs, so give "
+                    "it one id there."
+                )
+        return rows, place[order], item, (groups or widest or self._item).codes[rows]
 
-        rows = rows[:, complete]
-        tasks, cell_of_row = tasks.renumbered(rows[0]), _dense(cells[rows[0]])
-        starts = np.flatnonzero(np.diff(cell_of_row, prepend=-1))
-        return cls(
-            models.in_order(),
-            tasks.in_order(),
-            caller_rows[rows],
-            cell_of_row,
-            _crossed(tasks.codes, items.codes[rows[0]]),
-            tasks.codes[starts],
-            _dense(runs.codes[rows[0, starts]]),
-            len(kept),
-            len(places) - rows.size,
-        )
-
-    @property
-    def task_of_row(self) -> Int[np.ndarray, " rows"]:
-        return self.task_of_cell[self.cell_of_row]
-
-    @property
-    def items_over_run(self) -> Float[np.ndarray, " tasks"]:
-        """How many times as many items each task has as one of its runs. It is k for k folds."""
-        task_of_item = np.zeros(self.item_of_row.max() + 1, np.intp)
-        task_of_item[self.item_of_row] = self.task_of_row
-        items, runs, rows = map(np.bincount, (task_of_item, self.task_of_cell, self.task_of_row))
-        return items * runs / rows
-
-    def within_tasks(self, ids: HostIds, of: str) -> Int[np.ndarray, " rows"]:
-        """Codes for the ids that join items, such as their groups. Each task has its own."""
-        used = self.rows.ravel()
-        ids.check_none_missing(np.isin(np.arange(len(ids.codes)), used), _MISSING_CURE)
-        if ids.codes.ndim > 1:
-            raise ValueError(f"{ids.name} has shape {ids.codes.shape}. Pass one id for each row.")
-        codes = ids.renumbered(used).codes
-        items, everything = np.tile(self.item_of_row, len(self.rows)), np.ones(len(used), bool)
-        if strays := straying_rows(items, codes, everything):
-            raise ValueError(
-                f"Rows {used[strays[0]]} and {used[strays[1]]} are of one item but differ in "
-                f"{ids.name}. An item is drawn once for all models and runs, so give it one {of}."
-            )
-        return _crossed(self.task_of_row, codes[: self.rows.shape[1]])
-
-
-_MISSING_CURE = "Give such rows an id, or leave them out with mask=."
-
-
-def entry_ids(name: str, given: Data) -> HostIds:
-    return HostIds.of(name, jax.device_get(given) if on_device(given) else given)
-
-
-def _ids(table: Data, name: Hashable | None, kept: np.ndarray) -> HostIds:
-    if name is None:
-        return HostIds("", np.zeros(kept.sum(), np.int32), None, [None])
-    ids = entry_ids(repr(name), entry([table], name))
-    if ids.codes.shape != kept.shape:
+    def _check_complete(self, task: TaskRows, rows: np.ndarray) -> None:
+        if not (lacking := task.lacking(len(self.models))).any():
+            return
+        row = lacking.argmax()
+        having = task.model[(task.run == task.run[row]) & (task.item == task.item[row])]
+        model = self.models[np.setdiff1d(np.arange(len(self.models)), having)[0]]
         raise ValueError(
-            f"{name!r} has shape {ids.codes.shape}, but the table has {len(kept)} rows. "
-            "Pass one id for each row."
+            f"Model {model!r} has no unmasked row like row {task.source[row]}, of "
+            f"{self._described(rows[row])}. Add the row, or pass {_KEEP}, or "
+            'missing="drop" to keep only what all the models have.'
         )
-    ids.check_none_missing(kept, _MISSING_CURE)
-    return ids.renumbered(kept)
+
+    def _described(self, row: int | np.integer) -> str:
+        roles = self._model, self._task, self._run, self._item
+        ids = [f"{x.name} = {x.value(x.codes[row])!r}" for role in roles for x in role.entries]
+        return (
+            ", ".join(ids) + f" in the task {self.tasks[self._task.codes[row]]!r}" * self.is_split
+        )
+
+    def _option(self, option: str, given: PerRow | None) -> "_Entry | None":
+        if given is None or isinstance(given, str):
+            return None if given is None else _Entry(option, given)
+        if self.is_split:
+            raise ValueError(f"With a table for each task, {option} must be the name of an entry.")
+        return _Entry(option, None, given)
+
+    def _role_ids(self, names: Names | None) -> Ids:
+        if names is None:
+            return Ids(np.zeros(len(self._source), np.int32))
+        listed = names if isinstance(names, list) else [names]
+        entries = [self._numbered(_Entry(repr(name), name)) for name in listed]
+        codes = crossed(*(x.codes for x in entries)) if entries[1:] else entries[0].codes
+        return Ids(codes, entries, isinstance(names, list))
+
+    def _numbered(self, column: Any, is_everywhere: bool = True) -> HostIds:
+        """The ids of the unmasked rows, in order. Unless `is_everywhere`, a missing one is -1."""
+        each = [
+            part.ids(column)
+            if is_everywhere or has_entry(part.table, column.key)
+            else HostIds(
+                column.name, np.zeros(part.length, np.int32), np.ones(part.length, bool), [0]
+            )
+            for part in self._parts
+        ]
+        if shapes := [x.codes.shape for x in each if x.codes.ndim > 1]:
+            raise ValueError(f"{column.name} has shape {shapes[0]}. Pass one id for each row.")
+        ids = joined_ids(each)
+        if is_everywhere or ids.missing is None:
+            ids.check_none_missing(self._kept, _MISSING_ID)
+            return ids.renumbered(self._kept)
+        known, codes = ids.renumbered(self._kept & ~ids.missing), np.full(len(self._source), -1)
+        codes[~ids.missing[self._kept]] = known.codes
+        return replace(known, codes=codes)
 
 
-def _described(ids: Sequence[HostIds], row: int | np.integer) -> str:
-    return ", ".join(f"{x.name} = {x.value(x.codes[row])!r}" for x in ids if x.name)
+@dataclass(frozen=True)
+class _Entry:
+    """A column under the name that errors give it: a table's entry, or else one that was passed."""
+
+    name: str
+    key: Hashable
+    passed: Data = field(default=None, compare=False)
 
 
-def _crossed(outer: np.ndarray, inner: np.ndarray) -> Int[np.ndarray, " rows"]:
-    """A code for each pair of codes that occurs, in their order."""
-    return _dense(outer.astype(np.int64) * (int(inner.max()) + 1) + inner)
+class _Part:
+    """One of the caller's tables. It converts each entry once, however many tasks read it."""
+
+    def __init__(self, table: Data, length: int) -> None:
+        self.table, self.length, self._row_order = table, length, RowOrder()
+        self.ids, self.reader = functools.cache(self._ids), functools.cache(self._reader)
+
+    def unmasked(self, mask: _Entry | None) -> Bool[np.ndarray, " rows"]:
+        every_row = np.ones(self.length, bool)
+        if mask is None:
+            return every_row
+        column, reader = self.reader(mask)(every_row), Reader(bind(row_mask, ndim=1), "mask")
+        return read_column(column, reader, every_row).resolve(None).value
+
+    def task_table(
+        self, metrics: Collection[Metric], options: Mapping[str, _Entry | None], rows: np.ndarray
+    ) -> dict[Hashable, Any]:
+        """These rows of all that the metrics read."""
+        table: dict[Hashable, Any] = {
+            name: self.reader(_Entry(repr(name), name))(rows) for x in metrics for name in x.entries
+        }
+        for read in (read for x in metrics for read in selections(x)):
+            truth = table[read.names[0]] if read.names[1:] else None
+            for name in read.names:
+                if isinstance(table[name], Column):
+                    table[name] = _without_empty_columns(table[name], truth)
+        for metric in metrics:
+            for name in metric.id_entries:
+                ids = self.ids(_Entry(repr(name), name)).rows(rows)
+                # A `mean_over` makes room for every id that there is, so it is told only its own.
+                is_list = name in unit_entries(metric) and (
+                    ids.missing is None or not ids.missing.any()
+                )
+                table[name] = ids.renumbered(rows >= 0) if is_list else ids
+        table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
+        if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
+            del table[MASK]
+        return table
+
+    def _given(self, column: _Entry) -> Data:
+        given = entry([self.table], column.key) if column.passed is None else column.passed
+        self._row_order.check(column.name, given)
+        return given
+
+    def _ids(self, column: _Entry) -> HostIds:
+        given = self._given(column)
+        ids = HostIds.of(column.name, jax.device_get(given) if on_device(given) else given)
+        self._check_length(column.name, ids.codes)
+        return ids
+
+    def _reader(self, column: _Entry) -> Callable[[np.ndarray], Any]:
+        """From some rows, to the entry's `Column` of them, or its pytree of those."""
+        given = self._given(column)
+        if (tree := trees_among([given], sequences=False)[0]) is None:
+            return self._array_reader(column.name, given)
+        names = (f"{column.name}/{path}" for path in tree.paths)
+        readers = list(map(self._array_reader, names, tree.structure.flatten_up_to(given)))  # type: ignore[attr-defined]
+        return lambda rows: jax.tree.unflatten(tree.structure, [read(rows) for read in readers])
+
+    def _array_reader(self, name: str, given: Data) -> Callable[[np.ndarray], Column]:
+        try:
+            whole = as_column(name, given)
+        except ValueError:
+            if not isinstance(given, Sized):
+                raise
+            # One task's labels may be text and another's numbers, or their lists of unlike length.
+            objects = np.fromiter(
+                given.to_pylist() if hasattr(given, "to_pylist") else given, object
+            )
+            self._check_length(name, objects)
+            return lambda rows: as_column(name, [_plain(x) for x in objects[rows]])
+        self._check_length(name, whole.values)
+        return replace(whole, values=jax.device_get(whole.values)).rows
+
+    def _check_length(self, name: str, values: Sized) -> None:
+        if len(values) != self.length:
+            raise ValueError(
+                f"{name} has {len(values)} rows, but the table has {self.length}. Every entry "
+                "needs one value per row."
+            )
 
 
-def _dense(numbers: np.ndarray) -> Int[np.ndarray, " rows"]:
-    """Each number's place among the distinct ones."""
-    return HostIds.of("", numbers).codes
+def is_table_of_tasks(table: Data, entries: IdEntries) -> bool:
+    """Whether it is a dict of each task's table, and not a nested table."""
+    model = entries.model[0] if isinstance(entries.model, list) else entries.model
+    if not isinstance(table, Mapping) or not table or has_entry(table, model):
+        return False
+    return all(entry_names(x) is not None for x in table.values())
+
+
+def table_rows(table: Mapping[Hashable, PyTree], rows: np.ndarray) -> dict[Hashable, PyTree]:
+    return {name: jax.tree.map(lambda x: x.rows(rows), tree) for name, tree in table.items()}
+
+
+def joined_tables(tables: Sequence[Mapping[Hashable, PyTree]]) -> dict[Hashable, PyTree]:
+    """Tasks' tables of the same entries, end to end."""
+
+    def joined(*parts: Any) -> Column | HostIds:
+        if isinstance(parts[0], HostIds):
+            return joined_ids(parts)
+        values = np.concatenate([x.values for x in parts])
+        return Column(parts[0].name, values, _joined_flags(parts, [x.shape for x in parts]))
+
+    return {name: jax.tree.map(joined, *(x[name] for x in tables)) for name in tables[0]}
+
+
+def joined_ids(parts: Sequence[HostIds]) -> HostIds:
+    """End to end, with one code for an id wherever it occurs."""
+    first, codes = parts[0], [x.codes for x in parts]
+    missing = _joined_flags(parts, [x.shape for x in codes])
+    if all(x.distinct is first.distinct for x in parts):
+        return replace(first, codes=np.concatenate(codes), missing=missing)
+    distinct: list[Any] = [x.distinct if len(x.distinct) else [None] for x in parts]
+    if len({getattr(x, "dtype", np.dtype(object)).kind for x in distinct} - {"O"}) == 1 and all(
+        isinstance(x, np.ndarray) for x in distinct
+    ):
+        merged = HostIds.of(first.name, np.concatenate(distinct))
+    else:
+        merged = HostIds.of(first.name, list(itertools.chain(*distinct)))
+    starts = itertools.accumulate(map(len, distinct), initial=0)
+    places = np.concatenate([start + x for start, x in zip(starts, codes, strict=False)])
+    return HostIds(first.name, merged.codes[places], missing, merged.distinct, first.categories)
+
+
+def _joined_flags(
+    parts: Sequence[Column | HostIds], shapes: Sequence[tuple[int, ...]]
+) -> np.ndarray | None:
+    if all(x.missing is None for x in parts):
+        return None
+    pairs = zip(parts, shapes, strict=True)
+    return np.concatenate([np.zeros(n, bool) if x.missing is None else x.missing for x, n in pairs])
+
+
+def crossed(first: np.ndarray, *others: np.ndarray) -> Int[np.ndarray, " rows"]:
+    """A code from 0 for each combination of codes that occurs, in their order."""
+    for inner in others[:-1]:
+        first = crossed(first, inner)
+    if others:
+        first = first.astype(np.int64) * (int(others[-1].max(initial=0)) + 1) + others[-1]
+    return HostIds.of("", first).codes
+
+
+def _plain(item: Any) -> Any:
+    return item.to_list() if hasattr(item, "to_list") else item  # A row of polars is a series.
+
+
+def _is_missing(column: Column) -> Bool[np.ndarray, "rows *k"]:
+    values = column.values
+    missing = values != values if is_floating(values) else np.zeros(values.shape, bool)
+    return missing if column.missing is None else missing | column.missing  # type: ignore[return-value]
+
+
+def _without_empty_columns(column: Column, truth: Any) -> Column:
+    """Without those that are there only for the sake of other tasks, which have more classes.
+
+    They hold no value at all, or they come last and give a probability of 0 to a class that no row
+    of the `truth` has.
+    """
+    if column.ndim != 2 or is_text(column.values):
+        return column
+    missing = _is_missing(column)
+    used, rows = ~missing.all(axis=0), ~missing.all(axis=1)
+    if isinstance(truth, Column) and truth.ndim == 1 and is_floating(column.values):
+        scores = np.asarray(column.values)[rows][:, used]
+        are_probabilities = np.all(abs(scores.sum(axis=1) - 1) <= SUM_TOLERANCE)
+        possible = (scores != (0 if are_probabilities else -np.inf)).any(axis=0)
+        if possible.any() and not possible[-1]:
+            labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
+            are_numbered = not is_text(labels) and labels.max(initial=0) < len(possible)
+            needed = max(np.flatnonzero(possible)[-1] + 1, len(labels), 2)
+            needed = max(needed, int(labels.max(initial=0)) + 1) if are_numbered else needed
+            used[np.flatnonzero(used)[needed:]] = False
+    if used.all() or not used.any():
+        return column
+    flags = None if column.missing is None else column.missing[:, used]
+    return Column(column.name, column.values[:, used], flags).squeezed()
+
+
+def _warn_of_spellings(what: str, names: Sequence[Hashable]) -> None:
+    def plain(name: Hashable) -> Hashable:
+        if isinstance(name, tuple):
+            return tuple(map(plain, name))
+        return " ".join(name.split()).casefold() if isinstance(name, str) else name
+
+    spellings: dict[Hashable, list[Hashable]] = {}
+    for name in names:
+        spellings.setdefault(plain(name), []).append(name)
+    if alike := [" and ".join(map(repr, x)) for x in spellings.values() if x[1:]]:
+        warn(
+            f"Some {what} differ only in spaces or case: {'; '.join(alike)}. Each spelling counts "
+            "as one of its own. If they are the same, spell them alike."
+        )

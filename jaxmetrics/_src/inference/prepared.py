@@ -66,6 +66,12 @@ def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationDa
     return Prepared(frame, prepared)
 
 
+def prepare_on(frame: Frame, design: Design, batch: Batch) -> Stack:
+    """Inside a program: one model's part of a stack, for units that are known already."""
+    (computation,) = design.computations
+    return _prepare_model(design, computation, batch.filters, frame, _read(computation, batch))
+
+
 def _read(computation: Computation, batch: Batch) -> _Read:
     rows, findings = batch.rows()
     return _Read(rows, computation.validity(findings))

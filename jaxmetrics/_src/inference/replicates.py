@@ -1,8 +1,10 @@
 """Compute the replicates, in chunks, on one device or many."""
 
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
@@ -22,6 +24,7 @@ from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, run, start_compiling
 from jaxmetrics._src.core.threads import threaded_map
 from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design
@@ -88,7 +91,9 @@ def start_replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Callable[[], Float[AnyArray, "at_least_n_resamples models outputs"]]:
     """`start_loop` for the metrics of a study."""
-    return start_loop(bind(_chunk, design=design), prepared, key, schedule, _cost(design, prepared))
+    return start_loop(
+        bind(_chunk, design=design), prepared, key, schedule, cost_of(design, prepared)
+    )
 
 
 def start_loop(
@@ -126,6 +131,37 @@ def start_loop(
     return functools.partial(_in_steps, program, schedule, count, division.threads)
 
 
+def run_loops(
+    loops: Sequence[tuple[Scorer, PyTree, Cost]], key: UInt32[AnyArray, " 2"], schedule: Schedule
+) -> Iterator[np.ndarray]:
+    """The `n_resamples` results of each of many loops, which share the threads and one bar.
+
+    Only a loop that would keep a thread busy after the others have finished is cut into steps.
+    """
+    budget, total = backends.budget(), schedule.n_resamples
+    work: dict[Scorer, int] = collections.Counter()  # Of the loops that share a program.
+    for score, _, cost in loops:
+        work[score] += total * cost.work * cost.passes
+    share = max(sum(work.values()) // (2 * budget.threads), _LEAST_CHUNKS * budget.chunk)
+    share = min(share, budget.step) if schedule.progress else share
+
+    steps = []
+    for number, (score, arrays, cost) in enumerate(loops):
+        count = math.ceil(total / math.ceil(total * cost.work * cost.passes / share))
+        loop = _Loop(score, None, count, _divided(cost, schedule, may_thread=False).batch)
+        effort = Effort.LONG_LOOP if work[score] >= _LONG_LOOP else Effort.USUAL
+        program = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=effort)
+        steps += [
+            (number, functools.partial(program, arrays, key, np.int32(first)))
+            for first in range(0, total, count)
+        ]
+    threads = min(budget.threads, *(budget.memory // (LANES * x.held) or 1 for *_, x in loops))
+    results = threaded_map(lambda step: (step[0], jax.device_get(step[1]())), steps, threads)
+    shown = tqdm(results, total=len(steps), unit="step") if schedule.progress else results
+    for _, parts in itertools.groupby(shown, lambda result: result[0]):
+        yield np.concatenate([part for _, part in parts])[:total]
+
+
 def _in_steps(
     program: Callable[..., PyTree], schedule: Schedule, count: int, threads: int
 ) -> PyTree:
@@ -155,7 +191,7 @@ def _divided(cost: Cost, schedule: Schedule, may_thread: bool) -> _Division:
     return _Division(threads, steps, batch, effort)
 
 
-def _cost(design: Design, prepared: Prepared) -> Cost:
+def cost_of(design: Design, prepared: Prepared) -> Cost:
     stacks = prepared.stacks
     work = _work(design, stacks[0])
     held = max(work, *(cells(stack.prepared, axis=1) for stack in stacks))
@@ -208,8 +244,12 @@ def _chunk(
     prepared: Prepared, key: Array, numbers: Int[Array, " replicates"], *, design: Design
 ) -> Float[Array, "replicates models outputs"]:
     """Draw the resamples with these numbers, and score every model on them."""
-    drawn = design.sampler.draw(prepared.frame, key, numbers)
+    return score_drawn(design, prepared, design.sampler.draw(prepared.frame, key, numbers))
 
+
+def score_drawn(
+    design: Design, prepared: Prepared, drawn: UnitCounts
+) -> Float[Array, "replicates models outputs"]:
     def score(computation: Computation, ready: ByTerm, valid: tuple[Array, ...]) -> Array:
         return computation.flat_replicates(computation.replicates(ready, drawn), valid)
 

@@ -104,7 +104,6 @@ class Shared:
     row_order: RowOrder = field(default_factory=RowOrder)
     # The slices that an entry point has found for itself, and that no table holds.
     codes: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    task_of_row: np.ndarray | None = None  # In a benchmark, whose tasks each stand alone.
     same_mask: bool = True  # False if each model's table has a mask of its own.
 
 
@@ -116,6 +115,8 @@ class CallData:
     learns_from_values = True  # Whether classes may be taken from the labels at hand.
     scalars: frozenset[Source] = frozenset()  # Those that were one number for the whole batch.
     trees: Mapping[Source, Any] | None = None  # Those that are pytrees, if that is settled.
+    # The rows that a function of the caller's is traced on, if it will be given only some of them.
+    rows_at_once: int | None = None
 
     def __init__(
         self,

@@ -29,33 +29,6 @@ def own_classes(argument: Argument) -> frozenset[Label] | None:
     return argument.facts.ask(_LabelsIn(argument.source, argument.scope))
 
 
-def refuse_binary_tasks(y_true: Argument) -> None:
-    """A benchmark's tasks share their classes, so a binary one would be averaged like the rest."""
-    if y_true.facts.ask(_HasBinaryTask(y_true.source, y_true.scope)):
-        raise ValueError(
-            f"{y_true.name} has two labels in some task, and more in the whole table. Alone, that "
-            "task would be scored by its positive class, and the others by the mean over their "
-            "classes. Pass average='macro' to score them all in that way, or give every task the "
-            "same two labels."
-        )
-
-
-@dataclass(frozen=True)
-class _HasBinaryTask:
-    source: Source
-    scope: Scope
-
-    def answer(self, data: CallData) -> bool:
-        if (tasks := data.shared.task_of_row) is None:
-            return False
-        counted = data.counted(self.scope)
-        assert counted is not None  # A benchmark is never traced.
-        labels = np.reshape(data.column(self.source).values, counted.shape)[counted]
-        distinct, codes = np.unique(labels, return_inverse=True)
-        pairs = np.unique(tasks[counted.nonzero()[0]].astype(np.int64) * len(distinct) + codes)
-        return bool((np.unique(pairs // len(distinct), return_counts=True)[1] <= 2).any())
-
-
 @dataclass(frozen=True)
 class _LabelsIn:
     source: Source

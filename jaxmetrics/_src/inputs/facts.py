@@ -68,7 +68,7 @@ class RowsOf(NamedTuple):
     source: Source
 
     def answer(self, data: CallData) -> int:
-        return len(data.column(self.source).values)
+        return data.rows_at_once or len(data.column(self.source).values)
 
 
 class SizeWithinLimit(NamedTuple):

@@ -22,7 +22,6 @@ from jaxmetrics._src.inputs.classes import (
     checked_labels,
     found_classes,
     own_classes,
-    refuse_binary_tasks,
 )
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.facts import GLANCE
@@ -178,8 +177,6 @@ def classification_task(
         task = replace(task, kind="multilabel", size=y_true.shape[1], holds_labels=holds_labels)
     elif decides and y_pred.ndim == 1 and _holds_labels(task, size or len(listed or ())):
         task = _of_labels(replace(task, holds_labels=True), size, listed, picks, average)
-        if task.kind == "multiclass" and average == "auto" and not (size or listed):
-            refuse_binary_tasks(y_true)
     elif size and size > 2:
         task = _of_columns(task, size, listed)
     else:

@@ -1,54 +1,171 @@
-"""From a benchmark's cells to its result. A task's own intervals are found when it is looked up."""
+"""From a benchmark's metrics to its result, in which only the means' scores are found at once.
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+A task's scores are found when it is looked up, and differences when one of them is.
+"""
 
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, PyTree
 
-from jaxmetrics._src.intervals.reports import Report, Summarised, ValueLayout, pair_rows
+from jaxmetrics._src.core.programs import to_device
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.traits import common_traits
+from jaxmetrics._src.intervals.grids import Grid, Sides
+from jaxmetrics._src.intervals.reports import ValueLayout
 from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.suites import Cells, Suite
-from jaxmetrics._src.results.benchmark import Benchmark, Pending, benchmark_of
-from jaxmetrics._src.results.types import Comparison
+from jaxmetrics._src.intervals.student import AnyInterval, changed
+from jaxmetrics._src.intervals.tables import adjusted, difference
+from jaxmetrics._src.results.types import (
+    Comparison,
+    Difference,
+    Differences,
+    Interval,
+    Intervals,
+    PendingPairs,
+    Scores,
+)
 
 
-class Scored(NamedTuple):
-    """One metric of a benchmark."""
+class Estimator(Protocol):
+    """How a model's cells make a score: by their `Means`, or by `Summaries` of them."""
 
-    cells: Cells
+    def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]: ...
+
+    def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval: ...
+
+    def differences(
+        self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
+    ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]: ...
+
+
+@dataclass(frozen=True)
+class SuiteMetric:
+    """One name among a benchmark's metrics, with the rule and the layout that it has in each task."""
+
+    estimator: Estimator
+    grid: Grid
+    rules: Sequence[IntervalRule]
+    layouts: Sequence[ValueLayout]
+    obstacle: str | None = None  # Why the tasks have no mean, if that is known already.
+
+    @cached_property
+    def why_no_mean(self) -> str | None:
+        rules, layouts = ([x[i] for i in self._counted] for x in (self.rules, self.layouts))
+        if {True, False} <= {rule.traits.higher_is_better for rule in rules}:
+            return "higher is better on some tasks and lower on others"
+        if any(layout != layouts[0] for layout in layouts):
+            return "its classes or columns differ between tasks"
+        return self.obstacle
+
+    def undefined_tasks(self, estimates: Float[np.ndarray, "models tasks outputs"]) -> list[int]:
+        """Those in the mean on which a model has runs but no value."""
+        has_runs = self.grid.runs(self.grid.cells) > 0
+        return [
+            task
+            for task in ([] if self.why_no_mean else self._counted)
+            if np.isnan(estimates[has_runs[task], task, : self.layouts[task].size]).any()
+        ]
+
+    def on_task(self, task: int) -> "_Standing":
+        return _Standing(
+            self.estimator, self.grid.of_task(task), self.rules[task], self.layouts[task]
+        )
+
+    def on_the_mean(self) -> "_Standing":
+        grid, rules = self.grid.of_weighted_tasks(), [self.rules[i] for i in self._counted]
+        if self.why_no_mean:
+            grid = replace(grid, cells=np.full_like(grid.cells, -1))
+        traits = common_traits([rule.traits for rule in rules])
+        traits = replace(
+            traits,
+            higher_is_better=None if self.why_no_mean else traits.higher_is_better,
+            is_distance=all(rule.traits.is_distance for rule in rules),
+            is_extreme=any(rule.traits.is_extreme for rule in rules),
+        )
+        # A function of the caller's on one task leaves only its method for the mean.
+        rule = replace(min(rules, key=lambda rule: rule.method == "expanded"), traits=traits)
+        return _Standing(self.estimator, grid, rule, self.layouts[self._counted[0]])
+
+    @cached_property
+    def _counted(self) -> list[int]:
+        return np.flatnonzero(self.grid.task_weights).tolist()
+
+
+@dataclass(frozen=True)
+class _Standing:
+    """One metric of all the models, on one task or on their mean."""
+
+    estimator: Estimator
+    grid: Grid
     rule: IntervalRule
     layout: ValueLayout
 
-
-class Board(NamedTuple):
-    suite: Suite
-    metrics: Mapping[str, Scored]
-    models: Sequence[Hashable]
-    pairs: Sequence[tuple[Hashable, Hashable]]
-
-    def result(self, tasks: Sequence[Hashable], n_dropped: int) -> Benchmark:
-        """Without `tasks` there is just one, which has no name."""
-        undefined = []
-        for name, (cells, *_) in self.metrics.items() if tasks else ():
-            is_undefined = np.isnan(self.suite.task_scores(cells)).any(axis=(1, 2))
-            undefined += [(name, tasks[i]) for i in np.flatnonzero(is_undefined).tolist()]
-        return benchmark_of(
-            self._comparison(), Pending(tasks, self._of_task), n_dropped, tuple(undefined)
-        )
-
-    def _of_task(self, task: int) -> Comparison:
-        metrics = {}
-        for name, scored in self.metrics.items():
-            suite, cells = self.suite.of_task(task, scored.cells)
-            metrics[name] = scored._replace(cells=cells)
-        return self._replace(suite=suite, metrics=metrics)._comparison()
-
-    def _comparison(self) -> Comparison:
-        rows = {model: i for i, model in enumerate(self.models)}
-        pairs, summarised = pair_rows(rows, self.pairs), {}
+    def scores(self) -> list[PyTree[Interval]]:
+        sides = np.where(self.grid.lacks_a_task, -1, self.grid.cells)
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
-            for name, (cells, rule, layout) in self.metrics.items():
-                differences = None if pairs is None else self.suite.differences(cells, rule, pairs)
-                summarised[name] = Summarised(self.suite.scores(cells, rule), differences, layout)
-        rules = [x.rule for x in self.metrics.values()]
-        return Report(summarised, None).comparison(rows, self.pairs, rules)
+            table = _blank_unless(
+                (sides >= 0).any(axis=0), self.estimator.scores(self.grid, sides, self.rule)
+            )
+        return [self._row(table, model) for model in range(sides.shape[1])]
+
+    def tests(self, pairs: Int[np.ndarray, "pairs 2"]) -> Callable[[int], PyTree[Difference]]:
+        """From a pair's place to its difference, whose replicates are found only then."""
+        sides, pairs = self.grid.sides_of(pairs)
+        with np.errstate(all="ignore"):
+            table, replicates = self.estimator.differences(self.grid, sides, pairs, self.rule)
+            table = adjusted(self.rule, _blank_unless((sides >= 0).any(axis=0)[pairs[:, 0]], table))
+
+        def of_pair(place: int) -> PyTree[Difference]:
+            with np.errstate(all="ignore"):
+                gains = difference(*(replicates[:, side] for side in pairs[place]))
+            row = jax.tree.map(lambda x: x[place, None], table)
+            return self._row(replace(row, replicates=gains[:, None]), 0)
+
+        return of_pair
+
+    def _row(self, table: Interval, row: int) -> PyTree[Interval]:
+        return self.layout.shaped(jax.tree.map(lambda x: x[..., row, : self.layout.size], table))
+
+
+def _blank_unless(exists: Bool[np.ndarray, " rows"], table: AnyInterval) -> AnyInterval:
+    """A row that has no cell has no unit, which tells it from one that is undefined."""
+    counts = {name: vars(table)[name] * exists[:, None] for name in ("n_units", "n_undefined")}
+    return changed(table, **counts, degenerate=table.degenerate & exists[:, None])
+
+
+def comparison_of(
+    metrics: Mapping[str, SuiteMetric],
+    models: Sequence[Hashable],
+    pairs: Sequence[tuple[Hashable, Hashable]],
+    numbered_pairs: Int[np.ndarray, "pairs 2"],
+    task: int | None,
+) -> Comparison:
+    """That of one task, or for None that of the means."""
+    standings = {
+        name: metric.on_the_mean() if task is None else metric.on_task(task)
+        for name, metric in metrics.items()
+    }
+    by_model = zip(*(x.scores() for x in standings.values()), strict=True)
+    scores = to_device([Intervals(dict(zip(standings, x, strict=True))) for x in by_model], None)
+
+    @functools.cache
+    def tests() -> dict[str, Callable[[int], PyTree[Difference]]]:
+        return {name: x.tests(numbered_pairs) for name, x in standings.items()}
+
+    def of_pair(place: int) -> Intervals:
+        return Intervals({name: test(place) for name, test in tests().items()})
+
+    rules = {name: x.rule for name, x in standings.items()}
+    directions = ((name, rule.traits.higher_is_better) for name, rule in rules.items())
+    return Comparison(
+        Scores(dict(zip(models, scores, strict=True))),
+        Differences(PendingPairs(pairs, of_pair, None)),
+        next(iter(rules.values())).correction,
+        _directions=tuple((name, higher) for name, higher in directions if higher is not None),
+    )

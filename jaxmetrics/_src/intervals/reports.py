@@ -1,6 +1,7 @@
 """From tables of intervals to the results that callers get, by model and by metric."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -60,6 +61,10 @@ class ValueLayout:
             traits.slice_names,
             traits.entry_names,
         )
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.slice_shape) * self.shape.size
 
     def of_one_slice(self) -> Self:
         return replace(self, slice_shape=self.slice_shape[1:], slice_names=self.slice_names[1:])

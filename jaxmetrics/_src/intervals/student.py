@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxmetrics._src.distributions.quantiles import normal_quantile, student_quantile, student_tail
 from jaxmetrics._src.intervals.rule import IntervalRule
@@ -17,16 +17,10 @@ AnyInterval = TypeVar("AnyInterval", bound=Interval)
 class Variation(NamedTuple):
     """How an estimate varies when other runs, or other tasks, are drawn too."""
 
-    variance: Float[np.ndarray, "entries outputs"]  # NaN if there is only one run or task.
+    variance: Float[np.ndarray, "entries outputs"]  # NaN where they are held fixed.
     df: Float[np.ndarray, "entries outputs"]
-    n_units: int
+    n_units: Int[np.ndarray, "entries 1"]
     unit: str
-
-    @classmethod
-    def of_mean(cls, values: Float[np.ndarray, "count entries outputs"], unit: str) -> Self:
-        count = len(values)
-        variance = ((values - values.mean(axis=0)) ** 2).sum(axis=0) / (count * (count - 1))
-        return cls(variance, np.full_like(variance, count - 1), count, unit)
 
     def alone(self, point: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """The interval of an estimate that varies in no other way.
@@ -37,7 +31,7 @@ class Variation(NamedTuple):
         if not isinstance(found, Difference):
             return found
         constant = found.degenerate & (found.estimate != 0)
-        sign_test = np.where(constant, min(1, len(rule.sides) * 0.5**self.n_units), 0)
+        sign_test = np.where(constant, np.minimum(1, len(rule.sides) * 0.5**self.n_units), 0)
         undecided = sign_test > 1 - rule.level
         least, most = _limits(rule, found, unbounded=np.nan)
         p = np.maximum(found.p_value, sign_test)
@@ -61,7 +55,10 @@ class Variation(NamedTuple):
         if isinstance(found, Difference) and isinstance(own, Difference):
             p = np.maximum(found.p_value, own.p_value)
             changes |= {"p_value": p, "p_adjusted": p}
-        return changed(found, **changes)
+        is_fixed = np.isnan(self.variance)
+        return changed(
+            found, **{k: np.where(is_fixed, vars(found)[k], x) for k, x in changes.items()}
+        )
 
     def _around(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """Student's interval, and test, at the estimate of `found`."""

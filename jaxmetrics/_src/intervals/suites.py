@@ -1,256 +1,522 @@
-"""From the metric on each run of each task, to the intervals of the mean over runs and tasks.
+"""A benchmark's second stage: from the cells' estimates and replicates to intervals of their means.
 
-Resampling the items gives an interval with the runs held fixed. Where the runs or the tasks could
-have been others too, Student's interval over those is joined to it.
+A score is the mean over the tasks of the mean over the runs, and the same mean of the cells'
+replicates gives its interval with the runs and tasks held fixed. Where those could have been others
+too, Student's interval over them is joined to it (`student.py`), with these variances.
+
+**Runs.** The spread B of the runs shows all that they do not share. What they do share comes from
+their common test items, and is the replicates' variance V less the spread B* that the replicates
+show from run to run. So the variance is
+
+    B + max(V - B*, 0)
+
+which for one task is Obuchowski and Rockette's (1995), with Hillis's (2007) degrees of freedom. A
+run's deviations are summed over the tasks before they are squared, since one seed may be good at
+them all. Two models with the same runs have the spread of their differences, and any others the sum
+of their spreads, as in Welch's test. Folds share their training data, for which Nadeau and Bengio
+(2003) multiply the B of J runs in k folds by `1 + J / (k - 1)`.
+
+**Tasks.** Their spread, plus the covariance of the replicates of tasks that share items.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxmetrics._src.core.limits import check_cells
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
+from jaxmetrics._src.intervals.grids import Grid, Sides, along, chunks
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.student import Variation, changed
-from jaxmetrics._src.intervals.tables import EntryTable, adjusted, difference
+from jaxmetrics._src.intervals.tables import EntryTable, difference
 from jaxmetrics._src.results.types import Difference, Interval
 
 AnyInterval = TypeVar("AnyInterval", bound=Interval)
 
+# B* is then known to a few percent, which is far better than B is.
+_REPLICATES_FOR_SPREADS = 512
 
-class Cells(NamedTuple):
-    """One metric on each cell, which is one run of one task. The cells are task by task."""
 
-    estimate: Float[np.ndarray, "cells models outputs"]
+class CellScores(NamedTuple):
+    """One metric on each cell of a `Grid`. A task that has fewer outputs leaves the rest NaN."""
+
+    estimates: Float[np.ndarray, "cells_and_none outputs"]
     # These two are None if the cells are finished scores, whose items are not known.
-    replicates: Float[np.ndarray, "cells n_resamples models outputs"] | None
-    sizes: Float[np.ndarray, "cells models outputs fields"] | None
+    replicates: Float[np.ndarray, "cells_and_none n_resamples outputs"] | None = None
+    sizes: Float[np.ndarray, "cells_and_none outputs fields"] | None = None
+
+    @classmethod
+    def empty(cls, cells: int, outputs: int, dtype: DTypeLike, n_resamples: int | None) -> Self:
+        def array(*shape: int) -> np.ndarray:
+            x = np.full((cells + 1, *shape), np.nan, dtype)
+            x[-1] = 0
+            return x
+
+        if n_resamples is None:
+            return cls(array(outputs))
+        return cls(array(outputs), array(n_resamples, outputs), array(outputs, len(Sizes._fields)))
+
+
+class _Pool(NamedTuple):
+    """What the tasks that have several runs say of one run, apart from the noise of their items."""
+
+    variance: Float[np.ndarray, "entries outputs"]
+    covariance: Float[np.ndarray, "entries outputs"]  # Of one run's scores on two tasks.
+    df: Float[np.ndarray, "entries outputs"]  # 0 if there is no such task.
+
+
+class _Spread(NamedTuple):
+    """The variance of a mean that its runs show. Spreads of independent runs add up."""
+
+    variance: Float[np.ndarray, "entries outputs"]  # B.
+    doubt: Float[np.ndarray, "entries outputs"]  # Its square over its degrees of freedom.
+    of_replicates: Float[np.ndarray, "entries outputs"]  # B*.
 
 
 @dataclass(frozen=True)
-class Suite:
-    """The design of a benchmark, and the arithmetic of its means."""
+class Means:
+    """The intervals of one metric's means, on the whole grid of a suite or on one task's."""
 
-    task_of_cell: Int[np.ndarray, " cells"]
-    run_of_cell: Int[np.ndarray, " cells"]
-    # For each task, how many times as many items it has as one of its runs. It is k for k folds.
-    items_over_run: Float[np.ndarray, " tasks"]
-    runs_vary: bool
-    tasks_vary: bool
-    n_folds: int | None
+    cells: CellScores
+    whole: Grid
+    pairs: Int[np.ndarray, "pairs 2"]
     n_resamples: int
     seed: tuple[int, ...]
 
-    def of_task(self, task: int, cells: Cells) -> tuple["Suite", Cells]:
-        """The suite of that task alone, and its cells."""
-        own = slice(self._starts[task], self._starts[task] + self._runs[task])
-        runs = np.arange(self._runs[task])
-        suite = replace(
-            self,
-            task_of_cell=np.zeros_like(runs),
-            run_of_cell=runs,
-            items_over_run=self.items_over_run[task : task + 1],
-            tasks_vary=False,
-        )
-        return suite, jax.tree.map(lambda x: x[own], cells)
+    def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]:
+        grid, estimates = self.whole, self.cells.estimates
+        means = grid.task_means(estimates[grid.cells], grid.cells)
+        means = np.where(grid.runs(grid.cells)[..., None] > 0, means, np.nan)
+        return means.swapaxes(0, 1).astype(estimates.dtype)
 
-    def task_scores(self, cells: Cells) -> Float[np.ndarray, "tasks models outputs"]:
-        return self._by_task(cells.estimate)
-
-    def scores(self, cells: Cells, rule: IntervalRule) -> Interval:
-        if cells.replicates is None:
-            estimate = self._means(cells)
-            found = Interval(**_without_ends(estimate, rule, replicates=self._redrawn(cells)))
+    def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
+        """`sides` has one for each model."""
+        table, rule = self._table(grid, sides), _rule_of_mean(grid, rule)
+        if self.cells.replicates is None:
+            fixed = Interval(**_without_ends(table.estimate, rule, replicates=table.replicates))
         else:
-            found = self._table(cells).intervals(self._rule_of_mean(rule))
-        return self._widened(found, cells, rule, np.arange(len(found.estimate)), None)
+            fixed = table.intervals(rule)
+        none = np.full_like(sides, -1)
+        scores = self._widened(fixed, grid, rule, table.sizes, lambda i: (sides[:, i], none[:, i]))
+        if not grid.runs_vary:
+            return scores
+        deviations = self._run_deviation(grid, sides).astype(table.estimate.dtype)
+        return replace(scores, _run_sd=deviations)  # type: ignore[arg-type]
 
     def differences(
-        self, cells: Cells, rule: IntervalRule, pairs: Int[np.ndarray, "pairs 2"]
-    ) -> Difference:
-        first, second = pairs.T
-        if cells.replicates is None:
-            gain = difference(*self._means(cells)[pairs.T])
+        self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
+    ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]:
+        """Of these pairs of sides, without replicates or adjustment, and the sides' replicates."""
+        table, rule = self._table(grid, sides), _rule_of_mean(grid, rule)
+        if self.cells.replicates is None:
+            gain = difference(*table.estimate[pairs.T])
             unknown = np.full_like(gain, np.nan)
-            found = Difference(
-                **_without_ends(gain, rule, replicates=None, p_value=unknown, p_adjusted=unknown)
-            )
-        else:  # A pair is as uncertain as the one of them that has less data.
-            table = self._table(cells)
-            moments = _moments_without_skew(
-                table.moments.widening[pairs].max(axis=1), table.moments.df[pairs].min(axis=1)
-            )
-            found = table.differences(self._rule_of_mean(rule), pairs, moments)
-        return adjusted(rule, self._widened(found, cells, rule, first, second))
-
-    def _means(self, cells: Cells) -> Float[np.ndarray, "models outputs"]:
-        return self.task_scores(cells).mean(axis=0, dtype=float).astype(cells.estimate.dtype)
+            more = {"replicates": None, "p_value": unknown, "p_adjusted": unknown}
+            fixed = Difference(**_without_ends(gain, rule, **more))
+        else:
+            fixed = differences_of(table, pairs, rule)
+        sizes = Sizes(*(x[pairs].min(axis=1) for x in table.sizes))
+        widened = self._widened(fixed, grid, rule, sizes, lambda i: tuple(sides.T[pairs[i].T].mT))
+        return widened, table.replicates
 
     # With the runs and the tasks held fixed.
 
-    def _table(self, cells: Cells) -> EntryTable:
-        """The mean over the tasks, as if it were one metric of all their items."""
-        assert cells.replicates is not None and cells.sizes is not None
-        replicates = self._by_task(cells.replicates)
-        runs_to_task = self.items_over_run[:, None, None]
-        own = Sizes(*np.moveaxis(self._by_task(cells.sizes), -1, 0))
-        # As for a mean over classes, the trials are those in which one mistake costs most.
-        worst = np.nan_to_num(own.trials * runs_to_task, nan=np.inf).argmin(axis=0)[None]
-        sizes = Sizes(
-            n_units=(own.n_units * runs_to_task).sum(axis=0),
-            effective=(own.effective * runs_to_task).sum(axis=0),
-            carrying=(own.carrying * runs_to_task).sum(axis=0),
-            observations=(own.observations * runs_to_task).sum(axis=0),
-            trials=np.take_along_axis(own.trials * runs_to_task, worst, 0)[0] * len(runs_to_task),
-            part=np.take_along_axis(own.part, worst, 0)[0] / len(runs_to_task),
-            varying=own.varying.mean(axis=0),
-            independent=own.independent.min(axis=0),
-            estimated=own.estimated.max(axis=0),
+    def _table(self, grid: Grid, sides: Sides) -> EntryTable:
+        """The mean of each side, as if it were one metric of all its items."""
+        estimates, has_items = self.cells.estimates, self.cells.replicates is not None
+        of_sides = self._of_items if has_items else self._of_finished_scores
+        size = (len(sides) if has_items else 1) * self.n_resamples * estimates.shape[1]
+        tables = [
+            of_sides(grid, sides[:, i]).map(lambda x: x.astype(estimates.dtype))
+            for i in chunks(sides.shape[1], size)
+        ]
+        return jax.tree.map(lambda *x: np.concatenate(x, axis=-2), *tables)
+
+    def _of_items(self, grid: Grid, sides: Sides) -> EntryTable:
+        """A cell that is undefined in a replicate stays at its estimate, unless all of them are.
+
+        A fold with two positives loses them in one replicate of seven, so hardly any replicate
+        would be left whole. What it then fails to show is allowed for: a cell of P positives is
+        lost with the chance q = exp(-P), and its replicates show a half of its variance at P = 2,
+        four fifths at P = 3 and all of it from 5 on, which is close to 1 - 3.7 q.
+        """
+        assert self.cells.replicates is not None and self.cells.sizes is not None
+        estimates, replicates = self.cells.estimates[sides], self.cells.replicates[sides]
+        lost, shown = np.isnan(replicates), np.ones(estimates.shape)
+        all_lost = np.zeros(replicates.shape[1:], bool)
+        if lost.any():
+            all_lost = (lost | along(sides < 0, lost)).all(axis=0)
+            replicates = np.where(lost, estimates[:, :, None], replicates)
+            shown = np.maximum(1 - 3.7 * (lost & ~all_lost).mean(axis=2), 0.25)
+        shares = grid.task_shares(sides)[..., None]
+        by_task = shares[..., None] * grid.task_means(replicates, sides)
+        mean, variances = by_task.sum(axis=0), by_task.var(axis=2)
+
+        sizes = Sizes(*np.moveaxis(grid.task_means(self.cells.sizes[sides], sides), -1, 0))
+        sizes = sizes._replace(varying=sizes.varying * grid.task_means(shown, sides))
+        turnover = grid.task_means(grid.turnover[sides], sides)[..., None]
+        unshared = np.where((shares > 0).sum(axis=0) > 1, grid.unshared[:, None, None], 1)
+        units = np.maximum(sizes.effective * turnover, 2)
+        df = np.maximum((units - 1) * unshared, 1)
+        moments = moments_without_skew(units / (units - 1), df).of_sum(np.sqrt(variances))
+        design_effect = mean.var(axis=1) / variances.sum(axis=0)
+        return EntryTable(
+            (shares * grid.task_means(estimates, sides)).sum(axis=0),
+            np.where(all_lost, np.nan, mean).swapaxes(0, 1),
+            _sizes_of_mean(sizes, shares, variances, turnover, unshared, design_effect),
+            moments,
         )
-        units = np.maximum(own.effective * runs_to_task, 2)
-        errors = np.linalg.norm(_deviations(replicates), axis=1)
-        moments = _moments_without_skew(units / (units - 1), units - 1).of_sum(errors)
-        table = EntryTable(self._means(cells), replicates.mean(axis=0, dtype=float), sizes, moments)
-        return table.map(lambda x: x.astype(cells.estimate.dtype))
 
-    def _rule_of_mean(self, rule: IntervalRule) -> IntervalRule:
-        """A mean of proportions is none itself, and may vary more than one could."""
-        trials = rule.traits.trials
-        if len(self.task_of_cell) == 1 or trials is None or trials.kind != "proportion":
-            return rule
-        return replace(rule, traits=replace(rule.traits, trials=trials._replace(kind="decisions")))
-
-    def _redrawn(self, cells: Cells) -> Float[np.ndarray, "n_resamples models outputs"]:
-        """Replicates of finished scores, from redrawn tasks or runs. No interval uses them."""
-        scores = self.task_scores(cells)
-        if self.tasks_vary:
-            parts = (scores - scores.mean(axis=0)) / len(scores)
+    def _of_finished_scores(self, grid: Grid, sides: Sides) -> EntryTable:
+        """Their replicates, which no interval uses, are from redrawn tasks, or else run ids."""
+        scores, shares = self.cells.estimates[sides], grid.task_shares(sides)[..., None]
+        by_task = grid.task_means(scores, sides)
+        mean, counts = (shares * by_task).sum(axis=0), self._counts_of(grid)
+        if grid.tasks_vary:
+            parts = shares * (by_task - mean)
         else:
-            parts = self._by_run(self._run_deviations(cells.estimate), 1 / self._runs)
-        check_cells("The resamples", self.n_resamples * len(parts), "Ask for fewer resamples.")
-        chances = np.full(len(parts), 1 / len(parts))
-        counts = np.random.default_rng(self.seed).multinomial(len(parts), chances, self.n_resamples)
-        return (scores.mean(axis=0) + np.tensordot(counts, parts, 1)).astype(cells.estimate.dtype)
+            coefficients = grid.run_shares(sides)[..., None] * shares[grid.task_of_slot]
+            parts = grid.sums_by_run_id(coefficients * (scores - by_task[grid.task_of_slot]))
+        ones = np.ones_like(mean)
+        sizes, moments = Sizes(*[ones] * len(Sizes._fields)), moments_without_skew(ones, ones)
+        return EntryTable(mean, mean + np.tensordot(counts, parts, 1), sizes, moments)
+
+    def _counts_of(self, grid: Grid) -> Float[np.ndarray, "n_resamples units"]:
+        units = len(grid.task_weights if grid.tasks_vary else np.unique(grid.run_of_slot))
+        if units not in self._counts:
+            check_cells("The resamples", self.n_resamples * units, "Ask for fewer resamples.")
+            draw = np.random.default_rng(self.seed).multinomial
+            self._counts[units] = draw(units, np.full(units, 1 / units), self.n_resamples) * 1.0
+        return self._counts[units]
+
+    @cached_property
+    def _counts(self) -> dict[int, np.ndarray]:
+        return {}
 
     # With other runs, and other tasks.
 
     def _widened(
         self,
-        found: AnyInterval,
-        cells: Cells,
+        fixed: AnyInterval,
+        grid: Grid,
         rule: IntervalRule,
-        first: np.ndarray,
-        second: np.ndarray | None,
+        sizes: Sizes,
+        sides_of: Callable[[slice], Any],
     ) -> AnyInterval:
-        """Its entries are the models `first`, less the models `second` if there are any."""
-        own: AnyArray = cells.estimate[:, first]
-        if second is not None:
-            own = difference(own, cells.estimate[:, second])
-        values = np.asarray(own, float)
-        variations = [Variation.of_mean(self._by_task(values), "tasks")] if self.tasks_vary else []
-        if self._runs.max() > 1:
-            variations.append(self._over_runs(values, self._shared_variance(cells, first, second)))
-        if cells.replicates is None and variations:  # Finished scores have no ends yet to widen.
-            found = variations[0].alone(found, rule)
+        """`sides_of` some entries are those that they add, and those that they take away."""
+        count, has_items = len(fixed.estimate), self.cells.replicates is not None
+        variations = []
+        if grid.tasks_vary:
+            over_tasks = self._in_chunks(
+                grid, count, lambda i: self._over_tasks(grid, *sides_of(i))
+            )
+            variations.append(Variation(*over_tasks, "tasks"))
+        if grid.runs_vary:
+            of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * sizes.varying
+
+            def over_runs(entries: slice) -> tuple[np.ndarray, ...]:
+                def pools(which: int) -> _Pool:
+                    of_all = self._pools_of_pairs if isinstance(fixed, Difference) else self._pools
+                    return jax.tree.map(lambda x: x[entries], of_all[which])
+
+                first, second = sides_of(entries)
+                items = of_items[entries], sizes.varying[entries]
+                return self._over_runs(grid, first, second, pools, *items, rule)
+
+            variations.append(Variation(*self._in_chunks(grid, count, over_runs), "runs"))
+        if not variations:
+            return fixed
+        widened = fixed if has_items else variations[0].alone(fixed, rule)
         for variation in variations:
-            found = variation.wider_of(found, rule)
-        if not (variations or self.runs_vary):
-            return found
+            widened = variation.wider_of(widened, rule)
         # A table then says how many there were, and so shows a task that has had just one run.
-        n_units, unit = (variations[0].n_units, variations[0].unit) if variations else (1, "runs")
-        return replace(changed(found, n_units=np.full(found.estimate.shape, n_units)), unit=unit)
+        n_units = np.broadcast_to(variations[0].n_units, fixed.estimate.shape)
+        return replace(changed(widened, n_units=n_units), unit=variations[0].unit)
+
+    def _over_tasks(self, grid: Grid, first: Sides, second: Sides) -> tuple[np.ndarray, ...]:
+        """The variance, its degrees of freedom, and the number of tasks."""
+        shares = grid.task_shares(first)[..., None]
+
+        def by_task(x: np.ndarray) -> np.ndarray:
+            return grid.task_means(x[first], first) - grid.task_means(x[second], second)
+
+        scores = by_task(self.cells.estimates)
+        deviations = shares * (scores - (shares * scores).sum(axis=0))
+        spread = self._unless_rounding((deviations**2 / (1 - shares)).sum(axis=0), first)
+        variance = spread
+        if self.cells.replicates is not None and (grid.unshared < 1).any():
+            noise = shares[..., None] * by_task(self._noise)
+            covariance = (noise.sum(axis=0) ** 2 - (noise**2).sum(axis=0)).sum(axis=1)
+            variance = spread + np.maximum(covariance, 0)
+        df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
+        tasks = (shares > 0).sum(axis=0)
+        return np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks
 
     def _over_runs(
-        self, values: Float[np.ndarray, "cells entries outputs"], shared: np.ndarray | float
-    ) -> Variation:
-        """Obuchowski and Rockette's (1995) variance, with Hillis's (2007) degrees of freedom.
+        self,
+        grid: Grid,
+        first: Sides,
+        second: Sides,
+        pools: Callable[[int], _Pool],
+        of_items: Float[np.ndarray, "entries outputs"],
+        shown: Float[np.ndarray, "entries outputs"],
+        rule: IntervalRule,
+    ) -> tuple[np.ndarray, ...]:
+        """The variance, which is NaN if every run is held fixed, its df, and the number of runs.
 
-        The spread of the runs shows all that they do not share. What they do share comes from
-        their common test items, and is the mean covariance of their replicates.
+        `pools` are of the first side, the second, and their differences.
         """
-        runs, deviations = self._runs, self._run_deviations(values)
-        factors = 1 / (runs * np.maximum(runs - 1, 1))
-        if self.n_folds:  # Folds share their training data too (Nadeau and Bengio, 2003).
-            factors = factors * (1 + runs / (self.n_folds - 1))
-        between = (self._by_run(deviations, np.sqrt(factors)) ** 2).sum(axis=0)
-        by_task = self._by_task(deviations**2) * (runs * factors)[:, None, None]
-        # The tasks' own degrees of freedom, each by its share. Their runs may be the same ones.
-        df = by_task.sum(axis=0) / (by_task / np.maximum(runs - 1, 1)[:, None, None]).sum(axis=0)
-        variance = between + shared
-        df = np.where(between > 0, df * (variance / between) ** 2, np.inf)
-        return Variation(variance, df, int(self.run_of_cell.max()) + 1, "runs")
+        paired, none = ((first >= 0) == (second >= 0)).all(axis=0), np.full_like(first, -1)
+        series = [
+            (np.where(paired, -1, first), none),
+            (np.where(paired, -1, second), none),
+            (np.where(paired, first, -1), np.where(paired, second, -1)),
+        ]
+        total, fewest = _Spread(*np.zeros((3, *of_items.shape))), np.full(len(paired), np.inf)
+        for which, (plus, minus) in enumerate(series):
+            if (plus < 0).all():
+                continue
+            runs = grid.runs(plus)
+            has_lone = (runs == 1).any() and (self.whole.runs(self.whole.cells) > 1).any()
+            pool = pools(which) if has_lone else None
+            spread = self._spread(grid, plus, minus, pool, rule)
+            total = jax.tree.map(np.add, total, spread)
+            ids = (grid.sums_by_run_id((plus >= 0) * 1) > 0).sum(axis=0)
+            borrows = (runs == 1).any(axis=0) & (pool is not None and (pool.df > 0).any(axis=1))
+            fewest = np.minimum(fewest, np.where((runs > 1).any(axis=0) | borrows, ids, np.inf))
 
-    def _shared_variance(
-        self, cells: Cells, first: np.ndarray, second: np.ndarray | None
-    ) -> np.ndarray | float:
-        """What the test items add to the mean's variance. No two tasks share an item."""
-        if cells.replicates is None:
-            return 0.0
-        by_task = np.split(cells.replicates, self._starts[1:])
-        covariance = np.sum([_covariance_of_two_runs(x) for x in by_task], axis=0)
-        variance = covariance[:, first, first]
-        if second is not None:
-            variance = variance + covariance[:, second, second] - 2 * covariance[:, first, second]
-        return np.maximum(variance.T, 0) / len(self._runs) ** 2
+        variance = total.variance + np.maximum(of_items - total.of_replicates, 0) / shown
+        df = np.where(total.variance > 0, variance**2 / total.doubt, np.inf)
+        is_fixed = np.isinf(fewest)[:, None]
+        return np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])
 
-    # Sums over the cells.
+    def _spread(
+        self, grid: Grid, plus: Sides, minus: Sides, pool: _Pool | None, rule: IntervalRule
+    ) -> _Spread:
+        """Of the sides `plus`, less the sides `minus`, which have the same runs or none."""
+        runs, run_shares = grid.runs(plus), grid.run_shares(plus)
+        shares = np.nan_to_num(grid.task_shares(plus))
+        scales = shares * np.sqrt(1 + runs / (grid.n_folds - 1)) if grid.n_folds else shares
+        variance, by_task = _squares(grid, self.cells.estimates[:, None], plus, minus, scales)
+        variance = self._unless_rounding(variance, plus)
+        df = np.maximum(1 / grid.task_sums(run_shares**2) - 1, 1)[..., None]
+        if (grid.run_sums((plus >= 0) * 1) > 1).any():  # The tasks' runs may be the same ones.
+            df_of_mean = by_task.sum(axis=0) / (by_task / df).sum(axis=0)
+        else:
+            df_of_mean = by_task.sum(axis=0) ** 2 / (by_task**2 / df).sum(axis=0)
+
+        of_replicates = np.zeros_like(variance)
+        if self.cells.replicates is not None:
+            of_replicates, _ = _squares(grid, self._noise, plus, minus, shares)
+            if not grid.n_folds and (grid.turnover[plus] > 1).any():
+                variance = variance + (by_task * self._hidden_by_folds(grid, plus, rule)).sum(
+                    axis=0
+                )
+        inverse_df = np.where(variance > 0, variance / df_of_mean, 0)
+        if pool is not None:
+            coefficients = run_shares * shares[grid.task_of_slot]
+            of_several = coefficients * (runs > 1)[grid.task_of_slot]
+            overlap = _overlap(grid, coefficients) - _overlap(grid, of_several)
+            lone = (scales**2 * (runs == 1)).sum(axis=0)
+            borrowed = pool.variance * lone[:, None] + pool.covariance * overlap[:, None]
+            variance, inverse_df = (
+                variance + borrowed,
+                inverse_df + borrowed / np.maximum(pool.df, 1),
+            )
+        return _Spread(variance, variance * inverse_df, of_replicates)
+
+    def _hidden_by_folds(
+        self, grid: Grid, sides: Sides, rule: IntervalRule
+    ) -> Float[np.ndarray, "tasks sides outputs"]:
+        """What repeats of small folds share and no replicate shows, as a multiple of a task's B.
+
+        J runs that each score 1 / k of the items, with the variance s², share s² (1 / k - 1 / J).
+        A replicate moves an item only against the P others of its kind in its fold. Those are
+        others in each repeat, so only (1 - 1 / P)² (1 - exp(-P))² of that is left in their mean.
+        """
+        assert self.cells.sizes is not None
+        sizes = Sizes(*np.moveaxis(grid.task_means(self.cells.sizes[sides], sides), -1, 0))
+        trials = rule.traits.trials
+        for_each_row = 4 if trials and trials.kind == "ranks" else 1  # As in `roc_trials`.
+        rare = np.maximum(np.fmin(sizes.effective, sizes.trials * sizes.part / for_each_row), 1)
+        hidden = 1 - ((1 - 1 / rare) * (1 - np.exp(-rare))) ** 2
+        folds = np.maximum(grid.task_means(grid.turnover[sides], sides), 1)
+        return hidden * (np.maximum(grid.runs(sides) / folds - 1, 0) * (1 - 1 / folds))[..., None]
+
+    # A lone run borrows from the other tasks. These are of the whole suite, and found only then.
 
     @cached_property
-    def _runs(self) -> Int[np.ndarray, " tasks"]:
-        return np.bincount(self.task_of_cell)
+    def _pools(self) -> tuple[_Pool]:
+        cells, none = self.whole.cells, np.full_like(self.whole.cells, -1)
+        pool = self._in_chunks(
+            self.whole, len(cells.T), lambda i: self._pool(cells[:, i], none[:, i])
+        )
+        return (pool,)
 
     @cached_property
-    def _starts(self) -> Int[np.ndarray, " tasks"]:
-        return np.cumsum(self._runs) - self._runs
+    def _pools_of_pairs(self) -> tuple[_Pool, _Pool, _Pool]:
+        first, second = (jax.tree.map(lambda x, i=i: x[i], self._pools[0]) for i in self.pairs.T)
+        sides, pairs = self.whole.sides_of(self.pairs)
 
-    def _by_task(self, x: Float[np.ndarray, "cells *k"]) -> Float[np.ndarray, "tasks *k"]:
-        """The mean over each task's runs."""
-        if len(x) == len(self._runs):
-            return x
-        return np.stack([own.mean(axis=0, dtype=float) for own in np.split(x, self._starts[1:])])
+        def of_differences(entries: slice) -> _Pool:
+            plus, minus = sides.T[pairs[entries].T].mT
+            paired = ((plus >= 0) == (minus >= 0)).all(axis=0)
+            return self._pool(np.where(paired, plus, -1), np.where(paired, minus, -1))
 
-    def _run_deviations(self, x: Float[np.ndarray, "cells *k"]) -> Float[np.ndarray, "cells *k"]:
-        return x - self._by_task(x)[self.task_of_cell]
+        paired = self._in_chunks(self.whole, len(pairs), of_differences)
+        fewer = np.where(
+            first.df * second.df > 0, np.minimum(first.df, second.df), first.df + second.df
+        )
+        apart = jax.tree.map(np.add, first, second)._replace(df=fewer)
+        return (
+            first,
+            second,
+            jax.tree.map(lambda x, y: np.where(paired.df > 0, x, y), paired, apart),
+        )
 
-    def _by_run(
-        self, x: Float[np.ndarray, "cells entries outputs"], factors: Float[np.ndarray, " tasks"]
-    ) -> Float[np.ndarray, "runs entries outputs"]:
-        """What each run adds to the mean over the tasks, where each task has a factor."""
-        sums = np.zeros((self.run_of_cell.max() + 1, *x.shape[1:]))
-        np.add.at(sums, self.run_of_cell, x * factors[self.task_of_cell, None, None])
-        return sums / len(factors)
+    def _pool(self, plus: Sides, minus: Sides) -> _Pool:
+        grid, run_shares = self.whole, self.whole.run_shares(plus)
+        has_several, squared_shares = grid.runs(plus) > 1, grid.task_sums(run_shares**2)[..., None]
+        overlap = _overlap(grid, run_shares * has_several[grid.task_of_slot])[:, None]
+        is_defined = np.isfinite(grid.task_means(self.cells.estimates[plus], plus))
+        df = np.where(has_several[..., None] & is_defined, 1 / squared_shares - 1, 0)
+
+        def moments(values: np.ndarray) -> np.ndarray:
+            total, by_task = _squares(grid, values, plus, minus, has_several * 1.0)
+            variance = np.nansum(by_task / squared_shares * df, axis=0) / df.sum(axis=0)
+            return np.stack([variance, (total - by_task.sum(axis=0)) / overlap])
+
+        pooled = moments(self.cells.estimates[:, None])
+        if self.cells.replicates is not None:
+            pooled = pooled - moments(self._noise)
+        variance = np.where(df.sum(axis=0) > 0, np.maximum(pooled[0], 0), 0)
+        # Where no two tasks can show how a run's scores go together, they may do so wholly.
+        is_known = (overlap > 1e-9) & np.isfinite(pooled[1])
+        covariance = np.where(is_known, np.clip(pooled[1], 0, variance), variance)
+        return _Pool(variance, covariance, np.where(overlap > 1e-9, df.max(axis=0), df.sum(axis=0)))
+
+    # What these share.
+
+    def _run_deviation(self, grid: Grid, sides: Sides) -> Float[np.ndarray, "sides outputs"]:
+        """The standard deviation of the runs' means over the tasks."""
+        shares, none = grid.task_shares(sides), np.full_like(sides, -1)
+        runs = np.where(shares > 0, 1 / grid.task_sums(grid.run_shares(sides) ** 2), 0)
+        variance, _ = _squares(
+            grid, self.cells.estimates[:, None], sides, none, shares * np.sqrt(runs)
+        )
+        return np.where((grid.runs(sides) > 1).any(axis=0)[:, None], np.sqrt(variance), np.nan)
+
+    @cached_property
+    def _noise(self) -> Float[np.ndarray, "cells_and_none replicates outputs"]:
+        """Some replicates less their mean, scaled so that their squares sum to their variance."""
+        assert self.cells.replicates is not None
+        replicates = self.cells.replicates[:, :_REPLICATES_FOR_SPREADS]
+        replicates = np.where(np.isnan(replicates), self.cells.estimates[:, None], replicates)
+        centred = replicates - replicates.mean(axis=1, keepdims=True, dtype=float)
+        return centred / np.sqrt(max(centred.shape[1] - 1, 1))
+
+    def _unless_rounding(self, variance: np.ndarray, sides: Sides) -> np.ndarray:
+        """Scores that differ by the same amount every time must not seem to vary by rounding."""
+        estimates = self.cells.estimates
+        size = np.abs(estimates[sides]).sum(axis=0, dtype=float) / (sides >= 0).sum(axis=0)[:, None]
+        rounding = (np.finfo(estimates.dtype).eps / 2 + 4 * np.finfo(float).eps) * size
+        return np.where(variance <= rounding**2, 0, variance)
+
+    def _in_chunks(self, grid: Grid, entries: int, function: Callable[[slice], Tree]) -> Tree:
+        replicates = 1 if self.cells.replicates is None else _REPLICATES_FOR_SPREADS
+        size = len(grid.cells) * replicates * self.cells.estimates.shape[1]
+        return jax.tree.map(lambda *x: np.concatenate(x), *map(function, chunks(entries, size)))
 
 
-def _covariance_of_two_runs(
-    replicates: Float[np.ndarray, "runs n_resamples models outputs"],
-) -> Float[np.ndarray, "outputs models models"]:
-    """Of each two models' replicates, on average over two different runs of one task.
+def _squares(
+    grid: Grid,
+    values: Float[np.ndarray, "cells_and_none k outputs"],
+    plus: Sides,
+    minus: Sides,
+    scales: Float[np.ndarray, "tasks entries"],
+) -> tuple[Float[np.ndarray, "entries outputs"], Float[np.ndarray, "tasks entries outputs"]]:
+    """The variance that the runs show in a sum of task means with these `scales`, and in each term.
 
-    A task that has one run gives its whole variance.
+    A run with the share h of its task adds h (x - mean) / sqrt(1 - h), so that J equal runs give
+    s² / J, and a lone run nothing. It is summed over the middle axis of `values`.
     """
-    runs, own = len(replicates), _deviations(replicates).transpose(3, 2, 0, 1)
-    summed = own.sum(axis=2)
-    of_any_two = summed @ summed.mT
-    if runs == 1:
-        return of_any_two
-    end_to_end = own.reshape(*own.shape[:2], -1)
-    return (of_any_two - end_to_end @ end_to_end.mT) / (runs * (runs - 1))
+
+    def terms(sides: Sides) -> np.ndarray:
+        x, shares = values[sides], grid.run_shares(sides)
+        factors = np.where(shares < 1, shares / np.sqrt(1 - shares), 0) * scales[grid.task_of_slot]
+        return along(factors, x) * (x - grid.task_means(x, sides)[grid.task_of_slot])
+
+    both = terms(plus) - terms(minus) if (minus >= 0).any() else terms(plus)
+    return (grid.run_sums(both) ** 2).sum(axis=(0, 2)), grid.task_sums((both**2).sum(axis=2))
 
 
-def _deviations(replicates: Float[np.ndarray, "k n_resamples models outputs"]) -> np.ndarray:
-    """From their mean, scaled so that their squares sum to the variance. An undefined one is 0."""
-    defined = np.isfinite(replicates)
-    count = defined.sum(axis=1, keepdims=True)
-    mean = np.where(defined, replicates, 0).sum(axis=1, keepdims=True, dtype=float) / count
-    return np.where(defined, (replicates - mean) / np.sqrt(np.maximum(count - 1, 1)), 0)
+def _overlap(grid: Grid, coefficients: Float[np.ndarray, "slots entries"]) -> np.ndarray:
+    """What multiplies the covariance of one run's scores on two tasks, in a weighted sum."""
+    return (grid.run_sums(coefficients) ** 2).sum(axis=0) - (coefficients**2).sum(axis=0)
 
 
-def _moments_without_skew(widening: AnyArray, df: AnyArray) -> InfluenceMoments:
+def _sizes_of_mean(
+    sizes: Sizes,
+    shares: Float[np.ndarray, "tasks sides 1"],
+    variances: Float[np.ndarray, "tasks sides outputs"],
+    turnover: Float[np.ndarray, "tasks sides 1"],
+    unshared: Float[np.ndarray, "tasks sides 1"],
+    design_effect: Float[np.ndarray, "sides outputs"],
+) -> Sizes:
+    """From those of one run of each task.
+
+    As for a mean over classes, the trials are those in which one mistake costs most. Tasks that
+    share items may share mistakes, as far as their replicates move together. If those do not move
+    at all, nothing shows that they would not.
+    """
+    counted = shares > 0
+
+    def total(x: np.ndarray) -> np.ndarray:
+        return np.maximum((x * turnover * unshared).sum(axis=0), (x * turnover).max(axis=0))
+
+    trials = sizes.trials * turnover / shares
+    worst = np.nan_to_num(trials, nan=np.inf).argmin(axis=0)[None]
+    most_alike = 1 / np.where(counted, unshared, 1).min(axis=0)
+    weights = np.where(variances.sum(axis=0) > 0, variances, shares)
+    return Sizes(
+        n_units=total(sizes.n_units),
+        effective=total(sizes.effective),
+        carrying=total(sizes.carrying),
+        observations=total(sizes.observations),
+        trials=np.take_along_axis(trials, worst, 0)[0]
+        / np.fmin(np.maximum(design_effect, 1), most_alike),
+        part=np.take_along_axis(sizes.part * shares, worst, 0)[0],
+        varying=weights.sum(axis=0) / np.where(counted, weights / sizes.varying, 0).sum(axis=0),
+        independent=np.where(counted, sizes.independent, 1).min(axis=0),
+        estimated=sizes.estimated.max(axis=0),
+    )
+
+
+def _rule_of_mean(grid: Grid, rule: IntervalRule) -> IntervalRule:
+    """A mean of proportions is none itself, and may vary more than one could."""
+    trials = rule.traits.trials
+    if len(grid.cells) == 1 or trials is None or trials.kind != "proportion":
+        return rule
+    return replace(rule, traits=replace(rule.traits, trials=trials._replace(kind="decisions")))
+
+
+def differences_of(
+    table: EntryTable, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
+) -> Difference:
+    """A pair is as uncertain as the one of them that has less data."""
+    widening, df = table.moments.widening[pairs].max(axis=1), table.moments.df[pairs].min(axis=1)
+    rule = replace(rule, skew_from_replicates=True)
+    return table.differences(rule, pairs, moments_without_skew(widening, df))
+
+
+def moments_without_skew(widening: AnyArray, df: AnyArray) -> InfluenceMoments:
     """The skew and the concentration are left to be found from the replicates."""
     return InfluenceMoments(np.zeros_like(df), np.zeros_like(df), widening, df)
 

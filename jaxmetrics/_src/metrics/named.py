@@ -85,7 +85,8 @@ class On(Metric):
         return self.parts[0].recipe(arguments.selected(self.names, self.sample_weight, self.mask))
 
 
-def truth_entries(metric: Metric) -> list[Hashable]:
-    """The entries that it reads as the truth, against which it scores another."""
-    own = [metric.names[0]] if isinstance(metric, On) and len(metric.names) > 1 else []
-    return own + [name for part in metric.parts for name in truth_entries(part)]
+def selections(metric: Metric) -> list[On]:
+    """Every `on` in it, each of which reads the arguments of one metric."""
+    if isinstance(metric, On):
+        return [metric]
+    return [read for part in metric.parts for read in selections(part)]

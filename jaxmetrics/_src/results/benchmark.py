@@ -210,15 +210,3 @@ class Benchmark(Comparison):
     def to_dict(self) -> dict[str, Any]:
         """`Comparison.to_dict` of the means, and under `by_task` that of each task."""
         return super().to_dict() | {"by_task": self.by_task.to_dict()}
-
-
-def benchmark_of(
-    means: Comparison,
-    by_task: Mapping[Hashable, Comparison],
-    n_dropped: int,
-    undefined: tuple[tuple[str, Hashable], ...] = (),
-) -> Benchmark:
-    """`undefined` holds each metric and task that has no value."""
-    return Benchmark(
-        **vars(means), by_task=Tasks(by_task), _n_dropped=n_dropped, _undefined=undefined
-    )

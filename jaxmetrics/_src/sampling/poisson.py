@@ -43,6 +43,21 @@ class PoissonSampler(Sampler):
         )
 
 
+@dataclass(frozen=True)
+class SharedUnitSampler(PoissonSampler):
+    """For data sets that may share units, such as a benchmark's tasks. Padding is never drawn."""
+
+    name: str = "rows"
+
+    @property
+    def unit(self) -> str:
+        return self.name
+
+    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+        counts = jax.vmap(poisson_counts, (None, 0))(frame.details, numbers)
+        return UnitCounts.of(materialised(counts * self.observed(frame)[None]))
+
+
 def tickets(
     stream: UInt32[Array, " 2"], update: UInt32[Array, ""], mask: Bool[Array, " rows"]
 ) -> UInt32[Array, "rows 2"]:

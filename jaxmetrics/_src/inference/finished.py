@@ -1,0 +1,230 @@
+"""A benchmark of finished scores, in which each row is a cell and no item is known.
+
+`mean`, and any metric of several arguments, gives each row a value, and the benchmark reports the
+means of those. Any other metric of one argument, such as `interquartile_mean`, is not the mean of
+anything. It summarises a model's scores, and is bootstrapped as Agarwal et al. (2021) do: the runs
+are redrawn within each task, or else the tasks are.
+"""
+
+import zlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int, PyTree, UInt32
+
+from jaxmetrics._src.core.numerics import flat, working_float
+from jaxmetrics._src.core.programs import run
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.builtin import Builtin
+from jaxmetrics._src.engine.computation import Computation, OnRows
+from jaxmetrics._src.engine.metric import Metric
+from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.inference.cells import Scored, planned_task
+from jaxmetrics._src.inference.long_table import MASK, WEIGHT, TaskRows, joined_tables, table_rows
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.resampling import Compared, resample
+from jaxmetrics._src.inference.study import Model, RowArguments
+from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.columns import Column
+from jaxmetrics._src.inputs.padding import coarse_bucket, padded
+from jaxmetrics._src.intervals.evidence import Sizes
+from jaxmetrics._src.intervals.grids import Grid, Sides, along
+from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
+from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.intervals.student import changed
+from jaxmetrics._src.intervals.suites import CellScores, differences_of, moments_without_skew
+from jaxmetrics._src.intervals.tables import EntryTable
+from jaxmetrics._src.metrics.location import mean
+from jaxmetrics._src.metrics.named import On, selections
+from jaxmetrics._src.metrics.sliced import per_code
+from jaxmetrics._src.results.types import Difference, Interval
+from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.python import raising_callers_errors
+
+_EXACT = 1e9  # The size of a score that is held fixed, beside one that is not.
+
+
+def is_summary(metric: Metric) -> bool:
+    inner = metric.inner if isinstance(metric, On) else None
+    is_mean = isinstance(inner, Builtin) and inner.function is mean
+    return not is_mean and all(len(read.names) == 1 for read in selections(metric))
+
+
+def score_rows(
+    tasks: Sequence[TaskRows], name: str, rule: IntervalRule, *, by_model: int | None
+) -> tuple[Scored, Float[np.ndarray, " rows_and_none"]]:
+    """The metric on each row, and the rows' weights.
+
+    With `by_model`, the number of models, it is on each model's rows of each task instead.
+    """
+    rules: list[IntervalRule | None] = [None] * len(tasks)
+    layouts: list[ValueLayout | None] = [None] * len(tasks)
+    values, weights = [np.empty((0 if by_model is None else by_model, 0))] * len(tasks), []
+    for i, task in ((i, task) for i, task in enumerate(tasks) if len(task.source)):
+        with task.blamed(), jax.debug_nans(False), raising_callers_errors():
+            model, (task_rule,) = planned_task(
+                task, [name], rule, rows_at_once=None if by_model else 1
+            )
+            batch = model.plan.bind(model.data)
+            if by_model is None:
+                model.plan.check_usable([name], [Wanted(Need.FEWER_ROWS, "finished scores")])
+                found = run(_of_each_row, model.plan.computation, padded(batch, coarse_bucket))
+                found = jax.tree.map(lambda x, n=batch.length: x[:n], jax.device_get(found))
+            else:
+                found = _of_each_model(task, task.metrics[name], model, by_model)
+        axes = len(model.plan.computation.outputs[0].formula.slice_shape)
+        rules[i], layouts[i] = task_rule, ValueLayout.of(found, axes, task_rule.traits)
+        values[i] = (numbers := flat(found, 1 + axes)).reshape(len(numbers), -1)
+        by_cell = model.data.host_weights(model.plan.inputs.scopes[0])
+        assert by_cell is not None  # A benchmark is never traced.
+        weights.append(by_cell.reshape(len(by_cell), -1).mean(axis=1))
+
+    widest = max(x.shape[1] for x in values)
+    scores = CellScores.empty(sum(map(len, values)), widest, working_float(), None)
+    for start, x in zip(np.cumsum([0, *map(len, values)]), values, strict=False):
+        scores.estimates[start : start + len(x), : x.shape[1]] = x
+    return Scored(scores, rules, layouts), np.concatenate([*weights, [0]])
+
+
+def _of_each_row(computation: Computation, batch: Batch) -> PyTree:
+    return OnRows(computation, batch.rows()[0]).of_each_row()[0]
+
+
+def _of_each_model(task: TaskRows, metric: Metric, whole: Model, n_models: int) -> PyTree:
+    """With a first axis of models, and NaN for one that has no row."""
+    if not whole.plan.computation.opaque:
+        sliced = per_code(metric, whole.data.shared, "model", task.model, n_models)
+        return jax.device_get(plan_for([sliced], whole.data).values(whole.data)[0])
+
+    # The caller's function may take no weights, and must then be given just the model's rows.
+    def of_model(model: int) -> PyTree:
+        data = task.call_data(table_rows(task.table, task.model == model))
+        return jax.device_get(plan_for([metric], data).values(data)[0])
+
+    values = {model: of_model(model) for model in np.unique(task.model).tolist()}
+    absent = jax.tree.map(lambda x: x * np.nan, values[task.model[0]])
+    return jax.tree.map(lambda *x: np.stack(x), *(values.get(i, absent) for i in range(n_models)))
+
+
+@dataclass(frozen=True)
+class Summaries:
+    """The intervals of one metric that summarises scores. Its methods are those of `Means`."""
+
+    name: str
+    tasks: Sequence[TaskRows]  # Their rows, end to end, are the grid's cells.
+    estimates: Float[np.ndarray, "models tasks outputs"]
+    key: UInt32[AnyArray, " 2"]
+    schedule: Schedule
+
+    def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]:
+        return self.estimates
+
+    def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
+        rule = _rule_of_summary(grid, rule)
+        return self._table(grid, sides, rule).intervals(rule)
+
+    def differences(
+        self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
+    ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]:
+        """A side with one run on every task is held fixed, so the other one's doubt is the pair's."""
+        rule = _rule_of_summary(grid, rule)
+        table = self._table(grid, sides, rule)
+        is_fixed = (grid.runs(sides).max(axis=0) == 1)[:, None] & (not grid.tasks_vary)
+        exact = Sizes(*[_EXACT] * 5, part=1, varying=1, independent=1, estimated=0)  # type: ignore[arg-type]
+        table = table._replace(
+            sizes=Sizes(*map(np.where, [is_fixed] * len(exact), exact, table.sizes)),
+            moments=table.moments._replace(df=np.where(is_fixed, _EXACT, table.moments.df)),
+        ).map(lambda x: x.astype(table.estimate.dtype))
+        tested, both_fixed = differences_of(table, pairs, rule), is_fixed[pairs].all(axis=1)
+        unknown = dict.fromkeys(("low", "high", "p_value", "p_adjusted"), np.nan) | {"n_units": 1}
+        fields = {k: np.where(both_fixed, x, vars(tested)[k]) for k, x in unknown.items()}
+        return changed(tested, **fields), table.replicates
+
+    def _table(self, grid: Grid, sides: Sides, rule: IntervalRule) -> EntryTable:
+        """Sides that have the same runs are drawn together, and others by keys of their own."""
+        alike: dict[bytes, list[int]] = {}
+        for number, side in enumerate(sides.T >= 0):
+            if side.any():
+                alike.setdefault(side.tobytes(), []).append(number)
+        tables = []
+        for pattern, members in alike.items():
+            # Redrawn tasks are the same for all sides, whatever runs they have.
+            salt = np.array([0, 0 if grid.tasks_vary else zlib.crc32(pattern)], np.uint32)
+            tables.append(self._resampled(grid, sides[:, members], self.key ^ salt, rule))
+
+        outputs = tables[0].estimate.shape[1] if tables else self.estimates.shape[2]
+        nan = np.full((1, outputs), np.nan, self.estimates.dtype)
+        replicates = np.repeat(nan[None], self.schedule.n_resamples, axis=0)
+        sizes = Sizes(*[np.zeros_like(nan)] * len(Sizes._fields))
+        tables.append(EntryTable(nan, replicates, sizes, moments_without_skew(nan, nan)))
+        places = np.full(sides.shape[1], -1)
+        order = [number for members in alike.values() for number in members]
+        places[order] = np.arange(len(order))
+        return jax.tree.map(lambda *x: np.concatenate(x, axis=-2).take(places, axis=-2), *tables)
+
+    def _resampled(self, grid: Grid, sides: Sides, key: AnyArray, rule: IntervalRule) -> EntryTable:
+        """Of sides that all have the same slots."""
+        slots, runs = sides[:, 0] >= 0, grid.runs(sides)[:, 0]
+        task_of_row, cells, runs = grid.task_of_slot[slots], sides[slots], runs[runs > 0]
+        first_task = grid.task or 0
+        metric = self.tasks[first_task + task_of_row[0]].metrics[self.name]
+        table = self._all_rows if grid.task is None else self.tasks[grid.task].table
+        tables = [table_rows(table, x - self._first_cells[first_task]) for x in cells.T]
+
+        # Each task's scores get its share of the weight, and their total weight stays as it was.
+        shares = (grid.run_shares(sides) * grid.task_shares(sides)[grid.task_of_slot])[slots]
+        factors = shares * grid.cell_weights[cells].sum(axis=0) / grid.cell_weights[cells]
+        for rows, factor in (
+            zip(tables, factors.T, strict=True) if not np.allclose(factors, 1) else ()
+        ):
+            given = rows[WEIGHT].values if WEIGHT in rows else np.ones(len(factor))
+            rows[WEIGHT] = Column("sample_weight", given * along(factor, given))
+
+        weight, mask = (name if name in tables[0] else None for name in (WEIGHT, MASK))
+        options = RowArguments(weight, mask)
+        if grid.tasks_vary and runs.max() > 1:
+            options = options._replace(groups=task_of_row)
+        elif not grid.tasks_vary and len(runs) > 1:
+            options = options._replace(strata=task_of_row)
+        given_by_side = {i: [rows] for i, rows in enumerate(tables)}
+        shared = self.tasks[0].call_data(tables[0]).shared
+        compared = Compared(list(given_by_side))
+        drawn = resample(
+            key, {self.name: metric}, given_by_side, options, self.schedule, rule, compared, shared
+        )
+        (summarised,) = tables_of(drawn.request, drawn.evidence, drawn.replicates)
+        summarised = summarised.map(lambda x: x.take(list(drawn.rows.values()), axis=-2))
+        if grid.tasks_vary or runs.max() == 1:
+            return summarised
+
+        # Where the influence does not tell, the tasks that have several runs are taken as alike.
+        several, moments = runs[runs > 1], summarised.moments
+        widening = np.where(moments.df > 0, moments.widening, np.mean(several / (several - 1)))
+        widening *= 1 + several.mean() / (grid.n_folds - 1) if grid.n_folds else 1
+        df = np.where(moments.df > 0, moments.df, np.sum(several - 1))
+        summarised = summarised._replace(moments=moments._replace(widening=widening, df=df))
+        return summarised.map(lambda x: x.astype(summarised.estimate.dtype))
+
+    @cached_property
+    def _all_rows(self) -> dict[Hashable, Any]:
+        tasks = [task for task in self.tasks if len(task.source)]
+        metric = tasks[0].metrics[self.name]
+        names = {*metric.entries, *metric.id_entries, WEIGHT, MASK}
+        return joined_tables(
+            [{k: x for k, x in task.table.items() if k in names} for task in tasks]
+        )
+
+    @cached_property
+    def _first_cells(self) -> Int[np.ndarray, " tasks"]:
+        return np.cumsum([0, *(len(task.source) for task in self.tasks)])
+
+
+def _rule_of_summary(grid: Grid, rule: IntervalRule) -> IntervalRule:
+    """A few runs need the expanded interval, even of a function that has no influence."""
+    is_opaque = rule.method != "expanded"
+    unit = "tasks" if grid.tasks_vary else "runs"
+    return replace(rule, method="expanded", skew_from_replicates=is_opaque, unit=unit)

@@ -1,0 +1,156 @@
+"""Which runs each model of a benchmark has on each task, and what a pair of models has in common.
+
+A *cell* is one run of one model on one task, and a *slot* is a task and a run id. Each mean that a
+benchmark reports is over a *side*: a column with a cell's number for each slot, or -1.
+
+    slot (task, run)    (0, 0)  (0, 1)  (1, 0)  (1, 1)
+    model a                0       1       4       5
+    model b                2       3      -1      -1      b failed on task 1
+    a, against b           0       1      -1      -1
+
+Arrays of cells have one further entry at their end, of zeros, which -1 then picks.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+Sides: TypeAlias = Int[np.ndarray, "slots sides"]
+
+_NUMBERS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True)
+class Grid:
+    task_of_slot: Int[np.ndarray, " slots"]  # It rises, and every task has a slot.
+    run_of_slot: Int[np.ndarray, " slots"]
+    cells: Int[np.ndarray, "slots models"]
+    # A cell's part on the items that each other model has too. None if that is always the whole.
+    against: Int[np.ndarray, "cells_and_none models"] | None
+    cell_weights: Float[np.ndarray, " cells_and_none"]  # Among the runs of its task.
+    # How many times as many units the model has on the task as in one run. It is k for k folds.
+    turnover: Float[np.ndarray, " cells_and_none"]
+    task_weights: Float[np.ndarray, " tasks"]
+    # The share of a task's units that are its own, where one that m tasks have counts 1 / m.
+    unshared: Float[np.ndarray, " tasks"]
+    n_folds: int | None
+    runs_vary: bool = False
+    tasks_vary: bool = False
+    task: int | None = None  # Set if this is the grid of one task of a suite.
+
+    def of_task(self, task: int) -> Self:
+        slots = slice(*np.searchsorted(self.task_of_slot, [task, task + 1]))
+        return replace(
+            self,
+            task_of_slot=self.task_of_slot[slots] * 0,
+            run_of_slot=self.run_of_slot[slots],
+            cells=self.cells[slots],
+            task_weights=np.ones(1),
+            unshared=np.ones(1),
+            tasks_vary=False,
+            task=task,
+        )
+
+    def of_weighted_tasks(self) -> Self:
+        """Without the cells that have no say in the mean."""
+        counted = self.task_weights[self.task_of_slot, None] > 0
+        return replace(self, cells=np.where(counted, self.cells, -1))
+
+    @cached_property
+    def lacks_a_task(self) -> Bool[np.ndarray, " models"]:
+        return ((self.runs(self.cells) == 0) & (self.task_weights > 0)[:, None]).any(axis=0)
+
+    @property
+    def has_gaps(self) -> bool:
+        present = self.cells >= 0
+        return self.against is not None or bool((present != present[:, :1]).any())
+
+    # Pairs.
+
+    def sides_of(
+        self, pairs: Int[np.ndarray, "pairs 2"]
+    ) -> tuple[Sides, Int[np.ndarray, "pairs 2"]]:
+        """The distinct sides that these pairs of models are compared on, and each pair's two."""
+        if not self.has_gaps:
+            return self.cells, pairs
+        places: dict[bytes, int] = {}
+        numbers = [
+            [places.setdefault(side.tobytes(), len(places)) for side in sides]
+            for chunk in chunks(len(pairs), len(self.cells))
+            for sides in zip(*(x.T for x in self._in_common(*pairs[chunk].T)), strict=True)
+        ]
+        sides = np.frombuffer(b"".join(places), self.cells.dtype).reshape(len(places), -1)
+        return sides.T, np.array(numbers)
+
+    def _in_common(self, models: np.ndarray, others: np.ndarray) -> tuple[Sides, Sides]:
+        """Two models meet on the tasks and items that both have.
+
+        They meet on the runs that both have too, if those are folds, or if they have equally many
+        and share some. Otherwise each keeps all its runs, since a seed is no part of the test.
+        """
+        first, second = self.cells[:, models], self.cells[:, others]
+        if self.against is not None:
+            first, second = self.against[first, others], self.against[second, models]
+        both = (first >= 0) & (second >= 0)
+        ours, theirs, common = self.runs(first), self.runs(second), self.task_sums(both * 1)
+        are_paired = common > 0 if self.n_folds else (ours == theirs) & (common > 1)
+        kept = both | (~are_paired & (ours > 0) & (theirs > 0))[self.task_of_slot]
+        return np.where(kept, first, -1), np.where(kept, second, -1)
+
+    # Sums over the slots.
+
+    def runs(self, sides: Sides) -> Int[np.ndarray, "tasks sides"]:
+        return self.task_sums((sides >= 0) * 1)
+
+    def run_shares(self, sides: Sides) -> Float[np.ndarray, "slots sides"]:
+        """Each cell's coefficient in the mean over its task's runs."""
+        weights = self.cell_weights[sides]
+        return weights / np.where(weights > 0, self.task_sums(weights)[self.task_of_slot], 1)
+
+    def task_shares(self, sides: Sides) -> Float[np.ndarray, "tasks sides"]:
+        """Each task's coefficient in the mean over tasks. They are NaN for a side with no cell."""
+        weights = self.task_weights[:, None] * (self.runs(sides) > 0)
+        return weights / weights.sum(axis=0)
+
+    def task_means(
+        self, x: Float[np.ndarray, "slots sides *k"], sides: Sides
+    ) -> Float[np.ndarray, "tasks sides *k"]:
+        """The mean over each task's runs, in float64. It is 0 where there are none."""
+        return self.task_sums(along(self.run_shares(sides), x) * x)
+
+    def task_sums(self, x: np.ndarray) -> np.ndarray:
+        return _segment_sums(x, self.task_of_slot)
+
+    def run_sums(self, x: np.ndarray) -> np.ndarray:
+        """Over the tasks that have each run. One task's folds have nothing to do with another's."""
+        return x if self.n_folds else self.sums_by_run_id(x)
+
+    def sums_by_run_id(self, x: np.ndarray) -> np.ndarray:
+        order = np.argsort(self.run_of_slot, kind="stable")
+        return _segment_sums(x[order], self.run_of_slot[order])
+
+
+def along(factors: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """With further last axes, so that it multiplies `x`."""
+    return factors.reshape(*factors.shape, *[1] * (x.ndim - factors.ndim))
+
+
+def chunks(count: int, numbers_of_each: int) -> Iterator[slice]:
+    """Slices of so many things that together take little memory."""
+    step = max(_NUMBERS_AT_ONCE // numbers_of_each, 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _segment_sums(x: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Along the first axis, of the runs of equal codes."""
+    starts = np.flatnonzero(np.diff(codes, prepend=-1))
+    if len(starts) == len(x):
+        return x
+    if x[0].size < len(starts):
+        return np.add.reduceat(x, starts)
+    # `reduceat` passes over the other axes one entry at a time, which is slow if they are long.
+    return np.stack([part.sum(axis=0) for part in np.split(x, starts[1:])])
