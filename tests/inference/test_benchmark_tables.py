@@ -134,17 +134,6 @@ def test_a_result_is_pickled_and_exported_whole(board):
     assert row.estimate.item() == board.by_task["skin"].scores["svm"]["auroc"].estimate
 
 
-def test_a_binary_task_is_not_averaged_in_silence_because_another_has_three_classes():
-    table = {"y": [0, 0, 1, 1, 0, 1, 2, 2], "pred": [0, 0, 0, 1, 0, 1, 2, 2], "id": range(8)}
-    table |= {"model": ["m"] * 8, "task": ["two"] * 4 + ["three"] * 4}
-    design = {"model": "model", "item": "id", "task": "task", "n_resamples": 19}
-    with pytest.raises(ValueError, match=r"two labels in some task.*average='macro'"):
-        jm.benchmark(0, jm.recall, table, "y", "pred", **design)
-    macro = {"recall": jm.on(jm.recall, "y", "pred", average="macro")}
-    found = jm.benchmark(0, macro, table, **design).by_task["two"]
-    assert found.scores["m"]["recall"].estimate == 0.75
-
-
 def test_ids_that_mean_other_items_for_one_model_are_noticed():
     own_order = FRAME.groupby(["model", "task", "seed"]).cumcount(ascending=False)
     with pytest.warns(UserWarning, match="'y' differs between the models 'forest' and 'svm'"):

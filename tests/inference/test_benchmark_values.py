@@ -92,7 +92,8 @@ def test_one_task_with_no_runs_is_compare():
     assert found.differences.to_dict() == expected.differences.to_dict()
 
 
-def test_the_mean_is_of_independent_tasks_and_paired_models(board):
+def test_the_mean_is_of_paired_models_and_of_tasks_that_share_no_id():
+    board = scored(FRAME.assign(id=FRAME.task + FRAME.id.astype(str)))
     by_task = [x.scores["knn"]["auroc"].replicates for x in board.by_task.values()]
     mean = board.scores["knn"]["auroc"].replicates
     np.testing.assert_allclose(mean, np.mean(by_task, axis=0), atol=1e-6)

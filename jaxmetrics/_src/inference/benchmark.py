@@ -217,7 +217,7 @@ class _Suite:
     def plain_comparison(
         self, parts: Sequence[tuple[list[str], list[TaskRows]]]
     ) -> Comparison | None:
-        """One task with no runs and no gaps is a `compare`, whose intervals know more of the rows."""
+        """One task with no runs and no gaps is a `compare`, which has the rows' influence too."""
         (_, (task, *others)), *other_parts = parts
         if others or other_parts or self.runs_vary or not len(task.source):
             return None
@@ -329,8 +329,8 @@ def _check_design(
             given is not None or role == "model"
         ):
             raise ValueError(
-                f'{role} takes the name of one of the table\'s entries, such as "{role}", or a list '
-                "of different names."
+                f'{role} takes the name of one of the table\'s entries, such as "{role}", or a '
+                "list of different names."
             )
     is_split = is_table_of_tasks(table, entries)
     if is_split and entries.task is not None:
@@ -450,10 +450,10 @@ def _check_tasks(
             not any(varies for varies, _ in spreads)
             and len({x for _, xs in spreads for x in xs}) > 1
         ):
+            weighed = "items within a run" if long.has_items else "runs within a task"
             raise ValueError(
-                f"sample_weight weighs a model's {'items within a run' if long.has_items else 'runs within a task'}, "
-                "but it is constant there, and so would have no effect. To weigh the tasks, pass "
-                "it as task_weight."
+                f"sample_weight weighs a model's {weighed}, but it is constant there, and so would "
+                "have no effect. To weigh the tasks, pass it as task_weight."
             )
 
 
@@ -477,9 +477,9 @@ def _warn_if_models_differ(
             first, second = (repr(models[task.model[row]]) for row in rows)
             where = f"for one item, in rows {task.source[rows[0]]} and {task.source[rows[1]]}"
             warn(
-                f"Models {first} and {second} are scored on different rows, since their mask differs "
-                f"{where}. Their difference then reflects which rows each keeps. To compare like "
-                'with like, make such scores NaN and pass missing="keep".'
+                f"Models {first} and {second} are scored on different rows, since their mask "
+                f"differs {where}. Their difference then reflects which rows each keeps. To "
+                'compare like with like, make such scores NaN and pass missing="keep".'
                 if masks
                 else f"{name!r} differs between the models {first} and {second} {where}. If it is "
                 "the truth, check that an id means the same item for every model."

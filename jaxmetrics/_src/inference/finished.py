@@ -130,7 +130,7 @@ class Summaries:
     def differences(
         self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
     ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]:
-        """A side with one run on every task is held fixed, so the other one's doubt is the pair's."""
+        """A side with one run on every task is held fixed, so its pair rests on the other."""
         rule = _rule_of_summary(grid, rule)
         table = self._table(grid, sides, rule)
         is_fixed = (grid.runs(sides).max(axis=0) == 1)[:, None] & (not grid.tasks_vary)

@@ -46,7 +46,7 @@ class Estimator(Protocol):
 
 @dataclass(frozen=True)
 class SuiteMetric:
-    """One name among a benchmark's metrics, with the rule and the layout that it has in each task."""
+    """One name among a benchmark's metrics, with its rule and its layout in each task."""
 
     estimator: Estimator
     grid: Grid
