@@ -143,7 +143,9 @@ def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(releas
         before, after = then[name].to_pandas(), result.to_pandas()
         assert list(after.columns) == list(before.columns)
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
-        np.testing.assert_allclose(after["std_error"], before["std_error"], 0.15)
+        # The tasks share their item ids, so they are now drawn together, and their means vary more.
+        rows = before["task"].notna() if name == "items" else before.index
+        np.testing.assert_allclose(after["std_error"][rows], before["std_error"][rows], 0.15)
 
 
 def test_the_changelog_carries_over_an_accumulator_that_0_3_pickled():

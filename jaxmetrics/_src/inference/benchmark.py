@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -130,7 +130,7 @@ def benchmark(
     long = LongTable(table, entries, mask)
     by_task = _metrics_of_tasks(usual, task_metrics or {}, long.tasks, names)
     tasks = long.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
-    models, n_dropped, notes = long.models, 0, []
+    models, n_dropped, notes = long.models, 0, list[str]()
     if missing == "drop":
         n_dropped = sum(len(x.source) for x in tasks)
         tasks, models, notes = _complete_part(tasks, models, long.runs, has_tasks)
@@ -152,7 +152,7 @@ def benchmark(
     )
     parts = _without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
     task_names = [x.name for x in tasks] if has_tasks else []
-    known = {
+    known: dict[str, Any] = {
         "_n_dropped": n_dropped,
         "_key": to_device(words, None),
         "_task_weights": None if task_weight is None else to_device(suite.narrow_weights, None),
@@ -527,7 +527,7 @@ def _complete_part(
         for task, rest in zip(tasks, left, strict=True)
         if len(rest.source) and len(lost := np.setdiff1d(task.run, rest.run))
     ]
-    lost = {
+    dropped = {
         "Models dropped, since they have no score": _listed(itertools.compress(models, ~has_rows)),
         "Tasks dropped": _listed(x.name for x in left if not len(x.source)),
         "Runs dropped": "; ".join(lost_runs),
@@ -535,7 +535,7 @@ def _complete_part(
     return (
         [replace(x, model=numbers[x.model]) for x in left if len(x.source)],
         list(itertools.compress(models, has_rows)),
-        [f"{what}: {names}." for what, names in lost.items() if names],
+        [f"{what}: {names}." for what, names in dropped.items() if names],
     )
 
 

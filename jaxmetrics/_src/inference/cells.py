@@ -334,7 +334,7 @@ def score_cells(
         for stack, observed, sizes, replicates in zip(
             stacks, evidence, outputs, run_loops(loops, key, schedule), strict=True
         ):
-            plan, count = read[stack.task].plan, stack.count
+            plan, count = read[stack.task].plan, stack.n_cells
             rows = slice(first := firsts[stack.task] + stack.first, first + count)
             by_metric = np.split(replicates.swapaxes(0, 1), np.cumsum(sizes)[:-1], axis=2)
             for i, (scores, _, layouts) in enumerate(scored):
@@ -361,11 +361,11 @@ def _narrowed(scored: Scored) -> Scored:
 
 
 class _CellStack(NamedTuple):
-    """`count` of a task's cells from `first` on, as a program takes them."""
+    """`n_cells` of a task's cells from `first` on, as a program takes them."""
 
     task: int
     first: int
-    count: int
+    n_cells: int
     asked: Asked
     arrays: tuple[PyTree, ...]
 

@@ -134,9 +134,10 @@ class Summaries:
         rule = _rule_of_summary(grid, rule)
         table = self._table(grid, sides, rule)
         is_fixed = (grid.runs(sides).max(axis=0) == 1)[:, None] & (not grid.tasks_vary)
-        exact = Sizes(*[_EXACT] * 5, part=1, varying=1, independent=1, estimated=0)  # type: ignore[arg-type]
+        exact = dict.fromkeys(Sizes._fields, _EXACT) | {"part": 1, "varying": 1, "estimated": 0}
+        sizes = (np.where(is_fixed, exact[k], x) for k, x in table.sizes._asdict().items())
         table = table._replace(
-            sizes=Sizes(*map(np.where, [is_fixed] * len(exact), exact, table.sizes)),
+            sizes=Sizes(*sizes),
             moments=table.moments._replace(df=np.where(is_fixed, _EXACT, table.moments.df)),
         ).map(lambda x: x.astype(table.estimate.dtype))
         tested, both_fixed = differences_of(table, pairs, rule), is_fixed[pairs].all(axis=1)
@@ -197,7 +198,7 @@ class Summaries:
             key, {self.name: metric}, given_by_side, options, self.schedule, rule, compared, shared
         )
         (summarised,) = tables_of(drawn.request, drawn.evidence, drawn.replicates)
-        summarised = summarised.map(lambda x: x.take(list(drawn.rows.values()), axis=-2))
+        summarised = summarised.map(lambda x: x[..., list(drawn.rows.values()), :])
         if grid.tasks_vary or runs.max() == 1:
             return summarised
 

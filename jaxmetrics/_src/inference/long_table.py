@@ -404,12 +404,11 @@ class _Part:
         try:
             whole = as_column(name, given)
         except ValueError:
-            if not isinstance(given, Sized):
+            if not hasattr(given, "__len__"):
                 raise
             # One task's labels may be text and another's numbers, or their lists of unlike length.
-            objects = np.fromiter(
-                given.to_pylist() if hasattr(given, "to_pylist") else given, object
-            )
+            items = given.to_pylist() if hasattr(given, "to_pylist") else given
+            objects = np.fromiter(items, np.dtype(object))
             self._check_length(name, objects)
             return lambda rows: as_column(name, [_plain(x) for x in objects[rows]])
         self._check_length(name, whole.values)
@@ -502,7 +501,7 @@ def _without_empty_columns(column: Column, truth: Any) -> Column:
     if column.ndim != 2 or is_text(column.values):
         return column
     missing = _is_missing(column)
-    used, rows = ~missing.all(axis=0), ~missing.all(axis=1)
+    used, rows = reduced(~missing.T), reduced(~missing)
     if isinstance(truth, Column) and truth.ndim == 1 and is_floating(column.values):
         scores = np.asarray(column.values)[rows][:, used]
         are_probabilities = np.all(abs(scores.sum(axis=1) - 1) <= SUM_TOLERANCE)

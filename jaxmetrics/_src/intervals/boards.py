@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Float, Int, PyTree
 
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray
@@ -56,8 +56,8 @@ class SuiteMetric:
 
     @cached_property
     def why_no_mean(self) -> str | None:
-        rules, layouts = ([x[i] for i in self._counted] for x in (self.rules, self.layouts))
-        if {True, False} <= {rule.traits.higher_is_better for rule in rules}:
+        layouts = [self.layouts[i] for i in self._counted]
+        if {True, False} <= {self.rules[i].traits.higher_is_better for i in self._counted}:
             return "higher is better on some tasks and lower on others"
         if any(layout != layouts[0] for layout in layouts):
             return "its classes or columns differ between tasks"
@@ -109,9 +109,7 @@ class _Standing:
     def scores(self) -> list[PyTree[Interval]]:
         sides = np.where(self.grid.lacks_a_task, -1, self.grid.cells)
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
-            table = _blank_unless(
-                (sides >= 0).any(axis=0), self.estimator.scores(self.grid, sides, self.rule)
-            )
+            table = _blanked(self.estimator.scores(self.grid, sides, self.rule), sides)
         return [self._row(table, model) for model in range(sides.shape[1])]
 
     def tests(self, pairs: Int[np.ndarray, "pairs 2"]) -> Callable[[int], PyTree[Difference]]:
@@ -119,7 +117,7 @@ class _Standing:
         sides, pairs = self.grid.sides_of(pairs)
         with np.errstate(all="ignore"):
             table, replicates = self.estimator.differences(self.grid, sides, pairs, self.rule)
-            table = adjusted(self.rule, _blank_unless((sides >= 0).any(axis=0)[pairs[:, 0]], table))
+            table = adjusted(self.rule, _blanked(table, sides.max(axis=0)[None, pairs[:, 0]]))
 
         def of_pair(place: int) -> PyTree[Difference]:
             with np.errstate(all="ignore"):
@@ -133,15 +131,16 @@ class _Standing:
         return self.layout.shaped(jax.tree.map(lambda x: x[..., row, : self.layout.size], table))
 
 
-def _blank_unless(exists: Bool[np.ndarray, " rows"], table: AnyInterval) -> AnyInterval:
+def _blanked(table: AnyInterval, sides: Sides) -> AnyInterval:
     """A row that has no cell has no unit, which tells it from one that is undefined."""
-    counts = {name: vars(table)[name] * exists[:, None] for name in ("n_units", "n_undefined")}
-    return changed(table, **counts, degenerate=table.degenerate & exists[:, None])
+    exists = sides.max(axis=0)[:, None] >= 0
+    counts = {name: vars(table)[name] * exists for name in ("n_units", "n_undefined")}
+    return changed(table, **counts, degenerate=table.degenerate & exists)
 
 
 def comparison_of(
     metrics: Mapping[str, SuiteMetric],
-    models: Sequence[Hashable],
+    models: Sequence[Any],
     pairs: Sequence[tuple[Hashable, Hashable]],
     numbered_pairs: Int[np.ndarray, "pairs 2"],
     task: int | None,

@@ -20,7 +20,6 @@ class Variation(NamedTuple):
     variance: Float[np.ndarray, "entries outputs"]  # NaN where they are held fixed.
     df: Float[np.ndarray, "entries outputs"]
     n_units: Int[np.ndarray, "entries 1"]
-    unit: str
 
     def alone(self, point: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """The interval of an estimate that varies in no other way.

@@ -214,23 +214,20 @@ class Means:
         count, has_items = len(fixed.estimate), self.cells.replicates is not None
         variations = []
         if grid.tasks_vary:
-            over_tasks = self._in_chunks(
-                grid, count, lambda i: self._over_tasks(grid, *sides_of(i))
-            )
-            variations.append(Variation(*over_tasks, "tasks"))
+            variations.append(self._in_chunks(grid, count, lambda i: self._over_tasks(grid, *sides_of(i))))
         if grid.runs_vary:
-            of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * sizes.varying
+            shown = np.asarray(sizes.varying)
+            of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * shown
 
-            def over_runs(entries: slice) -> tuple[np.ndarray, ...]:
+            def over_runs(entries: slice) -> Variation:
                 def pools(which: int) -> _Pool:
                     of_all = self._pools_of_pairs if isinstance(fixed, Difference) else self._pools
                     return jax.tree.map(lambda x: x[entries], of_all[which])
 
                 first, second = sides_of(entries)
-                items = of_items[entries], sizes.varying[entries]
-                return self._over_runs(grid, first, second, pools, *items, rule)
+                return self._over_runs(grid, first, second, pools, of_items[entries], shown[entries], rule)
 
-            variations.append(Variation(*self._in_chunks(grid, count, over_runs), "runs"))
+            variations.append(self._in_chunks(grid, count, over_runs))
         if not variations:
             return fixed
         widened = fixed if has_items else variations[0].alone(fixed, rule)
@@ -238,10 +235,10 @@ class Means:
             widened = variation.wider_of(widened, rule)
         # A table then says how many there were, and so shows a task that has had just one run.
         n_units = np.broadcast_to(variations[0].n_units, fixed.estimate.shape)
-        return replace(changed(widened, n_units=n_units), unit=variations[0].unit)
+        return replace(changed(widened, n_units=n_units), unit="tasks" if grid.tasks_vary else "runs")
 
-    def _over_tasks(self, grid: Grid, first: Sides, second: Sides) -> tuple[np.ndarray, ...]:
-        """The variance, its degrees of freedom, and the number of tasks."""
+    def _over_tasks(self, grid: Grid, first: Sides, second: Sides) -> Variation:
+        """Of the sides `first`, less the sides `second`. One task says nothing of others."""
         shares = grid.task_shares(first)[..., None]
 
         def by_task(x: np.ndarray) -> np.ndarray:
@@ -257,7 +254,7 @@ class Means:
             variance = spread + np.maximum(covariance, 0)
         df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
         tasks = (shares > 0).sum(axis=0)
-        return np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks
+        return Variation(np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks)
 
     def _over_runs(
         self,
@@ -268,8 +265,8 @@ class Means:
         of_items: Float[np.ndarray, "entries outputs"],
         shown: Float[np.ndarray, "entries outputs"],
         rule: IntervalRule,
-    ) -> tuple[np.ndarray, ...]:
-        """The variance, which is NaN if every run is held fixed, its df, and the number of runs.
+    ) -> Variation:
+        """`of_items` is V, which is the share `shown` of what the items add in truth.
 
         `pools` are of the first side, the second, and their differences.
         """
@@ -295,7 +292,7 @@ class Means:
         variance = total.variance + np.maximum(of_items - total.of_replicates, 0) / shown
         df = np.where(total.variance > 0, variance**2 / total.doubt, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
-        return np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])
+        return Variation(np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None]))
 
     def _spread(
         self, grid: Grid, plus: Sides, minus: Sides, pool: _Pool | None, rule: IntervalRule
@@ -411,7 +408,7 @@ class Means:
         variance, _ = _squares(
             grid, self.cells.estimates[:, None], sides, none, shares * np.sqrt(runs)
         )
-        return np.where((grid.runs(sides) > 1).any(axis=0)[:, None], np.sqrt(variance), np.nan)
+        return np.where(grid.runs(sides).max(axis=0)[:, None] > 1, np.sqrt(variance), np.nan)
 
     @cached_property
     def _noise(self) -> Float[np.ndarray, "cells_and_none replicates outputs"]:
@@ -478,7 +475,7 @@ def _sizes_of_mean(
     """
     counted = shares > 0
 
-    def total(x: np.ndarray) -> np.ndarray:
+    def total(x: AnyArray) -> np.ndarray:
         return np.maximum((x * turnover * unshared).sum(axis=0), (x * turnover).max(axis=0))
 
     trials = sizes.trials * turnover / shares

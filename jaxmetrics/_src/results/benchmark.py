@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import flat
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.results.entries import Part, Style, entries_of
 from jaxmetrics._src.results.standings import task_tables
 from jaxmetrics._src.results.tables import Table, listed, one_line
@@ -102,7 +103,7 @@ class Benchmark(Comparison):
     _key: UInt32[Array, " 2"] | None = field(default=None, kw_only=True)
     _task_weights: Float[Array, " tasks"] | None = field(default=None, kw_only=True)
     # These two are by metric, and spare looking up the tasks. A plain comparison has neither.
-    _estimates: dict[str, Float[Array, "models tasks outputs"]] | None = field(
+    _estimates: Mapping[str, Float[AnyArray, "models tasks _outputs"]] | None = field(
         default=None, kw_only=True
     )
     _directions_by_task: tuple[tuple[str, tuple[bool | None, ...]], ...] = field(
