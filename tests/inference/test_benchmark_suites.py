@@ -280,7 +280,7 @@ def stacked(tables):
         (lambda x: stacked(x).fillna({"p2": 0}), ["p0", "p1", "p2"]),
         (lambda x: pl.from_pandas(stacked(x)), ["p0", "p1", "p2"]),
         (with_lists, "p"),
-        (lambda x: dict(list(with_lists(x).groupby("task", sort=False))), "p"),
+        (dict, ["p0", "p1", "p2"]),
     ],
     ids=["NaN", "zeros", "nulls", "ragged lists", "a table for each"],
 )

@@ -42,7 +42,7 @@ from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, BadValueError,
 from jaxmetrics._src.inputs.readings import read_column
 from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import SliceValues
-from jaxmetrics._src.inputs.tables import RowOrder, entry, entry_names, has_entry
+from jaxmetrics._src.inputs.tables import NameList, RowOrder, entry, entry_names, has_entry
 from jaxmetrics._src.inputs.values import row_mask
 from jaxmetrics._src.metrics.named import selections
 from jaxmetrics._src.metrics.sliced import unit_entries
@@ -172,7 +172,7 @@ class LongTable:
         self.has_items = entries.item is not None
         first = entries.model[0] if isinstance(entries.model, list) else entries.model
         parts = table.values() if self.is_split else [table]
-        self._parts = [_Part(part, len(entry([part], first))) for part in parts]
+        self._parts = [_Part(part, len(entry([part], first)), self.is_split) for part in parts]
         self._mask = self._option("mask", mask)
         self._kept = np.concatenate([part.unmasked(self._mask) for part in self._parts])
         if not self._kept.any():
@@ -344,7 +344,8 @@ class _Entry:
 class _Part:
     """One of the caller's tables. It converts each entry once, however many tasks read it."""
 
-    def __init__(self, table: Data, length: int) -> None:
+    def __init__(self, table: Data, length: int, is_one_task: bool) -> None:
+        self._is_one_task = is_one_task
         self.table, self.length, self._row_order = table, length, RowOrder()
         self.ids, self.reader = functools.cache(self._ids), functools.cache(self._reader)
 
@@ -381,7 +382,11 @@ class _Part:
         return table
 
     def _given(self, column: _Entry) -> Data:
-        given = entry([self.table], column.key) if column.passed is None else column.passed
+        key = column.key
+        if self._is_one_task and isinstance(key, NameList) and not has_entry(self.table, key):
+            # A task's own table need not have the columns of other tasks' classes.
+            key = NameList([x for x in key.names if has_entry(self.table, x)] or key.names)
+        given = entry([self.table], key) if column.passed is None else column.passed
         self._row_order.check(column.name, given)
         return given
 

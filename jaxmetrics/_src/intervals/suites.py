@@ -214,7 +214,9 @@ class Means:
         count, has_items = len(fixed.estimate), self.cells.replicates is not None
         variations = []
         if grid.tasks_vary:
-            variations.append(self._in_chunks(grid, count, lambda i: self._over_tasks(grid, *sides_of(i))))
+            variations.append(
+                self._in_chunks(grid, count, lambda i: self._over_tasks(grid, *sides_of(i)))
+            )
         if grid.runs_vary:
             shown = np.asarray(sizes.varying)
             of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * shown
@@ -225,7 +227,9 @@ class Means:
                     return jax.tree.map(lambda x: x[entries], of_all[which])
 
                 first, second = sides_of(entries)
-                return self._over_runs(grid, first, second, pools, of_items[entries], shown[entries], rule)
+                return self._over_runs(
+                    grid, first, second, pools, of_items[entries], shown[entries], rule
+                )
 
             variations.append(self._in_chunks(grid, count, over_runs))
         if not variations:
@@ -235,7 +239,9 @@ class Means:
             widened = variation.wider_of(widened, rule)
         # A table then says how many there were, and so shows a task that has had just one run.
         n_units = np.broadcast_to(variations[0].n_units, fixed.estimate.shape)
-        return replace(changed(widened, n_units=n_units), unit="tasks" if grid.tasks_vary else "runs")
+        return replace(
+            changed(widened, n_units=n_units), unit="tasks" if grid.tasks_vary else "runs"
+        )
 
     def _over_tasks(self, grid: Grid, first: Sides, second: Sides) -> Variation:
         """Of the sides `first`, less the sides `second`. One task says nothing of others."""
@@ -254,7 +260,9 @@ class Means:
             variance = spread + np.maximum(covariance, 0)
         df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
         tasks = (shares > 0).sum(axis=0)
-        return Variation(np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks)
+        return Variation(
+            np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks
+        )
 
     def _over_runs(
         self,
@@ -292,7 +300,9 @@ class Means:
         variance = total.variance + np.maximum(of_items - total.of_replicates, 0) / shown
         df = np.where(total.variance > 0, variance**2 / total.doubt, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
-        return Variation(np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None]))
+        return Variation(
+            np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])
+        )
 
     def _spread(
         self, grid: Grid, plus: Sides, minus: Sides, pool: _Pool | None, rule: IntervalRule
