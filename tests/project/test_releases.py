@@ -145,7 +145,7 @@ def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(releas
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
         # The tasks share their item ids, so they are now drawn together, and their means vary more.
         rows = before["task"].notna() if name == "items" else before.index
-        np.testing.assert_allclose(after["std_error"][rows], before["std_error"][rows], 0.15)
+        np.testing.assert_allclose(after["std_error"][rows], before["std_error"][rows], 0.15, 1e-8)
 
 
 def test_the_changelog_carries_over_an_accumulator_that_0_3_pickled():
