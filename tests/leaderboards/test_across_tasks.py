@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import jaxmetrics as jm
-from jaxmetrics._src.leaderboards.across_tasks import TaskScores, alike_in_rank
+from jaxmetrics._src.leaderboards.across_tasks import TaskScores, _wilcoxon, alike_in_rank
 from tests.leaderboards.boards import GAIN, LOSS, board_of
 from tests.leaderboards.test_ratings import regression
 
@@ -128,6 +128,17 @@ def test_wilcoxons_test_is_scipys_with_holms_correction():
     assert 0 < len(apart) < (p < 0.05).sum()
     alike = alike_in_rank(TaskScores.of(board_of(x), "")["score"], 0.05)
     assert {pair for pair in pairs if not alike[pair]} == apart and (alike == alike.T).all()
+
+
+def test_tied_differences_have_scipys_p_value():
+    for x in np.random.default_rng(0).choice([-2.0, -1, 1, 2, 3, 3], (5, 7)):
+        assert _wilcoxon(x) == pytest.approx(stats.wilcoxon(x).pvalue)
+
+
+def test_a_gap_loses_to_the_worst_score_in_wilcoxons_test():
+    x = np.array([np.arange(8.0), np.full(8, np.nan)])
+    scores = TaskScores([0, 1], [*range(8)], x, np.ones(8, int), None, [])
+    assert not alike_in_rank(scores, 0.01)[0, 1] and alike_in_rank(scores, 0.007)[0, 1]
 
 
 @pytest.mark.plumbing

@@ -47,6 +47,8 @@ _QUANTITIES = {
     "relative": "relative score",
 }
 
+_MOST_ENUMERATED = 13  # Tasks, up to which SciPy tests tied differences exactly.
+
 ByTask = Float[np.ndarray, "models tasks"]
 
 
@@ -277,8 +279,6 @@ def alike_in_rank(scores: TaskScores, alpha: float) -> Bool[np.ndarray, "models 
 
     Tasks on which the two tie are left out of their test.
     """
-    from scipy.stats import wilcoxon
-
     level, merits = levels(scores.merits), scores.filled
     pairs = list(itertools.combinations(range(len(merits)), 2))
     p = np.ones((len(pairs), 1))
@@ -288,7 +288,19 @@ def alike_in_rank(scores: TaskScores, alpha: float) -> Bool[np.ndarray, "models 
             with np.errstate(invalid="ignore"):
                 sizes = np.abs(np.nan_to_num(merits[first] - merits[second]))
             # A gap has the worst score, and still loses to it by the least that there is.
-            p[place] = wilcoxon((signs * np.maximum(sizes, np.finfo(float).tiny))[differ]).pvalue
+            p[place] = _wilcoxon((signs * np.maximum(sizes, np.finfo(float).tiny))[differ])
     alike = np.ones((len(merits), len(merits)), bool)
     alike[np.triu_indices(len(merits), 1)] = holm(p)[:, 0] >= alpha
     return alike & alike.T
+
+
+def _wilcoxon(differences: Float[np.ndarray, " tasks"]) -> float:
+    """SciPy's two-sided p-value, of differences that are not 0."""
+    from scipy.stats import rankdata, wilcoxon
+
+    count, ranks = len(differences), rankdata(np.abs(differences))
+    if count > _MOST_ENUMERATED or len(np.unique(ranks)) == count:
+        return float(wilcoxon(differences).pvalue)
+    # SciPy would try every choice of signs too, but one by one, in up to a second for each pair.
+    signs = 1 - 2 * (np.arange(2**count)[:, None] >> np.arange(count) & 1)
+    return float(np.mean(np.abs(signs @ ranks) >= abs(np.sign(differences) @ ranks)))

@@ -392,7 +392,8 @@ def _one_sided_results(
         return ()
     unbeaten, winless = ~wins.any(axis=0), ~wins.any(axis=1)
     others = ~unbeaten & ~winless
-    cut_off = others & (tiers != np.bincount(tiers, others).argmax())
+    sizes = np.bincount(tiers)
+    cut_off = others & ((tiers != sizes.argmax()) | (sizes.max() == 1))
     kinds = {"Never lost": unbeaten, "Never won": winless}
     kinds["Only won, or only lost, against some set of the others"] = cut_off
     facts = [f"{kind}: {listed(_chosen(models, x))}." for kind, x in kinds.items() if x.any()]
