@@ -69,11 +69,11 @@ def _numbered(reports) -> Answer:
     )
 
 
-def jaxmetrics_bootstrap(rows, replicates, metric, method="percentile", units=None) -> Work:
+def jaxmetrics_bootstrap(rows, replicates, metric, units=None, **options) -> Work:
     import jaxmetrics as jm
 
     data = _data_for(metric, rows)
-    options = {"n_resamples": replicates, "method": method}
+    options = {"n_resamples": replicates, "method": "percentile"} | options
     if metric == "defined_mse":
         metric, function = "mse", jm.define_metric("mse", lambda y, p: (y - p) ** 2)
     else:
@@ -86,6 +86,25 @@ def jaxmetrics_bootstrap(rows, replicates, metric, method="percentile", units=No
     def work():
         result = jm.bootstrap(0, function, *data, **options)
         return _answer(metric, result.estimate, result.low, result.high)
+
+    return work
+
+
+def jaxmetrics_mean(rows, replicates, by_map=False) -> Work:
+    import jax.numpy as jnp
+
+    import jaxmetrics as jm
+
+    x = jnp.asarray(regression(rows)[0])
+
+    def work():
+        if by_map:
+            draws = jm.resamples(0, rows, n_resamples=replicates)
+            means = draws.map(lambda counts, key: jnp.average(x, weights=counts))
+            result = jm.Interval.from_replicates(x.mean(), means)
+        else:
+            result = jm.bootstrap(0, jm.mean, x, n_resamples=replicates, method="percentile")
+        return _answer("mean", result.estimate, result.low, result.high)
 
     return work
 

@@ -96,6 +96,20 @@ def scalar_step(count: int) -> Step:
     return Step(jm.Accumulator.update, acc, batch)
 
 
+def pytree_steps(count: int) -> dict[str, Step]:
+    import jaxmetrics as jm
+
+    def by_hand(totals, batch):
+        sums, steps = totals
+        return jax.tree.map(jnp.add, sums, batch), steps + 1
+
+    batch = {f"scalar {i}": jnp.float32(i) for i in range(count)}
+    return {
+        "by hand": Step(by_hand, (batch, jnp.int32(0)), batch),
+        "ours": Step(jm.Accumulator.update, jm.Accumulator.create(jm.mean, batch), batch),
+    }
+
+
 def token_batch(sizes: Sizes) -> dict[str, jax.Array]:
     rng, shape = np.random.default_rng(0), (sizes.sequences, sizes.tokens)
     batch = {
@@ -211,6 +225,11 @@ def scalar_rows(sizes: Sizes) -> list[list[str]]:
     ]
 
 
+def pytree_rows(sizes: Sizes) -> list[list[str]]:
+    seconds = running_times(pytree_steps(20), 100 * sizes.calls)
+    return [timed_row("a pytree of 20 scalars", seconds["ours"], "by hand", seconds["by hand"], 2)]
+
+
 def token_rows(sizes: Sizes) -> list[list[str]]:
     work = "loss, perplexity, accuracy and bits per byte"
     resampled = f"the same with {sizes.n_resamples:,} resamples"
@@ -256,7 +275,7 @@ def domain_rows(sizes: Sizes) -> list[list[str]]:
 def main() -> None:
     sizes = QUICK if timing.options(__doc__).parse_args().quick else FULL
     print(timing.environment(timing.device()[1]))
-    parts = scalar_rows, token_rows, group_rows, domain_rows
+    parts = scalar_rows, pytree_rows, token_rows, group_rows, domain_rows
     rows = [row for part in parts for row in part(sizes)]
     shape = f"{sizes.sequences} sequences of {sizes.tokens} tokens, out of {sizes.vocabulary:,}"
     print(f"\nA batch is {shape}. Times are CPU time.\n")

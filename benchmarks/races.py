@@ -73,6 +73,10 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
             Rival(GATHER_AND_SORT, (), few if on_cpu else None),
         )
 
+    def confusion_matrices(warm):
+        peer = rapidstats("mcc", "rapidstats' confusion matrix")
+        return Rival(peer, _faster(warm=warm, second=1), 2_000)
+
     def small_call(metric):
         base = Contestant("jaxmetrics", partial(contestants.jaxmetrics_call, metric=metric))
         peer = _sklearn("scikit-learn", partial(contestants.sklearn_call, metric=metric))
@@ -91,14 +95,13 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
     return {
         "auroc-10k": auroc(10_000, 9_999),
         "auroc-100k": auroc(100_000, 2_000 if on_cpu else 10_000),
-        "mcc": race(
-            f"MCC, {SIZED}",
+        "mcc": race(f"MCC, {SIZED}", 100_000, 9_999, ours("mcc"), confusion_matrices(10)),
+        "mcc-kinds": Race(
+            f"MCC with `pairable=False`, {SIZED}",
             100_000,
             9_999,
-            ours("mcc"),
-            Rival(
-                rapidstats("mcc", "rapidstats' confusion matrix"), _faster(warm=30, second=1), 2_000
-            ),
+            ours("mcc", pairable=False),
+            [confusion_matrices(400)],
             repeats=15,
         ),
         "r2": race(
@@ -296,6 +299,13 @@ def _options() -> dict[str, Race]:
             2_000,
             ours("mse"),
             Rival(ours("defined_mse", "by `define_metric`"), _costs(warm=1.3)),
+        ),
+        "map": race(
+            f"A mean, {SIZED}",
+            100_000,
+            9_999,
+            Contestant("jaxmetrics", contestants.jaxmetrics_mean),
+            option("by `Resamples.map`", contestants.jaxmetrics_mean, _costs(warm=3), by_map=True),
         ),
         "bca": race(f"AUROC, {SIZED}", 10_000, 9_999, ours("auroc"), bca("auroc")),
         "bca-mcc": race(f"MCC, {SIZED}", 10_000, 9_999, ours("mcc"), bca("mcc")),

@@ -53,7 +53,7 @@ def _with_cache(folder: str, work: Callable[[], Timing]) -> Timing:
     return work()
 
 
-def ours(metric: str, label: str = "jaxmetrics", **options: str) -> Contestant:
+def ours(metric: str, label: str = "jaxmetrics", **options: object) -> Contestant:
     return Contestant(label, partial(contestants.jaxmetrics_bootstrap, metric=metric, **options))
 
 
