@@ -119,9 +119,9 @@ def resamples(drawn, rows):
     """How often each replicate draws each row. The units of a `mean_over` are groups too."""
     names = drawn.design | {"mask": drawn.filters().get("mask")}
     names.setdefault("groups", next((x for x in ("team", "user") if x in drawn.units), None))
-    columns = {option: rows[name] for option, name in names.items() if name}
-    draws = jm.resamples(drawn.seed, len(rows["row"]), **columns)
-    return np.stack([draws.counts(r) for r in range(RESAMPLES)])
+    columns = {option: rows[name][:: drawn.positions] for option, name in names.items() if name}
+    draws = jm.resamples(drawn.seed, drawn.rows, **columns)
+    return np.stack([draws.counts(r) for r in range(RESAMPLES)])[:, rows["row"]]
 
 
 def check_values(values, drawn, rows):

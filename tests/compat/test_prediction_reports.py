@@ -51,12 +51,11 @@ def test_evaluate_agrees_with_float64(task, x64):
     assert {type(value) for value in report.values()} == {float}
 
 
-@pytest.mark.parametrize(("task", "sorted_by"), [("class", 0), ("reg", 1)])
-def test_replicates_are_the_report_of_each_resample(task, sorted_by):
+@pytest.mark.parametrize("task", ["class", "reg"])
+def test_replicates_are_the_report_of_each_resample(task):
     replicates = jm.bootstrap_evaluate(*DATA[task], task, all_results=True, key=4)
-    order = np.argsort(DATA[task][sorted_by], kind="stable")
     for i, counts in enumerate(drawn_counts(4, 100, 3).astype(int)):
-        expected = reference(*(np.repeat(x[order], counts) for x in DATA[task]), task)
+        expected = reference(*(np.repeat(x, counts) for x in DATA[task]), task)
         assert {name: x[i] for name, x in replicates.items()} == pytest.approx(expected, rel=1e-9)
 
     report = jm.bootstrap_evaluate(*DATA[task], task, ci=0.8, key=jax.random.key(4))

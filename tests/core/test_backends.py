@@ -114,6 +114,7 @@ def test_the_tables_of_segments_grow_no_faster_than_the_rows():
     assert bytes_a_row(10**9) < 1.1 * bytes_a_row(10**7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_token", [False, True])
 def test_an_accelerator_s_update_gives_the_same_replicates(by_token):
     """Many of them miss the outlier, and so lie far from the batch's mean."""

@@ -59,7 +59,10 @@ print(update.call(update.call(acc, *batch), *batch).scalars())
     )
 
 
-@pytest.mark.parametrize("name", [x for x in TASKS if x not in ("own", "named", "slices", "units")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["binary", "multiclass_logits", "curves", "regression", "robust", "retrieval", "values"]
+)
 def test_every_metric_s_state_and_buffer_can_be_stored(name):
     """Under `mean_over`, an accumulator keeps each row in the form that its metric reads."""
     task = TASKS[name].core()

@@ -47,7 +47,10 @@ def test_replicates_by_slice(task):
     missed = counts[:, groups < 0].sum(axis=1) == 0
     for i in (missed.argmin(), np.flatnonzero(missed)[0]):
         replicate = {name: _slices_first(replicate_of(x, i)) for name, x in found.items()}
-        task.check(replicate, task.expected_in_resample(data, counts[i]))
+        expected = task.expected_in_resample(data, counts[i])
+        if "total" in expected:  # A resample that misses a slice has none of it, which is a value.
+            expected["total"] = np.nan_to_num(expected["total"])
+        task.check(replicate, expected)
 
 
 @over_tasks([only("multiclass", jm.auroc).core(), TASKS["values"].core()] if not LONG else _ALL)
