@@ -80,6 +80,24 @@ def test_relative_scores_are_geometric_means_of_ratios():
     np.testing.assert_allclose(gap.replicates, score.replicates - 1, atol=1e-5)
 
 
+def test_tasks_count_by_their_weights_and_each_in_its_own_direction():
+    x, weights = np.abs(scores(gaps=0)) + 1e-3, np.arange(TASKS) ** 2
+    signs = np.where(np.arange(TASKS) % 3, 1, -1)
+    losses = {task: {"score": LOSS} for task in range(0, TASKS, 3)}
+    board = board_of(x, task_metrics=losses, task_weight="weight")
+    expected = np.average(stats.rankdata(-signs * x, axis=0), 1, weights)
+    np.testing.assert_allclose(estimates(board.across_tasks("rank")), expected, 1e-6)
+    relative = board.across_tasks("relative", baseline=0)
+    expected = stats.gmean((x / x[0]) ** signs, axis=1, weights=np.broadcast_to(weights, x.shape))
+    np.testing.assert_allclose(estimates(relative), expected, 1e-5)
+    assert relative.ranks[expected.argmax()]["score"].estimate == 1
+    pairs = list(itertools.combinations(range(MODELS), 2))
+    votes = [(a, b, share) for a, b in pairs for share in beats(signs * x)[a, b]]
+    votes = pd.DataFrame(votes, columns=["a", "b", "share"])
+    expected = regression(votes, np.tile(weights, len(pairs)))
+    np.testing.assert_allclose(estimates(board.across_tasks("rating")), expected, 1e-6)
+
+
 def test_scores_that_differ_by_rounding_tie_and_tasks_without_a_spread_favour_nobody():
     x = np.ones((MODELS, TASKS), np.float32) / 3
     x[::2] = np.nextafter(x[::2], 1)

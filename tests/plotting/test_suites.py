@@ -72,6 +72,15 @@ def test_twelve_long_names_are_whole_within_a_page():
     assert not legend.get_window_extent().overlaps(forest.axes[0].get_window_extent())
 
 
+def test_a_forest_marks_a_gap_on_the_line_of_the_model_that_has_it():
+    scores = SCORES[:, :3].copy()
+    scores[4, 1] = np.nan
+    ax = plot.forest(board_of(scores))
+    last = [x for x in ax.lines if x.get_marker() != "None"][4]
+    marks = [(x.get_text(), x.get_position()[1], x.get_color()) for x in ax.texts]
+    assert marks == [("no score", y, last.get_color()) for y in last.get_ydata()[[1, 3]]]
+
+
 def test_names_stay_text_in_the_diagram():
     board = board_of(SCORES, {"$y$": GAIN}, AWKWARD_NAMES[:5])
     assert {*AWKWARD_NAMES[:5], "mean rank in $y$"} <= drawn_text(plot.ranks(board))

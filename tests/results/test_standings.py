@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
+from jaxmetrics._src.results.tables import DASH
 from jaxmetrics._src.results.types import Intervals
 from tests.handmade import AWKWARD_NAMES, comparison, interval
 from tests.leaderboards.boards import GAIN, LOSS, board_of
@@ -91,7 +92,7 @@ def test_cells_show_the_interval_or_half_its_width_and_scale_with_the_difference
 def test_a_column_has_like_digits_but_a_tiny_score_keeps_its_own():
     runs = np.array([4e-3, 300, 500])[:, None, None] * np.array([[0.9, 1, 1.1]] * 2)
     markdown = board(runs, LOSS).to_markdown(**LEADERBOARD, cell="estimate")
-    assert [row[2] for row in cells(markdown)[1:]] == ["0.0040", "300", "500"]
+    assert [row[2] for row in cells(markdown)[1:]] == ["0.004", "300", "500"]
 
 
 @pytest.mark.parametrize("bold", [True, "best"])
@@ -127,6 +128,33 @@ def test_a_wide_board_prints_as_a_leaderboard_of_its_means():
     assert len(rows_of(found._repr_html_())) == 13
     assert str(wide(metric=jm.mean)).split()[:2] == ["model", "score"]
     assert cells(found.to_markdown())[0][1:] == list(found.scores)
+
+
+def test_cells_show_the_runs_deviation_and_a_dash_for_a_gap():
+    runs = RUNS.copy()
+    runs[0, 1], runs[1, :, 1:] = np.nan, np.nan
+    markdown = board(runs).to_markdown(**LEADERBOARD, cell="sd", scale=100, digits=2)
+    x, y, mean = (100 * np.std(x, ddof=1) for x in (*RUNS[2], RUNS[2].mean(axis=0)))
+    assert cells(markdown)[1:] == [
+        ["1", "c", f"75.00 ± {x:.2f}", f"81.17 ± {y:.2f}", f"78.08 ± {mean:.2f}"],
+        ["2", "b", "10.00", "90.00", "50.00"],
+        [DASH, "a", "72.00 ± 2.00", DASH, DASH],
+    ]
+    assert re.search(r"-- & a .*& +-- & +-- \\", board(runs).to_latex(**LEADERBOARD))
+
+
+def test_tasks_of_opposite_directions_each_have_a_best_and_no_order():
+    names = [letter * 50 for letter in "abc"]
+    found = board_of(RUNS, GAIN, names, list("xy"), task_metrics={"y": {"score": LOSS}})
+    markdown = found.to_markdown(rows="models", cell="estimate", digits=2, bold="best")
+    assert [row[1:] for row in cells(markdown)[1:]] == [
+        ["<u>0.72</u>", "**0.51**", DASH],
+        ["0.13", "0.91", DASH],
+        ["**0.75**", "0.81", DASH],
+    ]
+    assert str(found).split()[:3] == ["model", "x", "y"]
+    with pytest.raises(ValueError, match=r"opposite directions.*across_tasks"):
+        found.to_latex(sort=True)
 
 
 def test_printing_changes_its_form_just_past_120_columns():

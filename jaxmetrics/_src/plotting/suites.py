@@ -51,7 +51,9 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
     )
     for number, (entries, own) in enumerate(zip(panels, axes, strict=False)):
         handles = _draw(entries, len(board.scores), own)
-        own.tick_params(labelleft=number % columns == 0)
+        # A class that some tasks lack has other rows than the panel to its left.
+        tasks, to_the_left = ([x.part.task for x in panels[i]] for i in (number, number - 1))
+        own.tick_params(labelleft=number % columns == 0 or tasks != to_the_left)
     for unused in axes[len(panels) :]:
         unused.remove()
     _legend_above(axes[0].figure, handles, list(map(_label, board.scores)))  # type: ignore[arg-type]
@@ -83,17 +85,15 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
     ax.autoscale_view()
     left, right = ax.set_xlim(*sorted(ax.get_xlim()))
     for i, (estimate, low, high) in enumerate(numbers.transpose(1, 2, 0)):
-        places, colour = rows + 0.8 * ((i + 0.5) / n_models - 0.5), canvas.style(i)["color"]
+        places, colour = rows + _offset(i, n_models), canvas.style(i)["color"]
         ax.hlines(
             places, np.maximum(low, left), np.minimum(high, right), color=colour, linewidth=1.4
         )
         handles += ax.plot(estimate, places, canvas.marker(i), color=colour, markersize=4, zorder=3)
     for row in rows[::2]:
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
-    for row in rows[np.isnan(numbers[..., 0]).any(axis=1)]:
-        ax.text(
-            0.01, row, "undefined", transform=ax.get_yaxis_transform(), va="center", size="small"
-        )
+    for row in rows[np.isnan(numbers[..., 0]).any(axis=1)].tolist():
+        _mark_missing(entries[row * n_models : (row + 1) * n_models], row, ax)
     tasks = [entry.part.task for entry in entries[::n_models]]
     if not tasks[-1]:
         ax.axhline(len(tasks) - 1.5, color="0.3", linewidth=0.8)
@@ -102,6 +102,26 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
     ax.tick_params(axis="y", length=0)
     ax.set_xlabel(f"{entries[0].what} with {entries[0].kind} interval", **canvas.LITERAL)
     return handles
+
+
+def _offset(model: int, n_models: int) -> float:
+    return 0.8 * ((model + 0.5) / n_models - 0.5)
+
+
+def _mark_missing(entries: Sequence[Entry], row: int, ax: Axes) -> None:
+    """On the line of each model that has no number there, or once if none has."""
+    missing = [i for i, entry in enumerate(entries) if np.isnan(entry.numbers[0])]
+    of_all = len(missing) == len(entries)
+    for i in missing[:1] if of_all else missing:
+        ax.text(
+            0.01,
+            row if of_all else row + _offset(i, len(entries)),
+            "no score" if entries[i].is_gap else "undefined",
+            transform=ax.get_yaxis_transform(),
+            va="center",
+            size="small" if of_all else "xx-small",
+            color=None if of_all else canvas.style(i)["color"],
+        )
 
 
 def ranks(board: Benchmark, metric: str | None = None, *, ax: Axes | None = None) -> Axes:

@@ -190,6 +190,13 @@ class Benchmark(Comparison):
         if not self.by_task or (fits(tasks=()) and fits(tasks=None)):
             return super()._printed()
         count = len(self.by_task)
+        if all(np.isnan(jax.device_get(x.interval.estimate)).all() for x in self.scores._parts()):
+            tables = self._score_tables(Style(ENTRIES_SHOWN, rows="models", cell="estimate"))
+            shown = "each task" if count <= ENTRIES_SHOWN else f"{ENTRIES_SHOWN} of {count:,} tasks"
+            footer = (
+                f"No model has a mean, so these are the estimates on {shown}. See across_tasks."
+            )
+            return tables, [*self._remarks(), footer]
         scope = f"means over {count:,} tasks" if count > 1 else "scores on the one task"
         footer = f"These are the {scope}. The exports have every task and pair."
         return [self._printed_leaderboard()], [*self._remarks(), footer]

@@ -12,8 +12,8 @@ def last_place(numbers: Iterable[float]) -> int:
     finite = _finite(numbers)
     half_width = max(finite) / 2 - min(finite) / 2
     if half_width > 0:
-        return _first_place(half_width) - 1
-    return _first_place(finite[0]) - (_DIGITS_OF_A_POINT - 1)
+        return first_place(half_width) - 1
+    return first_place(finite[0]) - (_DIGITS_OF_A_POINT - 1)
 
 
 def rounded(numbers: Iterable[float], place: int) -> list[str]:
@@ -23,10 +23,10 @@ def rounded(numbers: Iterable[float], place: int) -> list[str]:
     ends on is what a reader looks for.
     """
     numbers = [x + 0.0 for x in numbers]  # Turns -0.0 into 0.0.
-    if _first_place(max(map(abs, _finite(numbers)))) in _FIXED_NOTATION:
+    if first_place(max(map(abs, _finite(numbers)))) in _FIXED_NOTATION:
         return [f"{x:.{max(-place, 0)}f}" for x in numbers]
     return [
-        f"{x:.{max(_first_place(x) - place, 0)}e}" if x and math.isfinite(x) else f"{x:g}"
+        f"{x:.{max(first_place(x) - place, 0)}e}" if x and math.isfinite(x) else f"{x:g}"
         for x in numbers
     ]
 
@@ -39,6 +39,6 @@ def _finite(numbers: Iterable[float]) -> list[float]:
     return [x for x in numbers if math.isfinite(x)] or [0.0]
 
 
-def _first_place(x: float) -> int:
+def first_place(x: float) -> int:
     # Read from the rounded number, so that float32's 0.0099999998 counts as 0.01.
     return int(f"{x:.5e}".partition("e")[2])

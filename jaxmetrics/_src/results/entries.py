@@ -365,14 +365,12 @@ def _last_places(
         for key, place in zip(keys, places, strict=True):
             usable.setdefault(key, [place])
         typical = {key: statistics.median_low(x) for key, x in usable.items()}
-        # A score far below the others keeps two digits, if its interval supports them.
-        second_digits = (
-            digits.last_place(x[:1]) + 2 if x[0] else place
-            for x, place in zip(scaled, places, strict=True)
-        )
+        # A score far below the others keeps its first digit, if its interval supports that.
         return [
-            min(typical[key], max(place, second))
-            for key, place, second in zip(keys, places, second_digits, strict=True)
+            min(typical[key], max(place, digits.first_place(x)))
+            if 0 < abs(x) < np.inf
+            else typical[key]
+            for key, place, (x, *_) in zip(keys, places, scaled, strict=True)
         ]
     finest = {key: min(x) for key, x in usable.items()}
     return [
