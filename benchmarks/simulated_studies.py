@@ -146,11 +146,15 @@ class Exam:
         return dict(ids, right=skill.ravel() > 0)
 
 
-def score_and_gap(key: int, table: dict, effort: Effort, **design: Any) -> dict[str, jm.Interval]:
-    board = jm.benchmark(
-        key, jm.mean, table, "right", model="model", n_resamples=effort.replicates, **design
-    )
-    return {"score": board.scores[0]["mean"], "gap": board.differences[1, 0]["mean"]}
+RIGHT = jm.on(jm.mean, "right")
+
+
+def score_and_gap(
+    key: int, table: dict, effort: Effort, metric: Callable = RIGHT, **design: Any
+) -> dict[str, jm.Interval]:
+    options = {"model": "model", "n_resamples": effort.replicates}
+    board = jm.benchmark(key, {"m": metric}, table, **options, **design)
+    return {"score": board.scores[0]["m"], "gap": board.differences[1, 0]["m"]}
 
 
 def verdicts(found: dict[str, Any], true: float) -> list[str]:
@@ -167,6 +171,99 @@ def exams(exam: Exam, effort: Effort) -> Iterator[list[str]]:
         return score_and_gap(key, exam.table(rng), effort, item="item", **design)
 
     yield [str(exam), *verdicts(repeated(study, exam, effort), exam.accuracy)]
+
+
+def long_table(**columns: np.ndarray) -> dict[str, np.ndarray]:
+    """From arrays by model, task, run and item."""
+    arrays = np.broadcast_arrays(*columns.values())
+    ids = zip(("model", "task", "run", "item"), np.indices(arrays[0].shape), strict=False)
+    return {name: x.ravel() for name, x in (*ids, *zip(columns, arrays, strict=True))}
+
+
+def where(table: dict[str, np.ndarray], kept: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: x[kept] for name, x in table.items()}
+
+
+def translations(rng: np.random.Generator) -> tuple[dict, dict, float]:
+    """An item is as hard in every language, and each method has its own trouble with it."""
+    skill = 1 + rng.normal(size=300) + 0.8 * rng.normal(size=(2, 1, 1, 300))
+    right = skill + 0.4 * rng.normal(size=(2, 10, 1, 300)) > 0
+    return long_table(right=right), {"task": "task", "item": "item"}, stats.norm.cdf(1.8**-0.5)
+
+
+def partial_translations(rng: np.random.Generator) -> tuple[dict, dict, float]:
+    table, design, true = translations(rng)
+    return where(table, table["item"] < 300 - 25 * table["task"]), design, true
+
+
+def seeds(rng: np.random.Generator, tasks_of_a_seed: int) -> tuple[dict, dict, float]:
+    """Five runs on 6 tasks of 200 items. A seed's luck is its own on each task, or one for all."""
+    luck = 0.25 * rng.normal(size=(2, 6 // tasks_of_a_seed, 5, 1))
+    skill = 1 + luck + rng.normal(size=(6, 1, 200)) + 0.6 * rng.normal(size=(2, 6, 5, 200))
+    design = {"task": "task", "run": "run", "item": "item", "missing": "keep"}
+    return long_table(right=skill > 0), design, stats.norm.cdf((1 + 0.25**2 + 0.6**2) ** -0.5)
+
+
+def lone_runs(rng: np.random.Generator, tasks_of_a_seed: int) -> tuple[dict, dict, float]:
+    table, design, true = seeds(rng, tasks_of_a_seed)
+    return where(table, (table["task"] < 3) | (table["run"] == 0)), design, true
+
+
+def other_seeds(rng: np.random.Generator, runs: int) -> tuple[dict, dict, float]:
+    table, design, true = seeds(rng, 6)
+    table = where(table, (table["model"] == 0) | (table["run"] < runs))
+    return table | {"run": table["run"] + 5 * table["model"]}, design, true
+
+
+def rare_folds(
+    rng: np.random.Generator, tasks: int, repeats: int, n_folds: int | None
+) -> tuple[dict, dict, float]:
+    """AUROC in 10 stratified folds of 200 items, of which 20 are positive."""
+    y, shift = np.arange(200) < 20, 1.2
+    score = shift * y + 0.7 * rng.normal(size=(tasks, 1, 200))
+    score = score + 0.7 * rng.normal(size=(2, tasks, 1, 200))
+    table = long_table(y=y, score=score + 0.2 * rng.normal(size=(2, tasks, repeats, 200)))
+    folds = [
+        rng.permuted(np.tile(np.arange(n) % 10, (tasks, repeats, 1)), axis=2) for n in (20, 180)
+    ]
+    table["fold"] = np.tile(np.concatenate(folds, axis=2).ravel(), 2)
+    design = {"task": "task", "run": ["run", "fold"], "item": "item", "n_folds": n_folds}
+    true = stats.norm.cdf(shift / np.sqrt(2 * (2 * 0.7**2 + 0.2**2)))
+    return table, design | {"metric": jm.on(jm.auroc, "y", "score")}, true
+
+
+def returns(rng: np.random.Generator) -> tuple[dict, dict, float]:
+    """Five runs on 10 tasks, whose scores are log-normal, and differ in level and in spread."""
+    level, spread = np.linspace(-1, 1, 10)[:, None], np.resize([0.2, 0.8, 0.4], (10, 1))
+    population = np.exp(level + spread * stats.norm.ppf((np.arange(2000) + 0.5) / 2000))
+    table = long_table(score=np.exp(level + spread * rng.normal(size=(2, 10, 5))))
+    design = {"task": "task", "run": "run", "metric": jm.on(jm.interquartile_mean, "score")}
+    return table, design, stats.trim_mean(population.ravel(), 0.25)
+
+
+# From a generator to a table of two equal methods, the options of its call, and the true score.
+UNEVEN_SUITES: dict[str, Callable[[np.random.Generator], tuple[dict, dict, float]]] = {
+    "10 tasks on the same 300 items": translations,
+    "10 tasks on the first 300 to 75 of them": partial_translations,
+    "3 of 6 tasks have one run": partial(lone_runs, tasks_of_a_seed=1),
+    "the same, where a seed is good at all tasks": partial(lone_runs, tasks_of_a_seed=6),
+    "5 seeds against 5 others": partial(other_seeds, runs=5),
+    "5 seeds against 3 others": partial(other_seeds, runs=3),
+    "10 folds of 2 positives": partial(rare_folds, tasks=1, repeats=1, n_folds=10),
+    "10 x 10 such folds": partial(rare_folds, tasks=1, repeats=10, n_folds=10),
+    "10 x 10 such folds, no `n_folds`": partial(rare_folds, tasks=1, repeats=10, n_folds=None),
+    "3 x 10 such folds on 8 tasks": partial(rare_folds, tasks=8, repeats=3, n_folds=10),
+    "interquartile mean of 5 runs on 10 tasks": returns,
+}
+
+
+def uneven_suites(name: str, effort: Effort) -> Iterator[list[str]]:
+    def study(rng, key):
+        table, design, _ = UNEVEN_SUITES[name](rng)
+        return score_and_gap(key, table, effort, **design)
+
+    *_, true = UNEVEN_SUITES[name](np.random.default_rng(0))
+    yield [name, *verdicts(repeated(study, name, effort, share=0.5 if " x " in name else 1), true)]
 
 
 LEARNERS = {
@@ -242,5 +339,6 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
             [(name, count) for count in (20, 200) for name in ("accuracy", "mcc", "mse")],
         ),
         "suites": ("`benchmark` of an accuracy", of_benchmark, exams, runs + tasks),
+        "uneven": ("`benchmark` of uneven suites", of_benchmark, uneven_suites, [*UNEVEN_SUITES]),
         "folds": ("`benchmark` of cross-validation", of_benchmark, cross_validation, [*LEARNERS]),
     }

@@ -28,7 +28,7 @@ from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
-from jaxmetrics._src.core.packing import total_count
+from jaxmetrics._src.core.packing import LANES, total_count
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, start_compiling
 from jaxmetrics._src.core.threads import threaded_map
@@ -38,7 +38,7 @@ from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
 from jaxmetrics._src.inference.long_table import TaskRows, crossed
 from jaxmetrics._src.inference.prepared import Prepared, Stack, prepare_on
-from jaxmetrics._src.inference.replicates import Schedule, cost_of, run_loops, score_drawn
+from jaxmetrics._src.inference.replicates import Cost, Schedule, cost_of, run_loops, score_drawn
 from jaxmetrics._src.inference.resampling import rules_of
 from jaxmetrics._src.inference.study import Design, Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch
@@ -58,6 +58,7 @@ from jaxmetrics._src.summaries.python import raising_callers_errors
 Cells: TypeAlias = list[Int[np.ndarray, " _rows"]]
 
 _MOST_STACKED = 64  # Cells. More would hardly lower the share of the draws in a replicate's cost.
+_MANY_STACKS = 32  # Their set-up then runs often enough to repay the optimiser.
 _DRAW_COST = 2  # Drawing a unit costs about as much as scoring it in so many cells.
 # A further program is compiled only to save a third of the work. But so many numbers, over all
 # replicates, are never worth the compiler's time, and so many always are.
@@ -302,8 +303,9 @@ def score_cells(
     stacks = list(_stacks(read, schedule.n_resamples))
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
     with jax.debug_nans(False), raising_callers_errors():
+        effort = Effort.SET_UP if len(stacks) < _MANY_STACKS else Effort.USUAL
         programs = [
-            (start_compiling(_set_up, x.asked, key, *x.arrays, effort=Effort.SET_UP), x.arrays)
+            (start_compiling(_set_up, x.asked, key, *x.arrays, effort=effort), x.arrays)
             for x in stacks
         ]
 
@@ -320,7 +322,9 @@ def score_cells(
         for stack, ready, sizes in zip(stacks, prepared, outputs, strict=True):
             design, sums = stack.asked.design, np.repeat(read[stack.task].asked[1], sizes)
             score = bind(_chunk, design=design, sums=tuple(sums.tolist()) if sums.any() else ())
-            loops.append((score, ready, cost_of(design, ready)))
+            cost = cost_of(design, ready)
+            loops.append((score, ready, Cost(LANES * cost.work, LANES * cost.held, cost.passes)))
+        words = replace(schedule, n_resamples=-(-schedule.n_resamples // LANES))
 
         firsts = [0, *itertools.accumulate(map(len, cells))]
         scored = [
@@ -332,10 +336,11 @@ def score_cells(
             for place, width in enumerate(np.max(outputs, axis=0))
         ]
         for stack, observed, sizes, replicates in zip(
-            stacks, evidence, outputs, run_loops(loops, key, schedule), strict=True
+            stacks, evidence, outputs, run_loops(loops, key, words), strict=True
         ):
             plan, count = read[stack.task].plan, stack.n_cells
             rows = slice(first := firsts[stack.task] + stack.first, first + count)
+            replicates = replicates.reshape(-1, *replicates.shape[2:])[: schedule.n_resamples]
             by_metric = np.split(replicates.swapaxes(0, 1), np.cumsum(sizes)[:-1], axis=2)
             for i, (scores, _, layouts) in enumerate(scored):
                 axes, values = (
@@ -448,11 +453,11 @@ def _set_up(
 def _chunk(
     prepared: Prepared,
     key: Array,
-    numbers: Int[Array, " replicates"],
+    numbers: Int[Array, " words"],
     *,
     design: Design,
     sums: tuple[bool, ...],
-) -> Float[Array, "replicates cells outputs"]:
+) -> Float[Array, "words lanes cells outputs"]:
     """The outputs that are `sums` are scaled to the cell's own number of units.
 
     Poisson draws have a random number, which would otherwise be nearly all of a sum's variance.
@@ -465,7 +470,8 @@ def _chunk(
         scale = ratio(jnp.broadcast_to(members.sum(axis=1), counted.shape), counted)
         values *= jnp.where(np.array(sums)[None, None], scale[..., None], 1)
     assert drawn.packed is not None
-    return jnp.where(total_count(drawn.packed)[:, None, None] > 0, values, jnp.nan)
+    values = jnp.where(total_count(drawn.packed)[:, None, None] > 0, values, jnp.nan)
+    return values.reshape(len(numbers), LANES, *values.shape[1:])
 
 
 def _members(prepared: Prepared) -> Bool[Array, "cells units"]:

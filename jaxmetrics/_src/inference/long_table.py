@@ -484,7 +484,9 @@ def crossed(first: np.ndarray, *others: np.ndarray) -> Int[np.ndarray, " rows"]:
         first = crossed(first, inner)
     if others:
         first = first.astype(np.int64) * (int(others[-1].max(initial=0)) + 1) + others[-1]
-    return HostIds.of("", first).codes
+    if first.max(initial=0) < 4 * len(first):  # Counting is then quicker than sorting.
+        return (np.cumsum(np.bincount(first) > 0) - 1)[first]
+    return np.unique(first, return_inverse=True)[1]
 
 
 def _plain(item: Any) -> Any:

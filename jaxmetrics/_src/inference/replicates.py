@@ -155,7 +155,7 @@ def run_loops(
             (number, functools.partial(program, arrays, key, np.int32(first)))
             for first in range(0, total, count)
         ]
-    threads = min(budget.threads, *(budget.memory // (LANES * x.held) or 1 for *_, x in loops))
+    threads = min(budget.threads, *(budget.memory // x.held or 1 for *_, x in loops))
     results = threaded_map(lambda step: (step[0], jax.device_get(step[1]())), steps, threads)
     shown = tqdm(results, total=len(steps), unit="step") if schedule.progress else results
     for _, parts in itertools.groupby(shown, lambda result: result[0]):

@@ -11,17 +11,21 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import ranks_among
+from jaxmetrics._src.core.packing import crossed, in_blocks, unpack
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Frame, Population, Sampler
 from jaxmetrics._src.sampling.bits import derived_key, threefry
+from jaxmetrics._src.sampling.uniform import block_limits, poisson_block
 
 # The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
 _CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])
 _LIMITS = (np.round(_CDF * 2**32) - 1).astype(np.uint32)
+_BLOCK_LIMITS = block_limits(np.ones(1))[0]
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,11 @@ class PoissonSampler(Sampler):
 
 @dataclass(frozen=True)
 class SharedUnitSampler(PoissonSampler):
-    """For data sets that may share units, such as a benchmark's tasks. Padding is never drawn."""
+    """For data sets that may share units, such as a benchmark's tasks. Padding is never drawn.
+
+    It draws a word of replicates at a time: number `b` stands for the 8 replicates from `8 b` on. A
+    unit's counts in those come from two runs of the cipher, where one at a time would take eight.
+    """
 
     name: str = "rows"
 
@@ -54,8 +62,18 @@ class SharedUnitSampler(PoissonSampler):
         return self.name
 
     def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
-        counts = jax.vmap(poisson_counts, (None, 0))(frame.details, numbers)
-        return UnitCounts.of(materialised(counts * self.observed(frame)[None]))
+        first, second, exists = (
+            in_blocks(x).T[None] for x in (*frame.details.T, self.observed(frame) > 0)
+        )
+        keys = jnp.broadcast_to(
+            2 * numbers.astype(jnp.uint32)[:, None, None], (2, len(numbers), 1, 1)
+        )
+        words = (*threefry(keys, first, second), *threefry(keys + 1, first, second))
+        by_unit = materialised(
+            jnp.where(exists, poisson_block(jnp.asarray(_BLOCK_LIMITS), *words), 0)
+        )
+        packed = materialised(lax.collapse(crossed(by_unit), 0, 2))
+        return UnitCounts(unpack(packed, self.size), None, packed, lax.collapse(by_unit, 1))
 
 
 def tickets(

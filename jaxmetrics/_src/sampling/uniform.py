@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import add_at
@@ -31,7 +31,7 @@ class _Rates(NamedTuple):
     """For each range of n, in steps of a quarter octave. Made in float64, and so ahead of time."""
 
     least: np.ndarray  # The smallest n of the range.
-    cdf: np.ndarray  # Of the Poisson total of 8 units, as limits of a signed word.
+    cdf: np.ndarray  # Its `block_limits`.
     top_ups: np.ndarray  # The most draws that are added.
 
 
@@ -41,11 +41,15 @@ def _rates() -> _Rates:
     most = np.floor(2**octaves)
     least = np.concatenate([[0], most[:-1] + 1])
     rate = np.concatenate([[0], 1 - _SLACK / np.sqrt(least[1:])])
-    mean = LANES * rate[:, None]
-    terms = np.concatenate([np.exp(-mean), mean / np.arange(1, 31)], axis=1)
-    cdf = np.round(terms.cumprod(axis=1).cumsum(axis=1) * 2**32) - 1 - 2**31
     top_ups = np.minimum(np.ceil(most * (1 - rate) + _SLACK * np.sqrt(most)), most)
-    return _Rates(least.astype(np.int32), cdf.astype(np.int32), top_ups.astype(np.int32))
+    return _Rates(least.astype(np.int32), block_limits(rate), top_ups.astype(np.int32))
+
+
+def block_limits(rates: Float[np.ndarray, " rates"]) -> Int[np.ndarray, "rates 31"]:
+    """The distribution of the total of 8 Poisson counts, as limits of a signed word."""
+    mean = LANES * rates[:, None]
+    terms = np.concatenate([np.exp(-mean), mean / np.arange(1, 31)], axis=1)
+    return (np.round(terms.cumprod(axis=1).cumsum(axis=1) * 2**32) - 1 - 2**31).astype(np.int32)
 
 
 def uniform_counts(
@@ -68,7 +72,7 @@ def uniform_counts(
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stream = carry[0]
         words = (*threefry(key, blocks, stream + 1), *threefry(key, blocks, stream + 2))
-        packed = materialised(_poisson_block(cdf, *words) & in_range)
+        packed = materialised(poisson_block(cdf, *words) & in_range)
         missing = n - total_count(packed)[:, None]
         failed = (missing < 0) | (missing > top_ups)
         return stream + 2 * failed.astype(stream.dtype), packed, jnp.where(failed, -1, missing)
@@ -84,7 +88,7 @@ def uniform_counts(
     return add_at(packed.ravel(), places.ravel(), added.ravel()).reshape(packed.shape)
 
 
-def _poisson_block(cdf: Int[Array, " 31"], first: Array, *planes: Array) -> Array:
+def poisson_block(cdf: Int[Array, " 31"], first: Array, *planes: Array) -> Array:
     """Poisson counts of 8 units from 4 words.
 
     The first word gives their total. Draw i then goes to the unit that bit i of the other three
