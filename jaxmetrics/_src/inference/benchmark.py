@@ -221,7 +221,7 @@ class _Suite:
         (_, (task, *others)), *other_parts = parts
         if others or other_parts or self.runs_vary or not len(task.source):
             return None
-        if (np.bincount(task.place) != len(self.models)).any():
+        if not task.is_complete(len(self.models)):
             return None
         rows = np.split(np.arange(len(task.source)), len(self.models))
         tables = {x: [table_rows(task.table, i)] for x, i in zip(self.models, rows, strict=True)}

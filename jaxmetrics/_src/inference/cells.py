@@ -88,7 +88,8 @@ def grid_of(
     first = 0
     for task in tasks:
         starts = task.cell_starts
-        cells = np.split(np.arange(len(task.source)), starts[1:]) if len(starts) else []
+        rows = np.arange(len(task.source))
+        cells = [rows[a:b] for a, b in itertools.pairwise([*starts.tolist(), len(rows)])]
         model, run = task.model[starts], task.run[starts]
         slot_runs, slot = np.unique(run, return_inverse=True)
         block = np.full((max(len(slot_runs), 1), n_models), -1, np.int32)

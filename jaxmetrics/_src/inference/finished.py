@@ -7,7 +7,7 @@ are redrawn within each task, or else the tasks are.
 """
 
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,9 +49,12 @@ _EXACT = 1e9  # The size of a score that is held fixed, beside one that is not.
 
 
 def is_summary(metric: Metric) -> bool:
+    return not _is_mean(metric) and all(len(read.names) == 1 for read in selections(metric))
+
+
+def _is_mean(metric: Metric) -> bool:
     inner = metric.inner if isinstance(metric, On) else None
-    is_mean = isinstance(inner, Builtin) and inner.function is mean
-    return not is_mean and all(len(read.names) == 1 for read in selections(metric))
+    return isinstance(inner, Builtin) and inner.function is mean
 
 
 def score_rows(
@@ -61,33 +64,79 @@ def score_rows(
 
     With `by_model`, the number of models, it is on each model's rows of each task instead.
     """
+    # A mean has no classes to learn from a task, so one call serves all the tasks that it scores.
+    together: dict[Hashable, list[int]] = {}
+    for i, task in ((i, task) for i, task in enumerate(tasks) if len(task.source)):
+        metric = task.metrics[name]
+        is_alone = by_model or not _is_mean(metric)
+        types = [
+            (x.shape[1:], x.values.dtype) for x in jax.tree.leaves(task.table[metric.entries[0]])
+        ]
+        together.setdefault(i if is_alone else (metric, MASK in task.table, *types), []).append(i)
+
     rules: list[IntervalRule | None] = [None] * len(tasks)
     layouts: list[ValueLayout | None] = [None] * len(tasks)
-    values, weights = [np.empty((0 if by_model is None else by_model, 0))] * len(tasks), []
-    for i, task in ((i, task) for i, task in enumerate(tasks) if len(task.source)):
-        with task.blamed(), jax.debug_nans(False), raising_callers_errors():
-            model, (task_rule,) = planned_task(
-                task, [name], rule, rows_at_once=None if by_model else 1
+    row_starts = np.cumsum([0, *(len(task.source) for task in tasks)])
+    starts = by_model * np.arange(len(tasks) + 1) if by_model else row_starts
+    weights, by_call = np.zeros(row_starts[-1] + 1), []
+    for members in together.values():
+        alike = [tasks[i] for i in members]
+        try:
+            values, row_weights, task_rule, layout = _scored(
+                _joined(alike, name), name, rule, by_model
             )
-            batch = model.plan.bind(model.data)
-            if by_model is None:
-                model.plan.check_usable([name], [Wanted(Need.FEWER_ROWS, "finished scores")])
-                found = run(_of_each_row, model.plan.computation, padded(batch, coarse_bucket))
-                found = jax.tree.map(lambda x, n=batch.length: x[:n], jax.device_get(found))
-            else:
-                found = _of_each_model(task, task.metrics[name], model, by_model)
-        axes = len(model.plan.computation.outputs[0].formula.slice_shape)
-        rules[i], layouts[i] = task_rule, ValueLayout.of(found, axes, task_rule.traits)
-        values[i] = (numbers := flat(found, 1 + axes)).reshape(len(numbers), -1)
-        by_cell = model.data.host_weights(model.plan.inputs.scopes[0])
-        assert by_cell is not None  # A benchmark is never traced.
-        weights.append(by_cell.reshape(len(by_cell), -1).mean(axis=1))
+        except ValueError:
+            for task in alike:  # So that the error names the task.
+                _scored(task, name, rule, by_model)
+            raise
+        weights[np.r_[tuple(slice(*row_starts[i : i + 2]) for i in members)]] = row_weights
+        by_call.append((np.r_[tuple(slice(*starts[i : i + 2]) for i in members)], values))
+        for i in members:
+            rules[i], layouts[i] = task_rule, layout
 
-    widest = max(x.shape[1] for x in values)
-    scores = CellScores.empty(sum(map(len, values)), widest, working_float(), None)
-    for start, x in zip(np.cumsum([0, *map(len, values)]), values, strict=False):
-        scores.estimates[start : start + len(x), : x.shape[1]] = x
-    return Scored(scores, rules, layouts), np.concatenate([*weights, [0]])
+    scores = CellScores.empty(
+        starts[-1], max(x.shape[1] for _, x in by_call), working_float(), None
+    )
+    for places, values in by_call:
+        scores.estimates[places, : values.shape[1]] = values
+    return Scored(scores, rules, layouts), weights
+
+
+def _joined(tasks: Sequence[TaskRows], name: str) -> TaskRows:
+    """With the table of them all, for one metric. Nothing else of it is of use."""
+    if len(tasks) == 1:
+        return tasks[0]
+    metric = tasks[0].metrics[name]
+    entries = {*metric.entries, *metric.id_entries, WEIGHT, MASK} & tasks[0].table.keys()
+    table = joined_tables([{entry: task.table[entry] for entry in entries} for task in tasks])
+    return replace(tasks[0], table=table, source=np.concatenate([x.source for x in tasks]))
+
+
+def _scored(
+    task: TaskRows, name: str, rule: IntervalRule, by_model: int | None
+) -> tuple[
+    Float[np.ndarray, "values outputs"], Float[np.ndarray, " rows"], IntervalRule, ValueLayout
+]:
+    with task.blamed(), jax.debug_nans(False), raising_callers_errors():
+        model, (rule,) = planned_task(task, [name], rule, rows_at_once=None if by_model else 1)
+        data, plan = model
+        batch = plan.bind(data)
+        if by_model:
+            values = _of_each_model(task, task.metrics[name], model, by_model)
+        else:
+            plan.check_usable([name], [Wanted(Need.FEWER_ROWS, "finished scores")])
+            values = jax.device_get(
+                run(_of_each_row, plan.computation, padded(batch, coarse_bucket))
+            )
+    axes = len(plan.computation.outputs[0].formula.slice_shape)
+    numbers, weights = flat(values, 1 + axes), data.host_weights(plan.inputs.scopes[0])
+    assert weights is not None  # A benchmark is never traced.
+    return (
+        numbers.reshape(len(numbers), -1)[: by_model or batch.length],
+        weights.reshape(len(weights), -1).mean(axis=1),
+        rule,
+        ValueLayout.of(values, axes, rule.traits),
+    )
 
 
 def _of_each_row(computation: Computation, batch: Batch) -> PyTree:
@@ -211,13 +260,8 @@ class Summaries:
         return summarised.map(lambda x: x.astype(summarised.estimate.dtype))
 
     @cached_property
-    def _all_rows(self) -> dict[Hashable, Any]:
-        tasks = [task for task in self.tasks if len(task.source)]
-        metric = tasks[0].metrics[self.name]
-        names = {*metric.entries, *metric.id_entries, WEIGHT, MASK}
-        return joined_tables(
-            [{k: x for k, x in task.table.items() if k in names} for task in tasks]
-        )
+    def _all_rows(self) -> Mapping[Hashable, Any]:
+        return _joined([task for task in self.tasks if len(task.source)], self.name).table
 
     @cached_property
     def _first_cells(self) -> Int[np.ndarray, " tasks"]:

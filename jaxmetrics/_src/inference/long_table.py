@@ -91,7 +91,7 @@ class TaskRows:
 
     @functools.cached_property
     def cell_starts(self) -> Int[np.ndarray, " cells"]:
-        return np.flatnonzero(np.diff(self.model, prepend=-1) | np.diff(self.run, prepend=-1))
+        return np.flatnonzero(_changes(self.model, self.run))
 
     def call_data(self, table: Mapping[Hashable, Data] | None = None) -> CallData:
         """Of all its rows, or of a `table` of some of them."""
@@ -130,12 +130,17 @@ class TaskRows:
         lists = crossed(self.model, self.run, self.item)
         return np.bincount(lists, gaps)[lists] > 0
 
+    def is_complete(self, n_models: int) -> bool:
+        """Whether every model has a row for each place."""
+        return len(self.place) == n_models * np.count_nonzero(np.bincount(self.place))
+
     def lacking(self, n_models: int) -> Bool[np.ndarray, " rows"]:
         """The rows whose run and item some model does not have."""
+        if self.is_complete(n_models):
+            return np.zeros(len(self.source), bool)
         slots = crossed(self.run, self.item)
         # A list's rows stand together, so each model is counted at the first of them.
-        firsts = (np.diff(slots, prepend=-1) | np.diff(self.model, prepend=-1)) != 0
-        return np.bincount(slots[firsts])[slots] < n_models
+        return np.bincount(slots[_changes(self.model, slots)])[slots] < n_models
 
     def disagreement(self, name: Hashable) -> tuple[int, int] | None:
         """Two models' rows of one place that differ in this entry, if there are any."""
@@ -485,8 +490,15 @@ def crossed(first: np.ndarray, *others: np.ndarray) -> Int[np.ndarray, " rows"]:
     if others:
         first = first.astype(np.int64) * (int(others[-1].max(initial=0)) + 1) + others[-1]
     if first.max(initial=0) < 4 * len(first):  # Counting is then quicker than sorting.
-        return (np.cumsum(np.bincount(first) > 0) - 1)[first]
+        return ((np.bincount(first) > 0).cumsum() - 1)[first]
     return np.unique(first, return_inverse=True)[1]
+
+
+def _changes(first: np.ndarray, second: np.ndarray) -> Bool[np.ndarray, " rows"]:
+    """The rows that differ from the one before in either code, and the first row."""
+    changes = np.ones(len(first), bool)
+    changes[1:] = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
+    return changes
 
 
 def _plain(item: Any) -> Any:
