@@ -114,6 +114,15 @@ def test_a_model_that_lacks_a_task_has_no_mean_but_is_compared_on_the_rest():
     assert "A model that lacks a task has no mean: 1." in str(board)
 
 
+def test_a_model_that_has_no_mean_takes_no_other_models_rank():
+    scores = SCORES[[0, 0, 0]] + np.array([0, 1, 2])[:, None, None]
+    scores[2, 0] = np.nan
+    ranks = of_scores(
+        scores, functools.partial(jm.mean, higher_is_better=True), missing="keep"
+    ).ranks
+    np.testing.assert_array_equal([x["m"].estimate for x in ranks.values()], [2, 1, np.nan])
+
+
 def test_each_metric_has_its_own_gaps():
     table = finished(SCORES) | {"other": np.where(np.arange(60) == 0, np.nan, SCORES.ravel())}
     both = {"all": jm.on(jm.mean, "score"), "some": jm.on(jm.mean, "other")}
@@ -216,6 +225,13 @@ def test_a_task_is_scored_alike_beside_any_others():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_no_replicate_of_three_items_is_empty():
+    values = np.array([[[[1.0, 2, 6]]] * 2] * 2)
+    found = of_items(jm.mean, answers(values), "x", run=None).by_task[0].scores[0]["mean"]
+    assert found.n_undefined == 0
+    assert found.replicates.min() == 1 and found.replicates.mean() == pytest.approx(3, abs=0.15)
+
+
 def test_a_total_keeps_its_number_of_items():
     values = np.random.default_rng(0).normal(100, 2, size=(2, 2, 1, 60))
     found = of_items(jm.total, answers(values), "x", run=None).by_task[1].scores[0]["total"]
@@ -307,6 +323,22 @@ def test_each_task_has_its_own_classes_and_metrics(table, scores):
     means = [x.estimate for x in board.scores["b"].values()]
     np.testing.assert_allclose(means, np.mean([*expected.values()], axis=0), 1e-5)
     assert "f1 is r2 on real; f1 on the other tasks." in str(board)
+
+
+def test_one_tasks_labels_may_be_text_and_anothers_numbers():
+    two, real = mixed()["two"], mixed()["real"]
+    words = two.assign(y=np.array(["no", "yes"])[two.y], pred="yes")
+    table, others = stacked({"two": words, "real": real}), {"real": {"accuracy": jm.r2}}
+    board = of_items(jm.accuracy, table, "y", "pred", run=None, task_metrics=others, n_resamples=9)
+    expected = [oracles.r2_score(real.y[:40], real.pred[:40]), 0.5]
+    np.testing.assert_allclose(board._task_estimates("accuracy")[0, :, 0], expected, 1e-5)
+
+
+def test_columns_whose_classes_cannot_be_told_are_refused():
+    three = mixed()["three"]
+    table = three.assign(y=three.y // 2 * 2, empty=np.nan)
+    with pytest.raises(ValueError, match=r"columns \[0, 2, 3\].*labels \[0, 2\]"):
+        of_items(jm.brier, table, "y", ["p0", "empty", "p1", "p2"], task=None, run=None)
 
 
 def test_metrics_of_opposite_directions_have_no_mean():

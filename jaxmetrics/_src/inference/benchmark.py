@@ -1,19 +1,18 @@
 """Several models on several tasks and runs, from one long table.
 
-`long_table.py` cuts the table into tasks. `cells.py` scores each task as a data set of its own,
-which gives one array of estimates and one of replicates, and `intervals/suites.py` does all the
-rest as arithmetic on those. This file checks the call, settles its gaps, and says what was done.
+`long_table.py` cuts the table into tasks, and `gaps.py` settles what they lack. `cells.py` scores
+each task as a data set of its own, which gives one array of estimates and one of replicates.
+`intervals/suites.py` does all the rest as arithmetic on those.
 """
 
 import functools
-import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Float, Int, UInt32
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
@@ -27,6 +26,7 @@ from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.engine.traits import common_traits
 from jaxmetrics._src.inference.cells import Scored, grid_of, score_cells
 from jaxmetrics._src.inference.finished import Summaries, is_summary, score_rows
+from jaxmetrics._src.inference.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
 from jaxmetrics._src.inference.long_table import (
     MASK,
     WEIGHT,
@@ -55,6 +55,8 @@ from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.keys import key_words
+
+_NO_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
 
 
 def benchmark(
@@ -133,7 +135,7 @@ def benchmark(
     models, n_dropped, notes = long.models, 0, list[str]()
     if missing == "drop":
         n_dropped = sum(len(x.source) for x in tasks)
-        tasks, models, notes = _complete_part(tasks, models, long.runs, has_tasks)
+        tasks, models, notes = complete_part(tasks, models, long.runs, has_tasks)
         n_dropped -= sum(len(x.source) for x in tasks)
     _check_tasks(tasks, long, bool(random_tasks), n_folds)
     _warn_if_models_differ(tasks, models, masks=False)
@@ -150,7 +152,7 @@ def benchmark(
         runs_vary=run is not None,
         tasks_vary=bool(random_tasks),
     )
-    parts = _without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
+    parts = without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
     task_names = [x.name for x in tasks] if has_tasks else []
     known: dict[str, Any] = {
         "_n_dropped": n_dropped,
@@ -181,7 +183,7 @@ def benchmark(
             for i in x.undefined_tasks(estimates[name])
             if has_tasks
         ),
-        _notes=(*notes, *_notes_on_metrics(usual, tasks), *_notes_on_gaps(scored, models)),
+        _notes=(*notes, *_notes_on_metrics(usual, tasks), *notes_on_gaps(scored, models)),
         _estimates=to_device(estimates, None),
         _directions_by_task=tuple(
             (name, tuple(rule.traits.higher_is_better for rule in x.rules))
@@ -403,6 +405,7 @@ def _task_weights(
         weights = np.empty(len(tasks))
         for i, column in enumerate(long.task_values(name, tasks)):
             values = np.asarray(column.with_nan().values)
+            values = values[values == values] if (values == values).any() else values
             if is_text(values) or not np.ptp(values * 1.0) == 0 <= values.min() < np.inf:
                 raise ValueError(
                     f"task_weight must be one number, 0 or more, for all the rows of a task, but "
@@ -423,11 +426,11 @@ def _check_tasks(
         raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
     for task in tasks if n_folds and long.has_items else ():
         runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.item))
-        if runs > 1 and len(np.unique(crossed(task.run, task.item))) == runs * items:
+        if runs > 1 and crossed(task.run, task.item).max() + 1 > _NO_FOLD * runs * items:
             raise ValueError(
                 f"n_folds says that the runs are folds, but every run"
                 f"{'' if task.name is None else f' of {task.name!r}'} has all the items. Give each "
-                'fold its run, as in run=["repeat", "fold"].'
+                'fold its run, as in run=["repeat", "fold"], and each item one id in all repeats.'
             )
 
     def spread(task: TaskRows, name: Hashable) -> tuple[bool, set[float]]:
@@ -488,60 +491,6 @@ def _warn_if_models_differ(
     return False
 
 
-# Gaps.
-
-
-def _without_gaps(
-    tasks: Sequence[TaskRows], names: Sequence[str]
-) -> list[tuple[list[str], list[TaskRows]]]:
-    """The metrics that have the same gaps, with the rows that are left to them."""
-    parts: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
-    for name in names:
-        gaps = [task.gaps(task.metrics[name]) for task in tasks]
-        parts.setdefault(np.concatenate(gaps).tobytes(), ([], gaps))[0].append(name)
-    return [
-        (alike, [task.where(~x) for task, x in zip(tasks, gaps, strict=True)])
-        for alike, gaps in parts.values()
-    ]
-
-
-def _complete_part(
-    tasks: Sequence[TaskRows], models: Sequence[Hashable], runs: Sequence[Hashable], has_tasks: bool
-) -> tuple[list[TaskRows], list[Hashable], list[str]]:
-    """The tasks' rows that all the models have, those models, and notes that name what went.
-
-    A model that has no score at all goes itself, and does not take all the rows with it.
-    """
-    scored = [x.where(~np.any([x.gaps(m) for m in x.metrics.values()], axis=0)) for x in tasks]
-    has_rows = np.bincount(np.concatenate([x.model for x in scored]), minlength=len(models)) > 0
-    numbers = np.cumsum(has_rows, dtype=np.int32) - 1
-    left = [x.where(~x.lacking(has_rows.sum())) for x in scored]
-    if not any(len(x.source) for x in left):
-        raise ValueError(
-            'missing="drop" leaves nothing, since the models share no row. Pass missing="keep" to '
-            "score each model on what it has."
-        )
-
-    lost_runs = [
-        f"{_listed(runs[i] for i in lost)}{f' of {one_line(task.name)}' * has_tasks}"
-        for task, rest in zip(tasks, left, strict=True)
-        if len(rest.source) and len(lost := np.setdiff1d(task.run, rest.run))
-    ]
-    dropped = {
-        "Models dropped, since they have no score": _listed(itertools.compress(models, ~has_rows)),
-        "Tasks dropped": _listed(x.name for x in left if not len(x.source)),
-        "Runs dropped": "; ".join(lost_runs),
-    }
-    return (
-        [replace(x, model=numbers[x.model]) for x in left if len(x.source)],
-        list(itertools.compress(models, has_rows)),
-        [f"{what}: {names}." for what, names in dropped.items() if names],
-    )
-
-
-# What a table says under its numbers.
-
-
 def _notes_on_metrics(usual: Mapping[str, Metric], tasks: Sequence[TaskRows]) -> list[str]:
     notes = []
     for name, metric in usual.items():
@@ -551,32 +500,8 @@ def _notes_on_metrics(usual: Mapping[str, Metric], tasks: Sequence[TaskRows]) ->
             others.setdefault(f"another {other}" if other == metric.name else other, []).append(
                 task.name
             )
-        said = [f"{one_line(other)} on {_listed(names)}" for other, names in others.items()]
+        said = [f"{one_line(other)} on {all_listed(names)}" for other, names in others.items()]
         if sum(map(len, others.values())) < len(tasks):
             said.append(f"{one_line(metric.name)} on the other tasks")
         notes += [f"{one_line(name)} is {'; '.join(said)}."] * bool(others)
     return notes
-
-
-def _notes_on_gaps(metrics: Mapping[str, SuiteMetric], models: Sequence[Hashable]) -> list[str]:
-    notes = [
-        f"{one_line(name)} has no mean, since {x.why_no_mean}."
-        for name, x in metrics.items()
-        if x.why_no_mean
-    ]
-    grids = [x.grid for x in metrics.values()]
-    if len(grids[0].task_weights) > 1:
-        lacking = np.any([grid.lacks_a_task for grid in grids], axis=0)
-        names = _listed(itertools.compress(models, lacking))
-        notes += [f"A model that lacks a task has no mean: {names}."] * bool(names)
-    if any(grid.has_gaps for grid in grids):
-        notes.append("Each model is scored on what it has, and each pair on what both have.")
-    if grids[0].runs_vary:
-        is_fixed = np.any([grid.runs(grid.cells).max(axis=0) == 1 for grid in grids], axis=0)
-        names = _listed(itertools.compress(models, is_fixed))
-        notes += [f"Held fixed, for want of a second run on any task: {names}."] * bool(names)
-    return notes
-
-
-def _listed(names: Iterable[Hashable]) -> str:
-    return ", ".join(map(one_line, names))

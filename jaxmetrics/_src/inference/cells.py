@@ -17,7 +17,7 @@ import collections
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
-from jaxmetrics._src.core.packing import LANES, total_count
+from jaxmetrics._src.core.packing import LANES
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, start_compiling
 from jaxmetrics._src.core.threads import threaded_map
@@ -46,7 +46,7 @@ from jaxmetrics._src.inputs.padding import fine_bucket
 from jaxmetrics._src.inputs.readings import Reading
 from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.intervals.grids import Grid
-from jaxmetrics._src.intervals.reports import ValueLayout
+from jaxmetrics._src.intervals.reports import Request, ValueLayout, tables_of
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.suites import CellScores
 from jaxmetrics._src.sampling.base import Frame
@@ -210,6 +210,32 @@ class _ReadTask:
     unit_of_row: Int[np.ndarray, " rows"] | None  # None if the rows of every cell are the units.
     unit_name: str
 
+    @classmethod
+    def of(
+        cls,
+        task: TaskRows,
+        cells: Cells,
+        names: Sequence[str],
+        model: Model,
+        rules: list[IntervalRule],
+    ) -> Self:
+        data, plan = model
+        with task.blamed():
+            plan.check_usable(names, [Wanted(Need.FEWER_ROWS, "several tasks or runs, or gaps")])
+            batch = plan.bind(data)
+        ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
+        in_order = np.arange(len(ids))
+        if all(np.array_equal(unit_of_row[rows], in_order) for rows in cells):
+            return cls(batch, plan, rules, cells, ids, None, task.unit_name)
+        # The kernels for rows of equal weight take it that no resample misses all of them.
+        have_all_units = (
+            len(rows) >= len(ids) and np.bincount(unit_of_row[rows], minlength=len(ids)).all()
+            for rows in cells
+        )
+        if not all(have_all_units):
+            batch = replace(batch, filters=tuple(replace(x, uniform=False) for x in batch.filters))
+        return cls(batch, plan, rules, cells, ids, unit_of_row, task.unit_name)
+
     @property
     def longest(self) -> int:
         return max(map(len, self.cells))
@@ -219,14 +245,16 @@ class _ReadTask:
         """Tasks of one kind can share a program."""
         leaves, structure = jax.tree.flatten(replace(self.batch, length=0, operands=()))
         types = [(x.shape[1:], x.dtype) for x in leaves]
-        design = self.unit_of_row is None, self.unit_name, self.asked
+        design = self.unit_of_row is None, self.unit_name, self.only_trials
         return self.plan.computation, structure, design, *types
 
     @property
-    def asked(self) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
-        """Which metrics count only their trials, and which are sums."""
-        only_trials = tuple(x.counts_only_trials for x in self.rules)
-        return only_trials, tuple(x.traits.is_sum for x in self.rules)
+    def only_trials(self) -> tuple[bool, ...]:
+        return tuple(x.counts_only_trials for x in self.rules)
+
+    @property
+    def are_sums(self) -> list[bool]:
+        return [x.traits.is_sum for x in self.rules]
 
     def stack(self, cells: Cells, size: int, length: int, room: int) -> tuple[PyTree, ...]:
         """The arrays of `_set_up` for these cells, padded to `size` cells of `length` rows."""
@@ -245,30 +273,12 @@ def planned_task(
     task: TaskRows, names: Sequence[str], rule: IntervalRule, rows_at_once: int | None
 ) -> tuple[Model, list[IntervalRule]]:
     """Its data and plan for these metrics, and the rule of each."""
-    data = task.call_data()
-    data.rows_at_once = rows_at_once
-    model = Model(data, plan_for([task.metrics[name] for name in names], data))
-    options = RowArguments(data.sample_weight, data.mask)
-    return model, rules_of(names, [model], options, replace(rule, unit=task.unit_name))
-
-
-def _read_task(
-    task: TaskRows, cells: Cells, names: Sequence[str], rule: IntervalRule, rows_at_once: int
-) -> _ReadTask:
     with task.blamed():
-        (data, plan), rules = planned_task(task, names, rule, rows_at_once)
-        plan.check_usable(names, [Wanted(Need.FEWER_ROWS, "several tasks or runs, or gaps")])
-        batch = plan.bind(data)
-    ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
-    in_order = np.arange(len(ids))
-    if all(np.array_equal(unit_of_row[rows], in_order) for rows in cells):
-        return _ReadTask(batch, plan, rules, cells, ids, None, task.unit_name)
-    if task.unit_name == "rows" or not all(
-        len(rows) >= len(ids) and np.bincount(unit_of_row[rows], minlength=len(ids)).all()
-        for rows in cells
-    ):  # A resample may then miss a cell altogether.
-        batch = replace(batch, filters=tuple(replace(x, uniform=False) for x in batch.filters))
-    return _ReadTask(batch, plan, rules, cells, ids, unit_of_row, task.unit_name)
+        data = task.call_data()
+        data.rows_at_once = rows_at_once
+        model = Model(data, plan_for([task.metrics[name] for name in names], data))
+        options = RowArguments(data.sample_weight, data.mask)
+        return model, rules_of(names, [model], options, replace(rule, unit=task.unit_name))
 
 
 def score_cells(
@@ -282,79 +292,46 @@ def score_cells(
     """Each of these metrics on every cell, with its replicates."""
     # The influence on a cell is not that on a mean over runs, so it is not asked for.
     rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
-    read = {
-        i: _read_task(task, cells[i], names, rule, longest)
-        for i, task in enumerate(tasks)
-        if cells[i]
-    }
-    if not jax.enable_x64.value and any(
-        x.needs_float64 for t in read.values() for x in t.plan.traits
-    ):
+    planned = {i: planned_task(x, names, rule, longest) for i, x in enumerate(tasks) if cells[i]}
+    traits = (x for model, _ in planned.values() for x in model.plan.traits)
+    if not jax.enable_x64.value and any(x.needs_float64 for x in traits):
         with backends.in_float64():
             wide = score_cells(key, tasks, cells, names, schedule, rule)
         return {name: _narrowed(scored) for name, scored in wide.items()}
 
+    firsts, n_resamples = [0, *itertools.accumulate(map(len, cells))], schedule.n_resamples
+
     def check_size(outputs: int) -> None:
-        size = schedule.n_resamples * sum(map(len, cells)) * outputs
-        check_cells(
-            "The replicates", size, "Ask for fewer resamples or values, or split the suite."
-        )
+        cure = "Ask for fewer resamples or values."
+        check_cells("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
 
     check_size(len(names))
-    stacks = list(_stacks(read, schedule.n_resamples))
+    read = {i: _ReadTask.of(tasks[i], cells[i], names, *x) for i, x in planned.items()}
+    stacks = list(_stacks(read, n_resamples))
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
     with jax.debug_nans(False), raising_callers_errors():
-        effort = Effort.SET_UP if len(stacks) < _MANY_STACKS else Effort.USUAL
-        programs = [
-            (start_compiling(_set_up, x.asked, key, *x.arrays, effort=effort), x.arrays)
-            for x in stacks
-        ]
-
-        def set_up(program: tuple) -> tuple[Prepared, list[Evidence]]:
-            prepared, evidence = program[0](key, *program[1])
-            return prepared, jax.device_get(evidence)
-
-        prepared, evidence = zip(
-            *threaded_map(set_up, programs, backends.budget().threads), strict=True
-        )
-        outputs = [[x.sizes.shape[1] for x in by_metric] for by_metric in evidence]
-        check_size(int(np.max(outputs, axis=0).sum()))
-        loops = []
-        for stack, ready, sizes in zip(stacks, prepared, outputs, strict=True):
-            design, sums = stack.asked.design, np.repeat(read[stack.task].asked[1], sizes)
-            score = bind(_chunk, design=design, sums=tuple(sums.tolist()) if sums.any() else ())
-            cost = cost_of(design, ready)
-            loops.append((score, ready, Cost(LANES * cost.work, LANES * cost.held, cost.passes)))
-        words = replace(schedule, n_resamples=-(-schedule.n_resamples // LANES))
-
-        firsts = [0, *itertools.accumulate(map(len, cells))]
+        prepared, evidence = _set_up_all(key, stacks)
+        widths = np.array([[x.sizes.shape[1] for x in by_metric] for by_metric in evidence])
+        check_size(int(widths.max(axis=0).sum()))
         scored = [
             Scored(
-                CellScores.empty(firsts[-1], width, working_float(), schedule.n_resamples),
+                CellScores.empty(firsts[-1], width, working_float(), n_resamples),
                 [read[i].rules[place] if i in read else None for i in range(len(tasks))],
                 [None] * len(tasks),
             )
-            for place, width in enumerate(np.max(outputs, axis=0))
+            for place, width in enumerate(widths.max(axis=0))
         ]
-        for stack, observed, sizes, replicates in zip(
-            stacks, evidence, outputs, run_loops(loops, key, words), strict=True
-        ):
-            plan, count = read[stack.task].plan, stack.n_cells
-            rows = slice(first := firsts[stack.task] + stack.first, first + count)
-            replicates = replicates.reshape(-1, *replicates.shape[2:])[: schedule.n_resamples]
-            by_metric = np.split(replicates.swapaxes(0, 1), np.cumsum(sizes)[:-1], axis=2)
+        sums = [np.repeat(read[x.task].are_sums, n) for x, n in zip(stacks, widths, strict=True)]
+        by_stack = _replicates(key, stacks, prepared, sums, schedule)
+        for stack, by_metric, replicates in zip(stacks, evidence, by_stack, strict=True):
+            task, first = read[stack.task], firsts[stack.task] + stack.first
+            axes = tuple(len(x.formula.slice_shape) for x in task.plan.computation.outputs)
+            tables = tables_of(Request(tuple(task.rules), axes, n_resamples), by_metric, replicates)
             for i, (scores, _, layouts) in enumerate(scored):
-                axes, values = (
-                    len(plan.computation.outputs[i].formula.slice_shape),
-                    observed[i].values,
+                scores.fill(first, stack.n_cells, tables[i])
+                layouts[stack.task] = ValueLayout.of(
+                    by_metric[i].values, axes[i], task.plan.traits[i]
                 )
-                layouts[stack.task] = ValueLayout.of(values, axes, plan.traits[i])
-                assert scores.replicates is not None and scores.sizes is not None
-                scores.estimates[rows, : sizes[i]] = flat(values, 1 + axes).reshape(-1, sizes[i])[
-                    :count
-                ]
-                scores.replicates[rows, :, : sizes[i]] = by_metric[i][:count]
-                scores.sizes[rows, : sizes[i]] = observed[i].sizes[:count]
     return dict(zip(names, scored, strict=True))
 
 
@@ -394,7 +371,7 @@ def _stacks(tasks: Mapping[int, _ReadTask], n_resamples: int) -> Iterator[_CellS
             sampler = SharedUnitSampler(room, first.unit_name)
             design = Design((first.plan.computation,), (), sampler, units_within_slices=False)
             asked = Asked(
-                design, (False,) * len(first.rules), first.asked[0], rows_are_slices=False
+                design, (False,) * len(first.rules), first.only_trials, rows_are_slices=False
             )
             for number, task in ((i, tasks[i]) for i in members.tolist()):
                 for start in range(0, len(task.cells), size):
@@ -430,6 +407,22 @@ def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tas
     return best[0][1][:-1]
 
 
+def _set_up_all(
+    key: UInt32[AnyArray, " 2"], stacks: Sequence[_CellStack]
+) -> tuple[Sequence[Prepared], Sequence[list[Evidence]]]:
+    """What each stack's replicates need, and its estimates. The programs compile side by side."""
+    effort = Effort.SET_UP if len(stacks) < _MANY_STACKS else Effort.USUAL
+    programs = [start_compiling(_set_up, x.asked, key, *x.arrays, effort=effort) for x in stacks]
+
+    def of_stack(number: int) -> tuple[Prepared, list[Evidence]]:
+        prepared, evidence = programs[number](key, *stacks[number].arrays)
+        return prepared, jax.device_get(evidence)
+
+    results = threaded_map(of_stack, range(len(stacks)), backends.budget().threads)
+    prepared, evidence = zip(*results, strict=True)
+    return prepared, evidence
+
+
 def _set_up(
     asked: Asked,
     key: UInt32[Array, " 2"],
@@ -451,6 +444,25 @@ def _set_up(
     return prepared, evidence_of(asked, prepared, None)
 
 
+def _replicates(
+    key: UInt32[AnyArray, " 2"],
+    stacks: Sequence[_CellStack],
+    prepared: Sequence[Prepared],
+    are_sums: Sequence[Bool[np.ndarray, " _outputs"]],
+    schedule: Schedule,
+) -> Iterator[Float[np.ndarray, "at_least_n_resamples cells outputs"]]:
+    """Of each stack. Each turn of its loop is a word of replicates, as the sampler draws them."""
+    loops = []
+    for stack, ready, sums in zip(stacks, prepared, are_sums, strict=True):
+        cost = cost_of(stack.asked.design, ready)
+        score = bind(
+            _chunk, design=stack.asked.design, sums=tuple(sums.tolist()) * bool(sums.any())
+        )
+        loops.append((score, ready, Cost(LANES * cost.work, LANES * cost.held, cost.passes)))
+    words = replace(schedule, n_resamples=-(-schedule.n_resamples // LANES))
+    return (x.reshape(-1, *x.shape[2:]) for x in run_loops(loops, key, words))
+
+
 def _chunk(
     prepared: Prepared,
     key: Array,
@@ -470,8 +482,6 @@ def _chunk(
         counted = jnp.einsum("ru,cu->rc", drawn.counts.astype(values.dtype), members)
         scale = ratio(jnp.broadcast_to(members.sum(axis=1), counted.shape), counted)
         values *= jnp.where(np.array(sums)[None, None], scale[..., None], 1)
-    assert drawn.packed is not None
-    values = jnp.where(total_count(drawn.packed)[:, None, None] > 0, values, jnp.nan)
     return values.reshape(len(numbers), LANES, *values.shape[1:])
 
 

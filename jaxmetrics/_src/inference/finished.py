@@ -117,9 +117,9 @@ def _scored(
 ) -> tuple[
     Float[np.ndarray, "values outputs"], Float[np.ndarray, " rows"], IntervalRule, ValueLayout
 ]:
-    with task.blamed(), jax.debug_nans(False), raising_callers_errors():
-        model, (rule,) = planned_task(task, [name], rule, rows_at_once=None if by_model else 1)
-        data, plan = model
+    model, (rule,) = planned_task(task, [name], rule, rows_at_once=None if by_model else 1)
+    data, plan = model
+    with raising_callers_errors(), task.blamed(), jax.debug_nans(False):
         batch = plan.bind(data)
         if by_model:
             values = _of_each_model(task, task.metrics[name], model, by_model)

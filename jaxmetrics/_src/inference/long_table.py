@@ -514,27 +514,37 @@ def _is_missing(column: Column) -> Bool[np.ndarray, "rows *k"]:
 def _without_empty_columns(column: Column, truth: Any) -> Column:
     """Without those that are there only for the sake of other tasks, which have more classes.
 
-    They hold no value at all, or they come last and give a probability of 0 to a class that no row
-    of the `truth` has.
+    They hold no value at all, or they come last and give no chance to a class that no row of the
+    `truth` has.
     """
     if column.ndim != 2 or is_text(column.values):
         return column
-    missing = _is_missing(column)
-    used, rows = reduced(~missing.T), reduced(~missing)
-    if isinstance(truth, Column) and truth.ndim == 1 and is_floating(column.values):
-        scores = np.asarray(column.values)[rows][:, used]
+    known = ~_is_missing(column)
+    used = np.flatnonzero(known.any(axis=0))
+    if (
+        isinstance(truth, Column)
+        and truth.ndim == 1
+        and is_floating(column.values)
+        and len(used) > 2
+    ):
+        scores = np.asarray(column.values)[known.any(axis=1)][:, used]
         are_probabilities = np.all(abs(scores.sum(axis=1) - 1) <= SUM_TOLERANCE)
-        possible = (scores != (0 if are_probabilities else -np.inf)).any(axis=0)
-        if possible.any() and not possible[-1]:
-            labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
-            are_numbered = not is_text(labels) and labels.max(initial=0) < len(possible)
-            needed = max(np.flatnonzero(possible)[-1] + 1, len(labels), 2)
-            needed = max(needed, int(labels.max(initial=0)) + 1) if are_numbered else needed
-            used[np.flatnonzero(used)[needed:]] = False
-    if used.all() or not used.any():
+        possible = np.flatnonzero((scores != (0 if are_probabilities else -np.inf)).any(axis=0))
+        labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
+        are_numbers = not is_text(labels) and np.isin(labels, used).all()
+        greatest = int(labels.max(initial=0)) if are_numbers else 0
+        used = used[: max(possible.max(initial=0) + 1, len(labels), (used <= greatest).sum(), 2)]
+        # Labels that leave out a class would be read as places among the columns that are left.
+        if len(labels) < len(used) and (used <= greatest).sum() <= greatest > 0:
+            raise ValueError(
+                f"{column.name} has values in the columns {used.tolist()}, and {truth.name} has "
+                f"the labels {labels.tolist()}. Number each task's classes from 0, and put their "
+                "columns first."
+            )
+    if len(used) in (0, column.shape[1]):
         return column
-    flags = None if column.missing is None else column.missing[:, used]
-    return Column(column.name, column.values[:, used], flags).squeezed()
+    missing = None if column.missing is None else column.missing[:, used]
+    return Column(column.name, column.values[:, used], missing).squeezed()
 
 
 def _warn_of_spellings(what: str, names: Sequence[Hashable]) -> None:

@@ -63,6 +63,14 @@ class CellScores(NamedTuple):
             return cls(array(outputs))
         return cls(array(outputs), array(n_resamples, outputs), array(outputs, len(Sizes._fields)))
 
+    def fill(self, first: int, count: int, table: EntryTable) -> None:
+        """So many cells from `first` on, with the first rows of the table."""
+        assert self.replicates is not None and self.sizes is not None
+        cells, outputs = slice(first, first + count), slice(table.estimate.shape[1])
+        self.estimates[cells, outputs] = table.estimate[:count]
+        self.replicates[cells, :, outputs] = table.replicates[:, :count].swapaxes(0, 1)
+        self.sizes[cells, outputs] = np.stack(table.sizes, axis=-1)[:count]
+
 
 class _Pool(NamedTuple):
     """What the tasks that have several runs say of one run, apart from the noise of their items."""

@@ -18,6 +18,7 @@ from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.distributions.distribution import agree
 from jaxmetrics._src.distributions.textbook import SIDES, checked_replicates, interval_arrays
 from jaxmetrics._src.results.entries import (
     MOST_METRICS_ACROSS,
@@ -584,14 +585,14 @@ class Comparison(Result):
         models = list(self.scores)
 
         def of_model(model: str) -> Intervals:
-            gains = [
-                self.differences._to_read((model, other)) for other in models if other != model
-            ]
+            others = [other for other in models if other != model]
+            gains = [self.differences._to_read((model, other)) for other in others]
             return Intervals(
                 {
                     name: jax.tree.map(
                         functools.partial(_rank, higher),
                         self.scores[model][name],
+                        *(self.scores[other][name] for other in others),
                         *(x[name] for x in gains),
                         is_leaf=_is_estimate,
                     )
@@ -679,9 +680,10 @@ def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
     return [as_table(entries, style)] if entries else []
 
 
-def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:
-    """`gains` are the model's score less each other's."""
-    tested = [(gain.estimate, gain.p_adjusted) for gain in gains]
+def _rank(higher_is_better: bool, score: Interval, *rivals: Any) -> Rank:
+    """`rivals` are the other models' scores, and then this one's difference from each."""
+    others, gains = rivals[: len(rivals) // 2], rivals[len(rivals) // 2 :]
+    tested = [(x.estimate, y.estimate, y.p_adjusted) for x, y in zip(others, gains, strict=True)]
     places = on_host(_places, (higher_is_better, score.confidence_level), score.estimate, tested)
     return Rank(
         *to_device(places, placement_of(score)),
@@ -692,16 +694,19 @@ def _rank(higher_is_better: bool, score: Interval, *gains: Difference) -> Rank:
 
 
 def _places(
-    static: tuple[bool, float], score: AnyArray, tested: list[tuple[AnyArray, AnyArray]]
+    static: tuple[bool, float], score: AnyArray, tested: list[tuple[AnyArray, AnyArray, AnyArray]]
 ) -> tuple[Any, Any, Any]:
+    """The scores give the order. A pair with gaps is tested on less, and may go the other way."""
     (higher_is_better, level), xp = static, namespace(score)
     first = xp.where(xp.isnan(score), np.nan, xp.ones_like(score))
     place, low, high = first, first, first + len(tested)
-    for gain, p in tested:
-        ahead, behind = (gain > 0, gain < 0) if higher_is_better else (gain < 0, gain > 0)
+    for other, gain, p in tested:
+        lead = xp.where(agree(score, other), 0, score - other)
+        ahead, behind = (lead > 0, lead < 0) if higher_is_better else (lead < 0, lead > 0)
+        is_sure = (p < 1 - level) & ((gain > 0) == (lead > 0))
         place = place + behind.astype(score.dtype)
-        low = low + (behind & (p < 1 - level)).astype(score.dtype)
-        high = high - (ahead & (p < 1 - level)).astype(score.dtype)
+        low = low + (behind & is_sure).astype(score.dtype)
+        high = high - (ahead & is_sure).astype(score.dtype)
     return place, low, high
 
 

@@ -72,8 +72,14 @@ class SharedUnitSampler(PoissonSampler):
         by_unit = materialised(
             jnp.where(exists, poisson_block(jnp.asarray(_BLOCK_LIMITS), *words), 0)
         )
+        # Of three units, one replicate in twenty would draw nothing. It takes each unit once.
+        drawn = lax.reduce(by_unit, np.uint32(0), lax.bitwise_or, (1, 2))
+        is_empty = ~(drawn | drawn >> 1 | drawn >> 2 | drawn >> 3) & 0x11111111
+        by_unit = jnp.where(exists, by_unit | materialised(is_empty)[:, None, None], 0)
         packed = materialised(lax.collapse(crossed(by_unit), 0, 2))
-        return UnitCounts(unpack(packed, self.size), None, packed, lax.collapse(by_unit, 1))
+        return UnitCounts(
+            unpack(packed, self.size), None, packed, lax.collapse(materialised(by_unit), 1)
+        )
 
 
 def tickets(
