@@ -217,25 +217,15 @@ def _studies() -> dict[str, Race]:
         ("pandas", "scikit-learn"),
     )
 
-    def suite(kind, rows, title, *rivals):
-        make = partial(study_contestants.benchmark, kind=kind)
-        return Race(
-            title + ", {replicates:,} replicates",
-            rows,
-            1_000,
-            Contestant("jaxmetrics", make),
-            list(rivals),
-            1,
-        )
+    def suite(kind, rows, title, targets, *rivals, repeats=1):
+        base = Contestant("jaxmetrics", partial(study_contestants.benchmark, kind=kind))
+        before = Rival(base.as_released(release.WITH_BENCHMARK), targets)
+        title += ", {replicates:,} replicates, printed"
+        return Race(title, rows, 1_000, base, [before, *rivals], repeats)
 
     def peer(label, make, kind, needs):
         return Contestant(label, partial(make, kind=kind), ("pandas", needs))
 
-    loop = Contestant(
-        "a loop of `compare`",
-        partial(study_contestants.compare_loop, kind="seeds"),
-        commit=release.LAST,
-    )
     counts = partial(
         peer, "NumPy, vectorised by counts", study_contestants.numpy_counts, needs="numpy"
     )
@@ -252,8 +242,8 @@ def _studies() -> dict[str, Race]:
             "seeds",
             20_000,
             "`benchmark` of AUROC and MCC: 20 tasks of up to {rows:,} items, 4 models, 5 runs",
-            Rival(loop._replace(label=f"{loop.label} of release {release.LAST}"), _faster(cold=3)),
-            Rival(counts(kind="seeds"), _faster(second=8)),
+            _faster(cold=1, warm=2),
+            Rival(counts(kind="seeds"), _faster(warm=7)),
             Rival(
                 peer("scikit-learn loop", study_contestants.sklearn_loop, "seeds", "scikit-learn"),
                 _faster(second=400),
@@ -264,7 +254,9 @@ def _studies() -> dict[str, Race]:
             "exam",
             17_000,
             "`benchmark` of a mean: 57 tasks, {rows:,} questions, 8 models",
-            Rival(counts(kind="exam"), _faster(second=3)),
+            _faster(warm=4),
+            Rival(counts(kind="exam"), _faster(warm=1.5)),
+            repeats=5,
         ),
     }
 
@@ -281,13 +273,15 @@ def _options() -> dict[str, Race]:
 
     def tenfold(kind, rows):
         make = partial(study_contestants.benchmark, kind=kind)
-        larger = option("ten times the rows", make, _costs(warm=12, peak=10), scale=10)
+        linear = _costs(warm=12, peak=12)
         return race(
             f"`benchmark` of the {kind}",
             rows,
             1_000,
             Contestant("jaxmetrics", make),
-            larger,
+            option("ten times the items", make, linear, scale=10),
+            option("ten times the tasks", make, linear, copies=10),
+            option("every task looked up", make, (), every_task=True),
             repeats=1,
         )
 

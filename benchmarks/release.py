@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 FIRST, LAST = "374bbea", "14e72c3"
+WITH_BENCHMARK = "6c212ee"  # The first that has `benchmark`.
 _GIT = "git", "-C", str(Path(__file__).parents[1])
 
 

@@ -119,10 +119,14 @@ def _suite_answer(names, means) -> Answer:
 _METRICS = {"seeds": ("auroc", "mcc"), "exam": ("mean",)}
 
 
-def benchmark(rows, replicates, kind, scale=1) -> Work:
+def benchmark(rows, replicates, kind, scale=1, copies=1, every_task=False) -> Work:
+    """Printed. It has `scale` times the items, and `copies` of each task."""
+    import pandas as pd
+
     import jaxmetrics as jm
 
     frame, metrics = _long_table(kind, scale * rows), [getattr(jm, name) for name in _METRICS[kind]]
+    frame = pd.concat(frame.assign(task=frame.task + "'" * copy) for copy in range(copies))
     names, run = (("y", "pred"), "seed") if kind == "seeds" else (("pred",), None)
 
     def work():
@@ -137,12 +141,13 @@ def benchmark(rows, replicates, kind, scale=1) -> Work:
             run=run,
             n_resamples=replicates,
         )
-        # A script looks at every task, and a task's intervals are found only then.
-        assert all(own.scores for own in board.by_task.values())
+        str(board)
+        if every_task:  # A task's intervals are found only when it is looked up.
+            assert all(len(own.scores) for own in board.by_task.values())
         first = board.scores["model 0"]
         return (
             _suite_answer(first, [x.estimate for x in first.values()])
-            if scale == 1
+            if scale == copies == 1
             else Answer({}, {})
         )
 
@@ -155,26 +160,6 @@ def _tasks(frame):
         own = own.sort_values(["model", "seed", "id"])
         shape = own.model.nunique(), own.seed.nunique(), -1
         yield own.y.to_numpy().reshape(shape)[0, 0], own.pred.to_numpy().reshape(shape)
-
-
-def compare_loop(rows, replicates, kind) -> Work:
-    import jaxmetrics as jm
-
-    frame = _long_table(kind, rows)
-
-    def first_scores(truth, by_model):
-        board = jm.compare(
-            0, [jm.auroc, jm.mcc], truth, dict(enumerate(by_model)), n_resamples=replicates
-        )
-        return [float(x.estimate) for x in board.scores[0].values()]
-
-    def work():
-        found = [
-            first_scores(truth, own) for truth, pred in _tasks(frame) for own in pred.swapaxes(0, 1)
-        ]
-        return _suite_answer(_METRICS[kind], np.mean(found, axis=0))
-
-    return work
 
 
 def _summarised(kind: str, values: np.ndarray) -> Answer:

@@ -1,10 +1,10 @@
 # %% [markdown]
 # # A paper's main table
 #
-# We train four classifiers on four data sets with five seeds each, and turn their predictions into
-# a table and a figure. The data ships with scikit-learn: handwritten digits (Alpaydin and Kaynak),
-# Wisconsin breast cancer (Wolberg, Street and Mangasarian), wine (Aeberhard and Forina) and
-# diabetes (Efron, Hastie, Johnstone and Tibshirani). Each is posed as a yes-or-no question.
+# We train four kinds of model on four data sets, and turn their predictions into a table and a
+# figure. The data ships with scikit-learn: Wisconsin breast cancer (Wolberg, Street and
+# Mangasarian) has two classes, wine (Aeberhard and Forina) three, and handwritten digits (Alpaydin
+# and Kaynak) ten. Diabetes (Efron, Hastie, Johnstone and Tibshirani) is a regression.
 
 # %%
 import itertools
@@ -13,60 +13,89 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn import datasets
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import BayesianRidge
 from sklearn.model_selection import train_test_split
-from sklearn.naive_bayes import GaussianNB
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import jaxmetrics as jm
 from jaxmetrics import plot
 
-cancer, diabetes = datasets.load_breast_cancer(), datasets.load_diabetes()
-digits, wine = datasets.load_digits(), datasets.load_wine()
 tasks = {
-    "Breast cancer": (cancer.data, cancer.target == 0),
-    "Diabetes": (diabetes.data, diabetes.target > np.median(diabetes.target)),
-    "Odd digits": (digits.data, digits.target % 2 == 1),
-    "Wine": (wine.data, wine.target == 1),
+    "Breast cancer": datasets.load_breast_cancer(return_X_y=True),
+    "Diabetes": datasets.load_diabetes(return_X_y=True),
+    "Digits": datasets.load_digits(return_X_y=True),
+    "Wine": datasets.load_wine(return_X_y=True),
 }
+# A classifier and a regressor of each kind, and the number of its runs.
 models = {
-    "Forest": lambda seed: RandomForestClassifier(40, random_state=seed),
-    "Logistic": lambda seed: make_pipeline(StandardScaler(), LogisticRegression()),
-    "Naive Bayes": lambda seed: GaussianNB(),
-    "Tree": lambda seed: DecisionTreeClassifier(min_samples_leaf=5, random_state=seed),
+    "Forest": (RandomForestClassifier(40), RandomForestRegressor(40), 5),
+    "Gaussian": (QuadraticDiscriminantAnalysis(tol=1e-9), BayesianRidge(), 5),
+    "Neighbours": (KNeighborsClassifier(), KNeighborsRegressor(), 1),
+    "Tree": (DecisionTreeClassifier(max_depth=8), DecisionTreeRegressor(max_depth=3), 5),
 }
 
 # %% [markdown]
 # ## One long table
 #
 # Half of each data set is held out for testing. A seed picks the training rows from the other half,
-# and starts the model. The table gets a row for each model, data set, seed and test item.
+# and starts the model. The baseline, nearest neighbours, runs once. The table gets a row for each
+# model, data set, seed and test item, with a probability for each class or else a prediction.
+#
+# The Gaussian classifier fails on the digits, where some pixels never vary, and gets no rows.
 
 # %%
 parts = []
-for (task, (x, y)), seed in itertools.product(tasks.items(), range(5)):
-    pool, test = train_test_split(np.arange(len(y)), test_size=0.5, stratify=y, random_state=0)
-    train, _ = train_test_split(pool, train_size=0.6, stratify=y[pool], random_state=seed)
-    for name, make in models.items():
-        pred = make(seed).fit(x[train], y[train]).predict_proba(x[test])[:, 1]
-        ids = {"model": name, "dataset": task, "seed": seed, "id": test}
-        parts.append(pd.DataFrame(ids | {"y": y[test], "pred": pred}))
+for (task, (x, y)), (name, (classifier, regressor, runs)) in itertools.product(
+    tasks.items(), models.items()
+):
+    x = (x - x.mean(axis=0)) / np.maximum(x.std(axis=0), 1e-9)
+    is_regression = task == "Diabetes"
+    pool, test = train_test_split(np.arange(len(y)), test_size=0.5, random_state=0)
+    for seed in range(runs):
+        train, _ = train_test_split(pool, train_size=0.8, random_state=seed)
+        model = regressor if is_regression else classifier
+        if "random_state" in model.get_params():
+            model.set_params(random_state=seed)
+        try:
+            model.fit(x[train], y[train])
+        except ValueError:
+            print(f"{name} failed on {task}, with seed {seed}.")
+            continue
+        if is_regression:
+            predicted = pd.DataFrame({"pred": model.predict(x[test])})
+        else:
+            predicted = pd.DataFrame(model.predict_proba(x[test])).add_prefix("p")
+        parts.append(predicted.assign(model=name, dataset=task, seed=seed, id=test, y=y[test]))
 frame = pd.concat(parts, ignore_index=True)
-print(frame.sample(3, random_state=0))
+print(
+    frame[["model", "dataset", "seed", "id", "y", "p0", "p1", "p2", "pred"]].sample(
+        4, random_state=1
+    )
+)
 
 # %% [markdown]
 # ## Scores and differences
 #
-# With `item` and `run`, the intervals cover both other test items and other seeds.
+# Each task reads the columns of its own classes, and the regression gets R² in place of MCC. Both
+# are 0 for a guess and 1 for a perfect model. With `item` and `run`, the intervals cover both other
+# test items and other seeds. `missing="keep"` scores each model on what it has.
 
 # %%
-metrics = {"AUROC": jm.auroc, "MCC": jm.mcc}
-design = {"model": "model", "item": "id", "task": "dataset", "run": "seed", "n_resamples": 1999}
-board = jm.benchmark(0, metrics, frame, "y", "pred", **design)
-print(board)
+metrics = {"skill": jm.on(jm.mcc, "y", [f"p{i}" for i in range(10)])}
+design = {
+    "model": "model",
+    "item": "id",
+    "task": "dataset",
+    "run": "seed",
+    "task_metrics": {"Diabetes": {"skill": jm.on(jm.r2, "y", "pred")}},
+    "missing": "keep",
+    "n_resamples": 1999,
+}
+board = jm.benchmark(0, metrics, frame, **design)
+print(board.to_markdown(digits=2))
 
 # %% [markdown]
 # ## These data sets, or others like them?
@@ -75,10 +104,10 @@ print(board)
 # the data sets as a sample too, and four of them say much less.
 
 # %%
-beyond = jm.benchmark(0, metrics, frame, "y", "pred", **design, random_tasks=True)
+beyond = jm.benchmark(0, metrics, frame, **design, random_tasks=True)
 for label, result in ("On these data sets", board), ("On new data sets", beyond):
-    gain = result.differences["Forest", "Naive Bayes"]["MCC"]
-    print(f"{label}, the forest's MCC is higher than naive Bayes's by {gain:.3f}")
+    gain = result.differences["Forest", "Tree"]["skill"]
+    print(f"{label}, the forest's skill is higher than the tree's by {gain:.3f}")
 
 # %% [markdown]
 # ## Into the paper
