@@ -189,8 +189,9 @@ def test_a_stack_of_accumulators_is_indexed_checked_and_reset():
         stack.check()
     again = stack.reset()[-2].update(jnp.asarray(Z))
     jax.tree.map(np.testing.assert_allclose, *map(jax.tree.leaves, (again, stack[1])))
-    with pytest.raises(IndexError):
-        stack[3]
+    for past_the_end in (3, jnp.array(7)):
+        with pytest.raises(IndexError):
+            stack[past_the_end]
     with pytest.raises(TypeError, match="Only a stack"):
         again[0]
 
@@ -205,6 +206,14 @@ def test_a_stack_of_accumulators_is_indexed_checked_and_reset():
         (lambda: jm.mean({"a": X, "b": 1.0}), r"x/b is float64\[1\], but x/a is float32\[24\]"),
         (lambda: jm.mean({"a": X, "id": ["u"] * 24}), "x/id is .*must all be numbers"),
         (lambda: jm.mean({"a/b": X, "a": {"b": Z}}), "have one path"),
+        (
+            lambda: jm.compare(0, jm.mean, None, {"A": {"a": X, "b": Z}, "B": {"b": Z, "c": X}}),
+            r"\['a', 'b'\]\] for one model, and \[\['b', 'c'\]",
+        ),
+        (
+            lambda: jm.bootstrap(0, {"x": jm.mean, "x/low": jm.mean}, X, **FEW).scalars(),
+            "logged as 'x/low'",
+        ),
         (lambda: jm.mean({"a": None}), "holds no array"),
         (lambda: jm.mean(Output(X, Z)), r"a table with the entries \['loss', 'aux'\]"),
         (lambda: jm.mae({"a": X}, {"a": Z}), "Say which of them"),

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.traits import common_traits
+from jaxmetrics._src.engine.traits import Traits, common_traits
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
 from jaxmetrics._src.inference.prepared import prepare
 from jaxmetrics._src.inference.replicates import Schedule, start_replicates
@@ -138,8 +138,22 @@ def rules_of(
     plan = models[0].plan
     method = [Wanted(Need.INFLUENCE, f'method="{asked[0].method}"')] * asked[0].needs_influence
     plan.check_usable(names, options.wanted + method)
-    terms, by_metric = plan.computation.terms, zip(*(x.plan.traits for x in models), strict=True)
+    terms = plan.computation.terms
+    by_metric = list(zip(*(model.plan.traits for model in models), strict=True))
+    for name, traits in zip(names, by_metric, strict=True):
+        _check_same_entries(name, traits)
     return [
         rule.of_metric(common_traits(traits), any(terms[i].summary.opaque for i in output.terms))
         for rule, traits, output in zip(asked, by_metric, plan.computation.outputs, strict=True)
     ]
+
+
+def _check_same_entries(metric: str, by_model: Sequence[Traits]) -> None:
+    """Entries are compared by position, so the models must name them alike."""
+    named = dict.fromkeys((*x.slice_names, x.entry_names or ()) for x in by_model)
+    spelt = [[list(axis) for axis in axes if axis] for axes in named if any(axes)]
+    if len(spelt) > 1:
+        raise ValueError(
+            f"{metric!r} has the entries {spelt[0]} for one model, and {spelt[1]} for another. "
+            "Give every model the same ones, in the same order."
+        )

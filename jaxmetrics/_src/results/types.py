@@ -425,7 +425,10 @@ class Intervals(Ordered[str, Any]):
         scalars: dict[str, float] = {}
         for entry in entries_of(_metric_parts(self, separator="/")):
             name = "/".join(map(str, (entry.part.metric, *entry.label)))
-            scalars |= dict(zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True))
+            numbers = dict(zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True))
+            if twice := numbers.keys() & scalars.keys():
+                raise ValueError(f"Two numbers would be logged as {min(twice)!r}. Rename a metric.")
+            scalars |= numbers
         return scalars
 
 

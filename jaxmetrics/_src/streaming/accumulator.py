@@ -272,9 +272,9 @@ class Accumulator:
         """One of a stack, as `vmap` makes for several seeds. `reset` and `check` take it whole."""
         if not self._stack_shape:
             raise TypeError("Only a stack of accumulators, as vmap returns, can be indexed.")
-        if isinstance(index, int | np.integer):  # JAX would take the last for any past the end.
-            index = range(self._stack_shape[0])[index]
-        return jax.tree.map(lambda x: x[index], self)
+        # By NumPy where it can be, since JAX would take the last for any past the end.
+        places = index if is_traced(index) else np.arange(self._stack_shape[0])[index]
+        return jax.tree.map(lambda x: x[places], self)
 
     @property
     def _stack_shape(self) -> tuple[int, ...]:
