@@ -176,7 +176,7 @@ def main() -> None:
             raise SystemExit(f"{label} disagrees on the ratings.")
         ratio = peer.seconds / own.seconds
         target = verdict(f"at least {least}x", ratio >= least) if least else ""
-        rows.append([label, timing.duration(peer.seconds), f"{ratio:.3g}x", target])
+        rows.append([label, f"{peer.seconds:,.1f} s", f"{ratio:,.1f}x", target])
     if not arguments.quick:
         grouped = run(ours, *sizes, "prompt")
         label = f"jaxmetrics, with the votes in {count // 4:,} groups"

@@ -13,11 +13,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn import datasets
-from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.linear_model import BayesianRidge
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import BayesianRidge, LogisticRegression, Perceptron, RidgeClassifier
 from sklearn.model_selection import train_test_split
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import jaxmetrics as jm
@@ -126,3 +130,62 @@ print(latex)
 figure = plot.forest(board).figure
 figure.savefig(output / "benchmark.pdf")
 figure.savefig(output / "benchmark.png", dpi=120)
+
+# %% [markdown]
+# ## A leaderboard
+#
+# A larger study has twelve classifiers and six tasks. It adds Fisher's irises, and asks whether a
+# digit is odd and whether a patient's diabetes is worse than the median. Each model is trained
+# once. Tasks by models would be too wide to read, so the board prints its means, best first.
+
+# %%
+digits, diabetes = tasks["Digits"], tasks["Diabetes"]
+suite = tasks | {
+    "Diabetes": (diabetes[0], diabetes[1] > np.median(diabetes[1])),
+    "Iris": datasets.load_iris(return_X_y=True),
+    "Odd digits": (digits[0], digits[1] % 2),
+}
+classifiers = {
+    "Decision stump": DecisionTreeClassifier(max_depth=1, random_state=0),
+    "Decision tree": DecisionTreeClassifier(random_state=0),
+    "Extra trees": ExtraTreesClassifier(40, random_state=0),
+    "Linear discriminant": LinearDiscriminantAnalysis(),
+    "Linear SVM": SVC(kernel="linear"),
+    "Logistic regression": LogisticRegression(max_iter=500),
+    "Naive Bayes": GaussianNB(),
+    "Nearest neighbours": KNeighborsClassifier(),
+    "Perceptron": Perceptron(random_state=0),
+    "Random forest": RandomForestClassifier(40, random_state=0),
+    "RBF SVM": SVC(),
+    "Ridge": RidgeClassifier(),
+}
+parts = []
+for (task, (x, y)), (name, model) in itertools.product(suite.items(), classifiers.items()):
+    train, test = train_test_split(np.arange(len(y)), test_size=0.5, stratify=y, random_state=0)
+    fitted = make_pipeline(StandardScaler(), model).fit(x[train], y[train])
+    right = fitted.predict(x[test]) == y[test]
+    parts.append(pd.DataFrame({"model": name, "dataset": task, "id": test, "right": right}))
+answers = pd.concat(parts, ignore_index=True)
+accuracy = {"Accuracy": jm.on(jm.mean, "right")}
+leaderboard = jm.benchmark(0, accuracy, answers, model="model", task="dataset", item="id")
+print(leaderboard)
+
+# %% [markdown]
+# One bad task can decide a mean. Mean ranks count each task alike, and their intervals are about
+# other tasks like these. Six say little of those: in the diagram, one bar joins all the models.
+
+# %%
+print(leaderboard.across_tasks("rank"))
+figure = plot.ranks(leaderboard).figure
+figure.savefig(output / "ranks.pdf")
+figure.savefig(output / "ranks.png", dpi=120)
+
+# %% [markdown]
+# With the models down the page, the whole table fits a line of 5.5 inches. The best on each task is
+# bold, and those that it does not beat significantly are underlined.
+
+# %%
+layout = {"rows": "models", "sort": True, "cell": "plus_minus", "scale": 100, "digits": 1}
+latex = leaderboard.to_latex(**layout, bold="best", differences=False)
+(output / "leaderboard.tex").write_text(latex, encoding="utf-8")
+print(leaderboard.to_markdown(**layout, bold="best", differences=False))

@@ -204,7 +204,7 @@ def _diagram(board: Benchmark, metric: str, scores: TaskScores, ax: Axes) -> Non
     ]
     # Winning every task has a p-value of 2 / 2**tasks, which Holm multiplies by the pairs.
     if last * (last - 1) * 0.5**n_tasks >= alpha:
-        caption.append("with so few tasks, that test can find none")
+        caption.append("with so few tasks, it can tell none apart")
     if scores.has_gaps:
         caption.append("a missing score counts as the worst")
     ax.set_xlabel("\n".join(caption), size="small", **canvas.LITERAL)

@@ -68,20 +68,24 @@ def _marked_metric(parts: Sequence[Part], gains: Gains, only_best: bool) -> list
 
     def is_beaten(model: int, rival: int) -> Any:
         """Significantly. Without a test nothing says that the worse score might be as good."""
+        if not (is_worse := level[rival] < level[model]).any():
+            return is_worse
         gain = gains(*parts[model].models, *parts[rival].models)[parts[model].metric]
+        # A pair with gaps is tested on less than its scores, and may go the other way there.
         p, behind = np.asarray(gain.p_adjusted), sign * np.asarray(gain.estimate) < 0
-        tested = behind & (p < 1 - gain.confidence_level)
-        return np.where(np.isnan(p), level[rival] < level[model], tested) & defined[rival]
+        return is_worse & (np.isnan(p) | (behind & (p < 1 - gain.confidence_level)))
 
-    best, leader = (level == 0) & defined, level.argmin(axis=0)
+    best = (level == 0) & defined
     # The strongest rivals come first, since one of them usually settles it.
     strongest = np.argsort(level.reshape(len(parts), -1).sum(axis=1), kind="stable")
+    if only_best:
+        strongest = np.flatnonzero(best.reshape(len(parts), -1).any(axis=1))
     changed = []
     for model, part in enumerate(parts):
         stands = defined[model]
-        for rival in np.unique(leader) if only_best else strongest:
-            if rival != model and stands.any():
-                counts = (leader == rival) | (not only_best)
+        for rival in strongest:
+            counts = best[rival] | (not only_best)
+            if (stands & counts).any():
                 stands = stands & ~(is_beaten(model, rival) & counts)
         if only_best:
             changed.append(part._replace(bold=best[model], underlined=stands & ~best[model]))
