@@ -1,6 +1,7 @@
 """Ratings against a logistic regression, and what `ratings` reads and refuses."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -51,8 +52,11 @@ def regression(table, weights=1.0):
     names = sorted({*table.a, *table.b})
     x = 1.0 * (table[["a"]].to_numpy() == names) - (table[["b"]].to_numpy() == names)
     both = np.concatenate([weights * table.share, weights * (1 - table.share)])
-    fit = LogisticRegression(C=np.inf, fit_intercept=False, solver="newton-cg", tol=1e-12)
-    strengths = fit.fit(np.tile(x, (2, 1)), np.repeat([1, 0], len(x)), both).coef_[0]
+    fit = LogisticRegression(C=np.inf, fit_intercept=False, solver="newton-cholesky", tol=1e-10)
+    # scikit-learn 1.10 prefers alpha to C, and earlier versions lack it.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        fit.fit(np.tile(x[:, 1:], (2, 1)), np.repeat([1, 0], len(x)), both)
+    strengths = np.append(0, fit.coef_[0])
     return 1000 + POINTS * (strengths - strengths.mean())
 
 
