@@ -76,6 +76,7 @@ def compile_for_h100(function: Callable[..., Any], *arrays: Any) -> Program:
     with tempfile.TemporaryDirectory() as folder:
         # The radix sort asks a real device how much scratch memory it needs.
         options = {"xla_dump_to": folder, "xla_gpu_enable_cub_radix_sort": False}
+        options["xla_gpu_disable_gpuasm_optimizations"] = True  # Nothing past the PTX is read.
         compiled = jax.jit(function).lower(*shapes).compile(options)
         ptx = "".join(path.read_text("utf-8") for path in Path(folder).glob("*.ptx"))
     return Program(compiled.as_text(), ptx, compiled.memory_analysis().temp_size_in_bytes)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from jaxmetrics._src.core import backends, sums
+from jaxmetrics._src.core import backends, loops, programs, sums
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.sampling import categories
@@ -196,3 +196,13 @@ def test_ratios_are_exact_at_0_and_1_however_a_device_divides(monkeypatch):
     assert (on_accelerator(ratio, np.nextafter(whole, 0), whole) <= 1).all()
     slopes = on_accelerator(jax.grad(lambda *x: ratio(*x).sum(), (0, 1)), whole, whole)
     np.testing.assert_allclose(slopes, [1 / whole, -1 / whole], 1e-6)
+
+
+@pytest.mark.plumbing
+def test_models_of_vast_data_give_the_same_unrolled(monkeypatch):
+    truth, models = np.arange(31) % 2, dict(zip("ab", RNG.normal(size=(2, 31)), strict=True))
+    compare = functools.partial(jm.compare, 0, jm.auroc, truth, models, n_resamples=9)
+    looped = compare()
+    monkeypatch.setattr(loops, "_VAST", 0)
+    monkeypatch.setattr(programs, "_slot", lambda *key: programs._Slot())  # So they compile again.
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), compare(), looped)

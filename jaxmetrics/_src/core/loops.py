@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -31,14 +32,21 @@ def in_chunks(function: Callable[[Int[Array, " size"]], Tree], count: int, most:
 
 def in_turn(function: Callable[..., Tree], *stacked: object) -> Tree:
     """Map over a leading axis of models or columns, one at a time."""
-    if len(jax.tree.leaves(stacked)[0]) > 1:
+    leaves = jax.tree.leaves(stacked)
+    count, is_vast = len(leaves[0]), max(x.size for x in leaves) > _VAST
+    if count > (_FEW_MEMBERS if is_vast else 1):
         return lax.map(lambda one: function(*materialised(one)), stacked)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacked)))
+    each = (function(*jax.tree.map(operator.itemgetter(i), stacked)) for i in range(count))
+    first, *others = map(jax.tree.flatten, each)
+    columns = zip(first[0], *(leaves for leaves, _ in others), strict=True)
+    return jax.tree.unflatten(first[1], [jnp.stack(x) if others else x[0][None] for x in columns])
 
 
 # Copying larger arrays into a stack would cost more than compiling for each of them does.
 _LARGEST_STACKED = 2**20
 _FEW_MEMBERS = 4
+# A loop's results may be allocated long before it starts, so over a few such arrays it is unrolled.
+_VAST = 2**27
 
 
 Mapper: TypeAlias = Callable[[Callable[..., Any], Iterable[tuple[Hashable, PyTree]]], list[Any]]
