@@ -149,7 +149,8 @@ def run_loops(
     for number, (score, arrays, cost) in enumerate(loops):
         count = math.ceil(total / math.ceil(total * cost.work * cost.passes / share))
         loop = _Loop(score, None, count, _divided(cost, schedule, may_thread=False).batch)
-        effort = Effort.LONG_LOOP if work[score] >= _LONG_LOOP else Effort.USUAL
+        # Loops of few rows gain little from the best code, and there may be several to compile.
+        effort = Effort.LONG_LOOP if work[score] >= 8 * _LONG_LOOP else Effort.USUAL
         program = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=effort)
         steps += [
             (number, functools.partial(program, arrays, key, np.int32(first)))
