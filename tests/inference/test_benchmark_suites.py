@@ -334,6 +334,15 @@ def test_one_tasks_labels_may_be_text_and_anothers_numbers():
     np.testing.assert_allclose(board._task_estimates("accuracy")[0, :, 0], expected, 1e-5)
 
 
+def test_outputs_are_dropped_only_where_truth_and_prediction_are_both_empty():
+    frame = mixed()["real"].assign(y2=np.nan, pred2=np.nan, guess=0.0)
+    error = functools.partial(of_items, jm.mse, task=None, run=None, n_resamples=9)
+    found = error(frame, ["y", "y2"], ["pred", "pred2"]).scores["a"]["mse"]
+    assert found.estimate == pytest.approx(np.mean((frame.y - frame.pred)[:40] ** 2))
+    with pytest.raises(ValueError, match=r"\['y', 'y2'\] has a missing value"):
+        error(frame, ["y", "y2"], ["pred", "guess"])
+
+
 def test_columns_whose_classes_cannot_be_told_are_refused():
     three = mixed()["three"]
     table = three.assign(y=three.y // 2 * 2, empty=np.nan)

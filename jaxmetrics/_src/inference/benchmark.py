@@ -154,10 +154,11 @@ def benchmark(
     )
     parts = without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
     task_names = [x.name for x in tasks] if has_tasks else []
+    weights = suite.task_weights.astype(working_float())
     known: dict[str, Any] = {
         "_n_dropped": n_dropped,
         "_key": to_device(words, None),
-        "_task_weights": None if task_weight is None else to_device(suite.narrow_weights, None),
+        "_task_weights": None if task_weight is None else to_device(weights, None),
     }
     if plain := suite.plain_comparison(parts):
         return Benchmark(
@@ -212,10 +213,6 @@ class _Suite:
         places = {model: i for i, model in enumerate(self.models)}
         return np.array([places[x] for pair in self.pairs for x in pair], np.intp).reshape(-1, 2)
 
-    @property
-    def narrow_weights(self) -> Float[np.ndarray, " tasks"]:
-        return self.task_weights.astype(working_float())
-
     def plain_comparison(
         self, parts: Sequence[tuple[list[str], list[TaskRows]]]
     ) -> Comparison | None:
@@ -229,10 +226,8 @@ class _Suite:
         tables = {x: [table_rows(task.table, i)] for x, i in zip(self.models, rows, strict=True)}
         weight, mask = (name if name in task.table else None for name in (WEIGHT, MASK))
         groups = task.unit[rows[0]] if task.unit_name == "groups" else None
-        options, compared = (
-            RowArguments(weight, mask, groups=groups),
-            Compared(self.models, self.pairs),
-        )
+        options = RowArguments(weight, mask, groups=groups)
+        compared = Compared(self.models, self.pairs)
         try:
             drawn = resample(
                 self.key, task.metrics, tables, options, self.schedule, self.rule, compared
@@ -277,7 +272,7 @@ class _Suite:
         estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
         summaries = Summaries(name, tasks, estimates, self.key, self.schedule)
         metric = self._metric(name, tasks, scored, grid, summaries)
-        if len({x.key.text for x in metrics}) == 1:
+        if len(set(metrics)) == 1:
             return metric
         return replace(metric, obstacle="the tasks' scores are summarised in different ways")
 
@@ -288,11 +283,13 @@ class _Suite:
     def _metric(
         self, name: str, tasks: Sequence[TaskRows], scored: Scored, grid: Grid, estimator: Estimator
     ) -> SuiteMetric:
-        """One task's few values may all be 0 or 1 by chance. So the direction that those imply, and
+        """With the rule that it follows on each task.
+
+        One task's few values may all be 0 or 1 by chance. So the direction that those imply, and
         for finished scores the bounds, must hold in all the tasks that have the same metric.
         """
-        kinds = [task.metrics[name].key.text for task in tasks]
-        alike: dict[str, list[int]] = {}
+        kinds = [task.metrics[name] for task in tasks]
+        alike: dict[Metric, list[int]] = {}
         for i in (i for i, rule in enumerate(scored.rules) if rule):
             alike.setdefault(kinds[i], []).append(i)
         common = {

@@ -12,6 +12,7 @@ stand together. Three codes then say how rows go together:
 import contextlib
 import functools
 import itertools
+import operator
 import re
 from collections.abc import (
     Callable,
@@ -44,7 +45,7 @@ from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import SliceValues
 from jaxmetrics._src.inputs.tables import NameList, RowOrder, entry, entry_names, has_entry
 from jaxmetrics._src.inputs.values import row_mask
-from jaxmetrics._src.metrics.named import selections
+from jaxmetrics._src.metrics.named import On, selections
 from jaxmetrics._src.metrics.sliced import unit_entries
 from jaxmetrics._src.sampling.groups import straying_rows
 
@@ -368,11 +369,11 @@ class _Part:
         table: dict[Hashable, Any] = {
             name: self.reader(_Entry(repr(name), name))(rows) for x in metrics for name in x.entries
         }
-        for read in (read for x in metrics for read in selections(x)):
-            truth = table[read.names[0]] if read.names[1:] else None
-            for name in read.names:
-                if isinstance(table[name], Column):
-                    table[name] = _without_empty_columns(table[name], truth)
+        table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
+        if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
+            del table[MASK]
+        narrowed = [_without_empty_columns(table, read) for x in metrics for read in selections(x)]
+        table = functools.reduce(operator.or_, narrowed, table)
         for metric in metrics:
             for name in metric.id_entries:
                 ids = self.ids(_Entry(repr(name), name)).rows(rows)
@@ -381,9 +382,6 @@ class _Part:
                     ids.missing is None or not ids.missing.any()
                 )
                 table[name] = ids.renumbered(rows >= 0) if is_list else ids
-        table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
-        if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
-            del table[MASK]
         return table
 
     def _given(self, column: _Entry) -> Data:
@@ -511,40 +509,55 @@ def _is_missing(column: Column) -> Bool[np.ndarray, "rows *k"]:
     return missing if column.missing is None else missing | column.missing  # type: ignore[return-value]
 
 
-def _without_empty_columns(column: Column, truth: Any) -> Column:
-    """Without those that are there only for the sake of other tasks, which have more classes.
+def _without_empty_columns(table: Mapping[Hashable, Any], read: On) -> dict[Hashable, Column]:
+    """A metric's arguments that have columns which are there only for the sake of other tasks."""
+    columns = [table[name] for name in read.names]
+    if not all(isinstance(x, Column) for x in columns):
+        return {}
+    truth, scores = columns[0], columns[-1]
+    if scores.ndim != 2 or is_text(scores.values):
+        return {}
+    if truth.ndim == 1:
+        used = _class_columns(truth, scores)
+    else:  # Labels or outputs. Where cells are masked, it is for the mask to say what is empty.
+        filters = (table.get(name) for name in (read.mask, read.sample_weight, MASK, WEIGHT))
+        if any(x.shape != scores.shape for x in columns) or any(x and x.ndim > 1 for x in filters):
+            return {}
+        used = np.flatnonzero(np.any([~_is_missing(x) for x in columns], axis=(0, 1)))
+        if len(columns) == 1:  # Each has a value of its own, which goes by its number.
+            used = np.arange(used.max(initial=-1) + 1)
+    if len(used) in (0, scores.shape[1]):
+        return {}
 
-    They hold no value at all, or they come last and give no chance to a class that no row of the
-    `truth` has.
-    """
-    if column.ndim != 2 or is_text(column.values):
-        return column
-    known = ~_is_missing(column)
+    def narrowed(column: Column) -> Column:
+        missing = None if column.missing is None else column.missing[:, used]
+        return Column(column.name, column.values[:, used], missing).squeezed()
+
+    pairs = zip(read.names, columns, strict=True)
+    return {name: narrowed(x) for name, x in pairs if x.shape == scores.shape}
+
+
+def _class_columns(truth: Column, scores: Column) -> Int[np.ndarray, " classes"]:
+    """Those that hold any value, less the last ones that give no chance to an absent class."""
+    known = ~_is_missing(scores)
     used = np.flatnonzero(known.any(axis=0))
-    if (
-        isinstance(truth, Column)
-        and truth.ndim == 1
-        and is_floating(column.values)
-        and len(used) > 2
-    ):
-        scores = np.asarray(column.values)[known.any(axis=1)][:, used]
-        are_probabilities = np.all(abs(scores.sum(axis=1) - 1) <= SUM_TOLERANCE)
-        possible = np.flatnonzero((scores != (0 if are_probabilities else -np.inf)).any(axis=0))
-        labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
-        are_numbers = not is_text(labels) and np.isin(labels, used).all()
-        greatest = int(labels.max(initial=0)) if are_numbers else 0
-        used = used[: max(possible.max(initial=0) + 1, len(labels), (used <= greatest).sum(), 2)]
-        # Labels that leave out a class would be read as places among the columns that are left.
-        if len(labels) < len(used) and (used <= greatest).sum() <= greatest > 0:
-            raise ValueError(
-                f"{column.name} has values in the columns {used.tolist()}, and {truth.name} has "
-                f"the labels {labels.tolist()}. Number each task's classes from 0, and put their "
-                "columns first."
-            )
-    if len(used) in (0, column.shape[1]):
-        return column
-    missing = None if column.missing is None else column.missing[:, used]
-    return Column(column.name, column.values[:, used], missing).squeezed()
+    if len(used) <= 2 or not is_floating(scores.values):
+        return used
+    values = np.asarray(scores.values)[known.any(axis=1)][:, used]
+    are_probabilities = np.all(abs(values.sum(axis=1) - 1) <= SUM_TOLERANCE)
+    possible = np.flatnonzero((values != (0 if are_probabilities else -np.inf)).any(axis=0))
+    labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
+    are_numbers = not is_text(labels) and np.isin(labels, used).all()
+    greatest = int(labels.max(initial=0)) if are_numbers else 0
+    used = used[: max(possible.max(initial=0) + 1, len(labels), (used <= greatest).sum(), 2)]
+    # Labels that leave out a class would be read as places among the columns that are left.
+    if len(labels) < len(used) and (used <= greatest).sum() <= greatest > 0:
+        raise ValueError(
+            f"{scores.name} has values in the columns {used.tolist()}, and {truth.name} has the "
+            f"labels {labels.tolist()}. Number each task's classes from 0, and put their columns "
+            "first."
+        )
+    return used
 
 
 def _warn_of_spellings(what: str, names: Sequence[Hashable]) -> None:

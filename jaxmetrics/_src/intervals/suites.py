@@ -305,7 +305,7 @@ class Means:
             borrows = (runs == 1).any(axis=0) & (pool is not None and (pool.df > 0).any(axis=1))
             fewest = np.minimum(fewest, np.where((runs > 1).any(axis=0) | borrows, ids, np.inf))
 
-        variance = total.variance + np.maximum(of_items - total.of_replicates, 0) / shown
+        variance = total.variance + np.fmax(of_items - total.of_replicates, 0) / shown
         df = np.where(total.variance > 0, variance**2 / total.doubt, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
         return Variation(
