@@ -41,8 +41,8 @@ class CallersCall(NamedTuple):
         check_real(self.name, trace.result)
         sources = [x.source for x in data]
         planned_for = _dtypes(arguments.facts.data, sources)
-        doubt = _WrapsAround(question, sources, {planned_for: trace.wrapping_dtype()})
-        arguments.facts.doubts.append(doubt)
+        data_warning = _WrapsAround(question, sources, {planned_for: trace.wrapping_dtype()})
+        arguments.facts.data_warnings.append(data_warning)
         return trace
 
     def of_values(self, arguments: Arguments, values: Sequence[PyTree]) -> ValueFunction:

@@ -22,7 +22,7 @@ from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.binding import Input, Inputs
 from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.inputs.facts import Doubt
+from jaxmetrics._src.inputs.facts import DataWarning
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use, Wanted
@@ -35,30 +35,37 @@ class Plan:
     inputs: Inputs  # What to read.
     computation: Computation  # What to compute of it.
     traits: tuple[Traits, ...]  # Of each metric.
-    doubts: tuple[Doubt, ...] = ()
+    data_warnings: tuple[DataWarning, ...] = ()
 
     @classmethod
-    def of(cls, recipes: Sequence[Recipe], doubts: Iterable[Doubt] = ()) -> Self:
+    def of(cls, recipes: Sequence[Recipe], data_warnings: Iterable[DataWarning] = ()) -> Self:
         places = _Places([x for recipe in recipes for x in recipe.inputs])
         computation = places.computation(recipes)
-        tasks = dict.fromkeys(task for output in computation.outputs for task in output.inputs)
-        inputs = Inputs(places.inputs, places.scopes, tuple(tasks), tuple(places.operands))
+        problems = dict.fromkeys(
+            problem for output in computation.outputs for problem in output.inputs
+        )
+        inputs = Inputs(places.inputs, places.scopes, tuple(problems), tuple(places.operands))
         return cls(
-            inputs, computation, tuple(x.traits for x in recipes), tuple(dict.fromkeys(doubts))
+            inputs,
+            computation,
+            tuple(x.traits for x in recipes),
+            tuple(dict.fromkeys(data_warnings)),
         )
 
-    def bind(self, data: CallData, *, by_cell: bool = False) -> Batch:
+    def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
         self.inputs.check_mask_fits(data)
-        batch = self.inputs.bind(data, by_cell=by_cell)
+        batch = self.inputs.batch_of(data, by_cell=by_cell)
         # Only now, since an error about the data says more.
-        for message in dict.fromkeys(doubt.answer(data) for doubt in self.doubts):
+        for message in dict.fromkeys(
+            data_warning.answer(data) for data_warning in self.data_warnings
+        ):
             if message:
                 warn(message)
         return batch
 
     def values(self, data: CallData) -> list[PyTree]:
         """Of each metric, on all the rows."""
-        batch = self.bind(data)
+        batch = self.batch_of(data)
         if not self.computation.opaque:
             return run(values_of, self.computation, padded(batch, coarse_bucket))
         with raising_callers_errors():
@@ -113,7 +120,7 @@ def _value_type(plan: Plan, arguments: Arguments) -> PyTree:
         rows, _ = batch.rows()
         return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row()[0])
 
-    batch = plan.inputs.bind(arguments.facts.data)
+    batch = plan.inputs.batch_of(arguments.facts.data)
     batch = jax.tree.map(lambda x: abstract(x) if isinstance(x, AnyArray) else x, batch)
     with backends.platform(backends.CPU), jax.disable_jit(False):
         return jax.tree.map(abstract, jax.eval_shape(value, batch))

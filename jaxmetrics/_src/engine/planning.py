@@ -54,7 +54,7 @@ def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | Non
 
     facts = Facts(data)
     arguments = Arguments(facts, data.positional)
-    plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.doubts)
+    plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.data_warnings)
     # A function that has read a tracer must not leave it behind in a kept trace.
     traces = (answer for _, answer in facts.asked if isinstance(answer, Trace))
     if (

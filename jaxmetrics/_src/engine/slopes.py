@@ -46,7 +46,7 @@ class Passes(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Slopes:
+class WeightGradients:
     """The backward pass of some numbers, ready to run."""
 
     backward: Callable[[Array], tuple[dict[int, Array]]]

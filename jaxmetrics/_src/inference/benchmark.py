@@ -235,7 +235,7 @@ class _Suite:
         except ValueError:
             with task.blamed():  # A bad value is found again, so that the error names its row.
                 data = task.call_data()
-                plan_for(task.metrics.values(), data).bind(data)
+                plan_for(task.metrics.values(), data).batch_of(data)
             raise
         return drawn.comparison()
 

@@ -49,7 +49,7 @@ from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.reports import Request, ValueLayout, tables_of
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.suites import CellScores
-from jaxmetrics._src.sampling.base import Frame
+from jaxmetrics._src.sampling.base import SamplingFrame
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.summaries.base import Need, Wanted
 from jaxmetrics._src.summaries.python import raising_callers_errors
@@ -222,7 +222,7 @@ class _ReadTask:
         data, plan = model
         with task.blamed():
             plan.check_usable(names, [Wanted(Need.FEWER_ROWS, "several tasks or runs, or gaps")])
-            batch = plan.bind(data)
+            batch = plan.batch_of(data)
         ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
         in_order = np.arange(len(ids))
         if all(np.array_equal(unit_of_row[rows], in_order) for rows in cells):
@@ -432,7 +432,7 @@ def _set_up(
     ids: UInt32[Array, " units"],
     n_units: Int[Array, ""],
 ) -> tuple[Prepared, list[Evidence]]:
-    frame = Frame(
+    frame = SamplingFrame(
         n_units, details=group_tickets(key, jnp.stack([jnp.zeros_like(ids), ids], axis=1))
     )
 

@@ -24,7 +24,7 @@ from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.intervals.rule import Alternative
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.base import Use
@@ -77,7 +77,7 @@ def delong(
         given["y_pred_other"] = y_pred_other
     data = CallData(list(given.values()), list(given), mask=mask)
     plan = plan_for([_Reading(from_logits, pos_label)], data)
-    return run(_delong, (level, alternative), padded(plan.bind(data), coarse_bucket))
+    return run(_delong, (level, alternative), padded(plan.batch_of(data), coarse_bucket))
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class _Reading:
                 )
         truth, *models = arguments.by_observation()
         options = ScoreOptions(from_logits=self.from_logits, pos_label=self.pos_label)
-        tasks = [classification_task(truth, scores, options) for scores in models]
-        inputs = tasks[-1].truth(), *(task.scores(ranking_keys) for task in tasks)
+        problems = [classification_problem(truth, scores, options) for scores in models]
+        inputs = problems[-1].truth(), *(problem.scores(ranking_keys) for problem in problems)
         return Recipe.of(bind(unchanged), Use(TotalWeight(), truth.scope), checks=inputs)
 
 

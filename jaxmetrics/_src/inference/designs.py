@@ -21,7 +21,7 @@ from jaxmetrics._src.inputs.padding import fine_bucket
 from jaxmetrics._src.inputs.readings import Deferred
 from jaxmetrics._src.inputs.slicers import ListedSlices, UnitIds
 from jaxmetrics._src.inputs.values import row_mask
-from jaxmetrics._src.sampling.base import Codes, Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Codes, Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.blocks import BlockSampler
 from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.groups import GroupSampler, straying_rows
@@ -60,7 +60,9 @@ class PopulationData(NamedTuple):
         (mask,) = self.mask.filters[0].masks
         return None if isinstance(mask, Deferred) else mask.value[: self.n_rows]
 
-    def frame(self, sampler: Sampler, length: int, codes: Codes = ()) -> tuple[Frame, Array]:
+    def frame(
+        self, sampler: Sampler, length: int, codes: Codes = ()
+    ) -> tuple[SamplingFrame, Array]:
         """Inside a program: the units that can be drawn, and which rows exist."""
         mask = jnp.arange(length, dtype=jnp.int32) < self.n_rows
         ids = {name: batch.checked_rows() for name, batch in self.ids.items()}

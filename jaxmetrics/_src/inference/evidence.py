@@ -17,7 +17,7 @@ from jaxmetrics._src.core.slices import Slices
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.formulas import Formula, Statistics
-from jaxmetrics._src.engine.slopes import Passes, Slopes
+from jaxmetrics._src.engine.slopes import Passes, WeightGradients
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.shares import UnitShares, bases_of, moments_of, slices_of_units
 from jaxmetrics._src.inference.sizes import (
@@ -48,7 +48,7 @@ class _Observed(NamedTuple):
 
     value: PyTree
     sizes: Float[Array, "outputs 9"]  # The fields of `Sizes`.
-    slopes: Slopes | None  # Each metric has its own, so that a NaN slope cannot spread.
+    slopes: WeightGradients | None  # Each metric has its own, so that a NaN slope cannot spread.
     units: tuple[Units, ...]  # These two are by scope.
     bases: dict[int, Basis]
 
@@ -116,7 +116,7 @@ def _observe(
         basis, *_ = bases.values()
         if asked.only_trials[i] and not is_plain(sampler, basis.units):
             weight = functools.partial(_weight_of_trials, formula, cells(value))
-            of_trials = Slopes.of(
+            of_trials = WeightGradients.of(
                 weight, computation, output, model.prepared, weights, Passes.of(formula, value)
             )
             effective, carrying, observations, trials = counted_trials(shares[i], basis, of_trials)
@@ -129,7 +129,9 @@ def _observe(
             )
         slopes = None
         if asked.influence[i]:
-            slopes = Slopes.of_estimate(computation, output, model.prepared, weights, value)
+            slopes = WeightGradients.of_estimate(
+                computation, output, model.prepared, weights, value
+            )
         found.append(_Observed(value, jnp.stack(sizes, axis=-1), slopes, model.units, bases))
     return found
 

@@ -120,7 +120,7 @@ def _scored(
     model, (rule,) = planned_task(task, [name], rule, rows_at_once=None if by_model else 1)
     data, plan = model
     with raising_callers_errors(), task.blamed(), jax.debug_nans(False):
-        batch = plan.bind(data)
+        batch = plan.batch_of(data)
         if by_model:
             values = _of_each_model(task, task.metrics[name], model, by_model)
         else:

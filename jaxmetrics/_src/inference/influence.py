@@ -17,11 +17,11 @@ from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Function, call_data
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import as_metric
-from jaxmetrics._src.engine.slopes import Slopes
+from jaxmetrics._src.engine.slopes import WeightGradients
 from jaxmetrics._src.inference.shares import UnitShares, bases_of
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.sampling.base import Frame
+from jaxmetrics._src.sampling.base import SamplingFrame
 from jaxmetrics._src.sampling.rows import RowSampler
 from jaxmetrics._src.summaries.base import Need, Wanted
 
@@ -40,7 +40,7 @@ def influence(metric: Function, *data: Data) -> Any:
     call = call_data([requested], data)
     plan = plan_for([requested], call)
     plan.check_usable([requested.name], [Wanted(Need.INFLUENCE, "influence")])
-    batch, rows = plan.bind(call), len(call.column(plan.inputs.each[0].source).values)
+    batch, rows = plan.batch_of(call), len(call.column(plan.inputs.each[0].source).values)
     slopes = run(
         _derivatives,
         plan.computation,
@@ -60,10 +60,10 @@ def _derivatives(computation: Computation, batch: Batch) -> PyTree:
     check_cells("The influences", cells(value) * batch.length, "Use a metric with fewer values.")
 
     sampler = RowSampler(batch.length)
-    shares = UnitShares(sampler, Frame(jnp.int32(batch.length)))
+    shares = UnitShares(sampler, SamplingFrame(jnp.int32(batch.length)))
     units = tuple(Units(x, None, batch.length, positions=len(x) // batch.length) for x in weights)
     bases = bases_of(computation, output, prepared, units)
-    slopes = Slopes.of_estimate(computation, output, prepared, weights, value)
+    slopes = WeightGradients.of_estimate(computation, output, prepared, weights, value)
     of_pass = functools.partial(shares.influence, slopes, units, bases)
     by_pass = lax.map(of_pass, jnp.arange(slopes.passes.each, dtype=jnp.int32))
 

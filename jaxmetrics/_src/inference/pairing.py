@@ -70,7 +70,7 @@ def paired_by_id(
     drawn = "groups" if "groups" in codes else min(units, key=lambda name: codes[name][0].max())
     for name in codes:
         _check_same_groups(name, drawn, list(ids_by_model), codes)
-    rows = _common_rows(codes[drawn])
+    rows = _rows_in_common(codes[drawn])
     holder = (rows >= 0).argmax(axis=0)  # For each common row, a model that has it.
 
     def common(by_model: Sequence[np.ndarray]) -> np.ndarray:
@@ -148,7 +148,7 @@ def _check_same_groups(
             )
 
 
-def _common_rows(groups: Sequence[np.ndarray]) -> Int[np.ndarray, "models rows"]:
+def _rows_in_common(groups: Sequence[np.ndarray]) -> Int[np.ndarray, "models rows"]:
     """A group's k-th rows in all the models make one row. The first model's keep their order."""
     longest, slots = max(map(len, groups)), []
     for codes in groups:

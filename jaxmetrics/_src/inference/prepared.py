@@ -17,7 +17,7 @@ from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.designs import PopulationData
 from jaxmetrics._src.inference.study import Design, Study
 from jaxmetrics._src.inputs.batch import Batch, Filter, Rows
-from jaxmetrics._src.sampling.base import Codes, Frame
+from jaxmetrics._src.sampling.base import Codes, SamplingFrame
 from jaxmetrics._src.sampling.categories import CategorySampler
 
 
@@ -35,7 +35,7 @@ class Stack(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    frame: Frame
+    frame: SamplingFrame
     stacks: list[Stack]
 
 
@@ -66,7 +66,7 @@ def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationDa
     return Prepared(frame, prepared)
 
 
-def prepare_on(frame: Frame, design: Design, batch: Batch) -> Stack:
+def prepare_on(frame: SamplingFrame, design: Design, batch: Batch) -> Stack:
     """Inside a program: one model's part of a stack, for units that are known already."""
     (computation,) = design.computations
     return _prepare_model(design, computation, batch.filters, frame, _read(computation, batch))
@@ -93,7 +93,7 @@ def _prepare_model(
     design: Design,
     computation: Computation,
     filters: Sequence[Filter],
-    frame: Frame,
+    frame: SamplingFrame,
     model: _Read,
 ) -> Stack:
     sampler, rows = design.sampler, model.rows

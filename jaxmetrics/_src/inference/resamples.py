@@ -24,7 +24,7 @@ from jaxmetrics._src.core.types import AnyArray, Key, PerRow
 from jaxmetrics._src.inference.designs import PopulationData, sampler_for, sampling_ids
 from jaxmetrics._src.inference.replicates import Cost, Schedule, start_loop
 from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.sampling.base import Frame, Sampler
+from jaxmetrics._src.sampling.base import Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import fit_keys
 from jaxmetrics._src.sampling.keys import key_words
 
@@ -85,7 +85,7 @@ class Resamples:
     n_rows: int = field(metadata={"static": True})
     n_resamples: int = field(metadata={"static": True})
     _key: UInt32[AnyArray, " 2"]
-    _frame: Frame
+    _frame: SamplingFrame
     _mask: Bool[Array, " rows"]
     _sampler: Sampler = field(metadata={"static": True})
 
@@ -136,12 +136,16 @@ def _as_number(r: Any) -> object:
     return r if isinstance(r, numbers.Integral) or np.ndim(r) else np.asarray(r).item()
 
 
-def _frame(static: tuple[Sampler, int], population: PopulationData) -> tuple[Frame, Array]:
+def _frame(static: tuple[Sampler, int], population: PopulationData) -> tuple[SamplingFrame, Array]:
     return population.frame(*static)
 
 
 def _row_counts(
-    sampler: Sampler, frame: Frame, mask: Array, key: Array, numbers: Int[Array, " replicates"]
+    sampler: Sampler,
+    frame: SamplingFrame,
+    mask: Array,
+    key: Array,
+    numbers: Int[Array, " replicates"],
 ) -> Int[Array, "replicates rows"]:
     counts = sampler.draw(frame, key, numbers).counts.astype(jnp.int32)
     if frame.of_row is not None:
@@ -150,13 +154,13 @@ def _row_counts(
 
 
 def _counts_of_one(
-    sampler: Sampler, population: tuple[Frame, Array], key: Array, r: Int[Array, ""]
+    sampler: Sampler, population: tuple[SamplingFrame, Array], key: Array, r: Int[Array, ""]
 ) -> Int[Array, " rows"]:
     return _row_counts(sampler, *population, key, r.astype(jnp.int32)[None])[0]
 
 
 def _fits(
-    arrays: tuple[Frame, Array, list[Array]],
+    arrays: tuple[SamplingFrame, Array, list[Array]],
     key: Array,
     numbers: Array,
     *,

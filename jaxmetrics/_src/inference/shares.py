@@ -16,9 +16,9 @@ from jaxmetrics._src.core.numerics import along_rows, flat, ratio, scale_of, wor
 from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
-from jaxmetrics._src.engine.slopes import Slopes
+from jaxmetrics._src.engine.slopes import WeightGradients
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.sampling.base import Frame, Sampler
+from jaxmetrics._src.sampling.base import Sampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Basis
 
 
@@ -30,7 +30,7 @@ class UnitShares(NamedTuple):
     """
 
     sampler: Sampler
-    frame: Frame
+    frame: SamplingFrame
     of_unit: Slicing = WHOLE
 
     @property
@@ -55,7 +55,7 @@ class UnitShares(NamedTuple):
 
     def influence(
         self,
-        slopes: Slopes,
+        slopes: WeightGradients,
         units: Sequence[Units],
         bases: Mapping[int, Basis],
         number: Int[Array, ""],
@@ -125,9 +125,9 @@ def moments_of(shares: UnitShares, influence: Float[Array, " units"]) -> Float[A
     squares, sizes = u * u * counts, shares.stratum_totals(counts)
     df = jnp.maximum(sizes - 1, 1)
     unbiased = squares * (sizes / df)
-    doubt = unbiased * (shares.stratum_totals(unbiased) / df)
+    data_warning = unbiased * (shares.stratum_totals(unbiased) / df)
     second, third, fourth, variance, its_variance = shares.totals(
-        squares, squares * u, squares * u * u, unbiased, doubt
+        squares, squares * u, squares * u * u, unbiased, data_warning
     )
     above = jnp.stack([third, fourth, variance * dependence, variance**2], axis=-1)
     found = above / jnp.stack([6 * second**1.5, second**2, second, its_variance], axis=-1)

@@ -15,7 +15,7 @@ from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.formulas import TrialWeights
-from jaxmetrics._src.engine.slopes import Slopes
+from jaxmetrics._src.engine.slopes import WeightGradients
 from jaxmetrics._src.inference.shares import UnitShares
 from jaxmetrics._src.intervals.evidence import Sizes
 from jaxmetrics._src.sampling.base import Sampler
@@ -78,7 +78,9 @@ def _effective_and_carrying(
     return effective / sampler.run_length, carrying / sampler.run_length
 
 
-def counted_trials(shares: UnitShares, basis: Basis, slopes: Slopes) -> Float[Array, "4 outputs"]:
+def counted_trials(
+    shares: UnitShares, basis: Basis, slopes: WeightGradients
+) -> Float[Array, "4 outputs"]:
     """`Sizes.effective`, `carrying`, `observations` and `trials`, where other rows are ignored.
 
     `slopes` are those of the trials' total weight, which say how much of a trial each row is.

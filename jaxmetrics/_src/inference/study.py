@@ -111,7 +111,7 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     batches = []
     for name, model in models.items():
         with blaming(name):
-            batches.append(model.plan.bind(model.data))
+            batches.append(model.plan.batch_of(model.data))
     batches, moved = _paired(models, options, batches)
     *_, (data, plan) = models.values()  # Unless rows moved, any one model's ids will do.
     masks = [model.data.mask for model in models.values()]

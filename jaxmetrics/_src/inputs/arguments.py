@@ -17,7 +17,7 @@ from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import Scope, Source, TableEntry
 from jaxmetrics._src.inputs.columns import common_length, is_text
 from jaxmetrics._src.inputs.facts import Facts, TypeOf
-from jaxmetrics._src.inputs.pytrees import Stacked, Tree, TreesOf
+from jaxmetrics._src.inputs.pytrees import Nesting, Stacked, TreesOf
 from jaxmetrics._src.inputs.readers import Reader, shared_axes
 from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 
@@ -136,7 +136,7 @@ class Arguments:
             return self, ()
         return replace(self, sources=(Stacked(source, tree.sources(source)),)), tree.paths
 
-    def _trees(self, *, sequences: bool) -> tuple[Tree | None, ...]:
+    def _trees(self, *, sequences: bool) -> tuple[Nesting | None, ...]:
         trees = self.facts.ask(TreesOf(self.sources, sequences))
         for source, tree in zip(self.sources, trees, strict=True):
             if tree and not tree.paths:

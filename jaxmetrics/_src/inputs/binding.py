@@ -51,11 +51,11 @@ class Inputs:
     each: tuple[Input, ...]
     scopes: tuple[Scope, ...]
     # The sets of inputs that make up one classification task, and so must agree on their labels.
-    tasks: tuple[tuple[int, ...], ...]
+    problems: tuple[tuple[int, ...], ...]
     operands: Sequence[Sequence[AnyArray]] = ()  # The arrays in the caller's own functions.
 
     @classmethod
-    def of_one_task(cls, *inputs: Input) -> Self:
+    def of_one_problem(cls, *inputs: Input) -> Self:
         return cls(inputs, (inputs[0].scope,), (tuple(range(len(inputs))),))
 
     @cached_property
@@ -65,7 +65,7 @@ class Inputs:
             for x in self.each
         )
 
-    def bind(self, data: CallData, *, by_cell: bool = False) -> Batch:
+    def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
         """With `by_cell`, scopes that have columns get a weight for each cell in any case."""
         columns = [data.column(x.source) for x in self.each]
         length = common_length(columns)
@@ -81,9 +81,9 @@ class Inputs:
             )
             for x, column, place in zip(self.each, columns, self.places, strict=True)
         ]
-        for task in self.tasks if length else ():
-            if (mask := counted[self.places[task[0]].scope]) is not None:
-                _check_two_classes([(columns[i], inputs[i]) for i in task], mask)
+        for problem in self.problems if length else ():
+            if (mask := counted[self.places[problem[0]].scope]) is not None:
+                _check_two_classes([(columns[i], inputs[i]) for i in problem], mask)
 
         all_read = all(isinstance(x, Reading) for x in inputs)
         if data.is_complete and all_read and all(mask is not None for mask in counted):
@@ -163,7 +163,7 @@ def bind_columns(readers: Sequence[ColumnReader], mask: PerRow | None = None) ->
         Input(source, Scope(sources[0]), Reader(x.function, source.name), x.operands)
         for source, x in zip(sources, readers, strict=True)
     )
-    return Inputs.of_one_task(*inputs).bind(data)
+    return Inputs.of_one_problem(*inputs).batch_of(data)
 
 
 def _one_row(column: Column) -> Column:
@@ -171,10 +171,10 @@ def _one_row(column: Column) -> Column:
     return Column(column.name, pad_rows(column.values, 1))
 
 
-def _check_two_classes(task: Sequence[tuple[Column, Incoming]], counted: np.ndarray) -> None:
+def _check_two_classes(problem: Sequence[tuple[Column, Incoming]], counted: np.ndarray) -> None:
     binary = [
         (column, source.negatives.range(counted))
-        for column, source in task
+        for column, source in problem
         if isinstance(source, Reading) and source.negatives is not None
     ]
     if binary and min(least for _, (least, _) in binary) < max(most for _, (_, most) in binary):

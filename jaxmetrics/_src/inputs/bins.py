@@ -17,7 +17,7 @@ from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, class_probabilities, compared_in
-from jaxmetrics._src.inputs.tasks import Task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem
 
 Strategy: TypeAlias = Literal["uniform", "quantile"]
 Edges: TypeAlias = tuple[float, ...]
@@ -40,27 +40,31 @@ class Bins(NamedTuple):
     claims: Input
 
     @classmethod
-    def of(cls, task: Task, n_bins: int, bin_edges: Data | None, strategy: Strategy) -> Self:
+    def of(
+        cls, problem: ClassificationProblem, n_bins: int, bin_edges: Data | None, strategy: Strategy
+    ) -> Self:
         check_choice("strategy", strategy, ("uniform", "quantile"))
         if bin_edges is not None:
             if strategy != "uniform":
                 raise ValueError("bin_edges and strategy both say where the bins are. Keep one.")
             edges = _checked_edges(bin_edges)
-            return cls(len(edges) - 1, task.scores(_in_given_bins, edges=edges))
+            return cls(len(edges) - 1, problem.scores(_in_given_bins, edges=edges))
         n_bins = check_count("n_bins", n_bins, most=_MAX_BINS)
         if strategy == "uniform":
-            return cls(n_bins, task.scores(_in_equal_bins, n_bins=n_bins))
-        y_pred = task.y_pred
+            return cls(n_bins, problem.scores(_in_equal_bins, n_bins=n_bins))
+        y_pred = problem.y_pred
         if y_pred.in_parts:
             raise ValueError(
                 "strategy='quantile' finds one set of edges for all the rows, so a slice, unit, "
                 "task or run would not get the bins that it has alone. Pass bin_edges=, or score "
                 "each part in a call of its own."
             )
-        question = _Quantiles(y_pred.source, y_pred.scope, task.layout, task.from_logits, n_bins)
+        question = _Quantiles(
+            y_pred.source, y_pred.scope, problem.layout, problem.from_logits, n_bins
+        )
         # As operands, since a program must hold nothing of the data.
         return cls(
-            n_bins, replace(task.scores(_in_found_bins), operands=y_pred.facts.ask(question))
+            n_bins, replace(problem.scores(_in_found_bins), operands=y_pred.facts.ask(question))
         )
 
 

@@ -27,7 +27,7 @@ class Question(Protocol[Answer]):
 
 
 # A question that is asked of every call that uses a plan. Its answer is a warning, or None.
-Doubt: TypeAlias = Question[str | None]
+DataWarning: TypeAlias = Question[str | None]
 
 
 class Facts:
@@ -36,7 +36,7 @@ class Facts:
     def __init__(self, data: CallData) -> None:
         self.data = data
         self.asked: list[tuple[Question[Hashable], Hashable]] = []
-        self.doubts: list[Doubt] = []
+        self.data_warnings: list[DataWarning] = []
 
     def ask(self, question: Question[Answer]) -> Answer:
         answer = question.answer(self.data)

@@ -15,7 +15,7 @@ from jaxmetrics._src.inputs.call import CallData, Source
 from jaxmetrics._src.inputs.columns import Column, is_scalar, side_by_side
 
 
-class Tree(NamedTuple):
+class Nesting(NamedTuple):
     """Where a pytree has its arrays."""
 
     structure: PyTreeDef
@@ -34,7 +34,7 @@ class Tree(NamedTuple):
         return tuple(Leaf(whole, self.structure, i, path) for i, path in enumerate(self.paths))
 
 
-def trees_among(arguments: Sequence[Data], *, sequences: bool) -> tuple[Tree | None, ...]:
+def trees_among(arguments: Sequence[Data], *, sequences: bool) -> tuple[Nesting | None, ...]:
     """The tree of each argument, or None for one that is a single array.
 
     A plain tuple or list is an array of rows, as in NumPy. With `sequences`, for a JAX function, a
@@ -52,7 +52,7 @@ def trees_among(arguments: Sequence[Data], *, sequences: bool) -> tuple[Tree | N
             return True
         return len(x) not in lengths and (len(x[0]) in lengths or len(x) < len(x[0]))
 
-    return tuple(Tree.of(x) if is_tree(x) else None for x in arguments)
+    return tuple(Nesting.of(x) if is_tree(x) else None for x in arguments)
 
 
 def _lists_numbers(x: Data) -> bool:
@@ -69,7 +69,7 @@ class TreesOf(NamedTuple):
     sources: tuple[Source, ...]
     sequences: bool
 
-    def answer(self, data: CallData) -> tuple[Tree | None, ...]:
+    def answer(self, data: CallData) -> tuple[Nesting | None, ...]:
         if data.trees is not None:
             return tuple(data.trees.get(source) for source in self.sources)
         return trees_among([x.given(data) for x in self.sources], sequences=self.sequences)

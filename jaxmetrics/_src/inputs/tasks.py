@@ -32,7 +32,7 @@ _TELLING_ROWS = 16  # So many rows with only labels 0 and 1 are seldom a batch o
 
 
 @dataclass(frozen=True)
-class Task:
+class ClassificationProblem:
     y_true: Argument
     y_pred: Argument
     kind: Literal["binary", "multiclass", "multilabel"] = "binary"
@@ -141,7 +141,7 @@ class Task:
         return None if self.kind == "multilabel" else self.size
 
 
-def classification_task(
+def classification_problem(
     y_true: Argument,
     y_pred: Argument,
     options: Mapping[str, Any],
@@ -150,7 +150,7 @@ def classification_task(
     picks: bool = False,
     average: Average = "macro",
     scores_label_1: bool = False,
-) -> Task:
+) -> ClassificationProblem:
     """The task of a metric with these options.
 
     Args:
@@ -162,7 +162,7 @@ def classification_task(
     pos_label, listed = options.get("pos_label"), checked_labels(options.get("labels"))
     pos_label = None if pos_label is None else checked_label("pos_label", pos_label)
     size = _size(y_pred, options.get("num_classes"))
-    task = Task(
+    problem = ClassificationProblem(
         y_true,
         y_pred,
         from_logits=flag(options, "from_logits"),
@@ -174,25 +174,31 @@ def classification_task(
         if y_true.ndim == 1:
             raise ValueError("multilabel=True needs two (rows, labels) arrays. For one, drop it.")
         holds_labels = decides and not is_floating(y_pred)
-        task = replace(task, kind="multilabel", size=y_true.shape[1], holds_labels=holds_labels)
-    elif decides and y_pred.ndim == 1 and _holds_labels(task, size or len(listed or ())):
-        task = _of_labels(replace(task, holds_labels=True), size, listed, picks, average)
+        problem = replace(
+            problem, kind="multilabel", size=y_true.shape[1], holds_labels=holds_labels
+        )
+    elif decides and y_pred.ndim == 1 and _holds_labels(problem, size or len(listed or ())):
+        problem = _of_labels(replace(problem, holds_labels=True), size, listed, picks, average)
     elif size and size > 2:
-        task = _of_columns(task, size, listed)
+        problem = _of_columns(problem, size, listed)
     else:
         pair = listed if listed and len(listed) == 2 else found_classes(y_true)
         # One column of scores does not say which class it speaks of. Of labels 1 and 2,
         # scikit-learn takes 1 for one metric and 2 for others, so the rest must be told.
         default = "one" if y_pred.ndim == 2 or scores_label_1 else None
-        task = _binary(task, pair, default if has_positive else "greater")
-    if task.layout != "each" and not task.from_logits:
-        y_pred.facts.doubts.append(_ColumnsAreNoClasses(y_true.source, y_pred.source, y_pred.scope))
-    if listed is None or (task.kind == "binary" and has_positive):
-        return task
-    return _picking(task, listed, picks)
+        problem = _binary(problem, pair, default if has_positive else "greater")
+    if problem.layout != "each" and not problem.from_logits:
+        y_pred.facts.data_warnings.append(
+            _ColumnsAreNoClasses(y_true.source, y_pred.source, y_pred.scope)
+        )
+    if listed is None or (problem.kind == "binary" and has_positive):
+        return problem
+    return _picking(problem, listed, picks)
 
 
-def soft_label_task(y_true: Argument, y_pred: Argument, options: Mapping[str, Any]) -> Task:
+def soft_label_task(
+    y_true: Argument, y_pred: Argument, options: Mapping[str, Any]
+) -> ClassificationProblem:
     """The task of a truth that holds probabilities. Its columns alone say what the classes are."""
     for name in ("pos_label", "labels", "ignore_index"):
         if options.get(name) is not None:
@@ -201,16 +207,16 @@ def soft_label_task(y_true: Argument, y_pred: Argument, options: Mapping[str, An
                 "probabilities, in the order of the scores. Drop it, and mask any padding."
             )
     if flag(options, "multilabel"):
-        return classification_task(y_true, y_pred, options)
-    task = Task(y_true, y_pred, from_logits=flag(options, "from_logits"))
+        return classification_problem(y_true, y_pred, options)
+    problem = ClassificationProblem(y_true, y_pred, from_logits=flag(options, "from_logits"))
     if (size := _size(y_pred, None)) is None or size <= 2:
-        return replace(task, layout="pair") if size == 2 else task
+        return replace(problem, layout="pair") if size == 2 else problem
     if y_true.ndim == 1:
         raise ValueError(
             f"{y_pred.name} has {size} classes, but {y_true.name} has one number for each "
             "observation. Pass a probability for each class, or drop soft_labels."
         )
-    return replace(task, kind="multiclass", size=size, layout="classes")
+    return replace(problem, kind="multiclass", size=size, layout="classes")
 
 
 def _size(y_pred: Argument, num_classes: object) -> int | None:
@@ -228,109 +234,117 @@ def _size(y_pred: Argument, num_classes: object) -> int | None:
     return size
 
 
-def _holds_labels(task: Task, n_classes: int) -> bool:
+def _holds_labels(problem: ClassificationProblem, n_classes: int) -> bool:
     """Floats are labels where they cannot be binary scores, or are whole numbers on the host."""
-    if not is_floating(task.y_pred) or n_classes > 2:
+    if not is_floating(problem.y_pred) or n_classes > 2:
         return True
-    if task.threshold is not None or task.from_logits or is_text(task.y_true):
+    if problem.threshold is not None or problem.from_logits or is_text(problem.y_true):
         return False
-    predicted = own_classes(task.y_pred)
-    truth = None if predicted is None else own_classes(task.y_true)
+    predicted = own_classes(problem.y_pred)
+    truth = None if predicted is None else own_classes(problem.y_true)
     if predicted is None or truth is None:
         return False
-    binary = len(truth) <= 2 and (task.pos_label is not None or truth <= {-1, 1})
+    binary = len(truth) <= 2 and (problem.pos_label is not None or truth <= {-1, 1})
     return not (binary and predicted <= {0, 1} and len(truth | predicted) > 2)
 
 
 def _of_labels(
-    task: Task, size: int | None, listed: Classes | None, picks: bool, average: Average
-) -> Task:
+    problem: ClassificationProblem,
+    size: int | None,
+    listed: Classes | None,
+    picks: bool,
+    average: Average,
+) -> ClassificationProblem:
     if size and size > 2 and (listed is None or len(listed) != size):
-        return _of_columns(task, size, None)
-    classes = listed or found_classes(task.y_true, task.y_pred)
+        return _of_columns(problem, size, None)
+    classes = listed or found_classes(problem.y_true, problem.y_pred)
     if listed:
         binary = average == "binary" or (average == "auto" and len(listed) == 2)
     elif classes is None or size == 2 or average == "binary" or _is_usual(classes):
         binary = True
     elif len(classes) > 2:
-        binary = task.pos_label is not None and (average == "auto" or not picks)
+        binary = problem.pos_label is not None and (average == "auto" or not picks)
     else:
-        binary = task.pos_label is not None or (
-            average == "auto" and not _ignores_a_class(task, classes)
+        binary = problem.pos_label is not None or (
+            average == "auto" and not _ignores_a_class(problem, classes)
         )
     if binary:
-        return _binary(task, classes, "one" if average in ("auto", "binary") else "greater")
+        return _binary(problem, classes, "one" if average in ("auto", "binary") else "greater")
     assert classes
     size = check_count("The number of classes", len(classes), most=MAX_CLASSES)
-    return replace(task, kind="multiclass", size=size + bool(listed and picks), classes=classes)
+    return replace(problem, kind="multiclass", size=size + bool(listed and picks), classes=classes)
 
 
-def _ignores_a_class(task: Task, classes: Classes) -> bool:
+def _ignores_a_class(problem: ClassificationProblem, classes: Classes) -> bool:
     """Whether `ignore_index` is one of the classes, like a background of 0, and not padding."""
     greatest = max(classes)
     return not isinstance(greatest, str) and any(
-        0 <= x < greatest for x in task.y_true.scope.ignored
+        0 <= x < greatest for x in problem.y_true.scope.ignored
     )
 
 
-def _of_columns(task: Task, size: int, listed: Classes | None) -> Task:
-    if task.pos_label is not None:
+def _of_columns(
+    problem: ClassificationProblem, size: int, listed: Classes | None
+) -> ClassificationProblem:
+    if problem.pos_label is not None:
         raise ValueError(
             f"pos_label does not apply to {size} classes. Pass average=None for one value each."
         )
-    task = replace(task, kind="multiclass", size=size)
-    if task.holds_labels:
-        return task
-    task = replace(task, layout="classes")
+    problem = replace(problem, kind="multiclass", size=size)
+    if problem.holds_labels:
+        return problem
+    problem = replace(problem, layout="classes")
     if listed and len(listed) == size:
-        return replace(task, classes=listed)
-    found = found_classes(task.y_true)
+        return replace(problem, classes=listed)
+    found = found_classes(problem.y_true)
     # Labels that could be the columns' numbers are, even if some class is absent.
     if found and len(found) == size and found != tuple(range(size)):
-        return replace(task, classes=found)
-    return task
+        return replace(problem, classes=found)
+    return problem
 
 
-def _binary(task: Task, pair: Classes | None, default: str | None) -> Task:
+def _binary(
+    problem: ClassificationProblem, pair: Classes | None, default: str | None
+) -> ClassificationProblem:
     """`pair` are the labels, as far as they are known, in the order of any score columns."""
     pair = pair if pair and len(pair) <= 2 else ()
-    positive = task.pos_label
+    positive = problem.pos_label
     if positive is None and not _is_usual(pair):
         if default == "greater" and len(pair) == 2:
             positive = max(pair)
-        elif default == "one" and (1 in pair or (len(pair) == 1 and task.holds_labels)):
+        elif default == "one" and (1 in pair or (len(pair) == 1 and problem.holds_labels)):
             positive = 1
     label = 1 if positive is None else positive
     if len(pair) == 1 and label not in pair and isinstance(label, str) == isinstance(pair[0], str):
         pair = tuple(sorted([*pair, label]))
     known = len(pair) == 2 and label in pair
     classes = (pair[pair[0] == label], label) if known else None
-    task = replace(task, pos_label=positive, classes=classes)
-    if task.y_pred.ndim == 1:
-        return task
+    problem = replace(problem, pos_label=positive, classes=classes)
+    if problem.y_pred.ndim == 1:
+        return problem
     if pair == (label,) and label not in (-1, 0, 1):
         raise ValueError(
-            f"{task.y_true.name} has only the label {label!r}, so there is no telling which of "
+            f"{problem.y_true.name} has only the label {label!r}, so there is no telling which of "
             "the two score columns is its own. Name them with labels."
         )
     first = pair[0] == label if known else label in (0, -1)
-    return replace(task, layout="reversed pair" if first else "pair")
+    return replace(problem, layout="reversed pair" if first else "pair")
 
 
 def _is_usual(classes: Classes) -> bool:
     return any(set(classes) <= pair for pair in _USUAL_PAIRS)
 
 
-def _picking(task: Task, listed: Classes, picks: bool) -> Task:
-    places = {label: i for i, label in enumerate(task.classes or range(task.size))}
-    if not places.keys() >= set(listed) or not (picks or len(listed) == task.size):
+def _picking(problem: ClassificationProblem, listed: Classes, picks: bool) -> ClassificationProblem:
+    places = {label: i for i, label in enumerate(problem.classes or range(problem.size))}
+    if not places.keys() >= set(listed) or not (picks or len(listed) == problem.size):
         raise ValueError(
-            f"labels is {list(listed[:6])}, but {task.y_pred.name} has scores for {task.size} "
+            f"labels is {list(listed[:6])}, but {problem.y_pred.name} has scores for {problem.size} "
             f"classes. List one label for each{', or some of those classes' if picks else ''}."
         )
-    if task.kind == "multilabel" and not picks:
+    if problem.kind == "multilabel" and not picks:
         raise ValueError("labels does not apply to this multilabel metric. Select the columns.")
-    return replace(task, picked=tuple(places[label] for label in listed)) if picks else task
+    return replace(problem, picked=tuple(places[label] for label in listed)) if picks else problem
 
 
 class _ColumnsAreNoClasses(NamedTuple):

@@ -48,12 +48,12 @@ class InfluenceMoments(NamedTuple):
         deviations = xp.nan_to_num(deviations / xp.abs(deviations).max(axis=0, keepdims=True))
         shares = deviations**2 / (deviations**2).sum(axis=0, keepdims=True)
         unbiased = shares * self.widening
-        doubt = xp.where(self.df > 0, unbiased**2 / self.df, 0)
+        data_warning = xp.where(self.df > 0, unbiased**2 / self.df, 0)
         found = (
             (self.acceleration * xp.sign(deviations) * shares**1.5).sum(axis=0),
             (self.concentration * shares**2).sum(axis=0),
             unbiased.sum(axis=0),
-            unbiased.sum(axis=0) ** 2 / doubt.sum(axis=0),
+            unbiased.sum(axis=0) ** 2 / data_warning.sum(axis=0),
         )
         return InfluenceMoments(*(xp.where(xp.isfinite(x), x, 0) for x in found))
 

@@ -84,7 +84,7 @@ class _Spread(NamedTuple):
     """The variance of a mean that its runs show. Spreads of independent runs add up."""
 
     variance: Float[np.ndarray, "entries outputs"]  # B.
-    doubt: Float[np.ndarray, "entries outputs"]  # Its square over its degrees of freedom.
+    data_warning: Float[np.ndarray, "entries outputs"]  # Its square over its degrees of freedom.
     of_replicates: Float[np.ndarray, "entries outputs"]  # B*.
 
 
@@ -306,7 +306,7 @@ class Means:
             fewest = np.minimum(fewest, np.where((runs > 1).any(axis=0) | borrows, ids, np.inf))
 
         variance = total.variance + np.fmax(of_items - total.of_replicates, 0) / shown
-        df = np.where(total.variance > 0, variance**2 / total.doubt, np.inf)
+        df = np.where(total.variance > 0, variance**2 / total.data_warning, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
         return Variation(
             np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])

@@ -25,7 +25,7 @@ from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, t
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import DecisionOptions
 from jaxmetrics._src.inputs.readings import keep_rows
-from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.confusion import Counts
@@ -86,7 +86,7 @@ def _zero_for_giving_up(c: Counts, *, formula: CountFormula) -> tuple[Array, Arr
 
 def overall(
     formula: CountFormula,
-    task: Task,
+    problem: ClassificationProblem,
     zero_division: float,
     traits: Traits,
     of_trials: Callable[[Array], Array] | None = None,
@@ -96,15 +96,15 @@ def overall(
     `of_trials` gives its `trials` from the classes' shares of the truth.
     """
     if of_trials:
-        counted = bind(_overall_trials, formula=of_trials, kind=task.kind)
+        counted = bind(_overall_trials, formula=of_trials, kind=problem.kind)
         traits = replace(traits, trials=Trials("decisions", counted))
-    formula, zero_division = for_units(formula, task.y_pred, zero_division)
-    if task.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
+    formula, zero_division = for_units(formula, problem.y_pred, zero_division)
+    if problem.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     value = functools.partial(
-        bind, _overall_value, formula=formula, kind=task.kind, skips_empty=task.y_pred.in_unit
+        bind, _overall_value, formula=formula, kind=problem.kind, skips_empty=problem.y_pred.in_unit
     )
-    use = confusion.outcomes(task).of(task.truth(), task.decisions())
+    use = confusion.outcomes(problem).of(problem.truth(), problem.decisions())
     return with_stand_in(value, zero_division, use, traits)
 
 
@@ -138,11 +138,13 @@ def averaged(
     zero_division: float,
 ) -> Recipe:
     """The recipe of a formula that gives a value for each class."""
-    task = classification_task(y_true, y_pred, options, decides=True, picks=True, average=average)
-    average, reads = task.average(average), (task.truth(), task.decisions())
+    problem = classification_problem(
+        y_true, y_pred, options, decides=True, picks=True, average=average
+    )
+    average, reads = problem.average(average), (problem.truth(), problem.decisions())
     if average == "samples":
         features = bind(
-            _row_values, formula=formula, picked=task.picked, empty=_checked(zero_division)
+            _row_values, formula=formula, picked=problem.picked, empty=_checked(zero_division)
         )
         return Recipe.of(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
     scored, zero_division = for_units(formula, y_pred, zero_division)
@@ -150,8 +152,8 @@ def averaged(
         zero_division = _checked(zero_division)
     # A share of the rows that are in its denominator counts each of them once.
     once = set(formula(Counts(*np.eye(4)))[1].tolist()) == {0, 1} and average in ("binary", None)
-    picked = task.picked if average in ("binary", None) else task.averaged
-    shared = {"kind": task.kind, "picked": picked, "average": average}
+    picked = problem.picked if average in ("binary", None) else problem.averaged
+    shared = {"kind": problem.kind, "picked": picked, "average": average}
     only_rows = average in ("binary", None)
     trials = Trials(
         "proportion" if once else "decisions",
@@ -160,10 +162,10 @@ def averaged(
     )
     traits = replace(SHARE, trials=trials)
     if average is None:
-        by_column = task.kind == "multilabel" and task.picked is None
-        traits = replace(traits, entry_names=task.names, by_column=by_column)
+        by_column = problem.kind == "multilabel" and problem.picked is None
+        traits = replace(traits, entry_names=problem.names, by_column=by_column)
     # A class that never occurs counts in an average only if it was asked for.
-    counts_absent = task.kind == "multilabel" or task.picked is not None
+    counts_absent = problem.kind == "multilabel" or problem.picked is not None
     value = functools.partial(
         bind,
         _averaged_value,
@@ -172,7 +174,7 @@ def averaged(
         counts_absent=counts_absent,
         skips_empty=y_pred.in_unit,
     )
-    return with_stand_in(value, zero_division, confusion.outcomes(task).of(*reads), traits)
+    return with_stand_in(value, zero_division, confusion.outcomes(problem).of(*reads), traits)
 
 
 def _averaged_value(

@@ -21,7 +21,7 @@ from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, ranking_scores
-from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.metrics.averaging import of_classes
 from jaxmetrics._src.metrics.ranked_classes import ClassAverage
 from jaxmetrics._src.metrics.ranking import normalisation_checks, roc_trials
@@ -58,24 +58,26 @@ def binned_auroc(
     >>> print(f"{bounds.low:.3f} {bounds.high:.3f}")
     0.833 0.833
     """
-    task = classification_task(y_true, y_pred, options)
-    over = ClassAverage.of(task, average)
+    problem = classification_problem(y_true, y_pred, options)
+    over = ClassAverage.of(problem, average)
     if over.average == "samples":
         raise ValueError(
             "average='samples' needs no bins. Use auroc, which accumulates it exactly."
         )
-    bins = len(_edges(task.from_logits)) + 1
-    shape = (2, bins) if task.kind == "binary" else (task.size, 2, bins)
+    bins = len(_edges(problem.from_logits)) + 1
+    shape = (2, bins) if problem.kind == "binary" else (problem.size, 2, bins)
     check_cells("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
-    reads = task.truth(), task.scores(_bins)
+    reads = problem.truth(), problem.scores(_bins)
     return Recipe.of(
         bind(_bounds, over=over),
         histogram.of(*reads),
-        traits=over.traits(task, replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))),
+        traits=over.traits(
+            problem, replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))
+        ),
         estimate=bind(_estimate, over=over),
         replicate=bind(_estimate, over=over.in_resamples),
-        checks=normalisation_checks(task),
+        checks=normalisation_checks(problem),
     )
 
 

@@ -30,7 +30,7 @@ from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import DecisionOptions, ScoreOptions, flag
 from jaxmetrics._src.inputs.scores import row_keys
-from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.metrics.averaging import UNSET, Picked, averaged, overall, with_stand_in
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.base import Use
@@ -50,17 +50,17 @@ def accuracy(y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptio
     >>> print(f"{jm.accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.600
     """
-    return accuracy_recipe(classification_task(y_true, y_pred, options, decides=True))
+    return accuracy_recipe(classification_problem(y_true, y_pred, options, decides=True))
 
 
-def accuracy_recipe(task: Task, *, of_counts: bool = False) -> Recipe:
-    reads = task.truth(), task.decisions()
-    if task.kind == "multilabel":
+def accuracy_recipe(problem: ClassificationProblem, *, of_counts: bool = False) -> Recipe:
+    reads = problem.truth(), problem.decisions()
+    if problem.kind == "multilabel":
         return Recipe.of(
             bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=PROPORTION
         )
-    if task.kind == "binary" or of_counts:
-        return overall(_accuracy, task, math.nan, PROPORTION)
+    if problem.kind == "binary" or of_counts:
+        return overall(_accuracy, problem, math.nan, PROPORTION)
     # Two numbers serve, where the counts of each token of a vocabulary would be half a million.
     return Recipe.of(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=PROPORTION)
 
@@ -88,17 +88,19 @@ def top_k_accuracy(
     >>> print(jm.top_k_accuracy([0, 2], [[0.3, 0.6, 0.1], [0.5, 0.3, 0.2]], k=2))
     0.5
     """
-    task, k = classification_task(y_true, y_pred, options), check_count("k", k, most=MAX_ROWS)
-    if task.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred)):
+    problem, k = classification_problem(y_true, y_pred, options), check_count("k", k, most=MAX_ROWS)
+    if problem.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred)):
         raise ValueError(
             "top_k_accuracy needs one label for each row, and a score for each class. For "
             "predicted labels use accuracy, and for several true labels recall_at_k."
         )
-    if task.kind == "binary":
-        hits = RowMeans(bind(_is_right if k == 1 else _always)).of(task.truth(), task.decisions())
+    if problem.kind == "binary":
+        hits = RowMeans(bind(_is_right if k == 1 else _always)).of(
+            problem.truth(), problem.decisions()
+        )
     else:
         keys = y_pred.read(bind(row_keys, kept=y_pred.is_kept_by_unit))
-        hits = RowMeans(bind(_is_in_top, k=k)).of(task.truth(), keys)
+        hits = RowMeans(bind(_is_in_top, k=k)).of(problem.truth(), keys)
     return Recipe.of(bind(first_mean), hits, traits=PROPORTION)
 
 
@@ -125,8 +127,8 @@ def balanced_accuracy(
     >>> print(f"{jm.balanced_accuracy([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.583
     """
-    task = classification_task(y_true, y_pred, options, decides=True)
-    return overall(_balanced_accuracy, task, math.nan, SHARE, _rarest_class)
+    problem = classification_problem(y_true, y_pred, options, decides=True)
+    return overall(_balanced_accuracy, problem, math.nan, SHARE, _rarest_class)
 
 
 def _rarest_class(shares: Array) -> Array:
@@ -307,8 +309,8 @@ def mcc(
     >>> print(f"{jm.mcc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.167
     """
-    task = classification_task(y_true, y_pred, options, decides=True)
-    return overall(_mcc, task, zero_division, CORRELATION, _mixed_pairs)
+    problem = classification_problem(y_true, y_pred, options, decides=True)
+    return overall(_mcc, problem, zero_division, CORRELATION, _mixed_pairs)
 
 
 def _mixed_pairs(shares: Array) -> Array:
@@ -342,11 +344,11 @@ def cohen_kappa(
     """
     check_choice("weights", weights, _POWERS)
     picks = not flag(options, "multilabel")
-    task = classification_task(y_true, y_pred, options, decides=True, picks=picks)
-    if task.picked is None and (weights is None or task.kind != "multiclass"):
-        return overall(_cohen_kappa, task, zero_division, CORRELATION, _mixed_pairs)
-    value = functools.partial(bind, _weighted_kappa, picked=task.picked, power=_POWERS[weights])
-    return with_stand_in(value, zero_division, _matrix(task), CORRELATION)
+    problem = classification_problem(y_true, y_pred, options, decides=True, picks=picks)
+    if problem.picked is None and (weights is None or problem.kind != "multiclass"):
+        return overall(_cohen_kappa, problem, zero_division, CORRELATION, _mixed_pairs)
+    value = functools.partial(bind, _weighted_kappa, picked=problem.picked, power=_POWERS[weights])
+    return with_stand_in(value, zero_division, _matrix(problem), CORRELATION)
 
 
 def _cohen_kappa(c: Counts) -> tuple[Array, Array]:
@@ -383,20 +385,20 @@ def confusion_matrix(
     [[1.0, 1.0], [1.0, 2.0]]
     """
     check_choice("normalize", normalize, (None, *_SUMMED_AXES))
-    task = classification_task(y_true, y_pred, options, decides=True, picks=True)
-    multilabel = task.kind == "multilabel"
+    problem = classification_problem(y_true, y_pred, options, decides=True, picks=True)
+    multilabel = problem.kind == "multilabel"
     traits = Traits(
         (0.0, 1.0 if normalize else math.inf),
-        entry_names=None if multilabel else task.names,
-        by_column=multilabel and task.picked is None,
+        entry_names=None if multilabel else problem.names,
+        by_column=multilabel and problem.picked is None,
         is_sum=normalize is None,
     )
     if normalize:
-        counted = bind(_matrix_trials, picked=task.picked, normalize=normalize)
+        counted = bind(_matrix_trials, picked=problem.picked, normalize=normalize)
         traits = replace(traits, trials=Trials("proportion", counted, only_rows=True))
     formula = _whether_true if normalize == "pred" and y_pred.predicts_perfectly else _picked_matrix
-    value = functools.partial(bind, formula, picked=task.picked, normalize=normalize)
-    return with_stand_in(value, UNSET if normalize else 0.0, _matrix(task), traits)
+    value = functools.partial(bind, formula, picked=problem.picked, normalize=normalize)
+    return with_stand_in(value, UNSET if normalize else 0.0, _matrix(problem), traits)
 
 
 def _whether_true(
@@ -415,10 +417,10 @@ def _matrix_trials(matrix: Array, *, picked: Picked, normalize: str) -> Array:
     )
 
 
-def _matrix(task: Task) -> Use:
-    if task.kind == "multiclass":
-        check_cells("The confusion matrix", task.size**2, "Use average=None on recall instead.")
-    return confusion.matrix(task).of(task.truth(), task.decisions())
+def _matrix(problem: ClassificationProblem) -> Use:
+    if problem.kind == "multiclass":
+        check_cells("The confusion matrix", problem.size**2, "Use average=None on recall instead.")
+    return confusion.matrix(problem).of(problem.truth(), problem.decisions())
 
 
 def _picked_matrix(

@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.inputs.options import ScoreOptions
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
 from jaxmetrics._src.summaries.thresholds import Thresholds
@@ -118,12 +118,12 @@ def _recipe(
     options: ScoreOptions,
     traits: Traits,
 ) -> Recipe:
-    task = classification_task(y_true, y_pred, options, average="binary")
-    if task.kind != "binary":
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    if problem.kind != "binary":
         raise ValueError(
-            f"A curve is of one class against the rest, but this task is {task.kind}. Pass "
+            f"A curve is of one class against the rest, but this task is {problem.kind}. Pass "
             "y_true == that class, and its column of the scores."
         )
     return Recipe.of(
-        bind(formula), _Corners().of(task.truth(), task.scores(ranking_keys)), traits=traits
+        bind(formula), _Corners().of(problem.truth(), problem.scores(ranking_keys)), traits=traits
     )

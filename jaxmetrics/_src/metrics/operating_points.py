@@ -18,7 +18,7 @@ from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.call import CallData, Source
 from jaxmetrics._src.inputs.options import GivenShares, ScoreOptions, checked_shares, share_names
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
-from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.inputs.values import merges_values
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
@@ -48,9 +48,9 @@ def recall_at_specificity(
     [1.   0.75]
     """
     targets = checked_shares("specificity", specificity)
-    task = classification_task(y_true, y_pred, options, average="binary")
+    problem = classification_problem(y_true, y_pred, options, average="binary")
     return _recipe(
-        RocPoints(_allowed(targets), falling=True), task, average, SHARE, targets, _positives
+        RocPoints(_allowed(targets), falling=True), problem, average, SHARE, targets, _positives
     )
 
 
@@ -72,9 +72,9 @@ def specificity_at_recall(
     0.5
     """
     targets = checked_shares("recall", recall)
-    task = classification_task(y_true, y_pred, options, average="binary")
+    problem = classification_problem(y_true, y_pred, options, average="binary")
     return _recipe(
-        RocPoints(_allowed(targets), falling=False), task, average, SHARE, targets, _negatives
+        RocPoints(_allowed(targets), falling=False), problem, average, SHARE, targets, _negatives
     )
 
 
@@ -97,8 +97,8 @@ def precision_at_recall(
     0.800
     """
     targets = checked_shares("recall", recall)
-    task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(BestPrecision(_allowed(targets)), task, average, SHARE, targets, _positives)
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    return _recipe(BestPrecision(_allowed(targets)), problem, average, SHARE, targets, _positives)
 
 
 @metric
@@ -120,8 +120,8 @@ def recall_at_precision(
     0.75
     """
     targets = checked_shares("precision", precision)
-    task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(BestRecall(_allowed(targets)), task, average, SHARE, targets, _positives)
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    return _recipe(BestRecall(_allowed(targets)), problem, average, SHARE, targets, _positives)
 
 
 @metric
@@ -160,24 +160,24 @@ def choose_threshold(
         raise ValueError(
             f"A threshold can meet one target, but {list(given)} were given. Keep one."
         )
-    task = classification_task(y_true, y_pred, options, average="binary")
-    if task.kind == "multiclass":
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    if problem.kind == "multiclass":
         raise ValueError(
             "A threshold parts one class from the rest, but this task is multiclass. Pass "
             "y_true == that class, and its column of the scores."
         )
     goal, targets = given.popitem() if given else (cast(Goal, "youden"), np.array(1.0))
     column = ChosenThreshold(goal, _allowed(targets))
-    summary = EachColumn(column) if task.kind == "multilabel" else column
+    summary = EachColumn(column) if problem.kind == "multilabel" else column
     traits = Traits(
         entry_names=share_names(targets),
         slice_names=tuple(tuple(range(size)) for size in y_true.shape[1:] if targets.ndim),
-        by_column=task.kind == "multilabel",
+        by_column=problem.kind == "multilabel",
         needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
     )
     if traits.needs_float64 or not y_pred.facts.data.is_complete:
-        y_pred.facts.doubts.append(_Float32WouldMerge(y_pred.source))
-    reads = task.truth(), task.scores(least_rejecting_thresholds)
+        y_pred.facts.data_warnings.append(_Float32WouldMerge(y_pred.source))
+    reads = problem.truth(), problem.scores(least_rejecting_thresholds)
     return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=traits)
 
 
@@ -215,8 +215,8 @@ def enrichment_factor(
     2.0
     """
     fraction = check_fraction("fraction", fraction)
-    task = classification_task(y_true, y_pred, options, average="binary")
-    return _recipe(Enrichment(fraction), task, average, Traits((0.0, 1 / fraction), True))
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    return _recipe(Enrichment(fraction), problem, average, Traits((0.0, 1 / fraction), True))
 
 
 def _allowed(targets: np.ndarray) -> float | tuple[float, ...]:
@@ -236,16 +236,16 @@ def _negatives(prevalence: Array) -> Array:
 
 def _recipe(
     column: Summary[PyTree, Score],
-    task: Task,
+    problem: ClassificationProblem,
     average: Average,
     traits: Traits,
     targets: np.ndarray | None = None,
     share: TrialShare | None = None,
 ) -> Recipe:
-    if task.average(average) == "samples":
+    if problem.average(average) == "samples":
         raise ValueError("A threshold is set over rows, so average='samples' does not apply.")
     if share:
         traits = replace(traits, trials=Trials("decisions"))
     if targets is not None:
         traits = replace(traits, entry_names=share_names(targets))
-    return over_classes(column, task, average, traits, share)
+    return over_classes(column, problem, average, traits, share)

@@ -26,7 +26,11 @@ from jaxmetrics._src.inputs.scores import (
     log_probabilities,
     log_softmax,
 )
-from jaxmetrics._src.inputs.tasks import Task, classification_task, soft_label_task
+from jaxmetrics._src.inputs.tasks import (
+    ClassificationProblem,
+    classification_problem,
+    soft_label_task,
+)
 from jaxmetrics._src.summaries.means import RowMeans, means_of
 from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram
 
@@ -51,18 +55,20 @@ def log_loss(
     0.504
     """
     if not soft_labels:
-        return _log_loss(classification_task(y_true, y_pred, options))
-    task = soft_label_task(y_true, y_pred, options)
-    losses = RowMeans(bind(_cross_entropies)).of(task.soft_truth(), task.scores(log_probabilities))
+        return _log_loss(classification_problem(y_true, y_pred, options))
+    problem = soft_label_task(y_true, y_pred, options)
+    losses = RowMeans(bind(_cross_entropies)).of(
+        problem.soft_truth(), problem.scores(log_probabilities)
+    )
     return Recipe.of(bind(_mean_loss, in_unit=y_pred.in_unit), losses, traits=LOSS)
 
 
-def _log_loss(task: Task) -> Recipe:
-    logs = task.scores(log_probabilities)
-    if task.layout == "classes" and task.from_logits:
-        logs = task.y_pred.read(bind(log_softmax))
-    losses = RowMeans(bind(_losses)).of(task.truth(), logs)
-    return Recipe.of(bind(_mean_loss, in_unit=task.y_pred.in_unit), losses, traits=LOSS)
+def _log_loss(problem: ClassificationProblem) -> Recipe:
+    logs = problem.scores(log_probabilities)
+    if problem.layout == "classes" and problem.from_logits:
+        logs = problem.y_pred.read(bind(log_softmax))
+    losses = RowMeans(bind(_losses)).of(problem.truth(), logs)
+    return Recipe.of(bind(_mean_loss, in_unit=problem.y_pred.in_unit), losses, traits=LOSS)
 
 
 def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
@@ -109,7 +115,7 @@ def perplexity(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOption
     >>> print(f"{jm.perplexity(tokens, logits, from_logits=True, ignore_index=-100):.3f}")
     4.000
     """
-    loss = _log_loss(classification_task(y_true, y_pred, options))
+    loss = _log_loss(classification_problem(y_true, y_pred, options))
     return combined(jnp.exp, loss, traits=Traits((1.0, math.inf), higher_is_better=False))
 
 
@@ -133,13 +139,13 @@ def brier(
     0.172
     """
     if soft_labels:
-        task = soft_label_task(y_true, y_pred, options)
-        truth, squares = task.soft_truth(), bind(_squared_distances)
+        problem = soft_label_task(y_true, y_pred, options)
+        truth, squares = problem.soft_truth(), bind(_squared_distances)
     else:
-        task = classification_task(y_true, y_pred, options)
-        truth, squares = task.truth(), bind(_squared_errors)
-    errors = RowMeans(squares).of(truth, task.scores(class_probabilities))
-    bounds = 0.0, 2.0 if task.kind == "multiclass" else 1.0
+        problem = classification_problem(y_true, y_pred, options)
+        truth, squares = problem.truth(), bind(_squared_errors)
+    errors = RowMeans(squares).of(truth, problem.scores(class_probabilities))
+    bounds = 0.0, 2.0 if problem.kind == "multiclass" else 1.0
     formula = bind(_first_mean, in_unit=y_pred.in_unit)
     return Recipe.of(formula, errors, traits=replace(LOSS, bounds=bounds))
 
@@ -186,15 +192,15 @@ def calibration_error(
     >>> print(f"{jm.calibration_error([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.360
     """
-    task = classification_task(y_true, y_pred, options)
-    n_bins, claims = Bins.of(task, n_bins, bin_edges, strategy)
-    shape = (task.size if task.kind == "multilabel" else 1, n_bins)
+    problem = classification_problem(y_true, y_pred, options)
+    n_bins, claims = Bins.of(problem, n_bins, bin_edges, strategy)
+    shape = (problem.size if problem.kind == "multilabel" else 1, n_bins)
     check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
     return Recipe.of(
         bind(_mean_gap, in_unit=y_pred.in_unit),
-        gaps.of(task.truth(), claims),
-        ColumnWeights().of(task.truth()),
+        gaps.of(problem.truth(), claims),
+        ColumnWeights().of(problem.truth()),
         traits=replace(LOSS, bounds=SHARE.bounds, is_distance=True),
     )
 
@@ -243,13 +249,13 @@ def calibration_curve(
     >>> print(observed, predicted)
     [0.5 1. ] [0.25 0.75]
     """
-    task = classification_task(y_true, y_pred, options, average="binary")
-    n_bins, claims = Bins.of(task, n_bins, bin_edges, strategy)
-    shape = (task.size, n_bins, 3) if task.kind == "multilabel" else (n_bins, 3)
+    problem = classification_problem(y_true, y_pred, options, average="binary")
+    n_bins, claims = Bins.of(problem, n_bins, bin_edges, strategy)
+    shape = (problem.size, n_bins, 3) if problem.kind == "multilabel" else (n_bins, 3)
     check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
     traits = Traits(SHARE.bounds, trials=Trials("decisions", bind(_rows_of_bins), only_rows=True))
-    return Recipe.of(bind(_curve), bins.of(task.truth(), claims), traits=traits)
+    return Recipe.of(bind(_curve), bins.of(problem.truth(), claims), traits=traits)
 
 
 def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 3"]:

@@ -15,7 +15,7 @@ from jaxmetrics._src.engine.traits import Traits, least_trials, trials
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.facts import SizeWithinLimit
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import Task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem
 from jaxmetrics._src.metrics.averaging import of_classes
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
@@ -34,11 +34,13 @@ class ClassAverage(NamedTuple):
     skips_undefined: bool = False
 
     @classmethod
-    def of(cls, task: Task, average: Average, skip_undefined: bool = False) -> Self:
-        average = task.average(average)
-        average = None if task.kind == "binary" else average
-        kept = None if average is None else task.averaged
-        return cls(average, kept, task.size, skip_undefined or task.y_pred.in_unit)
+    def of(
+        cls, problem: ClassificationProblem, average: Average, skip_undefined: bool = False
+    ) -> Self:
+        average = problem.average(average)
+        average = None if problem.kind == "binary" else average
+        kept = None if average is None else problem.averaged
+        return cls(average, kept, problem.size, skip_undefined or problem.y_pred.in_unit)
 
     @property
     def in_resamples(self) -> Self:
@@ -65,18 +67,18 @@ class ClassAverage(NamedTuple):
         parts = jnp.where(share(prevalence) > 0, parts, 0)
         return least_trials(share(prevalence), ratio(parts, parts.sum()), rare)
 
-    def traits(self, task: Task, traits: Traits) -> Traits:
+    def traits(self, problem: ClassificationProblem, traits: Traits) -> Traits:
         """With the names of the classes, if it has a value for each."""
-        if self.average is not None or task.kind == "binary":
+        if self.average is not None or problem.kind == "binary":
             return traits
         return replace(
-            traits, entry_names=None if traits.entry_names else task.names, by_column=True
+            traits, entry_names=None if traits.entry_names else problem.names, by_column=True
         )
 
 
 def over_classes(
     column: Summary[PyTree, Score],
-    task: Task,
+    problem: ClassificationProblem,
     average: Average,
     traits: Traits,
     share: TrialShare | None = None,
@@ -84,21 +86,21 @@ def over_classes(
     skip_undefined: bool = False,
 ) -> Recipe:
     """`share` says what the trials are, of the kind that `traits` gives."""
-    over = ClassAverage.of(task, average, skip_undefined)
-    summary: Summary = column if task.kind == "binary" else OneVsRest(column)
+    over = ClassAverage.of(problem, average, skip_undefined)
+    summary: Summary = column if problem.kind == "binary" else OneVsRest(column)
     if over.average == "micro":
         what = "The number of scores that average='micro' ranks"
-        task.y_pred.facts.ask(SizeWithinLimit(task.y_pred.source, what))
-        summary = Pooled(column, task.size, over.kept)
+        problem.y_pred.facts.ask(SizeWithinLimit(problem.y_pred.source, what))
+        summary = Pooled(column, problem.size, over.kept)
     if traits.trials and share:
         traits = replace(
             traits, trials=traits.trials._replace(formula=bind(_trials, over=over, share=share))
         )
-    use = summary.of(task.truth(), task.scores(ranking_keys))
+    use = summary.of(problem.truth(), problem.scores(ranking_keys))
     return Recipe.of(
         bind(_value, over=over),
         use,
-        traits=over.traits(task, traits),
+        traits=over.traits(problem, traits),
         replicate=bind(_value, over=over.in_resamples),
         checks=checks,
     )

@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.keys import SortKeys, ranked
 from jaxmetrics._src.inputs.options import ScoreOptions, ValueOptions, flag
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
-from jaxmetrics._src.inputs.tasks import Task, classification_task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
 from jaxmetrics._src.summaries.base import Summary
@@ -60,17 +60,17 @@ def auroc(
     >>> print(f"{jm.auroc([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.833
     """
-    task = classification_task(y_true, y_pred, options)
+    problem = classification_problem(y_true, y_pred, options)
     check_choice("multi_class", multi_class, ("ovr", "ovo"))
     max_fpr = 1.0 if max_fpr is None else check_fraction("max_fpr", max_fpr)
-    checks, skips = normalisation_checks(task), _checked_skipping(skip_undefined, average)
-    if multi_class == "ovo" and task.kind != "binary":
-        return _one_vs_one(task, average, max_fpr, checks)
+    checks, skips = normalisation_checks(problem), _checked_skipping(skip_undefined, average)
+    if multi_class == "ovo" and problem.kind != "binary":
+        return _one_vs_one(problem, average, max_fpr, checks)
     if max_fpr == 1:
-        return _ranking_recipe(AreaUnderRoc(), roc_trials, task, average, skips, checks)
+        return _ranking_recipe(AreaUnderRoc(), roc_trials, problem, average, skips, checks)
     traits = replace(SHARE, bounds=((1 - max_fpr) / (2 - max_fpr), 1.0))
     partial_area = PartialAreaUnderRoc(max_fpr)
-    return _ranking_recipe(partial_area, roc_trials, task, average, skips, checks, traits)
+    return _ranking_recipe(partial_area, roc_trials, problem, average, skips, checks, traits)
 
 
 def _checked_skipping(skip_undefined: bool, average: Average) -> bool:
@@ -83,12 +83,14 @@ def _checked_skipping(skip_undefined: bool, average: Average) -> bool:
     return skips
 
 
-def _one_vs_one(task: Task, average: Average, max_fpr: float, checks: Sequence[Input]) -> Recipe:
-    if task.kind == "multilabel" or max_fpr < 1:
+def _one_vs_one(
+    problem: ClassificationProblem, average: Average, max_fpr: float, checks: Sequence[Input]
+) -> Recipe:
+    if problem.kind == "multilabel" or max_fpr < 1:
         raise ValueError("multi_class='ovo' goes with neither multilabel nor max_fpr. Use 'ovr'.")
     check_choice("average, with multi_class='ovo',", average, ("auto", "macro", "weighted"))
-    check_cells("The pairs of classes", task.size**2, "Use multi_class='ovr'.")
-    pairs = OneVsOne(task.size).of(task.truth(), task.scores(ranking_keys))
+    check_cells("The pairs of classes", problem.size**2, "Use multi_class='ovr'.")
+    pairs = OneVsOne(problem.size).of(problem.truth(), problem.scores(ranking_keys))
     formula = bind(_over_pairs, weighted=average == "weighted")
     return Recipe.of(formula, pairs, traits=SHARE, checks=checks)
 
@@ -118,15 +120,15 @@ def average_precision(
     >>> print(f"{jm.average_precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.917
     """
-    task = classification_task(y_true, y_pred, options, average="binary", scores_label_1=True)
+    problem = classification_problem(y_true, y_pred, options, average="binary", scores_label_1=True)
     skips = _checked_skipping(skip_undefined, average)
     column = AveragePrecision(needs_negatives=skips)
-    return _ranking_recipe(column, _top_trials, task, average, skips)
+    return _ranking_recipe(column, _top_trials, problem, average, skips)
 
 
-def normalisation_checks(task: Task) -> list[Input]:
-    needed = task.layout == "classes" and not task.from_logits
-    return [task.y_pred.read(bind(check_normalised))] * needed
+def normalisation_checks(problem: ClassificationProblem) -> list[Input]:
+    needed = problem.layout == "classes" and not problem.from_logits
+    return [problem.y_pred.read(bind(check_normalised))] * needed
 
 
 def roc_trials(prevalence: Array) -> Array:
@@ -142,16 +144,16 @@ def _top_trials(prevalence: Array) -> Array:
 def _ranking_recipe(
     column: Summary[PyTree, Score],
     share: TrialShare,
-    task: Task,
+    problem: ClassificationProblem,
     average: Average,
     skip_undefined: bool,
     checks: Sequence[Input] = (),
     traits: Traits = RANKING,
 ) -> Recipe:
-    if task.average(average) != "samples":
-        return over_classes(column, task, average, traits, share, checks, skip_undefined)
+    if problem.average(average) != "samples":
+        return over_classes(column, problem, average, traits, share, checks, skip_undefined)
     of_rows = ListMeans(bind(_row_scores, column=column)).of(
-        task.truth(), task.scores(ranking_keys)
+        problem.truth(), problem.scores(ranking_keys)
     )
     return Recipe.of(bind(mean_if_all_defined), of_rows, traits=replace(traits, trials=None))
 

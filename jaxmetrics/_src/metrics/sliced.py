@@ -244,7 +244,7 @@ class MeanOver(_Splitting):
                 f"{weights.name} has shape {weights.shape}. Pass one weight for each row."
             )
         if self.entry is not None:
-            arguments.facts.doubts.append(_WeightVaries(self.weight, slicers, scope))
+            arguments.facts.data_warnings.append(_WeightVaries(self.weight, slicers, scope))
         return replace(weights, scope=scope, squeezed=True).read(bind(row_weights))
 
     def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:

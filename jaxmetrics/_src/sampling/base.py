@@ -20,7 +20,7 @@ class Population(NamedTuple):
     codes: Codes = ()
 
 
-class Frame(NamedTuple):
+class SamplingFrame(NamedTuple):
     """The units that can be drawn."""
 
     n_units: Int[Array, ""]  # How many exist. They come before any that do not.
@@ -36,12 +36,12 @@ class Sampler(abc.ABC):
     packs_counts: ClassVar[bool] = True  # Every count fits in 4 bits.
 
     @abc.abstractmethod
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         """Do what need not be repeated for each replicate."""
 
     @abc.abstractmethod
     def draw(
-        self, frame: Frame, key: UInt32[Array, " 2"], numbers: Int[Array, " replicates"]
+        self, frame: SamplingFrame, key: UInt32[Array, " 2"], numbers: Int[Array, " replicates"]
     ) -> UnitCounts:
         """The resamples with these numbers, each of which depends on no other."""
 
@@ -50,7 +50,7 @@ class Sampler(abc.ABC):
     def size(self) -> int:
         """The length of a resample's counts, which is no less than the frame's `n_units`."""
 
-    def observed(self, frame: Frame) -> Int[Array, " units"]:
+    def observed(self, frame: SamplingFrame) -> Int[Array, " units"]:
         """The counts that stand for the data itself."""
         return (jnp.arange(self.size, dtype=jnp.int32) < frame.n_units).astype(jnp.int32)
 
@@ -58,7 +58,9 @@ class Sampler(abc.ABC):
     def is_stratified(self) -> bool:
         return False
 
-    def stratum_totals(self, frame: Frame, x: Float[Array, " units"]) -> Float[Array, " units"]:
+    def stratum_totals(
+        self, frame: SamplingFrame, x: Float[Array, " units"]
+    ) -> Float[Array, " units"]:
         """If it `is_stratified`: for each unit, the sum of `x` over the units of its stratum."""
         raise NotImplementedError
 
@@ -73,7 +75,7 @@ class Sampler(abc.ABC):
         return 1
 
     def independent(
-        self, frame: Frame, x: Float[Array, " units"]
+        self, frame: SamplingFrame, x: Float[Array, " units"]
     ) -> tuple[Array, Array, Array | int]:
         """From values that sum to 0: each independent part's total, and how much that part counts.
 

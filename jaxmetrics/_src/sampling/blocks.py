@@ -10,7 +10,7 @@ from jaxmetrics._src.core.backends import materialised, one_at_a_time
 from jaxmetrics._src.core.indexing import add_at, prefix_sums, ranks_among, take
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
 
 
@@ -38,17 +38,19 @@ class BlockSampler(Sampler):
     def run_length(self) -> int:
         return self.block_size
 
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         mask = population.mask
         rows = jnp.argsort(~mask).astype(jnp.int32) if self.lists_rows else None
-        return Frame(mask.sum(dtype=jnp.int32), jnp.maximum(ranks_among(mask), 0), details=rows)
+        return SamplingFrame(
+            mask.sum(dtype=jnp.int32), jnp.maximum(ranks_among(mask), 0), details=rows
+        )
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         draw = jax.vmap(one_at_a_time(self._counts_and_picks), (0, None))
         counts, picks = draw(replicate_keys(key, numbers), frame.n_units)
         return UnitCounts.of(counts, take(frame.details, picks) if self.lists_rows else None)
 
-    def independent(self, frame: Frame, x: Array) -> tuple[Array, Array, Array]:
+    def independent(self, frame: SamplingFrame, x: Array) -> tuple[Array, Array, Array]:
         """The totals of all n runs, of which `block_size` count as one.
 
         Cutting the series loses the dependence across the cuts. Runs of half the length lose

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys, threefry
 from jaxmetrics._src.sampling.groups import numbered
 
@@ -45,7 +45,7 @@ class CategorySampler(Sampler):
     def size(self) -> int:
         return self.strata * self.kinds
 
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         mask, ids = population.mask, population.ids
         category: Array | int = numbered(ids["strata"], mask)[0] if ids else 0
         for levels, code in population.codes:
@@ -53,20 +53,22 @@ class CategorySampler(Sampler):
         zeros = jnp.zeros(self.size, jnp.int32)
         sizes = zeros.at[category].add(mask.astype(jnp.int32))
         rows = zeros.at[category].max(jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), 0))
-        return Frame(jnp.int32(self.size), order=rows, details=sizes.reshape(self.strata, -1))
+        return SamplingFrame(
+            jnp.int32(self.size), order=rows, details=sizes.reshape(self.strata, -1)
+        )
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
         return UnitCounts(jax.vmap(lambda key: cell_counts(key, frame.details).ravel())(keys))
 
-    def observed(self, frame: Frame) -> Int[Array, " units"]:
+    def observed(self, frame: SamplingFrame) -> Int[Array, " units"]:
         return frame.details.ravel()
 
     @property
     def is_stratified(self) -> bool:
         return self.strata > 1
 
-    def stratum_totals(self, frame: Frame, x: Array) -> Array:
+    def stratum_totals(self, frame: SamplingFrame, x: Array) -> Array:
         return jnp.repeat(x.reshape(self.strata, -1).sum(axis=1), self.kinds)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int
 from jaxmetrics._src.core.indexing import ranks_among, take
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys
 from jaxmetrics._src.sampling.rows import draw_units
 from jaxmetrics._src.summaries.ranking import Ranking
@@ -28,16 +28,16 @@ class GroupSampler(Sampler):
     def unit(self) -> str:
         return "groups"
 
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         mask, ids = population.mask, population.ids
         of_row, count = numbered(ids["groups"], mask)
         sound: Array | bool = True
         for name in sorted(ids.keys() - {"groups", "strata"}):  # Units that no group may split.
             inner, _ = numbered(ids[name], mask)
             sound &= outer_numbers(inner, of_row, mask, len(mask))[1]
-        return Frame(count, of_row, sound=sound)
+        return SamplingFrame(count, of_row, sound=sound)
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
         return draw_units(keys, frame.n_units, self.size, self.may_be_few)._replace(rows=None)
 

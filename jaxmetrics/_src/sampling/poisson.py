@@ -18,7 +18,7 @@ from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.packing import crossed, in_blocks, unpack
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import derived_key, threefry
 from jaxmetrics._src.sampling.uniform import block_limits, poisson_block
 
@@ -38,10 +38,10 @@ class PoissonSampler(Sampler):
     def size(self) -> int:
         return self.length
 
-    def frame(self, population: Population) -> Frame:
-        return Frame(jnp.int32(self.length), details=population.ids["tickets"])
+    def frame(self, population: Population) -> SamplingFrame:
+        return SamplingFrame(jnp.int32(self.length), details=population.ids["tickets"])
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         return UnitCounts.of(
             materialised(jax.vmap(poisson_counts, (None, 0))(frame.details, numbers))
         )
@@ -61,7 +61,7 @@ class SharedUnitSampler(PoissonSampler):
     def unit(self) -> str:
         return self.name
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         first, second, exists = (
             in_blocks(x).T[None] for x in (*frame.details.T, self.observed(frame) > 0)
         )

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, Integer, UInt32
 from jaxmetrics._src.core.backends import by_platform, materialised
 from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take_along_rows
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
 from jaxmetrics._src.sampling.uniform import FEW_DRAWS, uniform_counts
 from jaxmetrics._src.summaries.ranking import sort_order
@@ -31,18 +31,18 @@ class RowSampler(Sampler):
     def size(self) -> int:
         return self.length
 
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         mask = population.mask
         count = mask.sum(dtype=jnp.int32)
         if not self.masked:
-            return Frame(count, details=_shuffle(self.length) if self.lists_rows else None)
+            return SamplingFrame(count, details=_shuffle(self.length) if self.lists_rows else None)
         rows, ranks = jnp.arange(self.length, dtype=jnp.int32), ranks_among(mask)
         if self.in_place:
-            return Frame(count, of_row=jnp.maximum(ranks, 0))
+            return SamplingFrame(count, of_row=jnp.maximum(ranks, 0))
         # Moving the unmasked rows to the front once spares every replicate a gather.
-        return Frame(count, order=invert(jnp.where(mask, ranks, count + rows - ranks - 1)))
+        return SamplingFrame(count, order=invert(jnp.where(mask, ranks, count + rows - ranks - 1)))
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         drawn = draw_units(replicate_keys(key, numbers), frame.n_units, self.size, self.may_be_few)
         if not self.lists_rows:
             return drawn._replace(rows=None)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxmetrics._src.core.indexing import invert, take
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Frame, Population, Sampler
+from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys
 from jaxmetrics._src.sampling.groups import numbered, outer_numbers
 from jaxmetrics._src.sampling.rows import draw_one_by_one
@@ -31,7 +31,7 @@ class StratifiedSampler(Sampler):
     def unit(self) -> str:
         return self.units.unit
 
-    def frame(self, population: Population) -> Frame:
+    def frame(self, population: Population) -> SamplingFrame:
         mask, frame = population.mask, self.units.frame(population)
         assert frame.of_row is not None
         stratum, _ = numbered(population.ids["strata"], mask)
@@ -40,9 +40,11 @@ class StratifiedSampler(Sampler):
         of_unit, order = lax.sort_key_val(of_unit, units)
         first, last = run_bounds(run_starts(of_unit[:, None]))
         of_row = take(invert(order), frame.of_row)
-        return Frame(frame.n_units, of_row, None, nested & frame.sound, (first, last - first + 1))
+        return SamplingFrame(
+            frame.n_units, of_row, None, nested & frame.sound, (first, last - first + 1)
+        )
 
-    def draw(self, frame: Frame, key: Array, numbers: Array) -> UnitCounts:
+    def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
         counts, picks = draw_one_by_one(keys, frame.n_units, self.size, *frame.details)
         if not self.lists_rows or frame.of_row is None:
@@ -53,6 +55,6 @@ class StratifiedSampler(Sampler):
     def is_stratified(self) -> bool:
         return True
 
-    def stratum_totals(self, frame: Frame, x: Array) -> Array:
+    def stratum_totals(self, frame: SamplingFrame, x: Array) -> Array:
         start, _ = frame.details
         return take(segment_sums(x, start, self.size), start)

@@ -36,7 +36,7 @@ def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | Non
         return None
     spec, data = found
     _check_same_positions(spec, data)
-    batch = spec.plan.bind(data, by_cell=spec.settings.by_cell)
+    batch = spec.plan.batch_of(data, by_cell=spec.settings.by_cell)
     ids = CallData(update.data).resolved(update.groups)
     data.shared.row_order.check("groups", ids)
     groups = read_groups(spec, data, ids)

@@ -55,7 +55,7 @@ def evidence_and_replicates(
     scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
     inputs = spec.plan.inputs.each
     read = [
-        {part.name for task in x.inputs for i in task for part in inputs[i].source.parts}
+        {part.name for problem in x.inputs for i in problem for part in inputs[i].source.parts}
         for x in computation.outputs
     ]
     usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))

@@ -19,7 +19,7 @@ from jaxmetrics._src.inputs.columns import (
     is_text,
     with_stand_in,
 )
-from jaxmetrics._src.inputs.pytrees import Tree, trees_among
+from jaxmetrics._src.inputs.pytrees import Nesting, trees_among
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.inputs.tables import RowOrder, entry
 
@@ -54,7 +54,7 @@ class Examples(NamedTuple):
     entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
     ids: tuple[tuple[Hashable, Example], ...]  # The table's entries that split it.
     names: tuple[str, ...] = ()  # Of the data arguments, if there is no table.
-    trees: tuple[Tree | None, ...] = ()  # Of each data argument or entry.
+    trees: tuple[Nesting | None, ...] = ()  # Of each data argument or entry.
 
     @classmethod
     def of(cls, metrics: Mapping[str, Metric], data: Sequence[Data]) -> Self:

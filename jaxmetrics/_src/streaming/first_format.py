@@ -14,7 +14,7 @@ from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.options import DecisionOptions
-from jaxmetrics._src.inputs.tasks import classification_task
+from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.metrics.decisions import accuracy, accuracy_recipe
 from jaxmetrics._src.streaming.examples import Examples
 
@@ -52,5 +52,5 @@ def _accuracy_of_counts(
     y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptions]
 ) -> Recipe:
     return accuracy_recipe(
-        classification_task(y_true, y_pred, options, decides=True), of_counts=True
+        classification_problem(y_true, y_pred, options, decides=True), of_counts=True
     )

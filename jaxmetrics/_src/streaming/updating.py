@@ -49,7 +49,9 @@ def stored_shapes(spec: Spec) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         tickets = None if spec.settings.n_resamples is None else jnp.zeros((1, 2), jnp.uint32)
         return _summed(spec, rows, findings), _kept(spec, rows, tickets)
 
-    batch = spec.plan.inputs.bind(spec.settings.examples.stand_ins(), by_cell=spec.settings.by_cell)
+    batch = spec.plan.inputs.batch_of(
+        spec.settings.examples.stand_ins(), by_cell=spec.settings.by_cell
+    )
     with backends.platform(backends.CPU), jax.disable_jit(False):
         return jax.tree.map(abstract, jax.eval_shape(of_one_row, batch))
 

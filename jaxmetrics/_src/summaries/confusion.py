@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.tasks import Task
+from jaxmetrics._src.inputs.tasks import ClassificationProblem
 from jaxmetrics._src.summaries.base import Kernel, Summary
 from jaxmetrics._src.summaries.packed.features import Indicators
 from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram, Terms
@@ -63,18 +63,18 @@ class _TwoByTwo(FeatureSums):
         return packed or super().for_replicates(prepared, units)
 
 
-def outcomes(task: Task) -> Summary:
+def outcomes(problem: ClassificationProblem) -> Summary:
     """The summary of truth and decisions behind `Counts`. It holds 4 numbers for each class."""
-    if task.kind == "multiclass":
-        return _Outcomes(bind(_outcome_entries, size=task.size), (4, task.size))
+    if problem.kind == "multiclass":
+        return _Outcomes(bind(_outcome_entries, size=problem.size), (4, problem.size))
     return _TwoByTwo(bind(two_by_two))
 
 
-def matrix(task: Task) -> Summary:
+def matrix(problem: ClassificationProblem) -> Summary:
     """The summary whose statistics are the confusion matrix."""
-    if task.kind == "multiclass":
-        return Histogram(bind(_matrix_entries, size=task.size), (task.size, task.size))
-    return outcomes(task)
+    if problem.kind == "multiclass":
+        return Histogram(bind(_matrix_entries, size=problem.size), (problem.size, problem.size))
+    return outcomes(problem)
 
 
 def two_by_two(truth: Int[Array, "*n"], decision: Int[Array, "*n"]) -> Int[Array, "*n 2 2"]:
