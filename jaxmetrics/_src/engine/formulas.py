@@ -19,7 +19,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmetrics._src.core.numerics import TreeShape, flat, ratio, smallest_safe
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.engine.traits import least_trials
 
@@ -110,13 +109,13 @@ class Formula(abc.ABC):
 class Direct(Formula):
     """A function of statistics. The first is the total weight, which the function is not given."""
 
-    function: HashablePartial[PyTree]
+    function: Callable[..., PyTree]
     n_summaries: int
-    estimate: HashablePartial[PyTree] | None = None
-    strict: HashablePartial[PyTree] | None = None
-    replicate: HashablePartial[PyTree] | None = None
-    trial_shares: HashablePartial[Array] | None = None
-    rounding: HashablePartial[PyTree] | None = None
+    estimate: Callable[..., PyTree] | None = None
+    strict: Callable[..., PyTree] | None = None
+    replicate: Callable[..., PyTree] | None = None
+    trial_shares: Callable[..., Array] | None = None
+    rounding: Callable[..., PyTree] | None = None
     of_columns: bool = False
     may_fill_in: bool = False
 

@@ -6,7 +6,6 @@ from typing import Self
 
 from jaxtyping import PyTree
 
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.engine.formulas import Combined, Component, Direct, Formula
 from jaxmetrics._src.engine.traits import Traits, Trials
 from jaxmetrics._src.inputs.binding import Input
@@ -26,13 +25,13 @@ class Recipe:
     @classmethod
     def of(
         cls,
-        function: HashablePartial[PyTree],
+        function: Callable[..., PyTree],
         *uses: Use,
         traits: Traits = Traits(),  # noqa: B008 (it is frozen)
-        estimate: HashablePartial[PyTree] | None = None,
-        strict: HashablePartial[PyTree] | None = None,
-        replicate: HashablePartial[PyTree] | None = None,
-        remainder: HashablePartial[PyTree] | None = None,
+        estimate: Callable[..., PyTree] | None = None,
+        strict: Callable[..., PyTree] | None = None,
+        replicate: Callable[..., PyTree] | None = None,
+        remainder: Callable[..., PyTree] | None = None,
         checks: Sequence[Input] = (),
         fills_in: bool = False,
     ) -> Self:

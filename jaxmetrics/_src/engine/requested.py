@@ -37,7 +37,7 @@ class PlainFunction(Metric):
         function, operands = call.bound()
         inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
         use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
-        return Recipe.of(bind(unchanged), use, fills_in=True)
+        return Recipe.of(unchanged, use, fills_in=True)
 
 
 def as_metric(function: object) -> Metric:

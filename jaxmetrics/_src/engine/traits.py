@@ -1,7 +1,7 @@
 """What a metric declares about its values, for those who put intervals and tables around them."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.numerics import ratio, working_float
-from jaxmetrics._src.core.partials import HashablePartial, bind
 from jaxmetrics._src.core.types import Label
 
 
@@ -27,7 +26,7 @@ class Trials(NamedTuple):
     kind: Literal["proportion", "decisions", "ranks"]
     # From the recipe's statistics to `trials` or `least_trials`, for each value or for all.
     # A metric that is made of others has none of its own.
-    formula: HashablePartial[Array] | None = None
+    formula: Callable[..., Array] | None = None
     # Whether the metric ignores every other row, as recall ignores the negative ones.
     only_rows: bool = False
 
@@ -93,7 +92,7 @@ def _every_observation(*statistics: PyTree) -> Float[Array, " 3"]:
 
 
 SHARE = Traits((0.0, 1.0), True)
-PROPORTION = Traits((0.0, 1.0), True, trials=Trials("proportion", bind(_every_observation)))
+PROPORTION = Traits((0.0, 1.0), True, trials=Trials("proportion", _every_observation))
 CORRELATION = Traits((-1.0, 1.0), True)
 LOSS = Traits((0.0, math.inf), False)
 

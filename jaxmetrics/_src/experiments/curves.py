@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
-from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.experiments.top_k import running_top_k_mean
@@ -50,7 +50,7 @@ def top_k_mean_curve(
     """
     k = check_count("k", k, most=MAX_ROWS)
     formula = bind(_top_k_mean, k=k, sign=_sign(maximize))
-    return _curve(formula, labels, mask, bind(_extended_reals))
+    return _curve(formula, labels, mask, _extended_reals)
 
 
 def simple_regret_curve(
@@ -67,7 +67,7 @@ def simple_regret_curve(
     """
     reader = bind(_shortfalls, sign=_sign(maximize))
     best_value = check_number("best_value", best_value, finite=True)
-    return _curve(bind(_least_so_far), labels, mask, reader, best_value)
+    return _curve(_least_so_far, labels, mask, reader, best_value)
 
 
 def hit_rate_curve(
@@ -82,7 +82,7 @@ def hit_rate_curve(
     [0.5  0.25 0.5 ]
     """
     threshold = check_number("threshold", threshold, finite=True)
-    return _curve(bind(_share_so_far), labels, mask, bind(_hits, sign=_sign(maximize)), threshold)
+    return _curve(_share_so_far, labels, mask, bind(_hits, sign=_sign(maximize)), threshold)
 
 
 def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
@@ -97,10 +97,10 @@ def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
     >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0], x=[0, 10, 40]))
     35.0
     """
-    inputs = [ColumnReader(_points("y", y), bind(_heights))]
+    inputs = [ColumnReader(_points("y", y), _heights)]
     if x is not None:
-        inputs.append(ColumnReader(_points("x", x), bind(_widths)))
-    return _area(bind(_trapezoids), inputs)
+        inputs.append(ColumnReader(_points("x", x), _widths))
+    return _area(_trapezoids, inputs)
 
 
 def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
@@ -118,8 +118,8 @@ def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
             f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
             "the worst is 0, or use trapezoid_auc."
         )
-    heights = ColumnReader(_points("curve", curve), bind(_fractions_of_best), (best_value,))
-    return _area(bind(_clipped_trapezoids), [heights])
+    heights = ColumnReader(_points("curve", curve), _fractions_of_best, (best_value,))
+    return _area(_clipped_trapezoids, [heights])
 
 
 # Arguments
@@ -143,10 +143,10 @@ def _points(name: str, data: Curve) -> Column:
 
 
 def _curve(
-    formula: HashablePartial,
+    formula: Callable[..., Any],
     labels: ByRound,
     mask: ByRound | None,
-    reader: HashablePartial,
+    reader: Callable[..., Any],
     *operands: Any,
 ) -> Array:
     """Pass the labels through the door as one row each, and apply `formula` to them by round."""
@@ -186,7 +186,7 @@ def _raveled(column: Column) -> Column:
     return Column(f"{column.name}.ravel()", values, missing)
 
 
-def _area(formula: HashablePartial, inputs: list[ColumnReader]) -> Array:
+def _area(formula: Callable[..., Any], inputs: list[ColumnReader]) -> Array:
     return run(_under_points, formula, padded(bind_columns(inputs), coarse_bucket))
 
 

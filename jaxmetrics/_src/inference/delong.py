@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import Data, Label, PerRow
 from jaxmetrics._src.distributions.textbook import SIDES
@@ -98,7 +97,7 @@ class _Reading:
         options = ScoreOptions(from_logits=self.from_logits, pos_label=self.pos_label)
         problems = [classification_problem(truth, scores, options) for scores in models]
         inputs = problems[-1].truth(), *(problem.scores(ranking_keys) for problem in problems)
-        return Recipe.of(bind(unchanged), Use(TotalWeight(), truth.scope), checks=inputs)
+        return Recipe.of(unchanged, Use(TotalWeight(), truth.scope), checks=inputs)
 
 
 def _delong(static: tuple[float, str], batch: Batch) -> DeLong:

@@ -44,9 +44,7 @@ class PopulationData(NamedTuple):
 
     @classmethod
     def of(cls, n_rows: int, mask: Column | None, ids: Mapping[str, Column]) -> Self:
-        by_name = {
-            name: bind_columns([ColumnReader(x, bind(ranked))], mask) for name, x in ids.items()
-        }
+        by_name = {name: bind_columns([ColumnReader(x, ranked)], mask) for name, x in ids.items()}
         kept = bind_columns([ColumnReader(mask, bind(row_mask, ndim=1))], mask) if mask else None
         population = cls(np.int32(n_rows), kept, by_name)
         _check_nesting(ids, population.host_mask)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +12,6 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import Scope, Source, TableEntry
 from jaxmetrics._src.inputs.columns import common_length, is_text
@@ -69,7 +68,7 @@ class Argument:
 
     def read(
         self,
-        function: HashablePartial[PyTree],
+        function: Callable[..., PyTree],
         operands: tuple[float | Array, ...] = (),
         levels: int | None = None,
     ) -> Input:

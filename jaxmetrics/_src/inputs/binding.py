@@ -6,7 +6,7 @@ raises. JAX arrays are left for `Batch.rows` to read.
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.numerics import along_rows, pad_rows
-from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import AnyArray, PerRow
 from jaxmetrics._src.inputs import values
 from jaxmetrics._src.inputs.batch import Batch, Filter, Place
@@ -131,7 +131,7 @@ class Inputs:
         factors = (
             read_column(
                 x,
-                Reader(bind(values.row_weights), x.name, depth=shared_axes(x.shape, full_shape)),
+                Reader(values.row_weights, x.name, depth=shared_axes(x.shape, full_shape)),
                 counted,
             )
             for x in weights
@@ -151,7 +151,7 @@ class Inputs:
 
 class ColumnReader(NamedTuple):
     column: Column
-    function: HashablePartial[PyTree]
+    function: Callable[..., PyTree]
     operands: tuple[float | Array, ...] = ()
 
 

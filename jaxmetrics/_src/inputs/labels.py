@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -108,12 +109,12 @@ def class_places(
     return places
 
 
-def class_tables(reader: HashablePartial, x: AnyArray) -> tuple[np.ndarray, ...]:
+def class_tables(reader: Callable[..., Any], x: AnyArray) -> tuple[np.ndarray, ...]:
     """The sorted `classes` of a reader that lists any, to go into a program as an operand.
 
     They may be ids from the caller's data, of which a program on disk must hold none.
     """
-    classes = dict(reader.options).get("classes")
+    classes = dict(reader.options).get("classes") if isinstance(reader, HashablePartial) else None
     if not isinstance(classes, tuple) or isinstance(classes[0], str):
         return ()
     dtype = working_float() if is_floating(x) else x.dtype if x.dtype.itemsize >= 4 else np.int32
@@ -126,7 +127,7 @@ def _sorted_classes(classes: tuple[Label, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def refusing_labels(
-    x: AnyArray, checks: Checks, *operands: Any, reader: HashablePartial, pos_label: int
+    x: AnyArray, checks: Checks, *operands: Any, reader: Callable[..., Any], pos_label: int
 ) -> Any:
     """Read scores, unless they are plainly labels of which the positive one is the smaller."""
     xp, wide = namespace(x), checks.numbers(x)

@@ -7,7 +7,7 @@ for the device. A JAX array is read inside the compiled program.
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.types import AnyArray, HasDtype
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 
@@ -89,7 +88,7 @@ class Checks:
 class Reader:
     """A reading function, and the shape in which it is given its column."""
 
-    function: HashablePartial[PyTree]
+    function: Callable[..., PyTree]
     name: str = field(compare=False)  # Only errors use it, so it makes no other program.
     axes: int = 1  # How many leading axes are laid end to end.
     depth: int = 1  # How many leading axes the column shares with its masks.

@@ -2,7 +2,7 @@
 
 import abc
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics._src.core.numerics import along_rows
-from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.binding import Input
@@ -56,7 +56,7 @@ class Slicer(Source):
         return repr(self.key)
 
     @abc.abstractmethod
-    def function(self) -> HashablePartial[AnyArray]:
+    def function(self) -> Callable[..., AnyArray]:
         """The reader of its column."""
 
     @property
@@ -105,7 +105,7 @@ class ListedSlices(Slicer):
             return self._on_device(data)
         return replace(ids.column, values=ids.places_among(self._matched_with(ids.examples())))
 
-    def function(self) -> HashablePartial[AnyArray]:
+    def function(self) -> Callable[..., AnyArray]:
         if self.names_codes:
             return bind(_places, classes=range(len(self.values)))
         listed = tuple(map(identity, self.values))
@@ -171,8 +171,8 @@ class UnitIds(Slicer):
             return self._on_device(data)
         return ids.column if data.is_complete else replace(ids.column, values=ids.lasting_numbers())
 
-    def function(self) -> HashablePartial[AnyArray]:
-        return bind(id_words)
+    def function(self) -> Callable[..., AnyArray]:
+        return id_words
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class NumberedUnits(UnitIds):
     def levels(self) -> int:
         return self.room
 
-    def function(self) -> HashablePartial[AnyArray]:
+    def function(self) -> Callable[..., AnyArray]:
         return bind(_places, classes=None)
 
 
@@ -199,8 +199,8 @@ class RowNumbers(Slicer):
     def column(self, data: CallData) -> Column:
         return Column("the row", np.arange(len(data.column(self.beside).values), dtype=np.int32))
 
-    def function(self) -> HashablePartial[AnyArray]:
-        return bind(id_words)
+    def function(self) -> Callable[..., AnyArray]:
+        return id_words
 
 
 class SliceValues(NamedTuple):

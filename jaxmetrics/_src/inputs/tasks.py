@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
-from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Average, Label
 from jaxmetrics._src.inputs import labels, scores
@@ -127,7 +127,7 @@ class ClassificationProblem:
             reader = bind(labels.class_places, classes=self.classes, allow_others=others)
         return column.read(reader, levels=self._levels)
 
-    def _guarded(self, reader: HashablePartial) -> HashablePartial:
+    def _guarded(self, reader: Callable[..., Any]) -> Callable[..., Any]:
         """A reader of scores that notices labels in their place, where those would read wrongly."""
         positive, classes = self.pos_label, self.classes
         if self.layout != "each" or self.from_logits or isinstance(positive, str | None):

@@ -116,7 +116,7 @@ def _read_votes(
         counted = _values(data.mask, Reader(bind(row_mask, ndim=1), "mask"), counted)
     weights = counted.astype(float)
     if data.sample_weight:
-        weights *= _values(data.sample_weight, Reader(bind(row_weights), "sample_weight"), counted)
+        weights *= _values(data.sample_weight, Reader(row_weights, "sample_weight"), counted)
     rows = np.flatnonzero(weights > 0)
     if not len(rows):
         raise ValueError("The table has no vote that is unmasked and has any weight.")

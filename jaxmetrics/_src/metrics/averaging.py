@@ -146,7 +146,7 @@ def averaged(
         features = bind(
             _row_values, formula=formula, picked=problem.picked, empty=_checked(zero_division)
         )
-        return Recipe.of(bind(first_mean), ListMeans(features).of(*reads), traits=SHARE)
+        return Recipe.of(first_mean, ListMeans(features).of(*reads), traits=SHARE)
     scored, zero_division = for_units(formula, y_pred, zero_division)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)

@@ -56,13 +56,11 @@ def accuracy(y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptio
 def accuracy_recipe(problem: ClassificationProblem, *, of_counts: bool = False) -> Recipe:
     reads = problem.truth(), problem.decisions()
     if problem.kind == "multilabel":
-        return Recipe.of(
-            bind(first_mean), ListMeans(bind(_all_labels_right)).of(*reads), traits=PROPORTION
-        )
+        return Recipe.of(first_mean, ListMeans(_all_labels_right).of(*reads), traits=PROPORTION)
     if problem.kind == "binary" or of_counts:
         return overall(_accuracy, problem, math.nan, PROPORTION)
     # Two numbers serve, where the counts of each token of a vocabulary would be half a million.
-    return Recipe.of(bind(first_mean), RowMeans(bind(_is_right)).of(*reads), traits=PROPORTION)
+    return Recipe.of(first_mean, RowMeans(_is_right).of(*reads), traits=PROPORTION)
 
 
 def _accuracy(c: Counts) -> tuple[Array, Array]:
@@ -101,7 +99,7 @@ def top_k_accuracy(
     else:
         keys = y_pred.read(bind(row_keys, kept=y_pred.is_kept_by_unit))
         hits = RowMeans(bind(_is_in_top, k=k)).of(problem.truth(), keys)
-    return Recipe.of(bind(first_mean), hits, traits=PROPORTION)
+    return Recipe.of(first_mean, hits, traits=PROPORTION)
 
 
 def _always(truth: Array, decision: Array) -> tuple[Array]:

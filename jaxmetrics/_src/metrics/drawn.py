@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import ratio, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
@@ -72,7 +71,7 @@ def _at_cuts(passed: _Passed) -> Float[Array, "2 places"]:
 @metric
 def roc_line(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The height of the ROC curve at `FALSE_POSITIVE_RATES`."""
-    traits = replace(SHARE, trials=Trials("decisions", bind(_positive_rows)))
+    traits = replace(SHARE, trials=Trials("decisions", _positive_rows))
     return _recipe(_heights, y_true, y_pred, options, traits)
 
 
@@ -88,7 +87,7 @@ def _heights(passed: _Passed) -> Float[Array, " rates"]:
 @metric
 def precision_line(y_true: Argument, y_pred: Argument, **options: Unpack[ScoreOptions]) -> Recipe:
     """The precision at the highest threshold that reaches each of `RECALLS`."""
-    traits = replace(SHARE, trials=Trials("decisions", bind(_admitted_rows)))
+    traits = replace(SHARE, trials=Trials("decisions", _admitted_rows))
     return _recipe(_precisions, y_true, y_pred, options, traits)
 
 
@@ -125,5 +124,5 @@ def _recipe(
             "y_true == that class, and its column of the scores."
         )
     return Recipe.of(
-        bind(formula), _Corners().of(problem.truth(), problem.scores(ranking_keys)), traits=traits
+        formula, _Corners().of(problem.truth(), problem.scores(ranking_keys)), traits=traits
     )

@@ -67,7 +67,7 @@ def mean(
     traits = _traits(x, PROPORTION, higher_is_better)
     if declared.bounds not in (UNBOUNDED, traits.bounds):
         traits = replace(traits, bounds=declared.bounds, trials=None)
-    reader = bind(real_values) if bounds is None else bind(_within, bounds=declared.bounds)
+    reader = real_values if bounds is None else bind(_within, bounds=declared.bounds)
     return Recipe.of(bind(_mean, shape=x.shape[1:]), Means().of(x.read(reader)), traits=traits)
 
 
@@ -107,10 +107,8 @@ def interquartile_mean(
     2.5
     """
     summary = MiddleHalf() if x.ndim == 1 else EachColumn(MiddleHalf())
-    reads = x.read(bind(real_values)), x.read(bind(ranked))
-    return Recipe.of(
-        bind(jnp.asarray), summary.of(*reads), traits=_traits(x, SHARE, higher_is_better)
-    )
+    reads = x.read(real_values), x.read(ranked)
+    return Recipe.of(jnp.asarray, summary.of(*reads), traits=_traits(x, SHARE, higher_is_better))
 
 
 @metric
@@ -138,7 +136,7 @@ def quantile(
     levels = given.astype(str).astype(float)  # So that float32's 0.99 is 0.99 too.
     column = Quantiles(tuple(levels.ravel().tolist()))
     summary = column if x.ndim == 1 else EachColumn(column)
-    reads = x.read(bind(real_values)), x.read(bind(ranked))
+    reads = x.read(real_values), x.read(ranked)
     traits = replace(
         declared_traits(UNBOUNDED, higher_is_better),
         entry_names=share_names(levels),
@@ -159,7 +157,7 @@ def std(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
     >>> print(jm.std([1.0, 3.0, 1.0, 3.0]))
     1.0
     """
-    moments = CentredMoments().of(x.read(bind(all_digits)))
+    moments = CentredMoments().of(x.read(all_digits))
     traits = Traits(LOSS.bounds, by_column=x.ndim == 2)
     return Recipe.of(bind(_deviation, shape=x.shape[1:]), moments, traits=traits)
 
@@ -181,7 +179,7 @@ def total(x: Argument, **options: Unpack[ValueOptions]) -> Recipe:
     9.0
     """
     x = replace(x, scope=x.scope._replace(scalar_counts_once=True))
-    sums = Totals().of(x.read(bind(real_values)))
+    sums = Totals().of(x.read(real_values))
     value, remainder = (bind(f, shape=x.shape[1:]) for f in (_rounded, _lost_in_rounding))
     return Recipe.of(
         value, sums, traits=Traits(by_column=x.ndim == 2, is_sum=True), remainder=remainder

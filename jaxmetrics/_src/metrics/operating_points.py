@@ -9,7 +9,6 @@ from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.limits import check_fraction
 from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
@@ -178,7 +177,7 @@ def choose_threshold(
     if traits.needs_float64 or not y_pred.facts.data.is_complete:
         y_pred.facts.data_warnings.append(_Float32WouldMerge(y_pred.source))
     reads = problem.truth(), problem.scores(least_rejecting_thresholds)
-    return Recipe.of(bind(jnp.asarray), summary.of(*reads), traits=traits)
+    return Recipe.of(jnp.asarray, summary.of(*reads), traits=traits)
 
 
 class _Float32WouldMerge(NamedTuple):

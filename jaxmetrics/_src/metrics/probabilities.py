@@ -57,17 +57,15 @@ def log_loss(
     if not soft_labels:
         return _log_loss(classification_problem(y_true, y_pred, options))
     problem = soft_label_task(y_true, y_pred, options)
-    losses = RowMeans(bind(_cross_entropies)).of(
-        problem.soft_truth(), problem.scores(log_probabilities)
-    )
+    losses = RowMeans(_cross_entropies).of(problem.soft_truth(), problem.scores(log_probabilities))
     return Recipe.of(bind(_mean_loss, in_unit=y_pred.in_unit), losses, traits=LOSS)
 
 
 def _log_loss(problem: ClassificationProblem) -> Recipe:
     logs = problem.scores(log_probabilities)
     if problem.layout == "classes" and problem.from_logits:
-        logs = problem.y_pred.read(bind(log_softmax))
-    losses = RowMeans(bind(_losses)).of(problem.truth(), logs)
+        logs = problem.y_pred.read(log_softmax)
+    losses = RowMeans(_losses).of(problem.truth(), logs)
     return Recipe.of(bind(_mean_loss, in_unit=problem.y_pred.in_unit), losses, traits=LOSS)
 
 
@@ -140,17 +138,17 @@ def brier(
     """
     if soft_labels:
         problem = soft_label_task(y_true, y_pred, options)
-        truth, squares = problem.soft_truth(), bind(_squared_distances)
+        truth, squares = problem.soft_truth(), _squared_distances
     else:
         problem = classification_problem(y_true, y_pred, options)
-        truth, squares = problem.truth(), bind(_squared_errors)
+        truth, squares = problem.truth(), _squared_errors
     errors = RowMeans(squares).of(truth, problem.scores(class_probabilities))
     bounds = 0.0, 2.0 if problem.kind == "multiclass" else 1.0
     formula = bind(_first_mean, in_unit=y_pred.in_unit)
     return Recipe.of(formula, errors, traits=replace(LOSS, bounds=bounds))
 
 
-def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
+def _squared_errors(labels: Array, probabilities: Array, /) -> tuple[Array]:
     size = probabilities.shape[-1]
     classes = jnp.broadcast_to(jnp.arange(size, dtype=labels.dtype), probabilities.shape)
     is_true = labels[..., None] == classes
@@ -159,7 +157,7 @@ def _squared_errors(labels: Array, probabilities: Array) -> tuple[Array]:
     return (total(errors**2),)
 
 
-def _squared_distances(truth: Array, probabilities: Array) -> tuple[Array]:
+def _squared_distances(truth: Array, probabilities: Array, /) -> tuple[Array]:
     """`_squared_errors` of soft labels. Of two classes, the less likely one keeps its digits."""
     squares = (probabilities - truth) ** 2
     if squares.shape[-1] > 2:
@@ -254,8 +252,8 @@ def calibration_curve(
     shape = (problem.size, n_bins, 3) if problem.kind == "multilabel" else (n_bins, 3)
     check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
-    traits = Traits(SHARE.bounds, trials=Trials("decisions", bind(_rows_of_bins), only_rows=True))
-    return Recipe.of(bind(_curve), bins.of(problem.truth(), claims), traits=traits)
+    traits = Traits(SHARE.bounds, trials=Trials("decisions", _rows_of_bins, only_rows=True))
+    return Recipe.of(_curve, bins.of(problem.truth(), claims), traits=traits)
 
 
 def _rows_of_bins(bins: Float[Array, "*labels bins 3"]) -> Float[Array, "2 *labels bins 3"]:

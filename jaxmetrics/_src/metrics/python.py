@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxmetrics._src.core.fingerprints import by_description
 from jaxmetrics._src.core.numerics import TreeShape
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.engine.callers import check_functions, check_real, unchanged
 from jaxmetrics._src.engine.keys import name_of
@@ -59,8 +58,8 @@ class PythonMetric(Metric):
         )
         if result := arguments.facts.ask(question):
             summary = replace(summary, result=result)
-        inputs = (x.by_row(scope).read(bind(as_bytes)) for x in data)
-        return Recipe.of(bind(unchanged), summary.of(*inputs))
+        inputs = (x.by_row(scope).read(as_bytes) for x in data)
+        return Recipe.of(unchanged, summary.of(*inputs))
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,7 +128,7 @@ def average_precision(
 
 def normalisation_checks(problem: ClassificationProblem) -> list[Input]:
     needed = problem.layout == "classes" and not problem.from_logits
-    return [problem.y_pred.read(bind(check_normalised))] * needed
+    return [problem.y_pred.read(check_normalised)] * needed
 
 
 def roc_trials(prevalence: Array) -> Array:
@@ -155,7 +155,7 @@ def _ranking_recipe(
     of_rows = ListMeans(bind(_row_scores, column=column)).of(
         problem.truth(), problem.scores(ranking_keys)
     )
-    return Recipe.of(bind(mean_if_all_defined), of_rows, traits=replace(traits, trials=None))
+    return Recipe.of(mean_if_all_defined, of_rows, traits=replace(traits, trials=None))
 
 
 def _row_scores(present: Array, labels: Array, keys: SortKeys, *, column: Summary) -> Array:
@@ -191,9 +191,9 @@ def concordance_index(
             f"{time.name} has shape {time.given_shape}, but a subject has one time. Pass one "
             "outcome at a time, or pooled=True if each entry is a subject."
         )
-    reads = time.read(bind(ranked)), event.read(bind(_events)), risk.read(bind(ranked))
-    traits = replace(SHARE, trials=Trials("ranks", bind(_pair_trials)))
-    return Recipe.of(bind(_concordance), Concordance().of(*reads), traits=traits)
+    reads = time.read(ranked), event.read(_events), risk.read(ranked)
+    traits = replace(SHARE, trials=Trials("ranks", _pair_trials))
+    return Recipe.of(_concordance, Concordance().of(*reads), traits=traits)
 
 
 def _events(x: AnyArray, checks: Checks) -> AnyArray:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias, Unpack
+from typing import Any, Literal, TypeAlias, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ from jaxmetrics._src.core.numerics import (
     root,
     weighted_average,
 )
-from jaxmetrics._src.core.partials import HashablePartial, bind
+from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import CORRELATION, LOSS, Traits
@@ -39,7 +39,7 @@ Multioutput: TypeAlias = (
     Literal["uniform_average", "raw_values", "variance_weighted"] | Sequence[float] | np.ndarray
 )
 
-_VALUES, _UNITLESS = bind(all_digits), bind(all_digits, scale_free=True)
+_VALUES, _UNITLESS = all_digits, bind(all_digits, scale_free=True)
 _EXPLAINED = Traits((-math.inf, 1.0), higher_is_better=True)
 
 
@@ -221,7 +221,7 @@ def spearman(
     0.800
     """
     summary = RankCorrelation() if y_true.ndim == 1 else EachColumn(RankCorrelation())
-    ranks = summary.of(*_both(y_true, y_pred, bind(ranked)))
+    ranks = summary.of(*_both(y_true, y_pred, ranked))
     return _correlation(y_true, _by_column, multioutput, ranks)
 
 
@@ -241,7 +241,7 @@ def kendall(
     0.667
     """
     summary = KendallTau() if y_true.ndim == 1 else EachColumn(KendallTau())
-    pairs = summary.of(*_both(y_true, y_pred, bind(ranked)))
+    pairs = summary.of(*_both(y_true, y_pred, ranked))
     return _correlation(y_true, _by_column, multioutput, pairs)
 
 
@@ -273,7 +273,7 @@ def _correlation_in_unit(products: Products) -> Float[Array, " columns"]:
     return jnp.where((products.yy == 0) & (products.xx > 0), 0, correlation(products))
 
 
-def _both(y_true: Argument, y_pred: Argument, reader: HashablePartial) -> list[Input]:
+def _both(y_true: Argument, y_pred: Argument, reader: Callable[..., Any]) -> list[Input]:
     return [y_true.read(reader), y_pred.read(reader)]
 
 

@@ -183,7 +183,7 @@ def _over_queries(
     )
     grades = relevance.read(bind(_gains, exponential=exponential))
     keys = scores.read(bind(_score_keys, kept=scores.is_kept_by_unit))
-    return Recipe.of(bind(first_mean), summary.of(grades, keys), traits=traits)
+    return Recipe.of(first_mean, summary.of(grades, keys), traits=traits)
 
 
 def _of_padded(
@@ -257,7 +257,7 @@ def pass_at_k(passed: Argument, *, k: int, **options: Unpack[RowOptions]) -> Rec
     # Too few samples are no fault of the problem's, so it is not left out. Nor do they show a 0.
     formula = first_mean if passed.predicts_perfectly else mean_if_all_defined
     traits = replace(SHARE, zero_if_undefined=False)
-    return Recipe.of(bind(formula), summary.of(passed.read(bind(_outcomes))), traits=traits)
+    return Recipe.of(formula, summary.of(passed.read(_outcomes)), traits=traits)
 
 
 def _outcomes(x: AnyArray, checks: Checks) -> AnyArray:

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import check_count
 from jaxmetrics._src.core.numerics import TreeShape, along_rows, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.engine.formulas import BySlice, MeanOfUnits
 from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric
@@ -245,7 +244,7 @@ class MeanOver(_Splitting):
             )
         if self.entry is not None:
             arguments.facts.data_warnings.append(_WeightVaries(self.weight, slicers, scope))
-        return replace(weights, scope=scope, squeezed=True).read(bind(row_weights))
+        return replace(weights, scope=scope, squeezed=True).read(row_weights)
 
     def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:
         """The ids whose combinations are the units, and how to number them. Rows need neither.

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.numerics import namespace, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.types import PerRow
 from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
@@ -54,7 +53,7 @@ def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming |
             )
         if column.missing is not None and (own := data.counted(scope)) is not None:
             counted = reduced(own, column.ndim) | (False if counted is None else counted)
-    reader = Reader(bind(id_words), column.name, column.ndim, column.ndim)
+    reader = Reader(id_words, column.name, column.ndim, column.ndim)
     return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
 
 

@@ -67,7 +67,7 @@ def outcomes(problem: ClassificationProblem) -> Summary:
     """The summary of truth and decisions behind `Counts`. It holds 4 numbers for each class."""
     if problem.kind == "multiclass":
         return _Outcomes(bind(_outcome_entries, size=problem.size), (4, problem.size))
-    return _TwoByTwo(bind(two_by_two))
+    return _TwoByTwo(two_by_two)
 
 
 def matrix(problem: ClassificationProblem) -> Summary:

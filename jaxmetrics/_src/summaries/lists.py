@@ -3,6 +3,7 @@
 Both have the same methods, so that a metric of lists is written once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -13,7 +14,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.segments import OneSegment, Segmentation
 from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing
 from jaxmetrics._src.inputs.keys import SortKeys
@@ -152,7 +152,7 @@ class UnitLists(Summary[Array, Array]):
     `features` is given the slices and which rows count, before the inputs.
     """
 
-    features: HashablePartial[Array]
+    features: Callable[..., Array]
 
     def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Array:
         return self.features(slices, weights > 0, *inputs)

@@ -3,7 +3,7 @@
 Their statistics lie along a last axis: the total weight, and then the sum of each feature.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import jax
@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxmetrics._src.core.numerics import flat, ratio, working_float
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.traces import RowFunction
 from jaxmetrics._src.core.units import Units
@@ -48,7 +47,7 @@ class RowMeans(Sums):
     Columns are averaged at once, unless their cells have weights of their own.
     """
 
-    features: HashablePartial[tuple[Array, ...]]
+    features: Callable[..., tuple[Array, ...]]
 
     def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows *k"]:
         features = with_ones(*self.features(*inputs))
@@ -63,7 +62,7 @@ class ListMeans(Sums):
     A row weighs the mean weight of those cells.
     """
 
-    features: HashablePartial[Array]
+    features: Callable[..., Array]
 
     def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows k"]:
         shape = jax.tree.leaves(inputs)[0].shape[:2]

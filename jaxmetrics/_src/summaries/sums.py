@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,6 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, working_float
-from jaxmetrics._src.core.partials import HashablePartial
 from jaxmetrics._src.core.slices import Slices, Slicing, repeated
 from jaxmetrics._src.core.sums import segment_sums
 from jaxmetrics._src.core.units import UnitCounts, Units
@@ -57,7 +57,7 @@ class Sums(Mergeable[Terms, Array]):
 
 @dataclass(frozen=True)
 class FeatureSums(Sums):
-    features: HashablePartial[Array]
+    features: Callable[..., Array]
 
     def terms(self, weights: Array, /, *inputs: PyTree) -> Shaped[Array, "rows *k"]:
         return self.features(*inputs)
@@ -127,7 +127,7 @@ class Binned:
 class Histogram(Mergeable[Binned, Array]):
     """`Sums` for features that are nearly all zero. `entries` gives flat indices into `shape`."""
 
-    entries: HashablePartial[Entries]
+    entries: Callable[..., Entries]
     shape: tuple[int, ...]
 
     @property
