@@ -9,7 +9,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxmetrics._src.core.packing import unpack
+from jaxmetrics._src.core.units import unpack
 from jaxmetrics._src.sampling import uniform
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
 from jaxmetrics._src.sampling.categories import binomial, cell_counts

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.indexing import sums_before
 from jaxmetrics._src.core.numerics import Products, correlation, safe_scale
-from jaxmetrics._src.core.segments import Segments
-from jaxmetrics._src.core.slices import WHOLE, Slices
+from jaxmetrics._src.core.slices import WHOLE, Segments, Slices
+from jaxmetrics._src.core.sums import sums_before
 from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score

@@ -7,7 +7,9 @@ both forms of a kernel are traced, and JAX keeps one when it lowers them.
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -145,3 +147,44 @@ def one_at_a_time(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     """On a CPU, a loop under `vmap`: a batched scatter's table of indices outgrows the cache."""
     looped = jax.custom_batching.sequential_vmap(function)
     return functools.partial(by_platform, cpu=looped, accelerator=function)
+
+
+# --------------------------------------------------------------------------------------------------
+# Work beside the calling thread.
+# --------------------------------------------------------------------------------------------------
+
+
+Item = TypeVar("Item")
+Returned = TypeVar("Returned")
+
+
+def in_background(work: Callable[[], Returned]) -> Future[Returned]:
+    """Start the work, on another thread if one can be had."""
+    if _is_shutting_down():
+        return finished(work())
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
+def finished(result: Returned) -> Future[Returned]:
+    future: Future[Returned] = Future()
+    future.set_result(result)
+    return future
+
+
+def threaded_map(
+    function: Callable[[Item], Returned], items: Iterable[Item], threads: int
+) -> Iterator[Returned]:
+    """`map`, with so many calls under way at once."""
+    if _is_shutting_down():
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(function, items)
+
+
+def _is_shutting_down() -> bool:
+    """Python starts no pool in `atexit`, or in a thread that has outlived the main one."""
+    return not threading.main_thread().is_alive()

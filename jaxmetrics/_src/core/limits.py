@@ -1,11 +1,20 @@
-"""The largest sizes supported, and the checks that refuse senseless options."""
+"""What the package refuses or warns of: sizes past its limits, senseless options, doubtful data."""
 
 import math
 import numbers
+import os
+import sys
+import warnings
 from collections.abc import Collection
+from pathlib import Path
 
 import jax
 import numpy as np
+
+# --------------------------------------------------------------------------------------------------
+# The largest sizes supported, and the checks that refuse senseless options.
+# --------------------------------------------------------------------------------------------------
+
 
 # Row positions and counts are int32, with room left for padding.
 MAX_ROWS = 2**30
@@ -72,3 +81,18 @@ def check_cells(what: str, cells: int, cure: str) -> None:
 def cells(tree: object, axis: int = 0) -> int:
     """How many numbers its arrays hold, counting from that axis on."""
     return sum(math.prod(x.shape[axis:]) for x in jax.tree.leaves(tree))
+
+
+# --------------------------------------------------------------------------------------------------
+# Warnings that point at the caller's line.
+# --------------------------------------------------------------------------------------------------
+
+
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+
+
+def warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -21,7 +21,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 
 from jaxmetrics._src.core import backends, disk_cache
-from jaxmetrics._src.core.threads import finished, in_background
+from jaxmetrics._src.core.backends import finished, in_background
 from jaxmetrics._src.core.types import Tree
 
 Returned = TypeVar("Returned")

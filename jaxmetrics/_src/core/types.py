@@ -1,9 +1,16 @@
-"""Type aliases shared by the whole package."""
+"""The type aliases that the whole package shares, and its hashable partial functions."""
 
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+
+# --------------------------------------------------------------------------------------------------
+# Type aliases shared by the whole package.
+# --------------------------------------------------------------------------------------------------
+
 
 # What users pass: a JAX or NumPy array, a list, a pandas or polars object, a CPU tensor.
 Data: TypeAlias = Any
@@ -25,3 +32,26 @@ class HasDtype(Protocol):
 
     @property
     def dtype(self) -> np.dtype: ...
+
+
+# --------------------------------------------------------------------------------------------------
+# Functions with bound options, as values that can key a compiled program.
+# --------------------------------------------------------------------------------------------------
+
+
+Returned = TypeVar("Returned", covariant=True)
+
+
+@dataclass(frozen=True)
+class HashablePartial(Generic[Returned]):
+    """A function with keyword options. Unlike `functools.partial`, equal ones compare equal."""
+
+    function: Callable[..., Returned]
+    options: tuple[tuple[str, Hashable], ...]
+
+    def __call__(self, *args: object) -> Returned:
+        return self.function(*args, **dict(self.options))
+
+
+def bind(function: Callable[..., Returned], **options: Hashable) -> HashablePartial[Returned]:
+    return HashablePartial(function, tuple(sorted(options.items())))

@@ -11,10 +11,10 @@ import jax
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.traces import abstract
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.computation import Computation, OnRows, Output, Term, values_of
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import Traits

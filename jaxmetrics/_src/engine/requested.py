@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.engine.builtin import builtin
 from jaxmetrics._src.engine.callers import CallersCall, unchanged
 from jaxmetrics._src.engine.keys import name_of

@@ -13,9 +13,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import run
-from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.core.types import AnyArray, Data, bind
 from jaxmetrics._src.experiments.top_k import running_top_k_mean
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns

@@ -15,11 +15,10 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
+from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count, warn
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.metric import Metric, Metrics
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import named_metrics

@@ -25,14 +25,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.backends import threaded_map
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
-from jaxmetrics._src.core.packing import LANES
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, start_compiling
-from jaxmetrics._src.core.threads import threaded_map
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, bind
+from jaxmetrics._src.core.units import LANES
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.inference.evidence import Asked, evidence_of

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxmetrics._src.core.limits import check_count
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import PerRow
+from jaxmetrics._src.core.types import PerRow, bind
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.inputs.batch import Batch
 from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns

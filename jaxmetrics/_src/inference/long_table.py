@@ -31,9 +31,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.core.warnings import warn
+from jaxmetrics._src.core.limits import warn
+from jaxmetrics._src.core.types import Data, PerRow, bind
 from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.inputs.call import CallData, Shared
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text

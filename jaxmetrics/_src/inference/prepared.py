@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import TreeShape
 from jaxmetrics._src.core.programs import Effort, run
+from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.designs import PopulationData

@@ -17,14 +17,12 @@ from jaxtyping import Array, Float, Int, PyTree, UInt32
 from tqdm.auto import tqdm
 
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.backends import threaded_map
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
 from jaxmetrics._src.core.loops import in_chunks, in_turn
-from jaxmetrics._src.core.packing import LANES
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, run, start_compiling
-from jaxmetrics._src.core.threads import threaded_map
-from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.core.units import UnitCounts
+from jaxmetrics._src.core.types import AnyArray, bind
+from jaxmetrics._src.core.units import LANES, UnitCounts
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design

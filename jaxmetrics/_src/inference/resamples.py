@@ -15,12 +15,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import take_along_rows
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, MAX_ROWS, cells, check_cells, check_count
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import Effort, placement_of, run, to_device
+from jaxmetrics._src.core.sums import take_along_rows
 from jaxmetrics._src.core.traces import Trace
-from jaxmetrics._src.core.types import AnyArray, Key, PerRow
+from jaxmetrics._src.core.types import AnyArray, Key, PerRow, bind
 from jaxmetrics._src.inference.designs import PopulationData, sampler_for, sampling_ids
 from jaxmetrics._src.inference.replicates import Cost, Schedule, start_loop
 from jaxmetrics._src.inputs.call import CallData

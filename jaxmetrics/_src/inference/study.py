@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Metric, call_data
 from jaxmetrics._src.engine.plan import Plan, wanted_by_rows

@@ -16,8 +16,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.numerics import along_rows, pad_rows
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import AnyArray, PerRow
+from jaxmetrics._src.core.types import AnyArray, PerRow, bind
 from jaxmetrics._src.inputs import values
 from jaxmetrics._src.inputs.batch import Batch, Filter, Place
 from jaxmetrics._src.inputs.call import CallData, Scope, Source

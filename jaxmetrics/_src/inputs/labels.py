@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmetrics._src.core.numerics import along_rows, namespace, working_float
-from jaxmetrics._src.core.partials import HashablePartial
-from jaxmetrics._src.core.types import AnyArray, Label
+from jaxmetrics._src.core.types import AnyArray, HashablePartial, Label
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 from jaxmetrics._src.inputs.readers import Checks, Negatives
 

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmetrics._src.core.numerics import along_rows
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.inputs.binding import Input
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length

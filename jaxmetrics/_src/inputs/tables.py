@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.types import Data
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.inputs.columns import is_pandas, side_by_side, with_stand_in
 
 _ABSENT = object()

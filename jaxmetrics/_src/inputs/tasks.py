@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import Average, Label
+from jaxmetrics._src.core.types import Average, Label, bind
 from jaxmetrics._src.inputs import labels, scores
 from jaxmetrics._src.inputs.arguments import Argument
 from jaxmetrics._src.inputs.binding import Input

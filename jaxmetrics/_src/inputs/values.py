@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.numerics import (
     Digits,
     DoubleFloat,
@@ -16,7 +17,6 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.labels import equals
 from jaxmetrics._src.inputs.readers import Checks, reduced

@@ -34,11 +34,10 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import Effort, run, to_device
-from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.core.sums import segment_sums, take
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inputs.padding import fine_bucket

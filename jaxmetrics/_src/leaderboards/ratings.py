@@ -12,8 +12,7 @@ from jaxtyping import Bool, Float
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_count
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.core.types import Data, Key, PerRow, bind
 from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, identity, on_device

@@ -18,8 +18,7 @@ from jaxmetrics._src.core.numerics import (
     safe_scale,
     working_float,
 )
-from jaxmetrics._src.core.partials import HashablePartial, bind
-from jaxmetrics._src.core.types import Average, Tree
+from jaxmetrics._src.core.types import Average, HashablePartial, Tree, bind
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
 from jaxmetrics._src.inputs.arguments import Argument

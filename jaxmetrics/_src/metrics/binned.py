@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio, safe_scale
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import AnyArray, Average
+from jaxmetrics._src.core.types import AnyArray, Average, bind
 from jaxmetrics._src.engine.builtin import metric_returning
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Trials

@@ -8,9 +8,8 @@ from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.fingerprints import by_value
 from jaxmetrics._src.core.numerics import TreeShape, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.traces import RowFunction, ValueFunction
-from jaxmetrics._src.core.types import HasDtype
+from jaxmetrics._src.core.types import HasDtype, bind
 from jaxmetrics._src.engine.callers import CallersCall, check_functions, unchanged
 from jaxmetrics._src.engine.keys import MetricKey
 from jaxmetrics._src.engine.metric import Function, Metric

@@ -12,8 +12,7 @@ from jaxtyping import Array
 
 from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
 from jaxmetrics._src.core.numerics import ratio, root
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.core.types import Average, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import (

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import ratio, working_float
 from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials

@@ -15,8 +15,7 @@ from jaxmetrics._src.core.numerics import (
     root,
     working_float,
 )
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import (

@@ -10,9 +10,8 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import mean_of_defined, ratio
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.sums import total
-from jaxmetrics._src.core.types import AnyArray, Data
+from jaxmetrics._src.core.types import AnyArray, Data, bind
 from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits, Trials, trials

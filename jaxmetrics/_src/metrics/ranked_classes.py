@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.numerics import mean_of_defined, ratio, weighted_average
-from jaxmetrics._src.core.partials import bind
-from jaxmetrics._src.core.types import Average
+from jaxmetrics._src.core.types import Average, bind
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import Traits, least_trials, trials
 from jaxmetrics._src.inputs.binding import Input

@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.limits import check_cells, check_choice, check_fraction
 from jaxmetrics._src.core.numerics import ratio, weighted_average, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import WHOLE
-from jaxmetrics._src.core.types import AnyArray, Average
+from jaxmetrics._src.core.types import AnyArray, Average, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials

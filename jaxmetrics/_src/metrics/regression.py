@@ -19,7 +19,7 @@ from jaxmetrics._src.core.numerics import (
     root,
     weighted_average,
 )
-from jaxmetrics._src.core.partials import bind
+from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import CORRELATION, LOSS, Traits

@@ -11,10 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count
 from jaxmetrics._src.core.numerics import namespace, ratio, working_float
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
-from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits

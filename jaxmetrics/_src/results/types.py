@@ -13,11 +13,10 @@ from jax.sharding import Sharding
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.limits import check_choice, check_level
+from jaxmetrics._src.core.limits import check_choice, check_level, warn
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.core.warnings import warn
 from jaxmetrics._src.distributions.distribution import agree
 from jaxmetrics._src.distributions.textbook import SIDES, checked_replicates, interval_arrays
 from jaxmetrics._src.results.entries import (

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised, one_at_a_time
-from jaxmetrics._src.core.indexing import add_at, prefix_sums, ranks_among, take
 from jaxmetrics._src.core.numerics import ratio
+from jaxmetrics._src.core.sums import add_at, prefix_sums, ranks_among, take
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxmetrics._src.core.indexing import ranks_among, take
+from jaxmetrics._src.core.sums import ranks_among, take
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame

@@ -15,9 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import ranks_among
-from jaxmetrics._src.core.packing import crossed, in_blocks, unpack
-from jaxmetrics._src.core.units import UnitCounts
+from jaxmetrics._src.core.sums import ranks_among
+from jaxmetrics._src.core.units import UnitCounts, crossed, in_blocks, unpack
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import derived_key, threefry
 from jaxmetrics._src.sampling.uniform import block_limits, poisson_block

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Integer, UInt32
 
 from jaxmetrics._src.core.backends import by_platform, materialised
-from jaxmetrics._src.core.indexing import add_at, invert, ranks_among, take_along_rows
+from jaxmetrics._src.core.sums import add_at, invert, ranks_among, take_along_rows
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry

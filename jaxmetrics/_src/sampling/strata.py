@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxmetrics._src.core.indexing import invert, take
-from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.core.sums import invert, segment_sums, take
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys

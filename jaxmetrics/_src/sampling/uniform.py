@@ -16,9 +16,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.limits import MAX_ROWS
-from jaxmetrics._src.core.packing import LANES, joined, total_count
+from jaxmetrics._src.core.sums import add_at
+from jaxmetrics._src.core.units import LANES, joined, total_count
 from jaxmetrics._src.sampling.bits import below, threefry
 
 # How many standard deviations the Poisson total aims below n. One attempt in 5,000 then fails.

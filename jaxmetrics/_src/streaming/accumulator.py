@@ -27,8 +27,9 @@ from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.results.types import Comparison, Intervals
 from jaxmetrics._src.sampling.keys import key_words
-from jaxmetrics._src.streaming import computing, devices, pickling, storing, updating
+from jaxmetrics._src.streaming import computing, pickling, storing, updating
 from jaxmetrics._src.streaming.batches import Update, read_update
+from jaxmetrics._src.streaming.devices import all_reduce, is_mapped, merge_on_devices
 from jaxmetrics._src.streaming.examples import Examples
 from jaxmetrics._src.streaming.first_format import fits_first_format
 from jaxmetrics._src.streaming.intervals import check_comparable, report
@@ -153,7 +154,7 @@ class Accumulator:
             raise ValueError(
                 f"Cannot merge grouped accumulators that have different keys. {SAME_KEY}"
             )
-        merged = run(devices.merge_on_devices, self._spec, *states)
+        merged = run(merge_on_devices, self._spec, *states)
         return Accumulator(self._spec.covering(other._spec.traits), merged)
 
     def all_reduce(self) -> "Accumulator":
@@ -164,12 +165,12 @@ class Accumulator:
         """
         if not self._spec.settings.axes:
             raise ValueError("all_reduce needs an axis. Pass axis_name= to Accumulator.create.")
-        if not devices.is_mapped(self._spec.settings.axes):
+        if not is_mapped(self._spec.settings.axes):
             raise ValueError(
                 f"all_reduce must run inside shard_map or pmap over {self._spec.settings.axes}. "
                 "Under a plain jit, sharded batches are already counted whole: leave it out."
             )
-        return Accumulator(self._spec, run(devices.all_reduce, self._spec, self._checked_state()))
+        return Accumulator(self._spec, run(all_reduce, self._spec, self._checked_state()))
 
     def compute(self) -> dict[str, Any]:
         """The value of each metric on all the rows so far, by name. With no rows it is NaN."""

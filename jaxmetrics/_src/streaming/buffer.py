@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.indexing import ranks_among
+from jaxmetrics._src.core.sums import ranks_among
 from jaxmetrics._src.inputs.readings import keep_rows
 
 

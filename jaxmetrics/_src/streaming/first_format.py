@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Unpack
 
-from jaxmetrics._src.engine.builtin import Builtin, metric
+from jaxmetrics._src.engine.builtin import Builtin
+from jaxmetrics._src.engine.builtin import metric as builtin_metric
 from jaxmetrics._src.engine.keys import changed_options
 from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.engine.recipe import Recipe
@@ -47,7 +48,7 @@ def in_first_format(metric: Metric) -> Metric:
     return metric
 
 
-@metric
+@builtin_metric
 def _accuracy_of_counts(
     y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptions]
 ) -> Recipe:

@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.indexing import ranks_among
 from jaxmetrics._src.core.numerics import namespace, working_float
+from jaxmetrics._src.core.sums import ranks_among
 from jaxmetrics._src.core.types import PerRow
 from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words

@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxmetrics._src.core.backends import by_platform, varying_axes, varying_over
-from jaxmetrics._src.core.indexing import ranks_among, take
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.loops import in_chunks
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.slices import repeated
+from jaxmetrics._src.core.sums import ranks_among, take
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inputs.batch import Rows

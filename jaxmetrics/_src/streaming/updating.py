@@ -19,8 +19,8 @@ from jaxmetrics._src.inputs.batch import Batch, Findings, Rows
 from jaxmetrics._src.inputs.readers import NO_LABEL
 from jaxmetrics._src.inputs.readings import Incoming
 from jaxmetrics._src.sampling import poisson
-from jaxmetrics._src.streaming import devices
 from jaxmetrics._src.streaming.buffer import Buffer
+from jaxmetrics._src.streaming.devices import device_index, is_mapped, varying, without_copies
 from jaxmetrics._src.streaming.groups import SeenGroups
 from jaxmetrics._src.streaming.layout import ROWS, StoredLayout
 from jaxmetrics._src.streaming.replicates import added_by_position, added_by_row, counted_positions
@@ -85,13 +85,13 @@ def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
         state = state._replace(
             bootstrap=(GroupDraws if spec.draws_groups else RowDraws).empty(key, each)
         )
-    return devices.varying(settings.axes, state)
+    return varying(settings.axes, state)
 
 
 def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> State:
     """The kernel of `Accumulator.update`."""
     axes, (rows, findings) = spec.settings.axes, batch.rows(alike_together)
-    state = with_findings(devices.without_copies(axes, state), *_verdicts(spec, findings))
+    state = with_findings(without_copies(axes, state), *_verdicts(spec, findings))
     ids = None if groups is None else groups.resolve(None).value
     state, tickets = _with_tickets(spec, state, rows, ids)
 
@@ -110,7 +110,7 @@ def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> S
         state = state._replace(buffer=state.buffer.append(_kept(spec, rows, tickets), rows.mask))
     any_rows = rows.mask.any()
     # Rows added outside the axis may later be copied to every device, or be given to just one.
-    if axes and not devices.is_mapped(axes):
+    if axes and not is_mapped(axes):
         state = state._replace(has_reduced_rows=state.has_reduced_rows | any_rows)
     return state._replace(has_local_rows=state.has_local_rows | any_rows)
 
@@ -121,7 +121,7 @@ def _with_tickets(
     """The random tickets of the rows or positions, and the state with a record of them."""
     draws = state.bootstrap
     if isinstance(draws, RowDraws):
-        stream = stream_of(draws.key, devices.device_index(spec.settings.axes))
+        stream = stream_of(draws.key, device_index(spec.settings.axes))
         any_rows = rows.mask.any()
         tickets = poisson.tickets(stream, draws.next_update, rows.mask)
         streams = draws.streams.including(stream, draws.next_update, any_rows)

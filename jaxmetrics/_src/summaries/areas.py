@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxmetrics._src.core.numerics import ratio, scale_of
-from jaxmetrics._src.core.segments import OneSegment, Segmentation
-from jaxmetrics._src.core.slices import Slices, Slicing
+from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slices, Slicing
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary

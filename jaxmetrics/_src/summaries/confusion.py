@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.partials import bind
 from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.tasks import ClassificationProblem
 from jaxmetrics._src.summaries.base import Kernel, Summary

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import along_rows, ratio
 from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary

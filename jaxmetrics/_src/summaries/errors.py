@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import Digits, DoubleFloat, nan_unless
 from jaxmetrics._src.core.slices import Slicing, in_safe_units
+from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.keys import own_bits
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.slices import Slicing, Whole
+from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.traces import BoundFunction, Trace
 from jaxmetrics._src.core.units import UnitCounts
 from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary, Wanted

@@ -18,11 +18,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.core.indexing import invert, take, take_weights
 from jaxmetrics._src.core.numerics import Products, scale_of
-from jaxmetrics._src.core.segments import OneSegment, Segmentation
-from jaxmetrics._src.core.slices import Slicing
-from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slicing
+from jaxmetrics._src.core.sums import invert, take, take_weights, total
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order

@@ -14,8 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.segments import OneSegment, Segmentation
-from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing
+from jaxmetrics._src.core.slices import WHOLE, OneSegment, Segmentation, Slices, Slicing
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.heads import (

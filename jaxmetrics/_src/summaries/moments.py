@@ -17,9 +17,8 @@ from jaxmetrics._src.core.numerics import (
     ratio,
     smallest_safe,
 )
-from jaxmetrics._src.core.packing import unpack
 from jaxmetrics._src.core.slices import WHOLE, Slicing, in_safe_units
-from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.core.units import UnitCounts, Units, unpack
 from jaxmetrics._src.summaries.base import Kernel, Mergeable
 from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
 from jaxmetrics._src.summaries.sums import Terms, rescalings

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmetrics._src.core.numerics import ratio, working_float
-from jaxmetrics._src.core.segments import Segmentation
+from jaxmetrics._src.core.slices import Segmentation
 from jaxmetrics._src.summaries.ranking import Ranking
 
 

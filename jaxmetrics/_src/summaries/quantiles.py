@@ -8,10 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxmetrics._src.core.indexing import take, take_weights
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, scale_of
-from jaxmetrics._src.core.segments import Segmentation
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.slices import Segmentation, Slicing
+from jaxmetrics._src.core.sums import take, take_weights
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import RunningTotals, sorted_in_slices

@@ -10,10 +10,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import by_platform
-from jaxmetrics._src.core.indexing import invert, take, take_weights
 from jaxmetrics._src.core.numerics import along_rows, working_float
-from jaxmetrics._src.core.segments import OneSegment, Segmentation, Segments
-from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole
+from jaxmetrics._src.core.slices import (
+    WHOLE,
+    OneSegment,
+    Segmentation,
+    Segments,
+    Slices,
+    Slicing,
+    Whole,
+)
+from jaxmetrics._src.core.sums import invert, take, take_weights
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
 

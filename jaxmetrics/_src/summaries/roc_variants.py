@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxmetrics._src.core.indexing import take_weights
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.slices import Slices, Slicing
-from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.core.sums import segment_sums, take_weights
 from jaxmetrics._src.inputs.keys import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.cuts import AtCuts

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.indexing import invert, take
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.slices import Slices, Slicing, repeated
+from jaxmetrics._src.core.sums import invert, take
 from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import (
     Basis,

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from jaxmetrics._src.core.indexing import add_at
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, working_float
 from jaxmetrics._src.core.slices import Slices, Slicing, repeated
-from jaxmetrics._src.core.sums import segment_sums
+from jaxmetrics._src.core.sums import add_at, segment_sums
 from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Reweighted
 from jaxmetrics._src.summaries.packed.features import (

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.core.indexing import take_weights
 from jaxmetrics._src.core.numerics import along_rows, ratio
-from jaxmetrics._src.core.segments import Segmentation
+from jaxmetrics._src.core.slices import Segmentation
+from jaxmetrics._src.core.sums import take_weights
 from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, RunningTotals, lenient
 
 

@@ -8,11 +8,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import add_at, take_along_rows
 from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.core.packing import FULL, LANES, crossed, in_blocks, lane_total, pack
-from jaxmetrics._src.core.segments import OneSegment, Segmentation, Segments
-from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.core.slices import OneSegment, Segmentation, Segments
+from jaxmetrics._src.core.sums import add_at, take_along_rows
+from jaxmetrics._src.core.units import (
+    FULL,
+    LANES,
+    UnitCounts,
+    Units,
+    crossed,
+    in_blocks,
+    lane_total,
+    pack,
+)
 from jaxmetrics._src.summaries.packed.lanes import add_up, unpacked
 from jaxmetrics._src.summaries.ranking import Ranking
 

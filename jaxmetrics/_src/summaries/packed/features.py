@@ -9,14 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.numerics import TreeShape, along_rows, flat, pad_rows, working_float
-from jaxmetrics._src.core.packing import total_count
-from jaxmetrics._src.core.segments import Segmentation, Segments
-from jaxmetrics._src.core.slices import Slices, Slicing, Whole, sums_of_runs
-from jaxmetrics._src.core.sums import BLOCK, total
-from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.core.slices import Segmentation, Segments, Slices, Slicing, Whole, sums_of_runs
+from jaxmetrics._src.core.sums import BLOCK, take, total
+from jaxmetrics._src.core.units import UnitCounts, Units, total_count
 from jaxmetrics._src.summaries.packed.blocks import Blocking, Layout, block_totals, selection
 from jaxmetrics._src.summaries.packed.lanes import counts_by_lane, dot, staggered, unpacked
 from jaxmetrics._src.summaries.ranking import sort_order

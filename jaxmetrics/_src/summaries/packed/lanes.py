@@ -13,8 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Shaped, UInt32
 
 from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.core.packing import LANES, in_blocks, lane
-from jaxmetrics._src.core.units import UnitCounts
+from jaxmetrics._src.core.units import LANES, UnitCounts, in_blocks, lane
 
 
 def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:

@@ -10,11 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import invert, take, take_along_rows
 from jaxmetrics._src.core.numerics import Products, ratio, working_float
-from jaxmetrics._src.core.packing import LANES, in_blocks
-from jaxmetrics._src.core.segments import Segmentation
-from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.core.slices import Segmentation
+from jaxmetrics._src.core.sums import invert, take, take_along_rows
+from jaxmetrics._src.core.units import LANES, UnitCounts, Units, in_blocks
 from jaxmetrics._src.summaries.packed.blocks import (
     Blocking,
     ByLane,

@@ -15,10 +15,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import take_along_rows
 from jaxmetrics._src.core.numerics import ratio
-from jaxmetrics._src.core.packing import FULL, LANES, in_blocks
-from jaxmetrics._src.core.segments import Segmentation
+from jaxmetrics._src.core.slices import Segmentation
+from jaxmetrics._src.core.sums import take_along_rows
+from jaxmetrics._src.core.units import FULL, LANES, in_blocks
 from jaxmetrics._src.summaries.packed.blocks import Blocking, ByLane, PackedWeights, selection
 from jaxmetrics._src.summaries.ranking import Ranking
 

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.indexing import take
 from jaxmetrics._src.core.numerics import along_rows
-from jaxmetrics._src.core.packing import LANES
-from jaxmetrics._src.core.segments import Segmentation
+from jaxmetrics._src.core.slices import Segmentation
+from jaxmetrics._src.core.sums import take
+from jaxmetrics._src.core.units import LANES
 from jaxmetrics._src.summaries.packed.blocks import PackedWeights
 from jaxmetrics._src.summaries.packed.lanes import add_up, unpacked
 
