@@ -9,8 +9,7 @@ import pytest
 from jax import lax
 
 import jaxmetrics as jm
-from jaxmetrics._src.inputs.keys import float64_keys
-from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.readers import Checks, float64_keys
 from jaxmetrics._src.streaming import updating
 from tests.accumulating import assert_close, assert_same_bits, scanned, stored
 

@@ -13,7 +13,7 @@ from jaxmetrics._src.core.numerics import Products, correlation, safe_scale
 from jaxmetrics._src.core.slices import WHOLE, Segments, Slices
 from jaxmetrics._src.core.sums import sums_before
 from jaxmetrics._src.core.units import UnitCounts, Units
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Score
 from jaxmetrics._src.summaries.base import Reweighted, Summary
 from jaxmetrics._src.summaries.confusion import outcomes

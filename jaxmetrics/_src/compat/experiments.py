@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.experiments.curves import Curve, normalized_auc, top_k_mean_curve
+from jaxmetrics._src.inputs.batch import coarse_bucket
 from jaxmetrics._src.inputs.columns import per_row_column
-from jaxmetrics._src.inputs.padding import coarse_bucket
 from jaxmetrics._src.inputs.readers import MISSING, Checks
 
 _TOP_K = 10

@@ -12,9 +12,14 @@ from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.keys import MetricKey, options_text
 from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.axes import class_axes, soft_label_axes, value_axes
-from jaxmetrics._src.inputs.options import FLAGS, flag
+from jaxmetrics._src.inputs.arguments import (
+    FLAGS,
+    Arguments,
+    class_axes,
+    flag,
+    soft_label_axes,
+    value_axes,
+)
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

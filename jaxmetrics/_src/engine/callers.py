@@ -15,8 +15,7 @@ from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction, occ
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.call import CallData, Source
-from jaxmetrics._src.inputs.readers import Checks
-from jaxmetrics._src.inputs.values import widened
+from jaxmetrics._src.inputs.readers import Checks, widened
 
 
 class CallersCall(NamedTuple):

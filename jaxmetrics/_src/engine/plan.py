@@ -19,11 +19,8 @@ from jaxmetrics._src.engine.computation import Computation, OnRows, Output, Term
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import Traits
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.binding import Input, Inputs
-from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.inputs.facts import DataWarning
-from jaxmetrics._src.inputs.padding import coarse_bucket, padded
+from jaxmetrics._src.inputs.batch import Batch, Input, Inputs, coarse_bucket, padded
+from jaxmetrics._src.inputs.call import CallData, DataWarning
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use, Wanted
 from jaxmetrics._src.summaries.python import raising_callers_errors

@@ -18,8 +18,7 @@ from jaxmetrics._src.core.traces import Trace
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.inputs.facts import Facts, Question
+from jaxmetrics._src.inputs.call import CallData, Facts, Question
 
 _STEPS_KEPT = 1024
 

@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from jaxmetrics._src.engine.formulas import Combined, Component, Direct, Formula
 from jaxmetrics._src.engine.traits import Traits, Trials
-from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import Scope
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.sliced import Numbering, sliced

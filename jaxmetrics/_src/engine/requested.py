@@ -14,8 +14,8 @@ from jaxmetrics._src.engine.metric import ROW_OPTIONS, Function, Metric, Metrics
 from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.facts import RowsOf
-from jaxmetrics._src.inputs.values import as_given
+from jaxmetrics._src.inputs.call import RowsOf
+from jaxmetrics._src.inputs.readers import as_given
 from jaxmetrics._src.summaries.functions import WholeFunction
 
 

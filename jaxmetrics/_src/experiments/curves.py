@@ -16,12 +16,9 @@ from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray, Data, bind
 from jaxmetrics._src.experiments.top_k import running_top_k_mean
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
+from jaxmetrics._src.inputs.batch import Batch, ColumnReader, bind_columns, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
-from jaxmetrics._src.inputs.padding import coarse_bucket, padded
-from jaxmetrics._src.inputs.readers import Checks
-from jaxmetrics._src.inputs.values import all_digits, real_values
+from jaxmetrics._src.inputs.readers import Checks, all_digits, real_values
 
 ByRound: TypeAlias = Data  # (rounds, batch), or (rounds,)
 Curve: TypeAlias = Data  # (rounds,)

@@ -40,10 +40,10 @@ from jaxmetrics._src.inference.long_table import (
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.inputs.arguments import flag
+from jaxmetrics._src.inputs.call import entry_names
 from jaxmetrics._src.inputs.columns import is_text
 from jaxmetrics._src.inputs.ids import identity
-from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.tables import entry_names
 from jaxmetrics._src.intervals.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.reports import pairs_of

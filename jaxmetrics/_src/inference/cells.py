@@ -40,9 +40,7 @@ from jaxmetrics._src.inference.prepared import Prepared, Stack, prepare_on
 from jaxmetrics._src.inference.replicates import Cost, Schedule, cost_of, run_loops, score_drawn
 from jaxmetrics._src.inference.resampling import rules_of
 from jaxmetrics._src.inference.study import Design, Model, RowArguments
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.padding import fine_bucket
-from jaxmetrics._src.inputs.readings import Reading
+from jaxmetrics._src.inputs.batch import Batch, Reading, fine_bucket
 from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.reports import Request, ValueLayout, tables_of

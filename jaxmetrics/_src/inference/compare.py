@@ -11,7 +11,7 @@ from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.tables import entry, entry_names
+from jaxmetrics._src.inputs.call import entry, entry_names
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
 from jaxmetrics._src.results.types import Comparison

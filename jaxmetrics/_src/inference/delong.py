@@ -16,14 +16,12 @@ from jaxmetrics._src.distributions.textbook import SIDES
 from jaxmetrics._src.engine.callers import unchanged
 from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.arguments import Arguments, ScoreOptions
+from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded
 from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.padding import coarse_bucket, padded
+from jaxmetrics._src.inputs.classification import classification_problem
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.intervals.rule import Alternative
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.base import Use

@@ -10,16 +10,12 @@ from jaxtyping import Array, Bool
 from jaxmetrics._src.core.limits import check_count
 from jaxmetrics._src.core.types import PerRow, bind
 from jaxmetrics._src.engine.plan import Plan
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.binding import ColumnReader, bind_columns
+from jaxmetrics._src.inputs.batch import Batch, ColumnReader, Deferred, bind_columns, fine_bucket
 from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.ids import id_column
-from jaxmetrics._src.inputs.keys import ranked
-from jaxmetrics._src.inputs.padding import fine_bucket
-from jaxmetrics._src.inputs.readings import Deferred
+from jaxmetrics._src.inputs.readers import ranked, row_mask
 from jaxmetrics._src.inputs.slicers import ListedSlices, UnitIds
-from jaxmetrics._src.inputs.values import row_mask
 from jaxmetrics._src.sampling.base import Codes, Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.blocks import BlockSampler
 from jaxmetrics._src.sampling.categories import CategorySampler

@@ -28,9 +28,8 @@ from jaxmetrics._src.inference.long_table import MASK, WEIGHT, TaskRows, joined_
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import Model, RowArguments
-from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column
-from jaxmetrics._src.inputs.padding import coarse_bucket, padded
 from jaxmetrics._src.intervals.evidence import Sizes
 from jaxmetrics._src.intervals.grids import Grid, Sides, along
 from jaxmetrics._src.intervals.reports import ValueLayout, tables_of

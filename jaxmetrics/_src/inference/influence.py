@@ -19,8 +19,7 @@ from jaxmetrics._src.engine.planning import plan_for
 from jaxmetrics._src.engine.requested import as_metric
 from jaxmetrics._src.engine.slopes import WeightGradients
 from jaxmetrics._src.inference.shares import UnitShares, bases_of
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.padding import fine_bucket, padded
+from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
 from jaxmetrics._src.sampling.base import SamplingFrame
 from jaxmetrics._src.sampling.rows import RowSampler
 from jaxmetrics._src.summaries.base import Need, Wanted

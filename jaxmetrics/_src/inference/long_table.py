@@ -34,16 +34,29 @@ from jaxtyping import Bool, Int, PyTree
 from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.types import Data, PerRow, bind
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.inputs.call import CallData, Shared
+from jaxmetrics._src.inputs.batch import read_column
+from jaxmetrics._src.inputs.call import (
+    CallData,
+    NameList,
+    RowOrder,
+    Shared,
+    entry,
+    entry_names,
+    has_entry,
+    trees_among,
+)
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
 from jaxmetrics._src.inputs.ids import HostIds, on_device
-from jaxmetrics._src.inputs.pytrees import trees_among
-from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, BadValueError, Reader, reduced
-from jaxmetrics._src.inputs.readings import read_column
+from jaxmetrics._src.inputs.readers import (
+    DROP_MISSING,
+    MISSING,
+    BadValueError,
+    Reader,
+    reduced,
+    row_mask,
+)
 from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import SliceValues
-from jaxmetrics._src.inputs.tables import NameList, RowOrder, entry, entry_names, has_entry
-from jaxmetrics._src.inputs.values import row_mask
 from jaxmetrics._src.metrics.named import On, selections
 from jaxmetrics._src.metrics.sliced import unit_entries
 from jaxmetrics._src.sampling.groups import straying_rows

@@ -21,11 +21,10 @@ from jaxtyping import Bool, Int
 
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Data
-from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.batch import Batch, Deferred, Incoming, Reading
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.readings import Deferred, Incoming, Reading
 
 
 class CommonRows(NamedTuple):

@@ -24,13 +24,11 @@ from jaxmetrics._src.inference.designs import (
     units_within_slices,
 )
 from jaxmetrics._src.inference.pairing import CommonRows, paired_by_id
-from jaxmetrics._src.inputs.batch import Batch
-from jaxmetrics._src.inputs.call import CallData, Shared
+from jaxmetrics._src.inputs.arguments import flag
+from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
+from jaxmetrics._src.inputs.call import CallData, Shared, entry, has_entry
 from jaxmetrics._src.inputs.columns import Column, common_length
-from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.padding import fine_bucket, padded
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.tables import entry, has_entry
 from jaxmetrics._src.sampling.base import Sampler
 from jaxmetrics._src.summaries.base import Need, Wanted
 

@@ -14,11 +14,10 @@ from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import UNNAMED, RowArguments
-from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.call import CallData, entry, entry_names, has_entry
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.tables import entry, entry_names, has_entry
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
 from jaxmetrics._src.metrics.sliced import per_code

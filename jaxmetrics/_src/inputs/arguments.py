@@ -2,21 +2,31 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.call import Scope, Source, TableEntry
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import Data, Label, PerRow
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.call import (
+    Facts,
+    Nesting,
+    Scope,
+    Source,
+    Stacked,
+    TableEntry,
+    TreesOf,
+    TypeOf,
+)
 from jaxmetrics._src.inputs.columns import common_length, is_text
-from jaxmetrics._src.inputs.facts import Facts, TypeOf
-from jaxmetrics._src.inputs.pytrees import Nesting, Stacked, TreesOf
 from jaxmetrics._src.inputs.readers import Reader, shared_axes
 from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 
@@ -184,3 +194,127 @@ def _checked_ignore_index(given: Any) -> tuple[int, ...]:
             f"{given!r}."
         )
     return tuple(sorted(set(map(int, labels))))
+
+
+# --------------------------------------------------------------------------------------------------
+# Tell from the shapes of a metric's arguments which of their axes are observations.
+# --------------------------------------------------------------------------------------------------
+
+
+def class_axes(y_true: Argument, y_pred: Argument, pooled: bool) -> int:
+    """The axes of observations, where each has one label, and a score or one for each class."""
+    common_length([x.facts.data.column(x.source) for x in (y_true, y_pred)])
+    truth, scores = y_true.shape, y_pred.shape
+    if len(truth) > 1 and truth[-1] == 1 and scores[:-1] != truth:
+        truth = truth[:-1]
+    if scores[:-1] == truth or (scores == truth and (pooled or len(truth) == 1)):
+        return len(truth)
+    shapes = f"{y_true.name} has shape {y_true.shape} and {y_pred.name} has shape {scores}."
+    if scores == truth:
+        raise ValueError(
+            f"{shapes} That can mean three things. For one-hot truth pass y_true.argmax(-1); for "
+            "several labels of each observation pass multilabel=True; if each entry is an "
+            "observation of its own, such as a token or a pixel, pass pooled=True. For a truth of "
+            "probabilities, log_loss and brier take soft_labels=True."
+        )
+    if (scores[0], *scores[2:]) == truth:
+        raise ValueError(
+            f"{shapes} The classes seem to come first, but must be on the last axis. "
+            "Pass jnp.moveaxis(y_pred, 1, -1)."
+        )
+    raise ValueError(
+        f"{shapes} Scores must have the shape of the labels, and then one axis of classes. "
+        "Reshape them, or use jax.vmap over an axis of models."
+    )
+
+
+def soft_label_axes(y_true: Argument, y_pred: Argument, pooled: bool) -> int:
+    """`class_axes`, where the truth may have a probability for each class, as the scores do."""
+    if y_true.shape == y_pred.shape and not pooled:
+        return max(y_true.ndim - 1, 1)
+    if y_true.ndim == y_pred.ndim and y_true.shape[-1] != 1:
+        return value_axes([y_true, y_pred], pooled)
+    return class_axes(y_true, y_pred, pooled)
+
+
+def value_axes(columns: Sequence[Argument], pooled: bool) -> int:
+    """The axes of observations, where all arguments have one shape and its last axis is columns."""
+    first = columns[0]
+    shapes = [x.shape for x in columns]
+    if len(set(shapes)) > 1 and (pooled or max(map(len, shapes)) == 2):
+        shapes = [x[:-1] if len(x) > 1 and x[-1] == 1 else x for x in shapes]
+    for column, shape in zip(columns, shapes, strict=True):
+        if shape != shapes[0]:
+            rows = f"{column.name} has {shape[0]} rows, but {first.name} has {shapes[0][0]}. "
+            raise ValueError(
+                f"{first.name} has shape {first.shape} and {column.name} has shape {column.shape}. "
+                f"{rows if shape[0] != shapes[0][0] else ''}"
+                "Nothing is broadcast: give them the same shape."
+            )
+    return len(shapes[0]) if pooled else max(len(shapes[0]) - 1, 1)
+
+
+# --------------------------------------------------------------------------------------------------
+# The keywords that families of metrics share.
+# --------------------------------------------------------------------------------------------------
+
+
+GivenShares = float | Sequence[float] | np.ndarray | jax.Array
+
+
+class RowOptions(TypedDict, total=False):
+    """Of every metric."""
+
+    sample_weight: PerRow | None
+    mask: PerRow | None
+
+
+class ValueOptions(RowOptions, total=False):
+    """Of every metric whose observations may be the single entries of an array."""
+
+    pooled: bool
+
+
+class ScoreOptions(ValueOptions, total=False):
+    """Of every metric of a classifier."""
+
+    from_logits: bool
+    pos_label: Label | None
+    multilabel: bool
+    labels: Data | None
+    ignore_index: int | Sequence[int] | None
+
+
+class DecisionOptions(ScoreOptions, total=False):
+    """Of every metric of a classifier's decisions."""
+
+    threshold: ArrayLike | None
+    num_classes: int | None
+
+
+FLAGS = ("from_logits", "multilabel", "pooled")  # False by default, where the others are None.
+
+
+def flag(options: Mapping[str, object], name: str) -> bool:
+    value = options.get(name, False)
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, and static under jit; got {value!r}.")
+    return bool(value)
+
+
+def checked_shares(name: str, given: GivenShares) -> np.ndarray:
+    """One number from 0 to 1, such as a target or a level, or a list that gives an entry each."""
+    if is_traced(given):
+        raise ValueError(f"{name} must be static under jit. For a curve, pass a NumPy array.")
+    shares = np.asarray(given)
+    numeric = shares.dtype.kind in "fiu" and shares.ndim <= 1 and shares.size
+    if not (numeric and np.all((shares >= 0) & (shares <= 1))):
+        raise ValueError(
+            f"{name} must be a number from 0 to 1, or a list of them; got {given!r}. "
+            f"For 90% pass {name}=0.9."
+        )
+    return shares if shares.dtype.kind == "f" else shares.astype(float)
+
+
+def share_names(shares: np.ndarray) -> tuple[float, ...] | None:
+    return tuple(float(f"{x:.6g}") for x in shares) if shares.ndim else None

@@ -1,10 +1,11 @@
-"""The arrays that go into a compiled program, and the clean rows that it makes of them."""
+"""From the columns of a call to a `Batch`: the arrays that go into a compiled program."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,176 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
+from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.loops import Mapper, each_apart
-from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.readers import NO_LABEL, reduced
-from jaxmetrics._src.inputs.readings import Incoming, Reading, aligned, keep_rows
+from jaxmetrics._src.core.numerics import along_rows, namespace, pad_rows, working_float
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import AnyArray, PerRow, Tree, bind
+from jaxmetrics._src.inputs import readers
+from jaxmetrics._src.inputs.call import CallData, Scope, Source
+from jaxmetrics._src.inputs.columns import Column, common_length, is_floating, is_text
+from jaxmetrics._src.inputs.readers import (
+    DROP_MISSING,
+    MISSING,
+    NO_LABEL,
+    BadValueError,
+    Checks,
+    Fault,
+    Negatives,
+    Reader,
+    class_tables,
+    reduced,
+    shared_axes,
+    with_sort_keys,
+)
+
+# --------------------------------------------------------------------------------------------------
+# One column on its way into a program: read on the host at once, or deferred to the device.
+# --------------------------------------------------------------------------------------------------
+
+
+class Reading(NamedTuple):
+    """A reader's result in the argument's own leading axes, with the checks still to settle."""
+
+    value: PyTree
+    bad: AnyArray | None = None
+    negatives: Negatives | None = None
+
+    def resolve(self, mask: Array | None) -> "Reading":
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Deferred:
+    """A JAX array that is still to be read."""
+
+    x: AnyArray
+    operands: tuple[float | AnyArray, ...]
+    reader: Reader = field(metadata={"static": True})
+    streaming: bool = field(metadata={"static": True})
+
+    def resolve(self, mask: Array | None) -> Reading:
+        x = jnp.asarray(self.x)
+        x = _constant_where_masked(x, mask) if mask is not None and is_floating(x) else x
+        value, checks = _read(self.reader, x, self.operands, mask, self.streaming)
+        return Reading(value, _bad(checks.faults, self.reader.depth), checks.negatives)
+
+
+Incoming: TypeAlias = Reading | Deferred
+
+
+def read_column(
+    column: Column,
+    reader: Reader,
+    counted: np.ndarray | None,
+    operands: tuple[float | Array, ...] = (),
+    *,
+    streaming: bool = False,
+) -> Incoming:
+    """`counted` is the column's mask, or None if only the device knows that.
+
+    With `streaming`, what is read stays comparable with other batches.
+    """
+    column = column.with_nan() if reader.missing_as_nan else column
+    if not column.on_host:
+        tables = class_tables(reader.function, column.values)
+        return Deferred(column.values, (*operands, *tables), reader, streaming)
+    if is_traced(operands):
+        # The host can check the values, but only the device can meet them with the operand.
+        read_column(column, reader, counted, tuple(0.0 for _ in operands))
+        return Deferred(column.with_nan().values, operands, reader, streaming)
+    counted = None if counted is None else reduced(counted, reader.depth)
+    operands = jax.device_get(operands) if operands else ()
+    value, checks = _read(reader, column.values, operands, counted, streaming)
+    if column.missing is not None and not (checks.allows_missing and not is_text(column.values)):
+        checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING))
+    value = jax.tree.map(_narrow, value)
+    if counted is None:
+        return Reading(value, _bad(checks.faults, reader.depth), checks.negatives)
+    _raise_first_fault(column, reader, checks, counted)
+    return Reading(value, None, checks.negatives)
+
+
+def _read(
+    reader: Reader, x: AnyArray, operands: Sequence[object], mask: AnyArray | None, streaming: bool
+) -> tuple[PyTree, Checks]:
+    """Apply the reader with positions laid end to end, and give its results their axes back."""
+    leading, checks = x.shape[: reader.axes], Checks(reader.name)
+    if mask is not None and mask.shape == leading:
+        checks.counted = mask.ravel()
+    elif mask is not None and mask.ndim <= reader.axes:
+        spread = mask.reshape(mask.shape + (1,) * (reader.axes - mask.ndim))
+        checks.counted = namespace(mask).broadcast_to(spread, leading).ravel()
+    if reader.axes > 1 and is_floating(x) and x.dtype.itemsize < 4:
+        x = x.astype(np.float32)  # A CPU would copy half precision to reshape it.
+    tail = () if reader.squeezed else x.shape[reader.axes :]
+    value = reader.apply(x.reshape(-1, *tail), checks, operands)
+    value = with_sort_keys(value, checks, streaming=streaming)
+    if reader.axes == 1:
+        return value, checks
+
+    def by_row(x: AnyArray) -> AnyArray:
+        return x.reshape(*leading, *x.shape[1:])
+
+    checks.faults = [x._replace(entries=by_row(x.entries)) for x in checks.faults]
+    value, checks.negatives = jax.tree.map(by_row, (value, checks.negatives))
+    return value, checks
+
+
+def _bad(faults: Sequence[Fault], depth: int) -> AnyArray | None:
+    found = [reduced(fault.entries, depth) for fault in faults]
+    return functools.reduce(operator.or_, aligned(found)) if found else None
+
+
+def _raise_first_fault(column: Column, reader: Reader, checks: Checks, counted: np.ndarray) -> None:
+    for entries, cause, cure in checks.faults:
+        if not entries.any():
+            continue
+        found = np.logical_and(*aligned([reduced(entries, reader.depth), counted]))
+        found = reduced(found, reader.axes)
+        if found.any():
+            row, *position = (int(i) for i in np.unravel_index(found.argmax(), found.shape))
+            place = f"row {row}" + (f" at position {position}" if position else "")
+            shown = np.array2string(np.asarray(column.values[row, *position]), threshold=6)
+            place = place if cause == MISSING else f"{place} is {shown}"
+            raise BadValueError(f"{column.name} has {cause}: {place}", cure)
+
+
+def _narrow(x: np.ndarray) -> np.ndarray:
+    if x.dtype.itemsize <= 4:
+        return x
+    with np.errstate(over="ignore"):
+        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+
+
+def keep_rows(mask: Bool[Array, "rows *more"], tree: Tree) -> Tree:
+    """Zero the other rows, positions or cells of every array."""
+    return jax.tree.map(lambda x: jnp.where(along_rows(mask, x), x, jnp.zeros_like(x)), tree)
+
+
+@jax.custom_jvp
+def _constant_where_masked(x: Array, mask: Array) -> Array:
+    """Keeps a masked NaN from the gradient, without the copy that zeroing it would take."""
+    return x
+
+
+@_constant_where_masked.defjvp
+def _masked_tangent(
+    primals: tuple[Array, Array], tangents: tuple[Array, object]
+) -> tuple[Array, Array]:
+    return primals[0], keep_rows(primals[1], tangents[0])
+
+
+def aligned(arrays: Sequence[AnyArray]) -> list[Any]:
+    """Arrays that each have a leading part of one shape, ready to broadcast."""
+    longest = max(arrays, key=lambda x: x.ndim)
+    return [along_rows(x, longest) for x in arrays]
+
+
+# --------------------------------------------------------------------------------------------------
+# The arrays that go into a compiled program, and the clean rows that it makes of them.
+# --------------------------------------------------------------------------------------------------
 
 
 class Rows(NamedTuple):
@@ -189,3 +355,222 @@ def _cleaned(
     if zeroed and (masked or bad is not None):
         return reading._replace(value=keep_rows(kept, reading.value)), bad
     return reading._replace(value=jax.tree.map(jnp.asarray, reading.value)), bad
+
+
+# --------------------------------------------------------------------------------------------------
+# Bind a call's columns to the inputs that a plan reads, which gives a `Batch`.
+#
+# This runs outside the compiled program. Host data is read and checked at once, so a bad value in
+# it raises. JAX arrays are left for `Batch.rows` to read.
+# --------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Input:
+    """A column, read in some way for some scope."""
+
+    source: Source
+    scope: Scope
+    reader: Reader
+    # Options that may be traced, and never cause a compilation.
+    operands: tuple[float | Array, ...] = ()
+    levels: int | None = None  # Set if it reads one integer in range(levels) an observation.
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for inputs that need be read only once."""
+        operands = tuple(id(x) if isinstance(x, jax.Array) else x for x in self.operands)
+        return self.source, self.scope, self.reader, operands
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a plan reads."""
+
+    each: tuple[Input, ...]
+    scopes: tuple[Scope, ...]
+    # The sets of inputs that make up one classification task, and so must agree on their labels.
+    problems: tuple[tuple[int, ...], ...]
+    operands: Sequence[Sequence[AnyArray]] = ()  # The arrays in the caller's own functions.
+
+    @classmethod
+    def of_one_problem(cls, *inputs: Input) -> Self:
+        return cls(inputs, (inputs[0].scope,), (tuple(range(len(inputs))),))
+
+    @cached_property
+    def places(self) -> tuple[Place, ...]:
+        return tuple(
+            Place(self.scopes.index(x.scope), x.reader.depth, x.reader.zeroed_where_masked)
+            for x in self.each
+        )
+
+    def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
+        """With `by_cell`, scopes that have columns get a weight for each cell in any case."""
+        columns = [data.column(x.source) for x in self.each]
+        length = common_length(columns)
+        read = [self._read_filter(data, scope, by_cell) for scope in self.scopes]
+        filters, counted = zip(*read, strict=True)
+        inputs = [
+            read_column(
+                column if length else _one_row(column),
+                x.reader,
+                counted[place.scope],
+                x.operands,
+                streaming=not data.is_complete,
+            )
+            for x, column, place in zip(self.each, columns, self.places, strict=True)
+        ]
+        for problem in self.problems if length else ():
+            if (mask := counted[self.places[problem[0]].scope]) is not None:
+                _check_two_classes([(columns[i], inputs[i]) for i in problem], mask)
+
+        all_read = all(isinstance(x, Reading) for x in inputs)
+        if data.is_complete and all_read and all(mask is not None for mask in counted):
+            inputs = [Reading(x.resolve(None).value) for x in inputs]  # No check is left to make.
+        return Batch(tuple(inputs), filters, length or 1, self.places, self.operands)
+
+    def check_mask_fits(self, data: CallData) -> None:
+        """A mask of tokens serves a metric of whole sequences only beside a metric of tokens."""
+        if data.mask and data.mask.ndim > 1 and not data.scalars:
+            data.fitted(max(self.scopes, key=lambda scope: scope.ndim), data.mask)
+
+    def _read_filter(
+        self, data: CallData, scope: Scope, by_cell: bool
+    ) -> tuple[Filter, np.ndarray | None]:
+        """The filter, and its mask if the host knows it."""
+        length, *row_shape = full_shape = data.shape_of(scope)
+        masks = [(x, bind(readers.row_mask, ndim=scope.ndim)) for x in data.masks_of(scope)]
+        if scope.ignored:
+            reader = bind(readers.other_than, labels=scope.ignored, ndim=scope.ndim)
+            masks.append((data.column(scope.truth), reader))
+        weights = data.weights_of(scope)
+
+        ndim = min(scope.ndim, max([1, *(x.ndim for x in weights), *(x.ndim for x, _ in masks)]))
+        shape = tuple(row_shape[: (scope.ndim if by_cell else max(ndim, scope.axes)) - 1])
+        own_mask = scope.masks or scope.ignored or not data.shared.same_mask
+        once = self._counts_once(data, scope)
+        varies_within_rows = ndim > 1 or len(shape) == scope.axes
+        varies_between_rows = bool(weights or own_mask or once)
+        uniform = not (varies_within_rows or varies_between_rows)
+        empty = Filter((), (), shape, scope.axes, uniform=uniform, counts_once=once)
+        if not length:
+            return replace(empty, masks=(Reading(np.zeros(1, bool)),)), np.zeros(1, bool)
+
+        counted: np.ndarray | None = np.ones(length, bool)
+        if not (masks or weights):
+            return empty, counted
+        read = tuple(read_column(x, Reader(reader, x.name), counted) for x, reader in masks)
+        if any(isinstance(x, Deferred) for x in read):
+            counted = None
+        elif read:
+            counted = functools.reduce(
+                operator.and_, aligned([x.resolve(None).value for x in read])
+            )
+            read = (Reading(counted),)
+        factors = (
+            read_column(
+                x,
+                Reader(readers.row_weights, x.name, depth=shared_axes(x.shape, full_shape)),
+                counted,
+            )
+            for x in weights
+        )
+        return replace(empty, masks=read, weights=tuple(factors)), counted
+
+    def _counts_once(self, data: CallData, scope: Scope) -> bool:
+        """A scalar with a scalar weight is one observation, however many rows its batch has."""
+        if not data.scalars:
+            return False
+        # Ids only say which slice a row is in.
+        inputs = (x for x in self.each if x.scope == scope and x.reader.zeroed_where_masked)
+        read = {part for x in inputs for part in x.source.parts}
+        weighted = bool(scope.weights) and data.scalars.issuperset(scope.weights)
+        return read <= data.scalars and (scope.scalar_counts_once or weighted)
+
+
+class ColumnReader(NamedTuple):
+    column: Column
+    function: Callable[..., PyTree]
+    operands: tuple[float | Array, ...] = ()
+
+
+def bind_columns(readers: Sequence[ColumnReader], mask: PerRow | None = None) -> Batch:
+    """A batch of plain columns, outside any plan."""
+    data = CallData([x.column for x in readers], [x.column.name for x in readers], mask=mask)
+    sources = data.positional
+    inputs = (
+        Input(source, Scope(sources[0]), Reader(x.function, source.name), x.operands)
+        for source, x in zip(sources, readers, strict=True)
+    )
+    return Inputs.of_one_problem(*inputs).batch_of(data)
+
+
+def _one_row(column: Column) -> Column:
+    """One masked row stands for none, since reductions need something to reduce."""
+    return Column(column.name, pad_rows(column.values, 1))
+
+
+def _check_two_classes(problem: Sequence[tuple[Column, Incoming]], counted: np.ndarray) -> None:
+    binary = [
+        (column, source.negatives.range(counted))
+        for column, source in problem
+        if isinstance(source, Reading) and source.negatives is not None
+    ]
+    if binary and min(least for _, (least, _) in binary) < max(most for _, (_, most) in binary):
+        found = {
+            x.name: np.unique(x.values[np.broadcast_to(along_rows(counted, x.values), x.shape)])
+            for x, _ in binary
+        }
+        listing = " and ".join(f"{name} has labels {x[:6].tolist()}" for name, x in found.items())
+        raise BadValueError(
+            listing,
+            "A binary task has pos_label (1 by default) and one other. Check pos_label. For more "
+            "classes choose an average; an accumulator also needs labels or num_classes.",
+        )
+
+
+# --------------------------------------------------------------------------------------------------
+# Masked rows added to host data, so that nearby lengths share a compiled program.
+# --------------------------------------------------------------------------------------------------
+
+
+Batches = TypeVar("Batches")
+
+_WIDE = 48  # Numbers for each row, past which much padding costs more than it saves.
+_FREE_PADDING = 2**20  # So many numbers cost too little to matter.
+
+
+def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
+    """Batches of one length, padded alike. Padding JAX arrays would compile for each length."""
+    found, structure = jax.tree.flatten(batches, lambda node: isinstance(node, Batch))
+    if any(isinstance(x, Deferred) for batch in found for x in batch.incoming):
+        return batches
+    rows = found[0].length
+    width = max(cells(batch.incoming, axis=1) for batch in found)
+    length = (fine_bucket if width > _WIDE else bucket)(rows)
+    if (length - rows) * width > max(_FREE_PADDING, rows * width // 4):
+        return batches
+
+    def pad(batch: Batch) -> Batch:
+        everything = (Reading(np.ones(rows, bool)),)
+        filters = tuple(replace(x, masks=x.masks or everything) for x in batch.filters)
+        inputs, filters = jax.tree.map(lambda x: pad_rows(x, length), (batch.inputs, filters))
+        return replace(batch, inputs=inputs, filters=filters, length=length)
+
+    return jax.tree.unflatten(structure, map(pad, found))
+
+
+def coarse_bucket(length: int) -> int:
+    """For a single evaluation, where a compilation costs more than many padded rows."""
+    return next((size for size in (512, 4096, 16384) if length <= size), fine_bucket(length))
+
+
+def fine_bucket(length: int) -> int:
+    """For work that passes over the rows many times, where padding costs time and saves programs.
+
+    Up to 2,048 rows it may double the length, up to 16,384 add a quarter, and then an eighth.
+    """
+    octave = 1 << (length - 1).bit_length()
+    parts = next((n for most, n in ((2048, 1), (4096, 4), (16384, 8)) if length <= most), 16)
+    step = max(octave // parts, 64)
+    return -(-length // step) * step

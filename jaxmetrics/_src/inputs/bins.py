@@ -13,11 +13,11 @@ from jaxmetrics._src.core.limits import check_choice, check_count
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, Data
-from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
+from jaxmetrics._src.inputs.classification import ClassificationProblem
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, class_probabilities, compared_in
-from jaxmetrics._src.inputs.tasks import ClassificationProblem
 
 Strategy: TypeAlias = Literal["uniform", "quantile"]
 Edges: TypeAlias = tuple[float, ...]

@@ -1,19 +1,148 @@
-"""The data of one call: converted once, and looked up by whatever reads it."""
+"""The data of one call: where each column is found, and what planning may know of it."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
+from jaxmetrics._src.core.limits import MAX_ROWS, check_count, warn
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Data, PerRow
-from jaxmetrics._src.inputs.columns import Column, as_column, common_length
+from jaxmetrics._src.inputs.columns import (
+    Column,
+    as_column,
+    common_length,
+    is_pandas,
+    is_scalar,
+    is_text,
+    side_by_side,
+    with_stand_in,
+)
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.inputs.tables import RowOrder, entry
+
+# --------------------------------------------------------------------------------------------------
+# Tables of named data: data frames, and dicts, named tuples and dataclasses, which may nest.
+# --------------------------------------------------------------------------------------------------
+
+
+_ABSENT = object()
+
+
+class NameList(str):
+    """The name of several entries that make one array, with a column each.
+
+    It is a string so that it can be a key of a dict, beside other names, in a pytree.
+    """
+
+    names: tuple[Hashable, ...]
+
+    def __new__(cls, names: Sequence[Hashable]) -> Self:
+        self = super().__new__(cls, repr(list(names)))
+        self.names = tuple(names)
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.names,)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def entry_names(table: Data) -> list[Hashable] | None:
+    """The names of its entries, or None if it is no table."""
+    if isinstance(table, Mapping):
+        return list(table)
+    if isinstance(table, tuple):
+        return list(getattr(table, "_fields", ())) or None
+    # A dataclass with a shape is an array of some kind.
+    if dataclasses.is_dataclass(table) and not hasattr(type(table), "shape"):
+        return [field.name for field in dataclasses.fields(table)]
+    names = getattr(table, "column_names", None) or getattr(table, "columns", None)
+    return None if names is None else list(names)
+
+
+def has_entry(table: Data, name: Hashable) -> bool:
+    return _looked_up(table, name) is not _ABSENT
+
+
+def entry(tables: Sequence[Data], name: Hashable) -> Data:
+    """An entry of the last table that has it, so that a model's own come before the truth's.
+
+    A name that is not an entry is a path into nested tables, such as `"aux.loss"`.
+    """
+    for table in reversed(tables):
+        if (value := _looked_up(table, name)) is not _ABSENT:
+            return value
+    if isinstance(name, NameList):
+        return side_by_side({repr(x): with_stand_in(entry(tables, x)) for x in name.names})
+    if all(entry_names(table) is None for table in tables):
+        raise ValueError(
+            f"{name!r} is the name of an entry, but the data is not a table. Pass one dict of "
+            "arrays or one data frame as the data."
+        )
+    there = [path for table in tables for path in _paths(table)]
+    raise ValueError(f"The table has no entry {name!r}. Name one of {there}.")
+
+
+def _looked_up(table: Any, name: Hashable) -> Data:
+    if (names := entry_names(table)) is None:
+        return _ABSENT
+    if name in names:
+        return _child(table, name)
+    # An entry's own name may hold dots, and a nested dict's keys need not be strings.
+    for key in names if isinstance(name, str) else ():
+        if (rest := str(name).removeprefix(f"{key}.")) != name:
+            inner = _child(table, key)
+            if isinstance(inner, list | tuple) and entry_names(inner) is None:
+                inner = dict(enumerate(inner))
+            spelt = {str(x): x for x in entry_names(inner) or ()}
+            if (value := _looked_up(inner, spelt.get(rest, rest))) is not _ABSENT:
+                return value
+    return _ABSENT
+
+
+def _child(table: Any, name: Any) -> Data:
+    has_fields = isinstance(table, tuple) or dataclasses.is_dataclass(table)
+    return getattr(table, name) if has_fields and not isinstance(table, Mapping) else table[name]
+
+
+def _paths(table: Data) -> Iterator[Hashable]:
+    for name in entry_names(table) or ():
+        inner: list[Hashable] = [f"{name}.{path}" for path in _paths(_child(table, name))]
+        yield from inner or [name]
+
+
+class RowOrder:
+    """Notices pandas objects with the same rows in different orders, as `pivot` leaves them."""
+
+    def __init__(self) -> None:
+        self._first: tuple[str, Data] | None = None
+
+    def check(self, name: str, given: Data) -> None:
+        if not is_pandas(given):
+            return
+        index = given.index
+        first_name, first = self._first = self._first or (name, index)
+        if len(index) != len(first) or index.equals(first):
+            return
+        if index.isin(first).all() and first.isin(index).all():
+            warn(
+                f"{name} has the index labels of {first_name}, in another order. Rows are "
+                "matched by position, and not by label. Align them with .reindex, or pass "
+                ".to_numpy() if the positions are right."
+            )
+
+
+# --------------------------------------------------------------------------------------------------
+# The data of one call: converted once, and looked up by whatever reads it.
+# --------------------------------------------------------------------------------------------------
+
 
 Found = TypeVar("Found")
 
@@ -230,3 +359,209 @@ class CallData:
 
     def _optional(self, name: str, given: PerRow | None) -> Column | None:
         return None if given is None else self.converted(name, self.resolved(given))
+
+
+# --------------------------------------------------------------------------------------------------
+# Data that is a pytree: a caller's function gets it whole, and a metric of values stacks it.
+#
+# Either way each leaf is read as a column of its own, so the rest of the package sees only arrays.
+# --------------------------------------------------------------------------------------------------
+
+
+class Nesting(NamedTuple):
+    """Where a pytree has its arrays."""
+
+    structure: PyTreeDef
+    paths: tuple[str, ...]  # Of each leaf, such as "v/l2".
+
+    @classmethod
+    def of(cls, tree: Data) -> Self:
+        """A list of numbers is one array, unless scalars stand beside it."""
+        leaves, structure = jax.tree.flatten_with_path(tree, _lists_numbers)
+        if any(is_scalar(leaf) for _, leaf in leaves):
+            leaves, structure = jax.tree.flatten_with_path(tree)
+        paths = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves)
+        return cls(structure, tuple(paths))
+
+    def sources(self, whole: Source) -> tuple["Leaf", ...]:
+        return tuple(Leaf(whole, self.structure, i, path) for i, path in enumerate(self.paths))
+
+
+def trees_among(arguments: Sequence[Data], *, sequences: bool) -> tuple[Nesting | None, ...]:
+    """The tree of each argument, or None for one that is a single array.
+
+    A plain tuple or list is an array of rows, as in NumPy. With `sequences`, for a JAX function, a
+    tuple of arrays is a pytree. So is a list of them, unless it could well be a list of rows.
+    """
+    lengths = {len(x) for x in arguments if getattr(x, "ndim", 0) and not isinstance(x, Column)}
+
+    def is_tree(x: Data) -> bool:
+        if type(x) not in (list, tuple):
+            return not jax.tree_util.all_leaves([x]) and x is not None
+        if not sequences or _lists_numbers(x):
+            return False
+        shapes = {getattr(item, "shape", None) for item in x}
+        if isinstance(x, tuple) or len(shapes) > 1 or None in shapes:
+            return True
+        return len(x) not in lengths and (len(x[0]) in lengths or len(x) < len(x[0]))
+
+    return tuple(Nesting.of(x) if is_tree(x) else None for x in arguments)
+
+
+def _lists_numbers(x: Data) -> bool:
+    """Whether it is a list or tuple, perhaps of others, that starts with a number."""
+    if type(x) not in (list, tuple):
+        return False
+    first = next((item for item in x if item is not None), 0)
+    return is_scalar(first) or _lists_numbers(first)
+
+
+class TreesOf(NamedTuple):
+    """The question of `trees_among`, for a plan."""
+
+    sources: tuple[Source, ...]
+    sequences: bool
+
+    def answer(self, data: CallData) -> tuple[Nesting | None, ...]:
+        if data.trees is not None:
+            return tuple(data.trees.get(source) for source in self.sources)
+        return trees_among([x.given(data) for x in self.sources], sequences=self.sequences)
+
+
+@dataclass(frozen=True)
+class Leaf(Source):
+    whole: Source
+    structure: PyTreeDef
+    index: int
+    path: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.whole.name}/{self.path}"
+
+    def column(self, data: CallData) -> Column:
+        return data.converted(self.name, self.given(data))
+
+    def given(self, data: CallData) -> Data:
+        def flatten() -> list[Data]:
+            return self.structure.flatten_up_to(self.whole.given(data))  # type: ignore[attr-defined]
+
+        return data.once((Leaf, self.whole), flatten)[self.index]
+
+
+@dataclass(frozen=True)
+class Stacked(Source):
+    """The leaves of a pytree as one array, with a column for each."""
+
+    whole: Source
+    leaves: tuple[Leaf, ...]
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    @property
+    def parts(self) -> tuple[Source, ...]:
+        return self.leaves
+
+    def column(self, data: CallData) -> Column:
+        named = {leaf.name: leaf.given(data) for leaf in self.leaves}
+        if len(named) < len(self.leaves):
+            paths = [leaf.path for leaf in self.leaves]
+            raise ValueError(f"Two leaves of {self.name} have one path, in {paths}. Rename one.")
+        for name, leaf in named.items():
+            data.shared.row_order.check(name, leaf)
+        return data.converted(self.name, side_by_side(named))
+
+
+# --------------------------------------------------------------------------------------------------
+# All that planning may know of a call's data.
+#
+# A plan is made from the answers to a few questions, such as an argument's dtype or the labels in
+# it. A later call that gives the same answers needs the same plan, and so gets the one that was
+# kept.
+# --------------------------------------------------------------------------------------------------
+
+
+Answer = TypeVar("Answer", bound=Hashable, covariant=True)
+
+GLANCE = 64  # So many values nearly always show what kind of data it is not.
+
+
+class Question(Protocol[Answer]):
+    def answer(self, data: CallData) -> Answer: ...
+
+
+# A question that is asked of every call that uses a plan. Its answer is a warning, or None.
+DataWarning: TypeAlias = Question[str | None]
+
+
+class Facts:
+    """Answers the questions of one round of planning, and remembers them."""
+
+    def __init__(self, data: CallData) -> None:
+        self.data = data
+        self.asked: list[tuple[Question[Hashable], Hashable]] = []
+        self.data_warnings: list[DataWarning] = []
+
+    def ask(self, question: Question[Answer]) -> Answer:
+        answer = question.answer(self.data)
+        if not any(type(x) is type(question) and x == question for x, _ in self.asked):
+            self.asked.append((question, answer))
+        return answer
+
+
+class ColumnType(NamedTuple):
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+    on_host: bool
+    has_missing: bool
+
+
+class TypeOf(NamedTuple):
+    source: Source
+
+    def answer(self, data: CallData) -> ColumnType:
+        column = data.column(self.source)
+        return ColumnType(
+            column.shape[1:], column.values.dtype, column.on_host, column.missing is not None
+        )
+
+
+class RowsOf(NamedTuple):
+    """Few metrics ask this, so that one plan serves data of any length."""
+
+    source: Source
+
+    def answer(self, data: CallData) -> int:
+        return data.rows_at_once or len(data.column(self.source).values)
+
+
+class SizeWithinLimit(NamedTuple):
+    """It raises, unless the column's numbers could all be rows."""
+
+    source: Source
+    what: str
+
+    def answer(self, data: CallData) -> None:
+        check_count(self.what, data.column(self.source).values.size, least=0, most=MAX_ROWS)
+
+
+class OnlyZerosAndOnes(NamedTuple):
+    source: Source
+    scope: Scope
+
+    def answer(self, data: CallData) -> bool:
+        values = data.column(self.source).values
+        if not (data.is_complete and isinstance(values, np.ndarray)) or is_text(values):
+            return False
+        others = ~np.isin(values.flat[:GLANCE], (0, 1))
+        if others.any() and not (data.mask or self.scope.masks):
+            return False
+        masks = [x.values for x in data.masks_of(self.scope)]
+        if is_traced(masks):
+            return False
+        others = (values != 0) & (values != 1)
+        for mask in jax.device_get(masks):
+            others &= along_rows(reduced(mask != 0, self.scope.ndim), others)
+        return not others.any()

@@ -23,6 +23,7 @@ from jaxtyping import Int, UInt32
 
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray, HasDtype, PerRow
+from jaxmetrics._src.inputs.call import entry_names
 from jaxmetrics._src.inputs.columns import (
     Column,
     arrow_backing,
@@ -33,7 +34,6 @@ from jaxmetrics._src.inputs.columns import (
     is_text,
 )
 from jaxmetrics._src.inputs.readers import MISSING, Checks, reduced
-from jaxmetrics._src.inputs.tables import entry_names
 
 # Ids of these types are their own identities, alone and in tuples.
 _PLAIN = frozenset({str, int, bool, type(None), uuid.UUID})

@@ -14,9 +14,15 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.types import AnyArray, HasDtype
 from jaxmetrics._src.inputs.columns import is_floating
-from jaxmetrics._src.inputs.keys import Ranked, SortKeys, own_bits
-from jaxmetrics._src.inputs.readers import DROP_MISSING, MISSING, Checks
-from jaxmetrics._src.inputs.values import merges_values
+from jaxmetrics._src.inputs.readers import (
+    DROP_MISSING,
+    MISSING,
+    Checks,
+    Ranked,
+    SortKeys,
+    merges_values,
+    own_bits,
+)
 
 ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
 

@@ -13,10 +13,9 @@ import numpy as np
 from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, bind
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.call import CallData, Scope, Source
+from jaxmetrics._src.inputs.batch import Input, fine_bucket
+from jaxmetrics._src.inputs.call import CallData, Facts, Scope, Source, TypeOf, entry
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
-from jaxmetrics._src.inputs.facts import Facts, TypeOf
 from jaxmetrics._src.inputs.ids import (
     HostIds,
     check_integers,
@@ -25,10 +24,7 @@ from jaxmetrics._src.inputs.ids import (
     identity,
     on_device,
 )
-from jaxmetrics._src.inputs.labels import class_places
-from jaxmetrics._src.inputs.padding import fine_bucket
-from jaxmetrics._src.inputs.readers import Checks, Reader, reduced
-from jaxmetrics._src.inputs.tables import entry
+from jaxmetrics._src.inputs.readers import Checks, Reader, class_places, reduced
 
 _SPELLS_AN_INTEGER = re.compile(r"\s*[+-]?\d+(\.0*)?\s*")
 

@@ -40,7 +40,7 @@ from jaxmetrics._src.core.programs import Effort, run, to_device
 from jaxmetrics._src.core.sums import segment_sums, take
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.inference.resamples import resamples
-from jaxmetrics._src.inputs.padding import fine_bucket
+from jaxmetrics._src.inputs.batch import fine_bucket
 from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.tables import adjusted

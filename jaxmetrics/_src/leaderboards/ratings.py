@@ -13,13 +13,11 @@ from jaxtyping import Bool, Float
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_count
 from jaxmetrics._src.core.types import Data, Key, PerRow, bind
-from jaxmetrics._src.inputs.call import CallData
+from jaxmetrics._src.inputs.batch import read_column
+from jaxmetrics._src.inputs.call import CallData, entry, entry_names
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, identity, on_device
-from jaxmetrics._src.inputs.readers import DROP_MISSING, Reader
-from jaxmetrics._src.inputs.readings import read_column
-from jaxmetrics._src.inputs.tables import entry, entry_names
-from jaxmetrics._src.inputs.values import row_mask, row_weights
+from jaxmetrics._src.inputs.readers import DROP_MISSING, Reader, row_mask, row_weights
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
 from jaxmetrics._src.results.tables import listed

@@ -21,10 +21,9 @@ from jaxmetrics._src.core.numerics import (
 from jaxmetrics._src.core.types import Average, HashablePartial, Tree, bind
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.options import DecisionOptions
-from jaxmetrics._src.inputs.readings import keep_rows
-from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
+from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions
+from jaxmetrics._src.inputs.batch import keep_rows
+from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.confusion import Counts

@@ -19,9 +19,8 @@ from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.requested import as_metric
 from jaxmetrics._src.engine.row_by_row import check_row_by_row
 from jaxmetrics._src.engine.traits import PROPORTION, UNBOUNDED, Traits, declared_traits
-from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.options import flag
-from jaxmetrics._src.inputs.values import as_given
+from jaxmetrics._src.inputs.arguments import Arguments, flag
+from jaxmetrics._src.inputs.readers import as_given
 from jaxmetrics._src.summaries.means import DefinedMeans, means_of
 
 # The rows that `per_row` is traced with at each call, whatever the length of the data.

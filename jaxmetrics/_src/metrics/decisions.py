@@ -24,12 +24,11 @@ from jaxmetrics._src.engine.traits import (
     least_trials,
     trials,
 )
-from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions, ScoreOptions, flag
+from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
 from jaxmetrics._src.inputs.columns import is_floating
-from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.inputs.options import DecisionOptions, ScoreOptions, flag
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import row_keys
-from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.metrics.averaging import UNSET, Picked, averaged, overall, with_stand_in
 from jaxmetrics._src.summaries import confusion
 from jaxmetrics._src.summaries.base import Use

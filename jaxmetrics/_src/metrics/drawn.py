@@ -18,11 +18,10 @@ from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions
+from jaxmetrics._src.inputs.classification import classification_problem
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import classification_problem
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
 from jaxmetrics._src.summaries.thresholds import Thresholds

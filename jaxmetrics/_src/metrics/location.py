@@ -26,12 +26,15 @@ from jaxmetrics._src.engine.traits import (
     Traits,
     declared_traits,
 )
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.facts import OnlyZerosAndOnes
-from jaxmetrics._src.inputs.keys import ranked
-from jaxmetrics._src.inputs.options import GivenShares, ValueOptions, checked_shares, share_names
-from jaxmetrics._src.inputs.readers import Checks
-from jaxmetrics._src.inputs.values import all_digits, real_values
+from jaxmetrics._src.inputs.arguments import (
+    Argument,
+    GivenShares,
+    ValueOptions,
+    checked_shares,
+    share_names,
+)
+from jaxmetrics._src.inputs.call import OnlyZerosAndOnes
+from jaxmetrics._src.inputs.readers import Checks, all_digits, ranked, real_values
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.extremes import Greatest, Peak
 from jaxmetrics._src.summaries.moments import CentredMoments, Means, Moments

@@ -9,7 +9,7 @@ from jaxmetrics._src.engine.metric import Function, Metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.requested import as_metric
 from jaxmetrics._src.inputs.arguments import Arguments
-from jaxmetrics._src.inputs.tables import NameList
+from jaxmetrics._src.inputs.call import NameList
 
 
 def on(

@@ -13,12 +13,17 @@ from jaxmetrics._src.core.types import Average
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
-from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.arguments import (
+    Argument,
+    GivenShares,
+    ScoreOptions,
+    checked_shares,
+    share_names,
+)
 from jaxmetrics._src.inputs.call import CallData, Source
-from jaxmetrics._src.inputs.options import GivenShares, ScoreOptions, checked_shares, share_names
+from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
+from jaxmetrics._src.inputs.readers import merges_values
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
-from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
-from jaxmetrics._src.inputs.values import merges_values
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.chosen_thresholds import ChosenThreshold, Goal

@@ -15,20 +15,19 @@ from jaxmetrics._src.core.types import AnyArray, Data, bind
 from jaxmetrics._src.engine.builtin import metric, metric_returning
 from jaxmetrics._src.engine.recipe import Recipe, combined
 from jaxmetrics._src.engine.traits import LOSS, SHARE, Traits, Trials, trials
-from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions
 from jaxmetrics._src.inputs.bins import Bins, Claims, Strategy
-from jaxmetrics._src.inputs.options import ScoreOptions
+from jaxmetrics._src.inputs.classification import (
+    ClassificationProblem,
+    classification_problem,
+    soft_label_task,
+)
 from jaxmetrics._src.inputs.scores import (
     LogSoftmax,
     class_probabilities,
     less_top,
     log_probabilities,
     log_softmax,
-)
-from jaxmetrics._src.inputs.tasks import (
-    ClassificationProblem,
-    classification_problem,
-    soft_label_task,
 )
 from jaxmetrics._src.summaries.means import RowMeans, means_of
 from jaxmetrics._src.summaries.sums import ColumnWeights, Entries, Histogram

@@ -17,7 +17,7 @@ from jaxmetrics._src.engine.perfect import as_asked
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
-from jaxmetrics._src.inputs.values import as_bytes
+from jaxmetrics._src.inputs.readers import as_bytes
 from jaxmetrics._src.summaries.python import PythonFunction
 
 

@@ -11,10 +11,10 @@ from jaxmetrics._src.core.numerics import mean_of_defined, ratio, weighted_avera
 from jaxmetrics._src.core.types import Average, bind
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import Traits, least_trials, trials
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.facts import SizeWithinLimit
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.call import SizeWithinLimit
+from jaxmetrics._src.inputs.classification import ClassificationProblem
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.inputs.tasks import ClassificationProblem
 from jaxmetrics._src.metrics.averaging import of_classes
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.columns import OneVsRest, Pooled

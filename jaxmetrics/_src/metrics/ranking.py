@@ -16,13 +16,11 @@ from jaxmetrics._src.core.types import AnyArray, Average, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.keys import SortKeys, ranked
-from jaxmetrics._src.inputs.options import ScoreOptions, ValueOptions, flag
-from jaxmetrics._src.inputs.readers import Checks
+from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions, ValueOptions, flag
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
+from jaxmetrics._src.inputs.readers import Checks, SortKeys, ranked
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
-from jaxmetrics._src.inputs.tasks import ClassificationProblem, classification_problem
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
 from jaxmetrics._src.summaries.base import Summary

@@ -23,11 +23,9 @@ from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import CORRELATION, LOSS, Traits
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.keys import ranked
-from jaxmetrics._src.inputs.options import ValueOptions
-from jaxmetrics._src.inputs.values import all_digits
+from jaxmetrics._src.inputs.arguments import Argument, ValueOptions
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.readers import all_digits, ranked
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.columns import EachColumn
 from jaxmetrics._src.summaries.correlations import RankCorrelation

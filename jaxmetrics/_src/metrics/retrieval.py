@@ -17,9 +17,8 @@ from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.engine.builtin import metric
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits
-from jaxmetrics._src.inputs.arguments import Argument
+from jaxmetrics._src.inputs.arguments import Argument, RowOptions
 from jaxmetrics._src.inputs.columns import is_floating
-from jaxmetrics._src.inputs.options import RowOptions
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import row_keys
 from jaxmetrics._src.summaries.base import Summary

@@ -17,11 +17,10 @@ from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.engine.requested import as_metric
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.call import CallData, Scope, Shared, TableEntry
-from jaxmetrics._src.inputs.facts import TypeOf
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.call import CallData, Scope, Shared, TableEntry, TypeOf
 from jaxmetrics._src.inputs.ids import id_name, identity
-from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.inputs.readers import reduced, row_weights
 from jaxmetrics._src.inputs.slicers import (
     GivenSlices,
     ListedSlices,
@@ -32,7 +31,6 @@ from jaxmetrics._src.inputs.slicers import (
     SliceValues,
     UnitIds,
 )
-from jaxmetrics._src.inputs.values import row_weights
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.sliced import Numbering
 from jaxmetrics._src.summaries.unit_means import MergeableUnitMeans, UnitMeans

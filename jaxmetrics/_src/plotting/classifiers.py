@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.metric import ROW_OPTIONS
 from jaxmetrics._src.inference.bootstrap import bootstrap
-from jaxmetrics._src.inputs.options import ScoreOptions
-from jaxmetrics._src.inputs.tables import entry_names
+from jaxmetrics._src.inputs.arguments import ScoreOptions
+from jaxmetrics._src.inputs.call import entry_names
 from jaxmetrics._src.metrics import drawn
 from jaxmetrics._src.metrics.probabilities import calibration_curve, calibration_error
 from jaxmetrics._src.metrics.ranking import auroc, average_precision

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmetrics._src.core.sums import ranks_among, take
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys
 from jaxmetrics._src.sampling.rows import draw_units

@@ -10,11 +10,9 @@ from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.traits import Traits
-from jaxmetrics._src.inputs.batch import Batch
+from jaxmetrics._src.inputs.batch import Batch, Deferred, Incoming, fine_bucket, padded
 from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_scalar
-from jaxmetrics._src.inputs.padding import fine_bucket, padded
-from jaxmetrics._src.inputs.readings import Deferred, Incoming
 from jaxmetrics._src.inputs.slicers import Slicer
 from jaxmetrics._src.streaming.examples import BatchData, Example, entries_of_batch
 from jaxmetrics._src.streaming.groups import read_groups

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.sums import ranks_among
-from jaxmetrics._src.inputs.readings import keep_rows
+from jaxmetrics._src.inputs.batch import keep_rows
 
 
 @exportable

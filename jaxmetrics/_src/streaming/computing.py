@@ -11,8 +11,7 @@ from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm
 from jaxmetrics._src.inputs.batch import Rows
-from jaxmetrics._src.inputs.keys import SortKeys
-from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.inputs.readers import SortKeys, reduced
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.sampling.groups import numbered, outer_numbers

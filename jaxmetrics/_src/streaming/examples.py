@@ -9,7 +9,16 @@ import numpy as np
 
 from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.metric import Metric, data_names
-from jaxmetrics._src.inputs.call import CallData, Positional, Source, TableEntry
+from jaxmetrics._src.inputs.call import (
+    CallData,
+    Nesting,
+    Positional,
+    RowOrder,
+    Source,
+    TableEntry,
+    entry,
+    trees_among,
+)
 from jaxmetrics._src.inputs.columns import (
     Column,
     as_column,
@@ -19,9 +28,7 @@ from jaxmetrics._src.inputs.columns import (
     is_text,
     with_stand_in,
 )
-from jaxmetrics._src.inputs.pytrees import Nesting, trees_among
 from jaxmetrics._src.inputs.slicers import UnitIds
-from jaxmetrics._src.inputs.tables import RowOrder, entry
 
 
 class Example(NamedTuple):

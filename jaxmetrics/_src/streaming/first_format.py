@@ -13,9 +13,8 @@ from jaxmetrics._src.engine.builtin import metric as builtin_metric
 from jaxmetrics._src.engine.keys import changed_options
 from jaxmetrics._src.engine.metric import Metric
 from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.options import DecisionOptions
-from jaxmetrics._src.inputs.tasks import classification_problem
+from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions
+from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.metrics.decisions import accuracy, accuracy_recipe
 from jaxmetrics._src.streaming.examples import Examples
 

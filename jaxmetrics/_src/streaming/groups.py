@@ -12,10 +12,10 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.sums import ranks_among
 from jaxmetrics._src.core.types import PerRow
+from jaxmetrics._src.inputs.batch import Incoming, read_column
 from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
 from jaxmetrics._src.inputs.readers import Reader, reduced
-from jaxmetrics._src.inputs.readings import Incoming, read_column
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.streaming.examples import BatchData
 from jaxmetrics._src.streaming.spec import Spec

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.metric import ROW_OPTIONS
-from jaxmetrics._src.inputs.tables import entry
+from jaxmetrics._src.inputs.call import entry
 from jaxmetrics._src.streaming.accumulator import Accumulator
 from jaxmetrics._src.streaming.batches import Update
 

@@ -15,9 +15,8 @@ from jaxmetrics._src.core.loops import alike_together
 from jaxmetrics._src.core.numerics import DoubleFloat, working_float
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.traces import abstract
-from jaxmetrics._src.inputs.batch import Batch, Findings, Rows
+from jaxmetrics._src.inputs.batch import Batch, Findings, Incoming, Rows
 from jaxmetrics._src.inputs.readers import NO_LABEL
-from jaxmetrics._src.inputs.readings import Incoming
 from jaxmetrics._src.sampling import poisson
 from jaxmetrics._src.streaming.buffer import Buffer
 from jaxmetrics._src.streaming.devices import device_index, is_mapped, varying, without_copies

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxmetrics._src.core.numerics import ratio, scale_of
 from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slices, Slicing
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed.ranks import PackedAreaUnderRoc, PackedAveragePrecision
 from jaxmetrics._src.summaries.pairs import count_pairs, count_sorted_pairs

@@ -12,7 +12,7 @@ from jaxmetrics._src.core.numerics import DoubleFloat
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.units import UnitCounts, Units
-from jaxmetrics._src.inputs.binding import Input
+from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import Scope
 
 Prepared = TypeVar("Prepared")

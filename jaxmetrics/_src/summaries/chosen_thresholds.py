@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmetrics._src.core.numerics import nan_unless, ratio
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import take, take_weights
-from jaxmetrics._src.inputs.keys import own_bits
+from jaxmetrics._src.inputs.readers import own_bits
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
 from jaxmetrics._src.summaries.thresholds import Admitted, Thresholds, for_each_target

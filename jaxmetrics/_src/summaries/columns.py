@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PyTree
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import UnitCounts, Units
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.ranking import Score
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.tasks import ClassificationProblem
+from jaxmetrics._src.inputs.classification import ClassificationProblem
 from jaxmetrics._src.summaries.base import Kernel, Summary
 from jaxmetrics._src.summaries.packed.features import Indicators
 from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram, Terms

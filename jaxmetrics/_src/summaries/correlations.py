@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxmetrics._src.core.numerics import Products, ratio
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed.ranks import PackedRankCorrelation
 from jaxmetrics._src.summaries.ranking import Ranking

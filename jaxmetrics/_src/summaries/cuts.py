@@ -9,7 +9,7 @@ from jaxmetrics._src.core.numerics import along_rows, ratio
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed.ranks import PackedRocPoints
 from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals, Score

@@ -14,7 +14,7 @@ from jaxmetrics._src.core.numerics import Digits, DoubleFloat, nan_unless
 from jaxmetrics._src.core.slices import Slicing, in_safe_units
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import UnitCounts, Units
-from jaxmetrics._src.inputs.keys import own_bits
+from jaxmetrics._src.inputs.readers import own_bits
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
 from jaxmetrics._src.summaries.packed.features import Features, weight_and_features_of
 from jaxmetrics._src.summaries.quantiles import SortedValues

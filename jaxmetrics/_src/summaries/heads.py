@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys, own_bits
+from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys, own_bits
 
 _HIGHEST = np.uint32(2**32 - 1)
 # XLA's top-k kernel for a GPU takes lists this long and a k this small. Otherwise XLA sorts.

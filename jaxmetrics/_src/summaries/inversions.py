@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmetrics._src.core.numerics import Products, scale_of
 from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slicing
 from jaxmetrics._src.core.sums import invert, take, take_weights, total
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.slices import WHOLE, OneSegment, Segmentation, Slices, Slicing
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.heads import (
     ScoreKeys,

@@ -15,7 +15,7 @@ from jaxmetrics._src.core.numerics import flat, ratio, working_float
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.traces import RowFunction
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.readings import keep_rows
+from jaxmetrics._src.inputs.batch import keep_rows
 from jaxmetrics._src.summaries.base import Kernel
 from jaxmetrics._src.summaries.sums import Sums, Terms
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, ratio, scale_of
 from jaxmetrics._src.core.slices import Segmentation, Slicing
 from jaxmetrics._src.core.sums import take, take_weights
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import RunningTotals, sorted_in_slices
 

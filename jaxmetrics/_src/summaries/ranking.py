@@ -22,7 +22,7 @@ from jaxmetrics._src.core.slices import (
 )
 from jaxmetrics._src.core.sums import invert, take, take_weights
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.keys import TOP_BIT, SortKeys
+from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys
 
 Shares: TypeAlias = float | Sequence[float] | np.ndarray
 

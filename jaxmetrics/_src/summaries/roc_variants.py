@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.slices import Slices, Slicing
 from jaxmetrics._src.core.sums import segment_sums, take_weights
-from jaxmetrics._src.inputs.keys import SortKeys
+from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.cuts import AtCuts
 from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, RunningTotals, Score

@@ -1,8 +1,8 @@
-"""Decide a classification task: its kind, its classes, and how its two arguments are read."""
+"""What kind of classification a call asks for: its classes, and how its arguments are read."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -10,21 +10,107 @@ from jaxtyping import PyTree
 
 from jaxmetrics._src.core.limits import MAX_CLASSES, check_choice, check_count, check_number
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import Average, Label, bind
-from jaxmetrics._src.inputs import labels, scores
-from jaxmetrics._src.inputs.arguments import Argument
-from jaxmetrics._src.inputs.binding import Input
-from jaxmetrics._src.inputs.call import CallData, Scope, Source
-from jaxmetrics._src.inputs.classes import (
-    Classes,
-    checked_label,
-    checked_labels,
-    found_classes,
-    own_classes,
-)
+from jaxmetrics._src.core.types import Average, Data, Label, bind
+from jaxmetrics._src.inputs import readers, scores
+from jaxmetrics._src.inputs.arguments import Argument, flag
+from jaxmetrics._src.inputs.batch import Input
+from jaxmetrics._src.inputs.call import GLANCE, CallData, Scope, Source
 from jaxmetrics._src.inputs.columns import is_floating, is_text
-from jaxmetrics._src.inputs.facts import GLANCE
-from jaxmetrics._src.inputs.options import flag
+
+# --------------------------------------------------------------------------------------------------
+# Find the classes of host data as scikit-learn does: the sorted labels that occur.
+# --------------------------------------------------------------------------------------------------
+
+
+Classes: TypeAlias = tuple[Label, ...]
+
+
+def found_classes(*arguments: Argument) -> Classes | None:
+    """The labels of unmasked observations, with those that other models of the call have shown.
+
+    It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
+    """
+    first = arguments[0]
+    return first.facts.ask(_SharedLabels(tuple(x.source for x in arguments), first.scope))
+
+
+def own_classes(argument: Argument) -> frozenset[Label] | None:
+    """`found_classes`, of this model alone."""
+    return argument.facts.ask(_LabelsIn(argument.source, argument.scope))
+
+
+@dataclass(frozen=True)
+class _LabelsIn:
+    source: Source
+    scope: Scope
+
+    def answer(self, data: CallData) -> frozenset[Label] | None:
+        return data.once(self, lambda: _distinct(data.known_values(self.source, self.scope)))
+
+
+@dataclass(frozen=True)
+class _SharedLabels:
+    sources: tuple[Source, ...]
+    scope: Scope
+
+    def answer(self, data: CallData) -> Classes | None:
+        parts = [_LabelsIn(source, self.scope).answer(data) for source in self.sources]
+        if None in parts:
+            return None
+        found = data.shared.labels.setdefault(self, set())
+        found.update(*filter(None, parts))
+        if len({isinstance(label, str) for label in found}) > 1:
+            names = " and ".join(source.name for source in self.sources)
+            raise ValueError(f"{names} mix strings and numbers. Give them one type.")
+        return tuple(sorted(found))
+
+
+def _distinct(values: np.ndarray | None) -> frozenset[Label] | None:
+    if values is None:
+        return None
+    x = values.ravel()
+    if is_floating(x):
+        with np.errstate(invalid="ignore"):
+            if any((part.astype(np.float64) % 1 != 0).any() for part in (x[:GLANCE], x)):
+                return None
+        return frozenset(int(label) for label in np.unique(x.astype(np.float64)))
+    # The two extremes are quicker to find than to sort, and usually they are all.
+    if len(x) and not is_text(x) and int(most := x.max()) - int(least := x.min()) <= 1:
+        return frozenset({least.item(), most.item()})
+    return frozenset(np.unique(x).tolist())
+
+
+def checked_labels(labels: Data | None) -> Classes | None:
+    if labels is None:
+        return None
+    listed: Any = [] if isinstance(labels, str) or is_traced(labels) else np.asarray(labels, object)
+    classes = tuple(checked_label("Each of labels", label) for label in np.ravel(listed))
+    kinds = {type(label) is str for label in classes}
+    if len(kinds) != 1 or len(set(classes)) < len(classes) or np.ndim(listed) != 1:
+        raise ValueError(
+            "labels must list one or more different classes, all numbers or all strings, and be "
+            f"static under jit; got {labels!r}."
+        )
+    return classes
+
+
+def checked_label(name: str, label: object) -> Label:
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, str):
+        return label
+    if isinstance(label, int | float) and float(label).is_integer():
+        return int(label)
+    raise ValueError(
+        f"{name} must be a whole number, a boolean or a string, and static under jit; "
+        f"got {label!r}."
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Decide a classification task: its kind, its classes, and how its two arguments are read.
+# --------------------------------------------------------------------------------------------------
+
 
 _USUAL_PAIRS = ({0, 1}, {-1, 1})
 _TELLING_ROWS = 16  # So many rows with only labels 0 and 1 are seldom a batch of more classes.
@@ -118,12 +204,12 @@ class ClassificationProblem:
         if self.kind != "multiclass":
             guessed = self.layout != "each" and self.classes is None and self.pos_label is not None
             assumed = int(self.layout == "pair") if guessed else None
-            reader = bind(labels.binary_labels, pos_label=self.pos_label, assumed_column=assumed)
+            reader = bind(readers.binary_labels, pos_label=self.pos_label, assumed_column=assumed)
         elif self.classes is None:
-            reader = bind(labels.class_numbers, num_classes=self.size)
+            reader = bind(readers.class_numbers, num_classes=self.size)
         else:
             others = self.size > len(self.classes)
-            reader = bind(labels.class_places, classes=self.classes, allow_others=others)
+            reader = bind(readers.class_places, classes=self.classes, allow_others=others)
         return column.read(reader, levels=self._levels)
 
     def _guarded(self, reader: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,7 +219,7 @@ class ClassificationProblem:
             return reader
         if classes[1] == max(classes) if classes else positive == 1:
             return reader
-        return bind(labels.refusing_labels, reader=reader, pos_label=positive)
+        return bind(readers.refusing_labels, reader=reader, pos_label=positive)
 
     @property
     def _levels(self) -> int | None:
