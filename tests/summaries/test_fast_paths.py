@@ -18,10 +18,10 @@ from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision, Scor
 from jaxmetrics._src.summaries.base import Reweighted, Summary
 from jaxmetrics._src.summaries.confusion import outcomes
 from jaxmetrics._src.summaries.correlations import RankCorrelation
-from jaxmetrics._src.summaries.cuts import RocPoints
-from jaxmetrics._src.summaries.packed.blocks import Blocking
-from jaxmetrics._src.summaries.packed.features import SlicedFeatures, UnitFeatures, features_of
+from jaxmetrics._src.summaries.packed import Blocking
 from jaxmetrics._src.summaries.ranking import sort_order
+from jaxmetrics._src.summaries.sums import SlicedFeatures, UnitFeatures, features_of
+from jaxmetrics._src.summaries.thresholds import RocPoints
 
 ROWS = 5003  # The last block is not full.
 

@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.batch import Batch, Input, Inputs, coarse_bucket, pa
 from jaxmetrics._src.inputs.call import CallData, DataWarning
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use, Wanted
-from jaxmetrics._src.summaries.python import raising_callers_errors
+from jaxmetrics._src.summaries.callers import raising_callers_errors
 from jaxmetrics._src.summaries.sums import TotalWeight
 
 

@@ -11,8 +11,8 @@ from jaxmetrics._src.engine.traits import Traits, Trials
 from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import Scope
 from jaxmetrics._src.summaries.base import Use
-from jaxmetrics._src.summaries.sliced import Numbering, sliced
 from jaxmetrics._src.summaries.sums import TotalWeight
+from jaxmetrics._src.summaries.wrappers import Numbering, sliced
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.call import RowsOf
 from jaxmetrics._src.inputs.readers import as_given
-from jaxmetrics._src.summaries.functions import WholeFunction
+from jaxmetrics._src.summaries.callers import WholeFunction
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -49,7 +49,7 @@ from jaxmetrics._src.intervals.suites import CellScores
 from jaxmetrics._src.sampling.base import SamplingFrame
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.summaries.base import Need, Wanted
-from jaxmetrics._src.summaries.python import raising_callers_errors
+from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 # The rows of each cell of one task.
 Cells: TypeAlias = list[Int[np.ndarray, " _rows"]]

@@ -42,7 +42,7 @@ from jaxmetrics._src.metrics.named import On, selections
 from jaxmetrics._src.metrics.sliced import per_code
 from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.summaries.base import Need, Wanted
-from jaxmetrics._src.summaries.python import raising_callers_errors
+from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 _EXACT = 1e9  # The size of a score that is held fixed, beside one that is not.
 

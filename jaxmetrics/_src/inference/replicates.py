@@ -26,8 +26,8 @@ from jaxmetrics._src.core.units import LANES, UnitCounts
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design
-from jaxmetrics._src.summaries.packed.blocks import Layout
-from jaxmetrics._src.summaries.packed.features import Indicators, UnitFeatures
+from jaxmetrics._src.summaries.packed import Layout
+from jaxmetrics._src.summaries.sums import Indicators, UnitFeatures
 
 # A thread is started for no less work than this many full chunks.
 _LEAST_CHUNKS = 4

@@ -31,7 +31,7 @@ from jaxmetrics._src.intervals.reports import Report, Request, pair_rows
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.summaries.base import Need, Wanted
-from jaxmetrics._src.summaries.python import raising_callers_errors
+from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 
 class Compared(NamedTuple):

@@ -23,9 +23,9 @@ from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, rankin
 from jaxmetrics._src.metrics.averaging import of_classes
 from jaxmetrics._src.metrics.ranked_classes import ClassAverage
 from jaxmetrics._src.metrics.ranking import normalisation_checks, roc_trials
-from jaxmetrics._src.summaries.columns import indicators
 from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.sums import Entries, Histogram
+from jaxmetrics._src.summaries.wrappers import indicators
 
 
 @exportable

@@ -35,11 +35,10 @@ from jaxmetrics._src.inputs.arguments import (
 )
 from jaxmetrics._src.inputs.call import OnlyZerosAndOnes
 from jaxmetrics._src.inputs.readers import Checks, all_digits, ranked, real_values
-from jaxmetrics._src.summaries.columns import EachColumn
-from jaxmetrics._src.summaries.extremes import Greatest, Peak
+from jaxmetrics._src.summaries.means import Greatest, Peak, Totals
 from jaxmetrics._src.summaries.moments import CentredMoments, Means, Moments
 from jaxmetrics._src.summaries.quantiles import MiddleHalf, Quantiles
-from jaxmetrics._src.summaries.totals import Totals
+from jaxmetrics._src.summaries.wrappers import EachColumn
 
 
 @metric

@@ -26,10 +26,16 @@ from jaxmetrics._src.inputs.readers import merges_values
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.chosen_thresholds import ChosenThreshold, Goal
-from jaxmetrics._src.summaries.columns import EachColumn
-from jaxmetrics._src.summaries.cuts import BestPrecision, BestRecall, Enrichment, RocPoints
 from jaxmetrics._src.summaries.ranking import Score
+from jaxmetrics._src.summaries.thresholds import (
+    BestPrecision,
+    BestRecall,
+    ChosenThreshold,
+    Enrichment,
+    Goal,
+    RocPoints,
+)
+from jaxmetrics._src.summaries.wrappers import EachColumn
 
 
 @metric

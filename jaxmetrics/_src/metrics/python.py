@@ -18,7 +18,7 @@ from jaxmetrics._src.engine.recipe import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.readers import as_bytes
-from jaxmetrics._src.summaries.python import PythonFunction
+from jaxmetrics._src.summaries.callers import PythonFunction
 
 
 def python_metric(function: Function, *, name: str | None = None) -> Metric:

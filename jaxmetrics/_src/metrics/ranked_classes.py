@@ -17,8 +17,8 @@ from jaxmetrics._src.inputs.classification import ClassificationProblem
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.metrics.averaging import of_classes
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.columns import OneVsRest, Pooled
 from jaxmetrics._src.summaries.ranking import Score
+from jaxmetrics._src.summaries.wrappers import OneVsRest, Pooled
 
 # From a class's share of the weight, to the share that a metric's trials are.
 TrialShare: TypeAlias = Callable[[Array], Array]

@@ -22,12 +22,17 @@ from jaxmetrics._src.inputs.classification import ClassificationProblem, classif
 from jaxmetrics._src.inputs.readers import Checks, SortKeys, ranked
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
 from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
-from jaxmetrics._src.summaries.areas import AreaUnderRoc, AveragePrecision
+from jaxmetrics._src.summaries.areas import (
+    AreaUnderRoc,
+    AveragePrecision,
+    ClassPairs,
+    OneVsOne,
+    PartialAreaUnderRoc,
+)
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.inversions import ComparablePairs, Concordance
+from jaxmetrics._src.summaries.correlations import ComparablePairs, Concordance
 from jaxmetrics._src.summaries.means import ListMeans, mean_if_all_defined, with_ones
 from jaxmetrics._src.summaries.ranking import Score
-from jaxmetrics._src.summaries.roc_variants import ClassPairs, OneVsOne, PartialAreaUnderRoc
 
 RANKING = replace(SHARE, trials=Trials("ranks"))
 

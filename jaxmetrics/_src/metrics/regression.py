@@ -27,11 +27,16 @@ from jaxmetrics._src.inputs.arguments import Argument, ValueOptions
 from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.readers import all_digits, ranked
 from jaxmetrics._src.summaries.base import Use
-from jaxmetrics._src.summaries.columns import EachColumn
-from jaxmetrics._src.summaries.correlations import RankCorrelation
-from jaxmetrics._src.summaries.errors import ErrorPowers, ErrorTotals, MedianError, RelativeErrors
-from jaxmetrics._src.summaries.inversions import KendallTau
-from jaxmetrics._src.summaries.moments import CentredMoments, Moments
+from jaxmetrics._src.summaries.correlations import KendallTau, RankCorrelation
+from jaxmetrics._src.summaries.moments import (
+    CentredMoments,
+    ErrorPowers,
+    ErrorTotals,
+    MedianError,
+    Moments,
+    RelativeErrors,
+)
+from jaxmetrics._src.summaries.wrappers import EachColumn
 
 Multioutput: TypeAlias = (
     Literal["uniform_average", "raw_values", "variance_weighted"] | Sequence[float] | np.ndarray

@@ -22,8 +22,14 @@ from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import row_keys
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.heads import FloatKeys, ScoreKeys
-from jaxmetrics._src.summaries.lists import FlatLists, Lists, PaddedLists, UnitLists
+from jaxmetrics._src.summaries.lists import (
+    FlatLists,
+    FloatKeys,
+    Lists,
+    PaddedLists,
+    ScoreKeys,
+    UnitLists,
+)
 from jaxmetrics._src.summaries.means import ListMeans, first_mean, mean_if_all_defined, with_ones
 
 _MOST_SAMPLES = 2**16

@@ -32,8 +32,7 @@ from jaxmetrics._src.inputs.slicers import (
     UnitIds,
 )
 from jaxmetrics._src.summaries.base import Use
-from jaxmetrics._src.summaries.sliced import Numbering
-from jaxmetrics._src.summaries.unit_means import MergeableUnitMeans, UnitMeans
+from jaxmetrics._src.summaries.wrappers import MergeableUnitMeans, Numbering, UnitMeans
 
 MAX_SLICES = 2**20
 

@@ -12,7 +12,7 @@ from jaxmetrics._src.engine.computation import Term
 from jaxmetrics._src.streaming.layout import with_its_parts
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.summaries.means import DefinedMeans
-from jaxmetrics._src.summaries.sliced import Sliced
+from jaxmetrics._src.summaries.wrappers import Sliced
 
 
 def meaning(spec: Spec) -> dict[str, object]:

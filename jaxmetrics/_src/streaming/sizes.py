@@ -21,8 +21,7 @@ from jaxmetrics._src.streaming.groups import EXACT_GROUPS
 from jaxmetrics._src.streaming.layout import ROWS
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import GroupDraws, State
-from jaxmetrics._src.summaries.sliced import Sliced
-from jaxmetrics._src.summaries.unit_means import UnitMeans
+from jaxmetrics._src.summaries.wrappers import Sliced, UnitMeans
 
 
 class _Kish(NamedTuple):

@@ -11,8 +11,7 @@ from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.classification import ClassificationProblem
 from jaxmetrics._src.summaries.base import Kernel, Summary
-from jaxmetrics._src.summaries.packed.features import Indicators
-from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram, Terms
+from jaxmetrics._src.summaries.sums import Entries, FeatureSums, Histogram, Indicators, Terms
 
 _SMALL_MATRIX = 2**16
 

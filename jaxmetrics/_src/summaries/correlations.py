@@ -1,18 +1,28 @@
-"""Spearman's correlation."""
+"""How well two rankings agree: Spearman's correlation, Kendall's tau and Harrell's index."""
 
+import functools
+import itertools
+import operator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxmetrics._src.core.numerics import Products, ratio
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.numerics import Products, ratio, scale_of
+from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slicing
+from jaxmetrics._src.core.sums import invert, take, take_weights, total
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
-from jaxmetrics._src.summaries.packed.ranks import PackedRankCorrelation
-from jaxmetrics._src.summaries.ranking import Ranking
+from jaxmetrics._src.summaries.packed_ranks import PackedRankCorrelation
+from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order
+
+# --------------------------------------------------------------------------------------------------
+# Spearman's correlation.
+# --------------------------------------------------------------------------------------------------
 
 
 class TwoRankings(NamedTuple):
@@ -41,3 +51,201 @@ class RankCorrelation(Summary[TwoRankings, Products]):
         if not units.packed:
             return super().for_replicates(prepared, units)
         return PackedRankCorrelation.of(prepared.first, prepared.second, units)
+
+
+# --------------------------------------------------------------------------------------------------
+# The weight of the pairs that two rankings order differently, with no step over all pairs.
+#
+# The rows are cut by their second rank into a few equal parts, each part again, and so on. A pair
+# is counted at the level that parts it. There, tiles of neighbours in the first ranking are
+# compared inside by a matmul, and with one another by prefix sums of the weight that each has in
+# each part.
+#
+# Kendall's tau and Harrell's concordance index are both such counts, corrected for ties.
+# --------------------------------------------------------------------------------------------------
+
+
+# Long tiles make few levels, but a level's table holds a tile and more for each row.
+_TILE, _SHORT_TILE, _MANY_ROWS = 64, 16, 2**17
+_MOST_PARTS = 16
+
+
+def _shape(rows: int) -> tuple[int, int, int]:
+    """The rows of a tile, the parts of a group, and how often groups are cut to fit in a tile."""
+    tile = min(rows, _TILE if rows <= _MANY_ROWS else _SHORT_TILE)
+    tiles = -(-rows // tile)
+    cuts = next(i for i in range(32) if _MOST_PARTS**i >= tiles)
+    return tile, next(x for x in range(1, _MOST_PARTS + 1) if x**cuts >= tiles), cuts
+
+
+class Level(NamedTuple):
+    """Groups of rows of neighbouring rank. One past the last row stands for none."""
+
+    rows: Int[Array, "groups tiles tile"]  # Each group's in rising order.
+    parts: Int[Array, "groups tiles tile"]
+    # If only some rows can be the earlier of a pair: their parts, and for the others 0, which is
+    # above no part.
+    leading_parts: Int[Array, "groups tiles tile"] | None
+
+
+def levels_of(by_rank: Int[Array, " rows"], leads: Bool[Array, " rows"] | None) -> list[Level]:
+    size = len(by_rank)
+    tile, parts, cuts = _shape(size)
+    ranks = jnp.pad(invert(by_rank), (0, 1))
+
+    def level(group: int, part: int) -> Level:
+        length = min(group, size + -size % tile)
+        rows = jnp.pad(by_rank, (0, -size % length), constant_values=size).reshape(-1, length)
+        rows = lax.sort(rows, is_stable=False).reshape(len(rows), -1, tile)
+        parts = (take(ranks, rows) % group // part).astype(jnp.int8)
+        if leads is None:
+            return Level(rows, parts, None)
+        return Level(rows, parts, jnp.where(take(jnp.pad(leads, (0, 1)), rows), parts, 0))
+
+    sizes = [1, *(tile * parts**i for i in range(cuts + 1))]
+    return [level(group, part) for part, group in itertools.pairwise(sizes)]
+
+
+def inversions(
+    levels: list[Level], weights: Float[Array, " rows"], segments: Segmentation
+) -> Array:
+    """The weight of the pairs in which the earlier row has the higher rank, in each segment."""
+    size = len(weights)
+    tile, n_parts, _ = _shape(size)
+    weights, earlier = jnp.pad(weights, (0, 1)), ~np.tri(tile, dtype=bool)[None, None]
+    found = []
+    for rows, parts, leading_parts in levels:
+        own, spread = parts[..., None], take_weights(weights, rows)
+        leading = own if leading_parts is None else leading_parts[..., None]
+        each = np.arange(n_parts if rows.shape[1] > 1 else 0, dtype=np.int8)[None, None, None]
+        inverted = earlier & (leading > parts[:, :, None])
+        table = jnp.concatenate([inverted, own == each, leading > each], axis=-1)
+        sums = jnp.einsum(
+            "gtr,gtrk->gtk", spread, table.astype(spread.dtype), precision=lax.Precision.HIGHEST
+        )
+        inside, in_part, above_part = jnp.split(sums, [tile, tile + each.size], axis=-1)
+        in_earlier_tiles = jnp.cumsum(above_part[:, :-1], axis=1)
+        if isinstance(segments, OneSegment):
+            found += [
+                total((inside * spread).ravel()),
+                total((in_earlier_tiles * in_part[:, 1:]).ravel()),
+            ]
+            continue
+        if each.size:
+            by_part = jnp.pad(in_earlier_tiles, [(0, 0), (1, 0), (0, 0)])
+            inside += jnp.where(own == each, by_part[:, :, None], 0).sum(axis=-1)
+        # Both rankings go slice by slice, so the rows of every level do too.
+        found.append((inside * spread).ravel()[:size])
+    added = functools.reduce(operator.add, found)
+    return added if isinstance(segments, OneSegment) else segments.total(added)
+
+
+class Crossed(NamedTuple):
+    """Rows in the order of x, and of y where x ties. A place is a count of rows that sort lower."""
+
+    order: Int[Array, " rows"]
+    x_places: Int[Array, " rows"]
+    xy_places: Int[Array, " rows"]
+    by_y: Int[Array, " rows"]
+    y_places: Int[Array, " rows"]
+    levels: list[Level]
+    segments: Segmentation
+    # A pair's weight is a product of two, which very large or small weights would not survive.
+    unit: Float[Array, "*slices"]
+
+    @classmethod
+    def of(
+        cls,
+        first: SortKeys,
+        second: SortKeys,
+        weights: Array,
+        slices: Slicing,
+        leads: Bool[Array, " rows"] | None = None,
+    ) -> Self:
+        """`leads` marks the rows that can be the earlier of an inversion, if not all can."""
+        x, y = Ranking.of(first, slices), Ranking.of(second, slices)
+        x_places, y_places = (ranking.answering_by_row().first for ranking in (x, y))
+        _, order = lax.sort_key_val(
+            y.arrange(x_places), y.arrange(jnp.arange(len(weights), dtype=jnp.int32))
+        )
+        y_places = take(y_places, order)
+        xy_places, _ = run_bounds(run_starts(jnp.stack([x.first, y_places], axis=1)))
+        # The sort is stable, so rows that tie in x or in y are no inversion.
+        by_y = sort_order(y_places.astype(jnp.uint32)[:, None])
+        levels = levels_of(by_y, None if leads is None else take(leads, order))
+        unit = 1 / scale_of(slices.largest(weights), headroom=16)
+        return cls(order, x.first, xy_places, by_y, y_places, levels, x.segments, unit)
+
+    def arrange(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        return take_weights(weights, self.order) * self.segments.spread(self.unit)
+
+
+@dataclass(frozen=True)
+class KendallTau(Summary[Crossed, Products]):
+    def prepare(
+        self, weights: Array, slices: Slicing, first: SortKeys, second: SortKeys
+    ) -> Crossed:
+        return Crossed.of(first, second, weights, slices)
+
+    def finish(self, prepared: Crossed, weights: Array) -> Products:
+        segments, weights = prepared.segments, prepared.arrange(weights)
+        before = segments.sums_before(weights)
+        before_by_y = segments.sums_before(take_weights(weights, prepared.by_y))
+        lower_x = take_weights(before, prepared.x_places)
+        lower_y = take_weights(before_by_y, prepared.y_places)
+        same_x_lower_y = take_weights(before, prepared.xy_places) - lower_x
+        untied, untied_x, untied_y = (
+            segments.total(weights * x) for x in (lower_y - same_x_lower_y, lower_x, lower_y)
+        )
+        discordant = inversions(prepared.levels, weights, segments)
+        return Products(untied - 2 * discordant, untied_x, untied_y)
+
+
+class FollowUp(NamedTuple):
+    """Subjects crossed by time and by falling risk."""
+
+    crossed: Crossed
+    event: Bool[Array, " rows"]  # In the order of `crossed`.
+    # In the order of y, the place of the first row that ties with this one in both x and y.
+    yx_places: Int[Array, " rows"]
+
+
+class ComparablePairs(NamedTuple):
+    """Weights of pairs of subjects, in units of `Crossed.unit`."""
+
+    misordered: Float[Array, "*slices"]  # A tie in risk counts half.
+    comparable: Float[Array, "*slices"]
+    every: Float[Array, "*slices"]  # Half the square of the total weight.
+
+
+@dataclass(frozen=True)
+class Concordance(Summary[FollowUp, ComparablePairs]):
+    """The pairs of Harrell's index (Harrell and others, 1982).
+
+    Let x be the time, with events just before the censorings that they tie with, and y the risk,
+    falling. Then i and j are comparable if i is an event and x[i] < x[j], so j is in as many
+    comparable pairs as there are events of a lower x. A pair is misordered if y[i] > y[j], which
+    is an inversion that an event leads. The pairs that tie in y are counted as the comparable ones
+    are, but within each run of equal y.
+    """
+
+    def prepare(
+        self, weights: Array, slices: Slicing, time: SortKeys, event: Array, risk: SortKeys
+    ) -> FollowUp:
+        x = SortKeys(jnp.concatenate([time.words, (~event).astype(jnp.uint32)[:, None]], axis=1))
+        crossed = Crossed.of(x, SortKeys(~risk.words), weights, slices, leads=event)
+        yx_places = take(invert(crossed.by_y), crossed.xy_places)
+        return FollowUp(crossed, take(event, crossed.order), yx_places)
+
+    def finish(self, prepared: FollowUp, weights: Array) -> ComparablePairs:
+        crossed, event, yx_places = prepared
+        segments, weights = crossed.segments, crossed.arrange(weights)
+        events = jnp.where(event, weights, 0)
+        earlier = take_weights(segments.sums_before(events), crossed.x_places)
+        by_y = segments.sums_before(take_weights(events, crossed.by_y))
+        tied = take_weights(by_y, yx_places) - take_weights(by_y, crossed.y_places)
+        misordered = (
+            inversions(crossed.levels, weights, segments) + segments.total(weights * tied) / 2
+        )
+        comparable = segments.total(weights * earlier)
+        return ComparablePairs(misordered, comparable, segments.total(weights) ** 2 / 2)

@@ -1,23 +1,36 @@
-"""Summaries for metrics that are formulas of weighted means, be they ours or the caller's.
-
-Their statistics lie along a last axis: the total weight, and then the sum of each feature.
-"""
+"""Summaries of values, a column at a time: their means, totals and extremes."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, PyTree, Shaped, UInt32
 
-from jaxmetrics._src.core.numerics import flat, ratio, working_float
+from jaxmetrics._src.core.exporting import exportable
+from jaxmetrics._src.core.numerics import (
+    DoubleFloat,
+    along_rows,
+    flat,
+    nan_unless,
+    ratio,
+    working_float,
+)
+from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.traces import RowFunction
-from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.batch import keep_rows
-from jaxmetrics._src.summaries.base import Kernel
-from jaxmetrics._src.summaries.sums import Sums, Terms
+from jaxmetrics._src.summaries.base import Kernel, Mergeable
+from jaxmetrics._src.summaries.sums import Features, Sums, Terms, features_of
+
+# --------------------------------------------------------------------------------------------------
+# Summaries for metrics that are formulas of weighted means, be they ours or the caller's.
+#
+# Their statistics lie along a last axis: the total weight, and then the sum of each feature.
+# --------------------------------------------------------------------------------------------------
 
 
 def with_ones(*features: Shaped[Array, "*rows"]) -> Float[Array, "*rows k"]:
@@ -99,3 +112,117 @@ class DefinedMeans(Sums):
         # A masked row was zeroed, and the function may have divided by that.
         features = keep_rows(weights > 0, features)
         return jnp.concatenate([jnp.ones_like(features[..., :1]), features], axis=-1)
+
+
+# --------------------------------------------------------------------------------------------------
+# Sums that are exact for integers, such as a count of tokens, however large they grow.
+# --------------------------------------------------------------------------------------------------
+
+
+_WORD = 2.0**32
+# Below this, a sum of floats is surely nearer to the truth than half a word.
+_MOST = 2.0**48
+
+
+class Addends(NamedTuple):
+    terms: Terms
+    words: UInt32[Array, "rows columns"]  # The values modulo 2**32, if they are whole.
+
+
+class _TotalsKernel(NamedTuple):
+    features: Features
+
+    def statistics(self, drawn: UnitCounts) -> DoubleFloat:
+        return DoubleFloat.of(self.features.statistics(drawn))
+
+
+@dataclass(frozen=True)
+class Totals(Mergeable[Addends, DoubleFloat]):
+    """A sum of floats has the right first digits, and one of wrapping integers the right last."""
+
+    def prepare(self, weights: Array, slices: Slicing, values: DoubleFloat) -> Addends:
+        high, low = lax.stop_gradient(values)
+        return Addends(Terms(values.high, slices), _last_word(high) + _last_word(jnp.round(low)))
+
+    def finish(self, prepared: Addends, weights: Array) -> DoubleFloat:
+        terms, words = prepared
+        rough = terms.sums(weights)
+        counts, near = lax.stop_gradient((weights, rough))
+        exact = terms.slices.wrapped_totals(words * along_rows(_last_word(counts), words))
+        missed = (exact - _last_word(near)).view(jnp.int32).astype(rough.dtype)
+        is_whole = jnp.all(counts % 1 == 0) & jnp.all(terms.features % 1 == 0, axis=0)
+        usable = jnp.broadcast_to(is_whole, near.shape) & (jnp.abs(near) < _MOST)
+        return DoubleFloat(rough, jnp.where(usable, missed, 0))
+
+    def for_replicates(self, prepared: Addends, units: Units) -> Kernel:
+        return _TotalsKernel(features_of(units, prepared.terms.slices, prepared.terms.features))
+
+    @property
+    def keeps_void_columns(self) -> bool:
+        return True
+
+    def voided(self, statistics: DoubleFloat, intact: Array) -> DoubleFloat:
+        return nan_unless(intact, statistics)
+
+    def to_state(self, statistics: DoubleFloat) -> DoubleFloat:
+        return statistics
+
+    def from_state(self, state: DoubleFloat) -> DoubleFloat:
+        return state
+
+
+def _last_word(whole: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """Whole numbers modulo 2**32."""
+    word = jnp.fmod(jnp.abs(whole), _WORD).astype(jnp.uint32)
+    return jnp.where(whole < 0, -word, word)
+
+
+# --------------------------------------------------------------------------------------------------
+# The greatest value of each column.
+# --------------------------------------------------------------------------------------------------
+
+
+class Values(NamedTuple):
+    values: Float[Array, "rows columns"]
+    slices: Slicing
+
+
+@exportable
+class Peak(NamedTuple):
+    value: Float[Array, "*slices columns"]  # It is 0 where no row was `seen`.
+    seen: Bool[Array, "*slices columns"]
+
+
+@dataclass(frozen=True)
+class Greatest(Mergeable[Values, Peak]):
+    """Of the rows that have any weight."""
+
+    def prepare(self, weights: Array, slices: Slicing, values: Array) -> Values:
+        return Values(values, slices)
+
+    def finish(self, prepared: Values, weights: Array) -> Peak:
+        values, slices = prepared
+        counted = jnp.broadcast_to(along_rows(weights > 0, values), values.shape)
+        candidates = jnp.where(counted, values, -jnp.inf)
+        rows = slices.argmax(candidates)
+        peaks = jnp.take_along_axis(candidates, rows.reshape(-1, values.shape[1]), axis=0)
+        seen = slices.wrapped_totals(counted.astype(jnp.uint32)) > 0
+        return Peak(jnp.where(seen, peaks.reshape(rows.shape), 0), seen)
+
+    @property
+    def keeps_void_columns(self) -> bool:
+        return True
+
+    def voided(self, statistics: Peak, intact: Array) -> Peak:
+        return Peak(nan_unless(intact, statistics.value), statistics.seen | ~intact)
+
+    def to_state(self, statistics: Peak) -> Peak:
+        return statistics
+
+    def merge(self, first: Peak, second: Peak) -> Peak:
+        seen = first.seen | second.seen
+        greater = jnp.maximum(*(jnp.where(x.seen, x.value, -jnp.inf) for x in (first, second)))
+        return Peak(jnp.where(seen, greater, 0), seen)
+
+    def from_state(self, state: Peak) -> Peak:
+        return state

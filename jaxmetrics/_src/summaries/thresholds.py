@@ -1,89 +1,225 @@
-"""The places where a threshold can cut one column of scores, which is never inside a tie."""
+"""The threshold that meets a target, and the rates at it."""
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
 
-from jaxmetrics._src.core.numerics import along_rows, ratio
-from jaxmetrics._src.core.slices import Segmentation
-from jaxmetrics._src.core.sums import take_weights
-from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, RunningTotals, lenient
+from jaxmetrics._src.core.numerics import along_rows, nan_unless, ratio
+from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.sums import take, take_weights
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.inputs.readers import SortKeys, own_bits
+from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
+from jaxmetrics._src.summaries.packed_ranks import PackedRocPoints
+from jaxmetrics._src.summaries.ranking import (
+    Admitted,
+    RankedLabels,
+    RunningTotals,
+    Score,
+    Thresholds,
+    for_each_target,
+    share_gained,
+)
 
-
-def cuts_of(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
-    """For each place between rows, the last one so far that is not inside a tie."""
-    first = len(ranking.last) - 1 - ranking.last[::-1] if falling else ranking.first
-    return jnp.pad(first, (0, 1), constant_values=len(first))
-
-
-class Thresholds(NamedTuple):
-    """The rows in the order in which a threshold passes them."""
-
-    positives: Float[Array, " rows"]  # Their weights.
-    negatives: Float[Array, " rows"]
-    cuts: Int[Array, " places"]
-    segments: Segmentation
-
-    @classmethod
-    def of(cls, ranked: RankedLabels, weights: Array, *, falling: bool) -> Self:
-        ranking, positive = ranked
-        weights, segments = ranking.arrange_weights(weights), ranking.segments
-        if falling:
-            weights, positive, segments = weights[::-1], positive[::-1], segments.reversed()
-        return cls(
-            weights * positive, weights * (1 - positive), cuts_of(ranking, falling), segments
-        )
-
-    def passed(self) -> tuple[RunningTotals, RunningTotals]:
-        """The positive and the negative weight that the threshold has passed at each place."""
-        return (
-            RunningTotals.of(self.positives, self.segments),
-            RunningTotals.of(self.negatives, self.segments),
-        )
-
-    def ahead(self) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
-        """The positive and the negative weight from each row on.
-
-        It is summed from the far end, since a difference from the total would lose the few rows
-        there.
-        """
-        after = functools.partial(self.segments.sums_before, reverse=True)
-        return after(self.positives) + self.positives, after(self.negatives) + self.negatives
+# --------------------------------------------------------------------------------------------------
+# Rates at the threshold that meets a target.
+# --------------------------------------------------------------------------------------------------
 
 
-def share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
-    """Of one class, at a cut. It is NaN if the other class is absent."""
-    to_gain, to_spend = along_rows(to_gain, gained), along_rows(to_spend, gained)
-    return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
+@dataclass(frozen=True)
+class AtCuts(Summary[RankedLabels, Score]):
+    def prepare(
+        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
+    ) -> RankedLabels:
+        return RankedLabels.of(labels, keys, slices)
 
 
-class Admitted(NamedTuple):
-    """For each row in ascending order, the weight that a threshold just below its score admits."""
-
-    hits: Float[Array, " rows"]
-    false_alarms: Float[Array, " rows"]
-    positives: Float[Array, "*slices"]  # These two are the totals.
-    negatives: Float[Array, "*slices"]
-
-    @classmethod
-    def of(cls, rising: Thresholds) -> Self:
-        ahead = rising.ahead()
-        hits, false_alarms = (take_weights(x, rising.cuts[:-1]) for x in ahead)
-        positives, negatives = (rising.segments.at_end(x, reverse=True) for x in ahead)
-        return cls(hits, false_alarms, positives, negatives)
-
-    def is_precise(self, allowed: Float[Array, ""]) -> Bool[Array, " rows"]:
-        """Whether at most this share of what is admitted is false."""
-        return self.false_alarms <= allowed * (self.hits + self.false_alarms)
+def score_of(value: Array, positives: Array, negatives: Array) -> Score:
+    return Score(value, positives, ratio(positives, positives + negatives))
 
 
-def for_each_target(
-    function: Callable[[Array], Array], allowed: float | tuple[float, ...]
-) -> Float[Array, "*slices_and_targets"]:
-    """`function` takes the share of mistakes that one target allows."""
-    shares = jnp.asarray(lenient(allowed))
-    return jax.vmap(function, out_axes=-1)(shares) if shares.ndim else function(shares)
+@dataclass(frozen=True)
+class RocPoints(AtCuts):
+    """The most of one class that a threshold can pass, if it may pass only so much of the other.
+
+    A falling threshold gains recall and spends specificity, and a rising one does the opposite.
+    """
+
+    allowed: float | tuple[float, ...]  # The share of the other class.
+    falling: bool
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        thresholds = Thresholds.of(prepared, weights, falling=self.falling)
+        positives, negatives = thresholds.passed()
+        gained, spent = (positives, negatives) if self.falling else (negatives, positives)
+        cuts = take(thresholds.cuts, spent.last_within(self.allowed))
+        value = share_gained(gained.at(cuts), gained.total, spent.total)
+        return score_of(value, positives.total, negatives.total)
+
+    def for_replicates(self, prepared: RankedLabels, units: Units) -> Kernel | Reweighted:
+        if not units.packed:
+            return super().for_replicates(prepared, units)
+        return PackedRocPoints.of(prepared, units, self.allowed, self.falling)
+
+
+@dataclass(frozen=True)
+class BestPrecision(AtCuts):
+    """Among the thresholds that miss only so much of the positive class."""
+
+    allowed: float | tuple[float, ...]
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        thresholds = Thresholds.of(prepared, weights, falling=False)
+        segments, (hits, false_alarms) = thresholds.segments, thresholds.ahead()
+        missed = RunningTotals.of(thresholds.positives, segments)
+        is_cut = thresholds.cuts[:-1] == jnp.arange(len(hits), dtype=jnp.int32)
+        precision = jnp.where(is_cut, ratio(hits, hits + false_alarms, 0), 0)
+        best = segments.greatest_through(precision, missed.last_within(self.allowed))
+        value = jnp.where(along_rows(missed.total > 0, best), best, jnp.nan)
+        return score_of(value, missed.total, segments.at_end(false_alarms, reverse=True))
+
+
+@dataclass(frozen=True)
+class BestRecall(AtCuts):
+    """Among the thresholds of whose admitted weight only so much is false."""
+
+    allowed: float | tuple[float, ...]
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        thresholds = Thresholds.of(prepared, weights, falling=False)
+        admitted = Admitted.of(thresholds)
+
+        def best(allowed: Array) -> Array:
+            hits = jnp.where(admitted.is_precise(allowed), admitted.hits, 0)
+            return jnp.minimum(ratio(thresholds.segments.greatest(hits), admitted.positives), 1)
+
+        return score_of(for_each_target(best, self.allowed), admitted.positives, admitted.negatives)
+
+
+@dataclass(frozen=True)
+class Enrichment(AtCuts):
+    """The share of the positives that is in the top share of all rows, over that share."""
+
+    fraction: float
+
+    def finish(self, prepared: RankedLabels, weights: Array) -> Score:
+        positives, negatives, cuts, segments = Thresholds.of(prepared, weights, falling=True)
+        hits, seen = (RunningTotals.of(x, segments) for x in (positives, positives + negatives))
+        # The tie that straddles the top's edge counts pro rata.
+        start = take(cuts, seen.row_reaching(self.fraction))
+        end = jnp.searchsorted(cuts, start, side="right").astype(start.dtype)
+        share = ratio(self.fraction * seen.total - seen.at(start), seen.at(end) - seen.at(start), 0)
+        found = hits.at(start) + (hits.at(end) - hits.at(start)) * share
+        return Score(ratio(found, hits.total) / self.fraction, hits.total)
+
+
+# --------------------------------------------------------------------------------------------------
+# The threshold itself that meets a target. A row is admitted if its score is above it.
+# --------------------------------------------------------------------------------------------------
+
+
+Goal: TypeAlias = Literal["specificity", "recall", "precision", "youden"]
+# To admit every row, a threshold goes below the lowest score by this share, or below 0 by this.
+_MARGIN = 2.0**-20
+
+
+class RankedScores(NamedTuple):
+    ranked: RankedLabels
+    scores: Float[Array, " rows"]  # In ascending order.
+
+
+class _Rows(NamedTuple):
+    """Sorted rows under some weights. Each method gives a score for each slice."""
+
+    scores: Float[Array, " rows"]
+    rising: Thresholds
+
+    @property
+    def counted(self) -> Bool[Array, " rows"]:
+        return self.rising.positives + self.rising.negatives > 0
+
+    def highest(self, chosen: Bool[Array, " rows"]) -> Float[Array, "*slices"]:
+        """It is NaN if no row is chosen."""
+        from_the_start = jnp.arange(1, len(chosen) + 1, dtype=jnp.int32)
+        found = self.rising.segments.greatest(jnp.where(chosen, from_the_start, 0))
+        return jnp.where(found > 0, take(self.scores, jnp.maximum(found, 1) - 1), jnp.nan)
+
+    def lowest(self, chosen: Bool[Array, " rows"]) -> Float[Array, "*slices"]:
+        from_the_end = jnp.arange(len(chosen), 0, -1, dtype=jnp.int32)
+        found = self.rising.segments.greatest(jnp.where(chosen, from_the_end, 0))
+        return jnp.where(found > 0, take(self.scores, len(chosen) - jnp.maximum(found, 1)), jnp.nan)
+
+    def admitting(self, score: Float[Array, "*slices"]) -> Float[Array, "*slices"]:
+        """The threshold just below this score. For NaN it admits no row."""
+        admitted = self.scores >= self.rising.segments.spread(score)
+        return _between(self.highest(self.counted & ~admitted), score)
+
+    def rejecting(self, score: Float[Array, "*slices"]) -> Float[Array, "*slices"]:
+        """The threshold just above this score. For NaN it admits every row."""
+        rejected = self.scores <= self.rising.segments.spread(score)
+        return _between(score, self.lowest(self.counted & ~rejected))
+
+
+@dataclass(frozen=True)
+class ChosenThreshold(Summary[RankedScores, Array]):
+    """Of the thresholds that do equally well by the goal, it takes the one with fewest mistakes."""
+
+    goal: Goal
+    allowed: float | tuple[float, ...]  # What each target leaves of 1.
+
+    def prepare(
+        self, weights: Array, slices: Slicing, labels: Array, scores: Array
+    ) -> RankedScores:
+        scores = lax.stop_gradient(scores)
+        ranked = RankedLabels.of(labels, own_bits(scores), slices)
+        return RankedScores(ranked, ranked.ranking.arrange(scores))
+
+    def finish(self, prepared: RankedScores, weights: Array) -> Float[Array, "*slices_and_targets"]:
+        rising = Thresholds.of(prepared.ranked, lax.stop_gradient(weights), falling=False)
+        rows = _Rows(prepared.scores, rising)
+        admitted = Admitted.of(rising)
+        spread = rising.segments.spread
+        is_positive = rising.positives > 0
+        defined = (admitted.positives > 0) & ((admitted.negatives > 0) | (self.goal == "precision"))
+
+        def threshold(allowed: Array) -> Array:
+            if self.goal == "recall":
+                through = RunningTotals.of(rising.positives, rising.segments).through
+                missed = take_weights(through, prepared.ranked.ranking.last)
+                affordable = missed <= allowed * spread(admitted.positives)
+                return rows.rejecting(rows.highest(affordable & (rising.negatives > 0)))
+            if self.goal == "youden":
+                return rows.admitting(
+                    rows.highest(is_positive & _is_youdens_best(admitted, rising))
+                )
+            if self.goal == "precision":
+                return rows.admitting(rows.lowest(is_positive & admitted.is_precise(allowed)))
+            affordable = admitted.false_alarms <= allowed * spread(admitted.negatives)
+            return rows.admitting(rows.lowest(is_positive & affordable))
+
+        return nan_unless(defined, for_each_target(threshold, self.allowed))
+
+
+def _is_youdens_best(admitted: Admitted, rising: Thresholds) -> Bool[Array, " rows"]:
+    """Whether recall plus specificity is at its greatest, and better than with no row admitted."""
+    segments, rounding = rising.segments, 4 * np.finfo(admitted.hits.dtype).eps
+    recall = ratio(admitted.hits, segments.spread(admitted.positives), 0)
+    youden = jnp.maximum(
+        recall - ratio(admitted.false_alarms, segments.spread(admitted.negatives), 0), 0
+    )
+    return (youden >= segments.spread(segments.greatest(youden)) - rounding) & (youden > rounding)
+
+
+def _between(rejected: Array, admitted: Array) -> Array:
+    """Half way, if float32 has a number there, or else the rejected score. Either may be NaN."""
+    top = jnp.minimum(admitted, np.finfo(np.float32).max)
+    rejected = jnp.where(
+        jnp.isnan(rejected), top - _MARGIN * jnp.maximum(jnp.abs(top), 1), rejected
+    )
+    middle = lax.reduce_precision(rejected / 2 + admitted / 2, exponent_bits=8, mantissa_bits=23)
+    threshold = jnp.where((rejected <= middle) & (middle < admitted), middle, rejected)
+    return jnp.where(admitted == -jnp.inf, jnp.nan, threshold)  # No threshold lies below that.

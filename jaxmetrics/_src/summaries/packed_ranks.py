@@ -14,21 +14,28 @@ from jaxmetrics._src.core.numerics import Products, ratio, working_float
 from jaxmetrics._src.core.slices import Segmentation
 from jaxmetrics._src.core.sums import invert, take, take_along_rows
 from jaxmetrics._src.core.units import LANES, UnitCounts, Units, in_blocks
-from jaxmetrics._src.summaries.packed.blocks import (
+from jaxmetrics._src.summaries.packed import (
     Blocking,
     ByLane,
     Layout,
     PackedWeights,
+    Runs,
+    Tally,
+    add_up,
     block_totals,
     lane_major,
     selection,
 )
-from jaxmetrics._src.summaries.packed.lanes import add_up
-from jaxmetrics._src.summaries.packed.runs import Runs
-from jaxmetrics._src.summaries.packed.tallies import Tally
-from jaxmetrics._src.summaries.pairs import Pairs
-from jaxmetrics._src.summaries.ranking import RankedLabels, Ranking, Score, lenient, outer
-from jaxmetrics._src.summaries.thresholds import cuts_of, share_gained
+from jaxmetrics._src.summaries.ranking import (
+    Pairs,
+    RankedLabels,
+    Ranking,
+    Score,
+    cuts_of,
+    lenient,
+    outer,
+    share_gained,
+)
 
 
 class PackedAreaUnderRoc(NamedTuple):

@@ -1,0 +1,356 @@
+"""Weighted sums and ranks under resamples whose counts are packed, eight to a word."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple, Self, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+
+from jaxmetrics._src.core.backends import materialised
+from jaxmetrics._src.core.numerics import along_rows, ratio, working_float
+from jaxmetrics._src.core.slices import OneSegment, Segmentation, Segments
+from jaxmetrics._src.core.sums import add_at, take, take_along_rows
+from jaxmetrics._src.core.units import (
+    FULL,
+    LANES,
+    UnitCounts,
+    Units,
+    crossed,
+    in_blocks,
+    lane,
+    lane_total,
+    pack,
+)
+from jaxmetrics._src.summaries.ranking import Ranking
+
+# --------------------------------------------------------------------------------------------------
+# Features of the units in blocks of 8, to be summed under the counts of many resamples.
+#
+# A sum over the lanes of a block is unrolled. It compiles to one vectorised pass that also unpacks
+# the counts, which are drawn in blocks of the same size, so no array of all the weights is made.
+# --------------------------------------------------------------------------------------------------
+
+
+def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:
+    """Padded to an odd number of cache lines, or lanes read together would evict one another."""
+    by_lane, line = in_blocks(x.T).transpose(2, 0, 1), 64 // x.dtype.itemsize
+    return jnp.pad(by_lane, [(0, 0), (0, 0), (0, (line - by_lane.shape[-1]) % (2 * line))])
+
+
+def dot(
+    counts: list[Float[Array, "replicates 1 blocks"]], features: Float[Array, "lanes k more_blocks"]
+) -> Float[Array, "replicates k blocks"]:
+    """The sum over the lanes of counts times `staggered` features."""
+    return add_up(map(lax.mul, counts, jnp.split(features[..., : counts[0].shape[2]], LANES)))
+
+
+def counts_by_lane(drawn: UnitCounts) -> list[Float[Array, "replicates 1 blocks"]]:
+    if drawn.packed is not None:
+        return unpacked(drawn.packed[:, None])
+    counts = in_blocks(drawn.counts.astype(working_float())).swapaxes(1, 2)
+    return jnp.split(counts, LANES, axis=1)
+
+
+def unpacked(counts: UInt32[Array, "*k"]) -> list[Float[Array, "*k"]]:
+    # Through a signed integer, which a CPU converts in one step.
+    signed = (lax.convert_element_type(lane(counts, i), np.int32) for i in range(LANES))
+    return [lax.convert_element_type(x, working_float()) for x in signed]
+
+
+def add_up(by_lane: Iterable[Array]) -> Array:
+    return functools.reduce(lax.add, by_lane)
+
+
+# --------------------------------------------------------------------------------------------------
+# Sorted rows in blocks of 8, and the weights that each resample gives them.
+# --------------------------------------------------------------------------------------------------
+
+
+ByLane: TypeAlias = list[Float[Array, "replicates blocks"]]
+_GRAIN = 32
+
+
+def selection(chosen: Bool[Array, "*k rows"]) -> UInt32[Array, "*k blocks"]:
+    """For `Weights.only`."""
+    return pack(chosen) * FULL
+
+
+def block_totals(
+    segments: Segmentation, by_block: Float[Array, "replicates *k blocks"]
+) -> Float[Array, "replicates ..."]:
+    by_block = materialised(by_block)
+    if isinstance(segments, OneSegment):
+        return segments.total(by_block)
+    if segments.grain > 1:  # A plain sum is many times quicker than a scan.
+        grains = by_block.reshape(*by_block.shape[:-1], -1, segments.grain)
+        by_block, segments = materialised(grains.sum(axis=-1)), segments.by_grain()
+    return segments.at_end(segments.scan(lax.add, by_block))
+
+
+class PackedWeights(NamedTuple):
+    """Of each row in each replicate: its packed count, times its own weight if it has one."""
+
+    counts: UInt32[Array, "replicates blocks"]
+    own: Float[Array, "lanes blocks"] | None
+
+    def only(self, rows: UInt32[Array, " blocks"]) -> Self:
+        return self._replace(counts=self.counts & rows[None])
+
+    def by_lane(self) -> ByLane:
+        floats = unpacked(self.counts)
+        return floats if self.own is None else [*map(lax.mul, floats, jnp.split(self.own, LANES))]
+
+    def by_block(self) -> Float[Array, "replicates blocks"]:
+        if self.own is None:
+            return lane_total(self.counts).astype(working_float())
+        return add_up(self.by_lane())
+
+
+class Layout(NamedTuple):
+    """`Units` for rows in blocks."""
+
+    counted: UInt32[Array, " blocks"] | None
+    places: Int[Array, "lanes blocks"] | None  # Of each row's unit in `UnitCounts.by_unit`.
+    own: Float[Array, "lanes blocks"] | None
+
+    @classmethod
+    def of(cls, units: Units, order: Int[Array, " rows"] | None) -> Self:
+        if order is None and units.positions > 1:
+            order = jnp.arange(len(units.weights), dtype=jnp.int32)
+        units = units.arranged(order)
+        own = in_blocks(units.weights).T if units.weighted else None
+        if units.of_row is None:
+            return cls(None, None, own)
+        places = lane_major(in_blocks(units.of_row).T, units.size)
+        return cls(selection(units.weights > 0), places, own)
+
+    def weights(self, drawn: UnitCounts) -> PackedWeights:
+        assert drawn.packed is not None and drawn.by_unit is not None
+        if self.places is None or self.counted is None:
+            return PackedWeights(drawn.packed, self.own)
+        # One gather serves the 8 replicates that share a word.
+        gathered = materialised(take_along_rows(drawn.by_unit, self.places))
+        counts = lax.collapse(crossed(gathered), 0, 2)[: len(drawn.packed)]
+        return PackedWeights(materialised(counts & self.counted[None]), self.own)
+
+
+class Blocking(NamedTuple):
+    """Where sorted rows go if no block is to hold rows of two slices. Fillers have no weight."""
+
+    places: Int[Array, " rows"] | None  # None if there is one slice, so that no row moves.
+    segments: Segmentation  # Of the blocks.
+
+    @classmethod
+    def of(cls, segments: Segmentation) -> Self:
+        if isinstance(segments, OneSegment):
+            return cls(None, segments)
+        rows, size = len(segments.ids), len(segments.starts)
+        # Long slices are filled to whole grains of blocks, if that adds at most an eighth.
+        grain = _GRAIN if rows >= 8 * size * LANES * _GRAIN else 1
+        step = LANES * grain
+        blocks = grain * -(-(rows + (step - 1) * size) // step)  # Enough, whatever their sizes.
+        own_blocks = grain * ((segments.ends - segments.starts + step - 1) // step)
+        ends = jnp.cumsum(own_blocks, dtype=jnp.int32)
+        starts = ends - own_blocks
+        places = jnp.arange(rows, dtype=jnp.int32) + segments.spread(
+            LANES * starts - segments.starts
+        )
+        beginning = add_at(jnp.zeros(blocks + 1, jnp.int32), starts[1:], jnp.ones_like(starts[1:]))
+        ids = jnp.cumsum(beginning, dtype=jnp.int32)
+        return cls(places, Segments(ids[:blocks], starts, ends.at[-1].set(blocks), grain))
+
+    def moved(self, x: Shaped[Array, "rows *k"]) -> Shaped[Array, "places *k"]:
+        """With zeros for the fillers."""
+        if self.places is None or isinstance(self.segments, OneSegment):
+            return x
+        zeros = jnp.zeros_like(x, shape=(LANES * len(self.segments.ids), *x.shape[1:]))
+        return zeros.at[self.places].set(x, unique_indices=True)
+
+    def ranking(self, ranking: Ranking) -> Ranking:
+        """Only its runs of ties are of use. Each filler is a run of its own."""
+        if self.places is None:
+            return ranking
+        rows = jnp.arange(len(self.places), dtype=jnp.int32)
+        first, last = (self.moved(bound - rows) for bound in (ranking.first, ranking.last))
+        places = jnp.arange(len(first), dtype=jnp.int32)
+        return Ranking(None, places + first, places + last, OneSegment())
+
+    def layout(self, units: Units, order: Int[Array, " rows"] | None) -> Layout:
+        if self.places is None:
+            return Layout.of(units, order)
+        units = units.arranged(order)
+        assert units.of_row is not None  # Rows in slices always have an order.
+        units = replace(units, weights=self.moved(units.weights), of_row=self.moved(units.of_row))
+        return Layout.of(units, None)
+
+
+def lane_major(rows: Int[Array, "*k"], length: int) -> Int[Array, "*k"]:
+    """Where rows stand among `length` when all of lane 0 come first, then lane 1, and so on."""
+    return (rows & LANES - 1) * -(-length // LANES) + (rows >> LANES.bit_length() - 1)
+
+
+# --------------------------------------------------------------------------------------------------
+# Ranks under the weights of many resamples, with the slow steps once for each block of 8 rows.
+#
+# A prefix sum and a gather are not vectorised. Here they find only what lies outside a block. What
+# lies inside is unrolled over its lanes, and compiles to one vectorised pass with the metric's own
+# arithmetic. `Ranking` has the plain versions.
+# --------------------------------------------------------------------------------------------------
+
+
+_EXACT = 2**24
+
+
+class Runs(NamedTuple):
+    """The runs of ties of a ranking. Each array has a row for their beginnings and one for ends."""
+
+    bounds: UInt32[Array, "2 blocks"]  # Selects the rows that are first in their run, or last.
+    open: UInt32[Array, "2 blocks"]  # Selects those whose run begins, or ends, in another block.
+    edges: Int[Array, "2 blocks"]  # Which block that is.
+    segments: Segmentation  # Of the blocks.
+
+    @classmethod
+    def of(cls, ranking: Ranking, blocking: Blocking) -> Self:
+        ranking = blocking.ranking(ranking)
+        ends = jnp.stack([ranking.first, ranking.last])
+        rows, bits = lax.broadcasted_iota(ends.dtype, ends.shape, 1), LANES.bit_length() - 1
+        bounds, beyond = selection(jnp.stack([ends == rows, ends >> bits != rows >> bits]))
+        blocks = in_blocks(ends >> bits)
+        return cls(
+            bounds, beyond, jnp.stack([blocks[0, :, 0], blocks[1, :, -1]]), blocking.segments
+        )
+
+    def sweep(self, weights: PackedWeights, *, downward: bool = False) -> "BlockSweep":
+        by_block = materialised(weights.by_block())
+        before = materialised(self.segments.sums_before(by_block, reverse=downward))
+        by_lane = weights.by_lane()[:: -1 if downward else 1]
+        running = list(itertools.accumulate(by_lane, lax.add, initial=before))
+        return BlockSweep(self, weights, by_block, running, downward)
+
+    def balance(self, weights: PackedWeights) -> ByLane:
+        """`Ranking.balance`, as a share of the total weight."""
+        upward = self.sweep(weights)
+        whole = self.segments.spread(upward.total)
+        # Small whole numbers cannot cancel, so they need only one sweep.
+        if weights.own is None and weights.counts.shape[1] * LANES * FULL < _EXACT:
+            above = [lax.sub(whole, x) for x in upward.after_ties()]
+        else:
+            above = self.sweep(weights, downward=True).before_ties()
+        unit = materialised(ratio(1.0, whole, 0))
+        return [lax.mul(x, unit) for x in map(lax.sub, upward.before_ties(), above)]
+
+
+class BlockSweep(NamedTuple):
+    """The weight met on the way from the lowest row up, or from the highest down."""
+
+    runs: Runs
+    weights: PackedWeights
+    by_block: Float[Array, "replicates blocks"]
+    running: ByLane  # On meeting each lane in turn, and at the block's end.
+    downward: bool
+
+    @property
+    def total(self) -> Float[Array, "replicates *slices"]:
+        at_end = functools.partial(self.runs.segments.at_end, reverse=self.downward)
+        return at_end(self.running[0]) + at_end(self.by_block)
+
+    def before_ties(self) -> ByLane:
+        """For each row, the weight met before its run."""
+        side = int(self.downward)
+        return self._spread(side, ~self.runs.open[1 - side], self.running[:-1])
+
+    def after_ties(self) -> ByLane:
+        """For each row, the weight met by the end of its run."""
+        side = int(not self.downward)
+        return self._spread(side, self.runs.open[1 - side], self.running[:0:-1])
+
+    def _spread(self, side: int, passed: Array, at_bounds: ByLane) -> ByLane:
+        """Give each row the value at one bound of its run. `at_bounds` starts from that side.
+
+        A block's `passed` rows are those met before the bound of a run that it shares with others.
+        """
+        offered = materialised(self.running[0] + self.weights.only(passed).by_block())
+        value = materialised(take_along_rows(offered, self.runs.edges[side]))
+        # No value is negative, but without this the compiler gives each lane's test its own kernel.
+        bounds = jnp.where(value < 0, 0, self.runs.bounds[side][None])
+        spread, step = [], -1 if side else 1
+        for number, own in zip(range(LANES)[::step], at_bounds, strict=True):
+            is_bound = lax.ne(lax.bitwise_and(bounds, np.uint32(FULL << 4 * number)), np.uint32(0))
+            spread.append(value := lax.select(is_bound, own, value))
+        return spread[::step]
+
+
+# --------------------------------------------------------------------------------------------------
+# Running totals of many resamples, kept for each block of 8 rows and read at a few places.
+#
+# Only the blocks that are asked for are unpacked. `RunningTotals` is the plain version.
+# --------------------------------------------------------------------------------------------------
+
+
+class Tally(NamedTuple):
+    """A place counts the rows that were passed so far, with any that fill up a block.
+
+    Places and limits have an axis of replicates, then any of slices, and then any of targets.
+    Blocks are numbered in the order in which they are passed.
+    """
+
+    weights: PackedWeights
+    before: Float[Array, "replicates blocks"]
+    total: Float[Array, "replicates *slices"]
+    segments: Segmentation
+    falling: bool
+
+    @classmethod
+    def of(cls, weights: PackedWeights, segments: Segmentation, *, falling: bool) -> Self:
+        by_block = materialised(weights.by_block())
+        before = materialised(segments.sums_before(by_block, reverse=falling))
+        total = segments.at_end(before, reverse=falling) + segments.at_end(
+            by_block, reverse=falling
+        )
+        return cls(weights, before, total, segments.reversed() if falling else segments, falling)
+
+    def at(self, places: Int[Array, "replicates *k"]) -> Float[Array, "replicates *k"]:
+        block = jnp.minimum(places // LANES, self._bounds(places)[1])
+        passed = places - LANES * block
+        start, *by_lane = self._opened(block)
+        return start + add_up(jnp.where(passed > i, x, 0) for i, x in enumerate(by_lane))
+
+    def last_within(self, limits: Float[Array, "replicates *k"]) -> Int[Array, "replicates *k"]:
+        (first, last), steps = self._bounds(limits), self.before.shape[1].bit_length()
+
+        def halve(step: Array, block: Array) -> Array:
+            tried = jnp.minimum(block + (1 << steps - 1 - step), last)
+            return jnp.where(self._read(self.before, tried) <= limits, tried, block)
+
+        start = first + jnp.zeros_like(limits, jnp.int32)
+        block = lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, start)
+        _, *through = itertools.accumulate(self._opened(block), lax.add)
+        return LANES * block + add_up((x <= limits).astype(block.dtype) for x in through)
+
+    def _bounds(self, like: Array) -> tuple[Array, Array]:
+        """The first and the last block of each slice. An empty slice borrows one."""
+        starts, ends = self.segments.bounds(self.before.shape[1])
+        last = jnp.maximum(ends - 1, 0)
+        return along_rows(jnp.minimum(starts, last)[None], like), along_rows(last[None], like)
+
+    def _opened(self, block: Array) -> list[Array]:
+        """The total before a block, and then the weights of its rows as they are passed."""
+        start, counts = materialised(
+            [self._read(x, block) for x in (self.before, self.weights.counts)]
+        )
+        by_lane = unpacked(counts)
+        if (own := self.weights.own) is not None:
+            by_lane = [x * take(own[i], self._stored(block)) for i, x in enumerate(by_lane)]
+        return [start, *by_lane[:: -1 if self.falling else 1]]
+
+    def _read(self, x: Array, block: Array) -> Array:
+        first = x.shape[1] * lax.broadcasted_iota(block.dtype, block.shape, 0)
+        return take(x.ravel(), first + self._stored(block))
+
+    def _stored(self, block: Array) -> Array:
+        return self.before.shape[1] - 1 - block if self.falling else block
