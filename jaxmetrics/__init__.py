@@ -23,7 +23,7 @@ from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inference.subgroups import subgroups
 from jaxmetrics._src.leaderboards.ratings import ratings
 from jaxmetrics._src.metrics.binned import binned_auroc
-from jaxmetrics._src.metrics.custom import define_metric, derive
+from jaxmetrics._src.metrics.custom import define_metric, derive, python_metric
 from jaxmetrics._src.metrics.decisions import (
     accuracy,
     balanced_accuracy,
@@ -39,16 +39,6 @@ from jaxmetrics._src.metrics.decisions import (
     specificity,
     top_k_accuracy,
 )
-from jaxmetrics._src.metrics.location import (
-    interquartile_mean,
-    maximum,
-    mean,
-    minimum,
-    quantile,
-    std,
-    total,
-)
-from jaxmetrics._src.metrics.named import on
 from jaxmetrics._src.metrics.operating_points import (
     choose_threshold,
     enrichment_factor,
@@ -64,7 +54,6 @@ from jaxmetrics._src.metrics.probabilities import (
     log_loss,
     perplexity,
 )
-from jaxmetrics._src.metrics.python import python_metric
 from jaxmetrics._src.metrics.ranking import auroc, average_precision, concordance_index
 from jaxmetrics._src.metrics.regression import (
     kendall,
@@ -86,7 +75,16 @@ from jaxmetrics._src.metrics.retrieval import (
     precision_at_k,
     recall_at_k,
 )
-from jaxmetrics._src.metrics.sliced import mean_over, per
+from jaxmetrics._src.metrics.values import (
+    interquartile_mean,
+    maximum,
+    mean,
+    minimum,
+    quantile,
+    std,
+    total,
+)
+from jaxmetrics._src.metrics.wrappers import mean_over, on, per
 from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
 

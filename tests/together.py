@@ -1,8 +1,8 @@
 """Many metrics as one compiled program, because compiling each apart would take minutes."""
 
+from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import call_data
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.requested import named_metrics
+from jaxmetrics._src.engine.plan import plan_for
 
 ARGUMENTS = "first", "second", "third"  # Their names in a table.
 

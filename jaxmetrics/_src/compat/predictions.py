@@ -11,8 +11,8 @@ import numpy as np
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count, check_level
 from jaxmetrics._src.core.types import Data, Key
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.requested import named_metrics
+from jaxmetrics._src.engine.callers import named_metrics
+from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.prepared import prepare
 from jaxmetrics._src.inference.replicates import Schedule, start_replicates
 from jaxmetrics._src.inference.study import UNNAMED, Model, RowArguments, read_study

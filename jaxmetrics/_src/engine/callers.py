@@ -1,21 +1,31 @@
-"""Planning with the caller's own JAX functions, whose traces are asked for at every call."""
+"""From the functions that a caller passes to `Metric`s."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.traces import BoundFunction, Trace, ValueFunction, occasion, wraps_easily
-from jaxmetrics._src.core.types import AnyArray, Tree
+from jaxmetrics._src.core.types import AnyArray, Tree, bind
+from jaxmetrics._src.engine.metric import ROW_OPTIONS, Function, Metric, Metrics, builtin, name_of
+from jaxmetrics._src.engine.recipes import Recipe
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
-from jaxmetrics._src.inputs.call import CallData, Source
-from jaxmetrics._src.inputs.readers import Checks, widened
+from jaxmetrics._src.inputs.call import CallData, RowsOf, Source
+from jaxmetrics._src.inputs.columns import is_text
+from jaxmetrics._src.inputs.readers import Checks, as_given, widened
+from jaxmetrics._src.summaries.callers import WholeFunction
+
+# --------------------------------------------------------------------------------------------------
+# Planning with the caller's own JAX functions, whose traces are asked for at every call.
+# --------------------------------------------------------------------------------------------------
 
 
 class CallersCall(NamedTuple):
@@ -118,3 +128,129 @@ def check_functions(name: object, **functions: object) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise ValueError(f"{role} of {name} must be a function; got {function!r}.")
+
+
+# --------------------------------------------------------------------------------------------------
+# A function of the caller's as the engine calls it: on leaves, or on a perfect prediction.
+# --------------------------------------------------------------------------------------------------
+
+
+def as_asked(function: Callable[..., PyTree], arguments: Arguments) -> Callable[..., PyTree]:
+    """The function as one of the arguments' columns, predicting perfectly if they ask for that."""
+    if arguments.predicts_perfectly and _has_perfect_prediction(arguments):
+        function = _OfPerfectPrediction(function)
+    return function if arguments.structure is None else _OfLeaves(function, arguments.structure)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _OfLeaves:
+    function: Callable[..., PyTree]
+    structure: PyTreeDef = field(metadata={"static": True})
+
+    def __call__(self, *args: Any, **options: object) -> PyTree:
+        bound = len(args) - self.structure.num_leaves  # type: ignore[attr-defined]
+        data = jax.tree.unflatten(self.structure, args[bound:])
+        return self.function(*args[:bound], *data, **options)
+
+
+def _has_perfect_prediction(arguments: Arguments) -> bool:
+    """Only a function of a truth and a prediction has: the truth itself, or its one-hot form."""
+    columns, structure = arguments.columns, arguments.structure
+    data = columns if structure is None else jax.tree.unflatten(structure, columns)
+    if len(data) != 2 or len(set(map(jax.tree.structure, data))) > 1:
+        return False
+    return all(
+        is_text(truth) == is_text(prediction)
+        and truth.given_shape in (prediction.given_shape, prediction.given_shape[:-1])
+        for truth, prediction in zip(*map(jax.tree.leaves, data), strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class _OfPerfectPrediction:
+    function: Callable[..., PyTree]
+
+    def __call__(self, *args: Any, **options: object) -> PyTree:
+        *bound, truth, prediction = args
+        # A Python function might refuse data that it has never had.
+        if isinstance(jax.tree.leaves(truth)[0], np.ndarray):
+            value = self.function(*args, **options)
+            if not any(np.isnan(x).any() for x in jax.tree.leaves(value)):
+                return value
+        return self.function(*bound, truth, jax.tree.map(_perfect, truth, prediction), **options)
+
+
+def _perfect(truth: Any, prediction: Any) -> Any:
+    perfect = truth
+    if prediction.size > truth.size:
+        classes = namespace(truth).arange(prediction.shape[-1]).reshape(*(1,) * truth.ndim, -1)
+        perfect = truth[..., None] == classes
+    perfect = perfect.reshape(prediction.shape)
+    return perfect if is_text(perfect) else perfect.astype(prediction.dtype)
+
+
+# --------------------------------------------------------------------------------------------------
+# From what a caller passes as metrics to `Metric`s.
+# --------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlainFunction(Metric):
+    """A JAX function of the whole data, of which nothing more is known."""
+
+    function: Function
+    args: tuple[object, ...]
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
+        scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
+        rows = 1 if arguments.each_row_alone else arguments.facts.ask(RowsOf(data[0].source)) or 1
+        weighted = "sample_weight" in inspect.signature(self.function).parameters
+        asked = as_asked(self.function, arguments)
+        call = CallersCall(self.name, asked, self.args, self.options, weighted)
+        trace = call.traced_on_rows(arguments, data, rows)
+        function, operands = call.bound()
+        inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
+        use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
+        return Recipe.of(unchanged, use, fills_in=True)
+
+
+def as_metric(function: object) -> Metric:
+    if not callable(function):
+        raise ValueError(f"A metric must be a function, such as jaxmetrics.f1; got {function!r}.")
+    args: tuple[object, ...] = ()
+    options: dict[str, object] = {}
+    while isinstance(function, functools.partial):
+        args, options = function.args + args, function.keywords | options
+        function = function.func
+    for name in ROW_OPTIONS:
+        if name in options:
+            raise ValueError(
+                f"{name} is bound in a partial, where it would not follow the rows. "
+                f"Pass {name}= beside the data instead, or name its entry with jaxmetrics.on."
+            )
+    known = function if isinstance(function, Metric) else builtin(function)
+    if known is None:
+        return PlainFunction(name_of(function), function, args, options=options)
+    if args:
+        raise ValueError(f"Bind only options of {known.name} in a partial, and pass it no data.")
+    return known.bound(options)
+
+
+def named_metrics(metrics: Metrics) -> dict[str, Metric]:
+    """Name the metrics of one function, a list or a dict, in the caller's order."""
+    if isinstance(metrics, Mapping):
+        named = {name: as_metric(function) for name, function in metrics.items()}
+    else:
+        named = {}
+        listed: Any = metrics if isinstance(metrics, Sequence) else [metrics]
+        for each in map(as_metric, [metrics] if isinstance(metrics, str) else listed):
+            if each.name in named:
+                raise ValueError(
+                    f"Two metrics are both named {each.name!r}. Name them in a dict instead."
+                )
+            named[each.name] = each
+    if not named:
+        raise ValueError("metrics is empty. Pass at least one function.")
+    return named

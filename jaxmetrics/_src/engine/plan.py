@@ -3,24 +3,25 @@
 Every entry point takes the same two steps: get the plan, and bind the call's columns to it.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Protocol, Self
 
 import jax
 from jaxtyping import PyTree
 
 from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.fingerprints import UndescribableError, by_identity, describe
 from jaxmetrics._src.core.limits import warn
-from jaxmetrics._src.core.programs import run
-from jaxmetrics._src.core.traces import abstract
+from jaxmetrics._src.core.programs import is_traced, run
+from jaxmetrics._src.core.traces import Trace, abstract
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.computation import Computation, OnRows, Output, Term, values_of
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Recipe, Traits
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch, Input, Inputs, coarse_bucket, padded
-from jaxmetrics._src.inputs.call import CallData, DataWarning
+from jaxmetrics._src.inputs.call import CallData, DataWarning, Facts, Question
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use, Wanted
 from jaxmetrics._src.summaries.callers import raising_callers_errors
@@ -165,3 +166,88 @@ class _Places:
         places = sorted({self._places[x.identity] for x in inputs})
         scopes = dict.fromkeys(self.inputs[i].scope for i in places)
         return tuple(tuple(i for i in places if self.inputs[i].scope == scope) for scope in scopes)
+
+
+# --------------------------------------------------------------------------------------------------
+# Plans are kept, since planning takes longer than a small call does.
+#
+# A plan follows from its metrics and from the answers to the questions that planning asked of the
+# data. Those form a tree: each step holds the next question, or at last the plan. A later call asks
+# the same questions of its own data, and plans anew only where it leaves the known paths.
+# --------------------------------------------------------------------------------------------------
+
+
+_STEPS_KEPT = 1024
+
+
+class Plannable(Protocol):
+    def recipe(self, arguments: Arguments) -> Recipe: ...
+
+
+@dataclass(eq=False)
+class _Step:
+    holds: Question[Hashable] | Plan | None = None
+
+
+@functools.lru_cache(maxsize=_STEPS_KEPT)
+def _step_after(previous: _Step | None, answer: Hashable) -> _Step:
+    return _Step()
+
+
+def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | None = None) -> Plan:
+    """A `key` stands for metrics that are fixed, and spares describing them."""
+    context = tuple(data.names), data.is_complete, data.learns_from_values, jax.enable_x64.value
+    first = None
+    if key is not None:
+        first = _step_after(None, (key, context))
+    elif (key := _key(metrics)) is not None:
+        first, metrics = _first_step(metrics, key, context)
+    step = first
+    while step and (known := step.holds) is not None:
+        if isinstance(known, Plan):
+            return known
+        step = _step_after(step, known.answer(data))
+
+    facts = Facts(data)
+    arguments = Arguments(facts, data.positional)
+    plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.data_warnings)
+    # A function that has read a tracer must not leave it behind in a kept trace.
+    traces = (answer for _, answer in facts.asked if isinstance(answer, Trace))
+    if (
+        (step := first)
+        and not plan.holds_arrays
+        and not is_traced([x.jaxpr.consts for x in traces])
+    ):
+        for question, answer in facts.asked:
+            step.holds = question
+            step = _step_after(step, answer)
+        step.holds = plan
+    return plan
+
+
+def _first_step(
+    metrics: Collection[Plannable], key: Hashable, context: Hashable
+) -> tuple[_Step, Collection[Plannable]]:
+    """Of the plans for this key, and the equal metrics that all of them are made from.
+
+    Those plans refer to the lists and arrays among the options, and are dropped if the caller has
+    written to one since.
+    """
+    kept = _origin(key, context)
+    if not kept or _key(kept[1]) != key:
+        kept[:] = _Step(), list(metrics)
+    first, metrics = kept
+    return first, metrics
+
+
+@functools.lru_cache(maxsize=_STEPS_KEPT)
+def _origin(key: Hashable, context: Hashable) -> list[Any]:
+    return []
+
+
+def _key(metrics: Iterable[Plannable]) -> Hashable | None:
+    """None for metrics that hold an array or a mutable object, which may be another next time."""
+    try:
+        return describe(list(metrics), unknown=by_identity)
+    except UndescribableError:
+        return None

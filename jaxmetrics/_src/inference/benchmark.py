@@ -19,10 +19,10 @@ from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, che
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
+from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metric, Metrics
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.requested import named_metrics
-from jaxmetrics._src.engine.traits import common_traits
+from jaxmetrics._src.engine.plan import plan_for
+from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.inference.cells import Scored, grid_of, score_cells
 from jaxmetrics._src.inference.finished import Summaries, is_summary, score_rows
 from jaxmetrics._src.inference.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
@@ -49,7 +49,7 @@ from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.intervals.suites import Means
-from jaxmetrics._src.metrics.named import on, selections
+from jaxmetrics._src.metrics.wrappers import on, selections
 from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison

@@ -32,8 +32,7 @@ from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
 from jaxmetrics._src.core.programs import Effort, start_compiling
 from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.core.units import LANES
-from jaxmetrics._src.engine.plan import Plan
-from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.engine.plan import Plan, plan_for
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
 from jaxmetrics._src.inference.long_table import TaskRows, crossed
 from jaxmetrics._src.inference.prepared import Prepared, Stack, prepare_on

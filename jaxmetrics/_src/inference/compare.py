@@ -6,8 +6,8 @@ from typing import Literal
 from jax.sharding import Mesh
 
 from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import RowArguments

@@ -14,8 +14,8 @@ from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import Data, Label, PerRow
 from jaxmetrics._src.distributions.textbook import SIDES
 from jaxmetrics._src.engine.callers import unchanged
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.plan import plan_for
+from jaxmetrics._src.engine.recipes import Recipe
 from jaxmetrics._src.inputs.arguments import Arguments, ScoreOptions
 from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded
 from jaxmetrics._src.inputs.call import CallData

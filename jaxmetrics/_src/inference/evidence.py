@@ -15,9 +15,8 @@ from jaxmetrics._src.core.limits import cells
 from jaxmetrics._src.core.loops import in_chunks, in_turn
 from jaxmetrics._src.core.slices import Slices
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.computation import Computation
-from jaxmetrics._src.engine.formulas import Formula, Statistics
-from jaxmetrics._src.engine.slopes import Passes, WeightGradients
+from jaxmetrics._src.engine.computation import Computation, Passes, WeightGradients
+from jaxmetrics._src.engine.recipes import Formula, Statistics
 from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.shares import UnitShares, bases_of, moments_of, slices_of_units
 from jaxmetrics._src.inference.sizes import (

@@ -19,10 +19,9 @@ from jaxtyping import Float, Int, PyTree, UInt32
 from jaxmetrics._src.core.numerics import flat, working_float
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.engine.builtin import Builtin
 from jaxmetrics._src.engine.computation import Computation, OnRows
-from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.engine.metric import Builtin, Metric
+from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.cells import Scored, planned_task
 from jaxmetrics._src.inference.long_table import MASK, WEIGHT, TaskRows, joined_tables, table_rows
 from jaxmetrics._src.inference.replicates import Schedule
@@ -37,9 +36,8 @@ from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.student import changed
 from jaxmetrics._src.intervals.suites import CellScores, differences_of, moments_without_skew
 from jaxmetrics._src.intervals.tables import EntryTable
-from jaxmetrics._src.metrics.location import mean
-from jaxmetrics._src.metrics.named import On, selections
-from jaxmetrics._src.metrics.sliced import per_code
+from jaxmetrics._src.metrics.values import mean
+from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.summaries.base import Need, Wanted
 from jaxmetrics._src.summaries.callers import raising_callers_errors

@@ -13,11 +13,10 @@ from jaxmetrics._src.core.numerics import TreeShape, flat
 from jaxmetrics._src.core.programs import on_host, placement_of, run, to_device
 from jaxmetrics._src.core.types import Data, Tree
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.computation import Computation
+from jaxmetrics._src.engine.callers import as_metric
+from jaxmetrics._src.engine.computation import Computation, WeightGradients
 from jaxmetrics._src.engine.metric import Function, call_data
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.requested import as_metric
-from jaxmetrics._src.engine.slopes import WeightGradients
+from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.shares import UnitShares, bases_of
 from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
 from jaxmetrics._src.sampling.base import SamplingFrame

@@ -57,8 +57,7 @@ from jaxmetrics._src.inputs.readers import (
 )
 from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import SliceValues
-from jaxmetrics._src.metrics.named import On, selections
-from jaxmetrics._src.metrics.sliced import unit_entries
+from jaxmetrics._src.metrics.wrappers import On, selections, unit_entries
 from jaxmetrics._src.sampling.groups import straying_rows
 
 Names: TypeAlias = Hashable | list[Hashable]

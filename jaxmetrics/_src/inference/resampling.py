@@ -13,7 +13,7 @@ from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
 from jaxmetrics._src.core.types import AnyArray, Data
 from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.traits import Traits, common_traits
+from jaxmetrics._src.engine.recipes import Traits, common_traits
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
 from jaxmetrics._src.inference.prepared import prepare
 from jaxmetrics._src.inference.replicates import Schedule, start_replicates

@@ -15,8 +15,7 @@ from jaxmetrics._src.core.limits import cells, check_cells
 from jaxmetrics._src.core.numerics import along_rows, flat, ratio, scale_of, working_float
 from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.computation import ByTerm, Computation, Output
-from jaxmetrics._src.engine.slopes import WeightGradients
+from jaxmetrics._src.engine.computation import ByTerm, Computation, Output, WeightGradients
 from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.sampling.base import Sampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Basis

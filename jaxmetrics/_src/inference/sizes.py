@@ -14,8 +14,8 @@ from jaxmetrics._src.core.numerics import ratio, safe_scale
 from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.formulas import TrialWeights
-from jaxmetrics._src.engine.slopes import WeightGradients
+from jaxmetrics._src.engine.computation import WeightGradients
+from jaxmetrics._src.engine.recipes import TrialWeights
 from jaxmetrics._src.inference.shares import UnitShares
 from jaxmetrics._src.intervals.evidence import Sizes
 from jaxmetrics._src.sampling.base import Sampler

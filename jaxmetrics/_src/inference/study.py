@@ -14,8 +14,7 @@ from jaxmetrics._src.core.limits import warn
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Metric, call_data
-from jaxmetrics._src.engine.plan import Plan, wanted_by_rows
-from jaxmetrics._src.engine.planning import plan_for
+from jaxmetrics._src.engine.plan import Plan, plan_for, wanted_by_rows
 from jaxmetrics._src.inference.designs import (
     PopulationData,
     sampler_for,

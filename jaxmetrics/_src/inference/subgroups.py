@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.resampling import Compared, resample
 from jaxmetrics._src.inference.study import UNNAMED, RowArguments
@@ -20,7 +20,7 @@ from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
-from jaxmetrics._src.metrics.sliced import per_code
+from jaxmetrics._src.metrics.wrappers import per_code
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.keys import key_words
 

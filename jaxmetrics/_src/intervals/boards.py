@@ -15,7 +15,7 @@ from jaxtyping import Float, Int, PyTree
 
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.engine.traits import common_traits
+from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.intervals.grids import Grid, Sides
 from jaxmetrics._src.intervals.reports import ValueLayout
 from jaxmetrics._src.intervals.rule import IntervalRule

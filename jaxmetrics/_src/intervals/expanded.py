@@ -16,7 +16,7 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.distributions.distribution import Distribution, mean_and_deviation, nth
 from jaxmetrics._src.distributions.quantiles import normal_cdf, normal_quantile, student_quantile
 from jaxmetrics._src.distributions.textbook import bca_score
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Traits
 from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
 from jaxmetrics._src.results.entries import FEW_UNITS
 

@@ -15,7 +15,7 @@ from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import TreeShape, namespace
 from jaxmetrics._src.core.programs import is_traced, on_host, to_device
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Traits
 from jaxmetrics._src.intervals.evidence import Evidence
 from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.tables import EntryTable, adjusted, difference, pair_moments

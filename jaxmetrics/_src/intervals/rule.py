@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.distributions.textbook import SIDES
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Traits
 
 Method: TypeAlias = Literal["auto", "expanded", "bca", "percentile", "basic"]
 Alternative: TypeAlias = Literal["two-sided", "less", "greater"]

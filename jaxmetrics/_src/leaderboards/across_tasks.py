@@ -22,7 +22,7 @@ from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.intervals.tables import holm
 from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
 from jaxmetrics._src.metrics.custom import derive
-from jaxmetrics._src.metrics.location import mean
+from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.results.benchmark import Benchmark
 from jaxmetrics._src.results.leaderboard import Leaderboard
 from jaxmetrics._src.results.standings import levels

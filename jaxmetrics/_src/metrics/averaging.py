@@ -19,8 +19,7 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.types import Average, HashablePartial, Tree, bind
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, least_trials, trials
+from jaxmetrics._src.engine.recipes import SHARE, Recipe, Traits, Trials, least_trials, trials
 from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions
 from jaxmetrics._src.inputs.batch import keep_rows
 from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem

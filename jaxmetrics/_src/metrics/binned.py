@@ -13,16 +13,14 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.numerics import ratio, safe_scale
 from jaxmetrics._src.core.types import AnyArray, Average, bind
-from jaxmetrics._src.engine.builtin import metric_returning
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Trials
+from jaxmetrics._src.engine.metric import metric_returning
+from jaxmetrics._src.engine.recipes import SHARE, Recipe, Trials
 from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions
 from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import ScoreLayout, count_edges_below, ranking_scores
 from jaxmetrics._src.metrics.averaging import of_classes
-from jaxmetrics._src.metrics.ranked_classes import ClassAverage
-from jaxmetrics._src.metrics.ranking import normalisation_checks, roc_trials
+from jaxmetrics._src.metrics.ranking import ClassAverage, normalisation_checks, roc_trials
 from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.sums import Entries, Histogram
 from jaxmetrics._src.summaries.wrappers import indicators

@@ -1,27 +1,48 @@
-"""Metrics of the caller's own: of means over the rows, and of other metrics."""
+"""Metrics of the caller's own: of means over the rows, of other metrics, or any function."""
 
+import contextlib
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxmetrics._src.core.fingerprints import by_value
+from jaxmetrics._src.core.fingerprints import by_description, by_value
 from jaxmetrics._src.core.numerics import TreeShape, working_float
+from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.traces import RowFunction, ValueFunction
 from jaxmetrics._src.core.types import HasDtype, bind
-from jaxmetrics._src.engine.callers import CallersCall, check_functions, unchanged
-from jaxmetrics._src.engine.keys import MetricKey
-from jaxmetrics._src.engine.metric import Function, Metric
-from jaxmetrics._src.engine.perfect import as_asked
+from jaxmetrics._src.engine.callers import (
+    CallersCall,
+    as_asked,
+    as_metric,
+    check_functions,
+    check_real,
+    unchanged,
+)
+from jaxmetrics._src.engine.metric import Function, Metric, MetricKey, name_of
 from jaxmetrics._src.engine.plan import value_types
-from jaxmetrics._src.engine.recipe import Recipe, combined
-from jaxmetrics._src.engine.requested import as_metric
+from jaxmetrics._src.engine.recipes import (
+    PROPORTION,
+    UNBOUNDED,
+    Recipe,
+    Traits,
+    combined,
+    declared_traits,
+)
 from jaxmetrics._src.engine.row_by_row import check_row_by_row
-from jaxmetrics._src.engine.traits import PROPORTION, UNBOUNDED, Traits, declared_traits
 from jaxmetrics._src.inputs.arguments import Arguments, flag
-from jaxmetrics._src.inputs.readers import as_given
+from jaxmetrics._src.inputs.call import CallData, Scope, Source
+from jaxmetrics._src.inputs.readers import as_bytes, as_given
+from jaxmetrics._src.summaries.callers import PythonFunction
 from jaxmetrics._src.summaries.means import DefinedMeans, means_of
+
+# --------------------------------------------------------------------------------------------------
+# Metrics of the caller's own: of means over the rows, and of other metrics.
+# --------------------------------------------------------------------------------------------------
+
 
 # The rows that `per_row` is traced with at each call, whatever the length of the data.
 _TRACED_ROWS = 23
@@ -200,3 +221,71 @@ class Derived(Metric):
         return combined(
             call.of_values(arguments, value_types(parts, arguments)), *parts, traits=self.traits
         )
+
+
+# --------------------------------------------------------------------------------------------------
+# Any Python function of NumPy arrays as a metric.
+# --------------------------------------------------------------------------------------------------
+
+
+def python_metric(function: Function, *, name: str | None = None) -> Metric:
+    """Let any Python function of NumPy arrays into `bootstrap`, `compare` and `subgroups`.
+
+    It is given the drawn rows at their full precision, once for each replicate, and is as slow as
+    it is. If it has a parameter named `sample_weight`, it gets those rows' weights. It returns a
+    number, an array, or a named tuple or dict of them, and NaN where it has no value. Its
+    intervals are percentile intervals.
+
+    >>> import numpy as np
+    >>> median = jm.python_metric(np.median)
+    >>> print(jm.bootstrap(0, median, [1, 2, 3, 4, 9], n_resamples=99).estimate)
+    3.0
+    """
+    name = name_of(getattr(function, "func", function)) if name is None else name
+    check_functions(name, function=function)
+    return PythonMetric(name, function)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PythonMetric(Metric):
+    function: Function
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
+        scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
+        weighted = False
+        with contextlib.suppress(ValueError):  # Some compiled functions have no signature.
+            weighted = "sample_weight" in inspect.signature(self.function).parameters
+        options = tuple((name, by_description(x)) for name, x in sorted(self.options.items()))
+        dtypes = tuple(x.dtype if x.on_host else None for x in data)
+        function = by_description(as_asked(self.function, arguments))
+        summary = PythonFunction(function, options, dtypes, weighted)
+        question = _ResultShape(
+            self.name, summary, arguments.sources, scope, arguments.each_row_alone
+        )
+        if result := arguments.facts.ask(question):
+            summary = replace(summary, result=result)
+        inputs = (x.by_row(scope).read(as_bytes) for x in data)
+        return Recipe.of(unchanged, summary.of(*inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class _ResultShape:
+    """Only a call shows what a function returns. Under a trace, that must be one number."""
+
+    name: str
+    summary: PythonFunction
+    sources: tuple[Source, ...]
+    scope: Scope
+    one_row: bool
+
+    def answer(self, data: CallData) -> TreeShape | None:
+        columns = [data.column(source).with_nan().values for source in self.sources]
+        counted = data.counted(self.scope)
+        if counted is None or not counted.any() or is_traced(columns):
+            return None
+        rows = np.flatnonzero(counted)[: 1 if self.one_row else None]
+        value = self.summary.on_rows(jax.device_get(columns), np.ones(len(counted)), rows)
+        value = jax.tree.map(np.asarray, value, is_leaf=lambda node: isinstance(node, list))
+        check_real(self.name, value)
+        return TreeShape.of(value)

@@ -13,12 +13,12 @@ from jaxtyping import Array
 from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
 from jaxmetrics._src.core.numerics import ratio, root
 from jaxmetrics._src.core.types import Average, bind
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import (
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import (
     CORRELATION,
     PROPORTION,
     SHARE,
+    Recipe,
     Traits,
     Trials,
     least_trials,

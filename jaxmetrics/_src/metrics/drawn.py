@@ -15,9 +15,8 @@ from jaxtyping import Array, Float, Int
 from jaxmetrics._src.core.numerics import ratio, working_float
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import take
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits, Trials, trials
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import SHARE, Recipe, Traits, Trials, trials
 from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions
 from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.inputs.readers import SortKeys

@@ -10,9 +10,8 @@ from jaxtyping import Array, PyTree
 from jaxmetrics._src.core.limits import check_fraction
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.types import Average
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import SHARE, Traits, Trials
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import SHARE, Recipe, Traits, Trials
 from jaxmetrics._src.inputs.arguments import (
     Argument,
     GivenShares,
@@ -24,7 +23,7 @@ from jaxmetrics._src.inputs.call import CallData, Source
 from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
 from jaxmetrics._src.inputs.readers import merges_values
 from jaxmetrics._src.inputs.scores import compared_in, least_rejecting_thresholds
-from jaxmetrics._src.metrics.ranked_classes import TrialShare, over_classes
+from jaxmetrics._src.metrics.ranking import TrialShare, over_classes
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.thresholds import (

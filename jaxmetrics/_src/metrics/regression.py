@@ -20,9 +20,8 @@ from jaxmetrics._src.core.numerics import (
     weighted_average,
 )
 from jaxmetrics._src.core.types import bind
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import CORRELATION, LOSS, Traits
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import CORRELATION, LOSS, Recipe, Traits
 from jaxmetrics._src.inputs.arguments import Argument, ValueOptions
 from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.readers import all_digits, ranked

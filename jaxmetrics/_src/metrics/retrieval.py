@@ -14,9 +14,8 @@ from jaxmetrics._src.core.numerics import namespace, ratio, working_float
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.types import AnyArray, bind
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import PROPORTION, SHARE, Traits
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import PROPORTION, SHARE, Recipe, Traits
 from jaxmetrics._src.inputs.arguments import Argument, RowOptions
 from jaxmetrics._src.inputs.columns import is_floating
 from jaxmetrics._src.inputs.readers import Checks

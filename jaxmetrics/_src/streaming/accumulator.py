@@ -21,8 +21,8 @@ from jaxmetrics._src.core.limits import (
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import is_traced, run
 from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
-from jaxmetrics._src.engine.requested import named_metrics
 from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
 from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.results.types import Comparison, Intervals

@@ -9,7 +9,7 @@ import jax
 from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Traits
 from jaxmetrics._src.inputs.batch import Batch, Deferred, Incoming, fine_bucket, padded
 from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_scalar

@@ -8,11 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Unpack
 
-from jaxmetrics._src.engine.builtin import Builtin
-from jaxmetrics._src.engine.builtin import metric as builtin_metric
-from jaxmetrics._src.engine.keys import changed_options
-from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.recipe import Recipe
+from jaxmetrics._src.engine.metric import Builtin, Metric, changed_options
+from jaxmetrics._src.engine.metric import metric as builtin_metric
+from jaxmetrics._src.engine.recipes import Recipe
 from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions
 from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.metrics.decisions import accuracy, accuracy_recipe

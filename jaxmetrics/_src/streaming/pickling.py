@@ -22,12 +22,10 @@ import jax
 import numpy as np
 
 from jaxmetrics._src.core.types import Tree
-from jaxmetrics._src.engine.builtin import Builtin, builtin_named
-from jaxmetrics._src.engine.metric import Metric
+from jaxmetrics._src.engine.metric import Builtin, Metric, builtin_named
 from jaxmetrics._src.inputs.call import NameList
 from jaxmetrics._src.metrics.custom import Defined, Derived, define_metric, derive
-from jaxmetrics._src.metrics.named import On, on
-from jaxmetrics._src.metrics.sliced import MeanOver, Per, mean_over, per
+from jaxmetrics._src.metrics.wrappers import MeanOver, On, Per, mean_over, on, per
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.storing import named_leaves
 

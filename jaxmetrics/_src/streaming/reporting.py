@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from jaxmetrics._src.core.programs import is_traced, run
 from jaxmetrics._src.engine.computation import Output
-from jaxmetrics._src.engine.traits import Traits
+from jaxmetrics._src.engine.recipes import Traits
 from jaxmetrics._src.inputs.readers import MISSING, Checks
 from jaxmetrics._src.streaming.computing import splits_a_unit
 from jaxmetrics._src.streaming.signatures import per_row_digests

@@ -12,11 +12,9 @@ import numpy as np
 
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Tree
-from jaxmetrics._src.engine.keys import MetricKey
-from jaxmetrics._src.engine.metric import Metric
-from jaxmetrics._src.engine.plan import Plan
-from jaxmetrics._src.engine.planning import plan_for
-from jaxmetrics._src.engine.traits import Traits, common_traits
+from jaxmetrics._src.engine.metric import Metric, MetricKey
+from jaxmetrics._src.engine.plan import Plan, plan_for
+from jaxmetrics._src.engine.recipes import Traits, common_traits
 from jaxmetrics._src.streaming.examples import Examples
 from jaxmetrics._src.streaming.first_format import in_first_format
 from jaxmetrics._src.streaming.layout import StoredLayout, numbered_names

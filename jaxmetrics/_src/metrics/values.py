@@ -16,13 +16,13 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.types import AnyArray, bind
-from jaxmetrics._src.engine.builtin import metric
-from jaxmetrics._src.engine.recipe import Recipe
-from jaxmetrics._src.engine.traits import (
+from jaxmetrics._src.engine.metric import metric
+from jaxmetrics._src.engine.recipes import (
     LOSS,
     PROPORTION,
     SHARE,
     UNBOUNDED,
+    Recipe,
     Traits,
     declared_traits,
 )
