@@ -15,12 +15,10 @@ from jaxmetrics._src.experiments.curves import (
     trapezoid_auc,
 )
 from jaxmetrics._src.inference.benchmark import benchmark
-from jaxmetrics._src.inference.bootstrap import bootstrap
-from jaxmetrics._src.inference.compare import compare
+from jaxmetrics._src.inference.bootstrap import bootstrap, compare, subgroups
 from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
 from jaxmetrics._src.inference.resamples import resamples
-from jaxmetrics._src.inference.subgroups import subgroups
 from jaxmetrics._src.leaderboards.ratings import ratings
 from jaxmetrics._src.metrics.binned import binned_auroc
 from jaxmetrics._src.metrics.custom import define_metric, derive, python_metric

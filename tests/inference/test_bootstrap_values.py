@@ -12,10 +12,9 @@ from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import programs
-from jaxmetrics._src.distributions.distribution import Distribution
-from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
-from jaxmetrics._src.intervals.inference import Inference
-from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
+from jaxmetrics._src.intervals.methods import Inference, IntervalRule
+from jaxmetrics._src.results.distributions import Distribution
 from tests.breadth import only, sampled
 from tests.catalogue import TASKS
 from tests.resamples import drawn_counts

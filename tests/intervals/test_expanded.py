@@ -11,7 +11,7 @@ import pytest
 from scipy import signal, stats
 
 import jaxmetrics as jm
-from jaxmetrics._src.distributions.quantiles import student_quantile
+from jaxmetrics._src.results.distributions import student_quantile
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(60, 4))

@@ -10,10 +10,9 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxmetrics._src.core.units import unpack
-from jaxmetrics._src.sampling import uniform
-from jaxmetrics._src.sampling.bits import below, replicate_keys, threefry
+from jaxmetrics._src.sampling import samplers
+from jaxmetrics._src.sampling.bits import below, key_words, replicate_keys, threefry
 from jaxmetrics._src.sampling.categories import binomial, cell_counts
-from jaxmetrics._src.sampling.keys import key_words
 
 KEY = jnp.array([7, 11], jnp.uint32)
 
@@ -21,7 +20,7 @@ KEY = jnp.array([7, 11], jnp.uint32)
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def uniform_draws(n, length, replicates):
     keys = replicate_keys(KEY, jnp.arange(replicates))
-    return unpack(uniform.uniform_counts(keys, n, length, may_be_few=True), length)
+    return unpack(samplers.uniform_counts(keys, n, length, may_be_few=True), length)
 
 
 def assert_follows(sample, distribution):
@@ -74,7 +73,7 @@ def test_counts_of_many_rows_have_the_right_tail():
 def test_repeated_attempts_bias_nothing(monkeypatch):
     """With little slack, most replicates need several attempts."""
     monkeypatch.setattr(uniform, "_SLACK", 0.3)
-    monkeypatch.setattr(uniform, "_rates", uniform._rates.__wrapped__)
+    monkeypatch.setattr(uniform, "_rates", samplers._rates.__wrapped__)
     counts = np.asarray(uniform_draws(2100, 2100, 5000))  # No other test compiles these sizes.
     assert (counts.sum(axis=1) == 2100).all()
     assert_follows(counts[:, :700].sum(axis=1), stats.binom(2100, 1 / 3))

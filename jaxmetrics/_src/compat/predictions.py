@@ -13,8 +13,7 @@ from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_choice, check_count
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.plan import plan_for
-from jaxmetrics._src.inference.prepared import prepare
-from jaxmetrics._src.inference.replicates import Schedule, start_replicates
+from jaxmetrics._src.inference.replicates import Schedule, prepare, start_replicates
 from jaxmetrics._src.inference.study import UNNAMED, Model, RowArguments, read_study
 from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
@@ -23,7 +22,7 @@ from jaxmetrics._src.metrics.decisions import accuracy, confusion_matrix, f1, mc
 from jaxmetrics._src.metrics.probabilities import log_loss
 from jaxmetrics._src.metrics.ranking import auroc
 from jaxmetrics._src.metrics.regression import mae, mse, pearson, r2, spearman
-from jaxmetrics._src.sampling.keys import key_words
+from jaxmetrics._src.sampling.bits import key_words
 
 _METRICS = {
     "class": named_metrics(

@@ -1,19 +1,177 @@
-"""Bootstrap confidence intervals for any metrics of one data set."""
+"""`bootstrap`, `compare` and `subgroups`, which all take the same steps from data to intervals."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack, overload
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
-from jax.sharding import Mesh
+import jax
+import numpy as np
+from jax.sharding import Mesh, Sharding
+from jaxtyping import Float, UInt32
 
-from jaxmetrics._src.core.types import Data, Key, PerRow
+from jaxmetrics._src.core import backends
+from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
+from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
-from jaxmetrics._src.engine.metric import Function, Metrics
-from jaxmetrics._src.inference.replicates import Schedule
-from jaxmetrics._src.inference.resampling import resample
-from jaxmetrics._src.inference.study import UNNAMED, RowArguments
-from jaxmetrics._src.intervals.rule import Alternative, IntervalRule, Method
-from jaxmetrics._src.results.types import Interval, Intervals
-from jaxmetrics._src.sampling.keys import key_words
+from jaxmetrics._src.engine.metric import Function, Metric, Metrics
+from jaxmetrics._src.engine.recipes import Traits, common_traits
+from jaxmetrics._src.inference.evidence import Asked, evidence_of
+from jaxmetrics._src.inference.replicates import Schedule, prepare, start_replicates
+from jaxmetrics._src.inference.study import (
+    UNNAMED,
+    Model,
+    RowArguments,
+    planned_models,
+    read_study,
+    warn_of_unequal_masks,
+)
+from jaxmetrics._src.inputs.call import CallData, Shared, entry, entry_names, has_entry
+from jaxmetrics._src.inputs.columns import Column, common_length
+from jaxmetrics._src.inputs.ids import HostIds, on_device
+from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.intervals.expanded import Evidence
+from jaxmetrics._src.intervals.methods import Alternative, IntervalRule, Method
+from jaxmetrics._src.intervals.reports import Report, Request, pair_rows, pairs_of
+from jaxmetrics._src.metrics.wrappers import per_code
+from jaxmetrics._src.results.types import Comparison, Interval, Intervals
+from jaxmetrics._src.sampling.bits import key_words
+from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.callers import raising_callers_errors
+
+# --------------------------------------------------------------------------------------------------
+# The steps that `bootstrap`, `compare`, `subgroups` and `benchmark` share.
+# --------------------------------------------------------------------------------------------------
+
+
+class Compared(NamedTuple):
+    """What is set against what: the models, or with `are_slices` the one model's slices."""
+
+    names: Sequence[Any] = (UNNAMED,)
+    pairs: Sequence[tuple[Any, Any]] = ()
+    are_slices: bool = False
+
+
+class Resampled(NamedTuple):
+    """All that the device found. What is left to do is arithmetic on these few numbers."""
+
+    metrics: list[str]
+    request: Request
+    evidence: list[Evidence]
+    replicates: Float[AnyArray, "at_least_n_resamples models outputs"]
+    rows: dict[Any, int]  # Where each of the names that are compared stands in the tables.
+    pairs: Sequence[tuple[Any, Any]]
+    placement: Sharding | None
+
+    def report(self) -> Report:
+        pairs = pair_rows(self.rows, self.pairs)
+        return Report.of(
+            self.metrics, self.request, self.evidence, self.replicates, pairs, self.placement
+        )
+
+    def comparison(self) -> Comparison:
+        return self.report().comparison(self.rows, self.pairs, self.request.rules)
+
+
+def resample(
+    key: UInt32[AnyArray, " 2"],
+    metrics: Mapping[str, Metric],
+    given: Mapping[Any, Sequence[Data]],
+    options: RowArguments,
+    schedule: Schedule,
+    rules: IntervalRule | Sequence[IntervalRule],
+    compared: Compared = Compared(),  # noqa: B008 (it is immutable)
+    shared: Shared | None = None,
+) -> Resampled:
+    """`given` holds each model's arguments by name. `rules` are one, or one for each metric."""
+
+    def check_size(outputs: int) -> None:
+        size = schedule.n_resamples * (len(compared.names) + len(compared.pairs)) * outputs
+        check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
+
+    check_size(len(metrics))
+    models = planned_models(metrics.values(), given, options, shared or Shared())
+    if any(x.needs_float64 for model in models.values() for x in model.plan.traits) and not (
+        jax.enable_x64.value or backends.is_tracing()
+    ):
+        with backends.in_float64():
+            wide = resample(key, metrics, given, options, schedule, rules, compared, shared)
+        return wide._replace(request=wide.request._replace(narrows=True))
+    rules = rules_of(metrics, list(models.values()), options, rules)
+    study = read_study(models, options)
+    rules = [replace(rule, unit=study.design.sampler.unit) for rule in rules]
+    if not (compared.are_slices or study.paired_by_id) and warn_of_unequal_masks(models):
+        rules = [replace(rule, shows_units=True) for rule in rules]
+    places = range(len(compared.names)) if compared.are_slices else study.places
+    rows = dict(zip(compared.names, places, strict=True))
+
+    # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
+    with jax.debug_nans(False), raising_callers_errors():
+        prepared = prepare(study)
+        draw = start_replicates(study.design, prepared, key, schedule)
+        asked = Asked(
+            study.design,
+            tuple(rule.needs_influence for rule in rules),
+            tuple(rule.counts_only_trials for rule in rules),
+            compared.are_slices,
+        )
+        evidence = run(
+            evidence_of, asked, prepared, pair_rows(rows, compared.pairs), effort=Effort.SET_UP
+        )
+        check_size(
+            sum(x.sizes.shape[1] for x in evidence) // (len(rows) if compared.are_slices else 1)
+        )
+        found = evidence, draw()
+        evidence, replicates = found if is_traced(found) else jax.device_get(found)
+
+    slice_axes = tuple(len(x.formula.slice_shape) for x in study.design.computations[0].outputs)
+    request = Request(tuple(rules), slice_axes, schedule.n_resamples, compared.are_slices)
+    return Resampled(
+        list(metrics),
+        request,
+        evidence,
+        replicates,
+        rows,
+        compared.pairs,
+        placement_of(study.stacks),
+    )
+
+
+def rules_of(
+    names: Collection[str],
+    models: Sequence[Model],
+    options: RowArguments,
+    asked: IntervalRule | Sequence[IntervalRule],
+) -> list[IntervalRule]:
+    """The rule of each metric, if it can be followed."""
+    asked = [asked] * len(names) if isinstance(asked, IntervalRule) else asked
+    plan = models[0].plan
+    method = [Wanted(Need.INFLUENCE, f'method="{asked[0].method}"')] * asked[0].needs_influence
+    plan.check_usable(names, options.wanted + method)
+    terms = plan.computation.terms
+    by_metric = list(zip(*(model.plan.traits for model in models), strict=True))
+    for name, traits in zip(names, by_metric, strict=True):
+        _check_same_entries(name, traits)
+    return [
+        rule.of_metric(common_traits(traits), any(terms[i].summary.opaque for i in output.terms))
+        for rule, traits, output in zip(asked, by_metric, plan.computation.outputs, strict=True)
+    ]
+
+
+def _check_same_entries(metric: str, by_model: Sequence[Traits]) -> None:
+    """Entries are compared by position, so the models must name them alike."""
+    named = dict.fromkeys((*x.slice_names, x.entry_names or ()) for x in by_model)
+    spelt = [[list(axis) for axis in axes if axis] for axes in named if any(axes)]
+    if len(spelt) > 1:
+        raise ValueError(
+            f"{metric!r} has the entries {spelt[0]} for one model, and {spelt[1]} for another. "
+            "Give every model the same ones, in the same order."
+        )
+
+
+# --------------------------------------------------------------------------------------------------
+# Bootstrap confidence intervals for any metrics of one data set.
+# --------------------------------------------------------------------------------------------------
 
 
 class _Options(TypedDict, total=False):
@@ -112,3 +270,190 @@ def bootstrap(
     found = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
     (intervals,) = found.report().scores([0])
     return intervals if isinstance(metrics, Sequence | Mapping) else next(iter(intervals.values()))
+
+
+# --------------------------------------------------------------------------------------------------
+# Paired comparison of several models on the same resamples.
+# --------------------------------------------------------------------------------------------------
+
+
+def compare(
+    key: Key,
+    metrics: Metrics,
+    y_true: Data | None,
+    predictions: Mapping[str, Data] | Data,
+    baseline: str | None = None,
+    correction: Literal["holm"] | None = "holm",
+    *,
+    n_resamples: int = 9999,
+    confidence_level: float = 0.95,
+    method: Method = "auto",
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    strata: PerRow | None = None,
+    groups: PerRow | None = None,
+    block_size: int | None = None,
+    simultaneous: bool = False,
+    alternative: Alternative = "two-sided",
+    batch: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+    pairable: bool = True,
+) -> Comparison:
+    """Score several models on the same resamples, and test their differences.
+
+    By the default method, a p-value is below alpha exactly when the `1 - alpha` interval leaves
+    out zero. By the others it is `min(1, 2 (1 + min(#{d <= 0}, #{d >= 0})) / (B + 1))` over the B
+    defined differences d. The options that are not described here are those of `bootstrap`.
+
+    Args:
+        y_true: The truth, shared by the models, or None for metrics of one argument.
+        predictions: Each model's `y_pred`, by name: a dict, or a pandas, polars or Arrow table.
+        baseline: A model to compare each of the others with. By default all pairs are compared.
+        correction: `"holm"` adjusts the p-values over the pairs, for each metric apart. With
+            `None`, `p_adjusted` is `p_value`. It leaves the intervals as they are.
+        simultaneous: Make all the differences of each metric hold at once. By the default method
+            `p_value` is then adjusted to match, and `p_adjusted` is the same.
+
+    Returns:
+        `scores[model][metric]`, an `Interval`, and `differences[b, a][metric]`, which holds b less
+        a with `p_value` and `p_adjusted`. Either order of a pair can be looked up.
+        `ranks[model][metric]` is the model's place.
+
+    >>> y_true = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
+    >>> models = {"old": [2.0, 0.0, 5.0, 3.0, 8.0, 4.0], "new": [1.5, 2.0, 3.0, 3.5, 5.0, 6.5]}
+    >>> gain = jm.compare(0, [jm.mae], y_true, models).differences["new", "old"]["mae"]
+    >>> print(f"{gain.estimate:.2f}, p = {gain.p_value:.4f}")
+    -1.58, p = 0.0101
+    """
+    key = key_words(key)
+    schedule = Schedule.checked(n_resamples, batch, mesh, progress)
+    if not (names := entry_names(predictions)):
+        raise ValueError(
+            "predictions must be a dict of model name to y_pred, or a table with a column for each "
+            "model, and not empty."
+        )
+    if len(set(names)) < len(names):
+        raise ValueError(f"Two columns of predictions have one name: {names}. Rename one.")
+    pairs = pairs_of(names, baseline, "models")
+    truth = () if y_true is None else (y_true,)
+    models = {name: (*truth, entry([predictions], name)) for name in names}
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
+    rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
+    return resample(
+        key, named_metrics(metrics), models, rows, schedule, rule, Compared(names, pairs)
+    ).comparison()
+
+
+# --------------------------------------------------------------------------------------------------
+# One model's metrics by subgroup, and the differences between the subgroups.
+# --------------------------------------------------------------------------------------------------
+
+
+def subgroups(
+    key: Key,
+    metrics: Metrics,
+    *data: Data,
+    by: PerRow,
+    baseline: Hashable | None = None,
+    correction: Literal["holm"] | None = "holm",
+    n_resamples: int = 9999,
+    confidence_level: float = 0.95,
+    method: Method = "auto",
+    sample_weight: PerRow | None = None,
+    mask: PerRow | None = None,
+    strata: PerRow | None = None,
+    groups: PerRow | None = None,
+    block_size: int | None = None,
+    simultaneous: bool = False,
+    alternative: Alternative = "two-sided",
+    batch: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+    pairable: bool = True,
+) -> Comparison:
+    """Score each subgroup of the rows, and test their differences.
+
+    All the rows are resampled together, so a subgroup's size varies and a group may span
+    subgroups. Pass `by` as `strata` too if the sizes were fixed by design. A subgroup on which a
+    metric is undefined is NaN, and the rest of the table stands. The options that are not
+    described here are those of `bootstrap` and `compare`.
+
+    Args:
+        by: Each row's subgroup, as host data or the name of a table's entry. A list of names
+            crosses those entries, and a subgroup's name is then a tuple.
+        baseline: A value of `by` to compare each of the others with. By default all pairs are.
+
+    Returns:
+        What `compare` returns, with the sorted values of `by` in place of the models.
+
+    >>> errors, site = [1.0, 2.0, 3.0, 6.0, 7.0, 8.0], list("aaabbb")
+    >>> print(jm.subgroups(0, [jm.mean], errors, by=site).differences["b", "a"]["mean"].estimate)
+    5.0
+    """
+    key = key_words(key)
+    schedule = Schedule.checked(n_resamples, batch, mesh, progress)
+    rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
+    call = CallData(data, mask=mask)
+    names, codes = _subgroups_of(call, by)
+    compared = Compared(names, pairs_of(names, baseline, "values of by"), are_slices=True)
+    sliced = {
+        name: per_code(metric, call.shared, "by", codes, len(names))
+        for name, metric in named_metrics(metrics).items()
+    }
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
+    return resample(
+        key, sliced, {UNNAMED: data}, rows, schedule, rule, compared, call.shared
+    ).comparison()
+
+
+def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.ndarray]:
+    """The values of the unmasked rows, and each row's place among them."""
+    if not _names_entries(call, by):
+        return _coded(call, call.resolved(by), "by")
+    values, codes = zip(*(_coded(call, entry(call.given, x), repr(x)) for x in by), strict=True)
+    # A masked row may be past the last value of an entry, and is then in no subgroup.
+    crossed = np.stack(codes, axis=1)
+    counted = _counted(call, Column("by", codes[0]))
+    present, places = np.unique(crossed[counted], axis=0, return_inverse=True)
+    joined = np.full(len(crossed), len(present), np.int32)
+    joined[counted] = places.ravel()
+    return tuple(
+        tuple(own[i] for own, i in zip(values, row, strict=True)) for row in present
+    ), joined
+
+
+def _names_entries(call: CallData, by: PerRow) -> bool:
+    """Whether a list holds the names of a table's entries, and not a value for each row."""
+    is_list_of_text = isinstance(by, list | tuple) and all(isinstance(x, str) for x in by)
+    if not (is_list_of_text and by and any(map(entry_names, call.given))):
+        return False
+    known = {x for x in set(by) if any(has_entry(table, x) for table in call.given)}
+    # With some unknown names, it is the error about those that helps.
+    return len(known) == len(by) or (bool(known) and len(entry(call.given, min(known))) != len(by))
+
+
+def _coded(call: CallData, by: PerRow, name: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
+    if by is None or is_traced(by):
+        raise ValueError(
+            "by must hold each row's subgroup on the host, since its values name the results. "
+            "Inside jit, close over it."
+        )
+    call.shared.row_order.check(name, by)
+    ids = HostIds.of(name, jax.device_get(by) if on_device(by) else by)
+    if ids.codes.ndim != 1:
+        raise ValueError(f"{name} has shape {ids.codes.shape}. Pass one value per row.")
+    counted = _counted(call, ids.column)
+    ids.check_none_missing(
+        counted, "Give such rows a subgroup of their own, or leave them out with mask=."
+    )
+    if not (values := ids.in_order(counted)):
+        raise ValueError(f"{name} has no unmasked row, so there is no subgroup to score.")
+    return values, ids.places_among(values)
+
+
+def _counted(call: CallData, by: Column) -> np.ndarray:
+    if call.mask is None or is_traced(call.mask.values):
+        return np.ones(len(by.values), bool)
+    common_length([by, call.mask])
+    return reduced(jax.device_get(call.mask.values) != 0)

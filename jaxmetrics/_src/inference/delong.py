@@ -12,7 +12,6 @@ from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import Data, Label, PerRow
-from jaxmetrics._src.distributions.textbook import SIDES
 from jaxmetrics._src.engine.callers import unchanged
 from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.engine.recipes import Recipe
@@ -22,7 +21,8 @@ from jaxmetrics._src.inputs.call import CallData
 from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.intervals.rule import Alternative
+from jaxmetrics._src.intervals.methods import Alternative
+from jaxmetrics._src.results.distributions import SIDES
 from jaxmetrics._src.results.types import DeLong
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.ranking import Ranking

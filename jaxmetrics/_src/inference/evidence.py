@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,26 +13,302 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.limits import cells, check_cells
 from jaxmetrics._src.core.loops import in_chunks, in_turn
-from jaxmetrics._src.core.slices import Slices
-from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.computation import Computation, Passes, WeightGradients
-from jaxmetrics._src.engine.recipes import Formula, Statistics
-from jaxmetrics._src.inference.prepared import Prepared, Stack, check_same_shapes
-from jaxmetrics._src.inference.shares import UnitShares, bases_of, moments_of, slices_of_units
-from jaxmetrics._src.inference.sizes import (
-    Counted,
-    are_independent,
-    counted,
-    counted_trials,
-    for_each_output,
-    is_plain,
-    sizes_of,
+from jaxmetrics._src.core.numerics import (
+    along_rows,
+    flat,
+    ratio,
+    safe_scale,
+    scale_of,
+    working_float,
 )
+from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
+from jaxmetrics._src.core.sums import total
+from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.engine.computation import ByTerm, Computation, Output, Passes, WeightGradients
+from jaxmetrics._src.engine.recipes import Formula, Statistics, TrialWeights
+from jaxmetrics._src.inference.replicates import Prepared, Stack, check_same_shapes
 from jaxmetrics._src.inference.study import Design
-from jaxmetrics._src.intervals.evidence import Evidence
+from jaxmetrics._src.inputs.readers import reduced
+from jaxmetrics._src.intervals.expanded import Evidence, Sizes
+from jaxmetrics._src.sampling.samplers import Sampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Basis
+
+# --------------------------------------------------------------------------------------------------
+# What each unit contributes to each of a metric's slices and columns, and the sums of that.
+# --------------------------------------------------------------------------------------------------
+
+
+class UnitShares(NamedTuple):
+    """Turns numbers by observation into numbers by unit, and those into sums for each entry.
+
+    Usually every slice gets a row over all the units. If no unit spans slices, one row serves them
+    all, and `of_unit` says which part of it is whose. Time is then linear in the units.
+    """
+
+    sampler: Sampler
+    frame: SamplingFrame
+    of_unit: Slicing = WHOLE
+
+    @property
+    def counts(self) -> Float[Array, " units"]:
+        return self.sampler.observed(self.frame).astype(working_float())
+
+    def by_unit(self, basis: Basis, x: Array, *, by_column: bool) -> Float[Array, "rows units"]:
+        """The weighted totals of `x`, which has the weights' shape or a column for each value.
+
+        An observation's weight multiplies its unit's count, and it is the count that is drawn.
+        """
+        units, slices = basis
+        if isinstance(slices, Whole):
+            totals = units.totals(x)[:, None]
+        else:  # A slice that is undefined must not spread its NaN through rows of no weight.
+            x = jnp.where(along_rows(units.weights, x) > 0, x, 0)
+            totals = (
+                units.totals(x)[:, None] if self.of_unit.shape else self._by_slice(units, slices, x)
+            )
+        totals = flat(totals, leading=2)
+        return flat(totals if by_column else totals.sum(axis=2), leading=1).T
+
+    def influence(
+        self,
+        slopes: WeightGradients,
+        units: Sequence[Units],
+        bases: Mapping[int, Basis],
+        number: Int[Array, ""],
+    ) -> Float[Array, "rows units"]:
+        """The derivatives by each unit's count, of the numbers that share this pass."""
+        each = (
+            self.by_unit(
+                Basis(units[scope], bases[scope].slices), x, by_column=slopes.passes.columns > 1
+            )
+            for scope, x in slopes.of_pass(number).items()
+        )
+        return functools.reduce(operator.add, each)
+
+    def for_each_entry(
+        self, function: Callable[..., Array], *rows: Array
+    ) -> Float[Array, "*k entries fields"]:
+        """`function` takes one row of each, and gives `totals` with a last axis of fields."""
+        signature = ",".join(["(units)"] * len(rows)) + (
+            "->(slices,n)" if self.of_unit.shape else "->(n)"
+        )
+        found = jnp.vectorize(function, signature=signature)(*rows)
+        return (
+            lax.collapse(found[..., :-1, :].swapaxes(-2, -3), -3, -1)
+            if self.of_unit.shape
+            else found
+        )
+
+    def totals(self, *terms: Float[Array, " units"]) -> Sequence[Array]:
+        return jnp.unstack(self.of_unit.totals(jnp.stack(terms).T), axis=-1)
+
+    def in_safe_units(self, x: Float[Array, " units"]) -> Float[Array, " units"]:
+        """Scaled so that its fourth powers neither overflow nor vanish, in any slice."""
+        return x / self.of_unit.spread(scale_of(self.of_unit.largest(x), headroom=0))
+
+    def stratum_totals(self, x: Float[Array, " units"]) -> Float[Array, "#units"]:
+        """For each unit, the sum over those that can be drawn in its place."""
+        if self.sampler.is_stratified:
+            return self.sampler.stratum_totals(self.frame, x)
+        return self.of_unit.spread(self.of_unit.totals(x))
+
+    def _by_slice(self, units: Units, slices: Slices, x: Array) -> Array:
+        cure = "Use fewer slices, or groups and strata that each lie within one."
+        check_cells("The units of every slice", units.size * slices.size * cells(x, 1), cure)
+        return units.totals_by_slice(x, slices.of_length(len(x)))[:, :-1]
+
+
+def slices_of_units(basis: Basis) -> Int[Array, " units"]:
+    """For units that lie within slices. One that has no weight is in the last, which is none."""
+    units, slices = basis
+    assert isinstance(slices, Slices)
+    last, counted = slices.size - 1, reduced(units.weights.reshape(len(slices.codes), -1) > 0)
+    by_row = jnp.where(counted, slices.codes, last)
+    if units.of_row is None:
+        return by_row
+    return jnp.full(units.size, last, jnp.int32).at[units.of_row].min(by_row)
+
+
+def moments_of(shares: UnitShares, influence: Float[Array, " units"]) -> Float[Array, "*slices 4"]:
+    """The fields of `InfluenceMoments`, about each stratum's mean."""
+    counts = shares.counts
+    sizes = shares.stratum_totals(counts)
+    u = jnp.where(counts > 0, influence, 0)
+    u = jnp.where(counts > 0, u - ratio(shares.stratum_totals(u * counts), sizes, 0), 0)
+    u = jnp.where(jnp.isfinite(u), u, 0) if shares.of_unit.shape else u
+    u, counts, dependence = shares.sampler.independent(shares.frame, shares.in_safe_units(u))
+
+    squares, sizes = u * u * counts, shares.stratum_totals(counts)
+    df = jnp.maximum(sizes - 1, 1)
+    unbiased = squares * (sizes / df)
+    data_warning = unbiased * (shares.stratum_totals(unbiased) / df)
+    second, third, fourth, variance, its_variance = shares.totals(
+        squares, squares * u, squares * u * u, unbiased, data_warning
+    )
+    above = jnp.stack([third, fourth, variance * dependence, variance**2], axis=-1)
+    found = above / jnp.stack([6 * second**1.5, second**2, second, its_variance], axis=-1)
+    return jnp.where(jnp.isfinite(found), found, 0)
+
+
+def bases_of(
+    computation: Computation, output: Output, prepared: ByTerm, units: Sequence[Units]
+) -> dict[int, Basis]:
+    """One for each scope of a metric. If the metric joins its slices again, so does the basis."""
+    bases: dict[int, Basis] = {}
+    size = math.prod(output.formula.slice_shape)
+    for place in (output.terms[i] for i in output.formula.bases):
+        summary, scope, *_ = computation.terms[place]
+        basis = summary.basis(prepared[place], units[scope])
+        if not (output.formula.slice_shape and isinstance(slices := basis.slices, Slices)):
+            bases.setdefault(scope, basis._replace(slices=WHOLE))
+            continue
+        # The slices that it joins vary fastest, and the last code still stands for no slice.
+        slices = Slices(slices.codes // ((slices.size - 1) // size), size + 1, slices.repeat)
+        if (first := bases.get(scope)) and isinstance(first.slices, Slices):
+            basis, slices = first, _covering(first.slices, slices)
+        bases[scope] = basis._replace(slices=slices)
+    return bases
+
+
+def _covering(first: Slices, second: Slices) -> Slices:
+    """The first, with the rows that only the second puts in a slice."""
+    codes = repeated(second.codes, max(len(first.codes) // len(second.codes), 1))
+    codes = codes.reshape(len(first.codes), -1).min(axis=1)
+    return replace(first, codes=jnp.minimum(first.codes, codes))
+
+
+# --------------------------------------------------------------------------------------------------
+# How many units, observations and trials each of a metric's numbers rests on.
+# --------------------------------------------------------------------------------------------------
+
+
+# Rounding leaves a derivative this large where it should be 0.
+_NOISE = 1e-4
+
+
+class Counted(NamedTuple):
+    """Each field has an entry for each slice and column, or one for all."""
+
+    n_units: Array
+    effective: Array
+    carrying: Array
+    observations: Array
+    varying: Array
+
+
+def is_plain(sampler: Sampler, units: Units) -> bool:
+    """Whether every unit is one observation of weight 1."""
+    return sampler.unit == "rows" and not units.weighted and units.positions == 1
+
+
+def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
+    sampler, units, counts = shares.sampler, basis.units, shares.counts
+    if is_plain(sampler, units) and not (sampler.is_stratified or basis.slices.shape):
+        rows = total(counts)[None]
+        return Counted(rows, rows, rows, rows, jnp.ones_like(rows))
+    ones = jnp.ones_like(units.weights)
+    weights = shares.by_unit(basis, ones, by_column=by_column)
+    present = basis._replace(units=replace(units, weights=(units.weights > 0).astype(ones.dtype)))
+    observations = shares.by_unit(present, ones, by_column=by_column)
+    if not by_column:
+        observations /= cells(units.weights, axis=1)
+
+    def of_row(weights: Array, observations: Array) -> Array:
+        weights = shares.in_safe_units(jnp.where(counts > 0, weights, 0))
+        present = jnp.where(weights > 0, counts, 0)
+        varying = (
+            jnp.where(shares.stratum_totals(counts) > 1, present, 0)
+            if sampler.is_stratified
+            else present
+        )
+        powers = (weights**power * counts for power in (1, 2, 3))
+        n, seen, free, *sums = shares.totals(present, observations * counts, varying, *powers)
+        # The division may be inexact, and only a whole row more begins another block.
+        whole = jnp.ceil((n - 0.5) / sampler.run_length)
+        weighted_counts = _effective_and_carrying(sampler, *sums)
+        return jnp.stack([jnp.abs(whole), *weighted_counts, seen, ratio(free, n, 1)], axis=-1)
+
+    return Counted(*shares.for_each_entry(of_row, weights, observations).T)
+
+
+def _effective_and_carrying(
+    sampler: Sampler, first: Array, second: Array, third: Array
+) -> tuple[Array, Array]:
+    """As in `Sizes`, from the sums of the first three powers of the units' weights."""
+    effective, carrying = ratio(first**2, second, 0), second * ratio(second, third, 0) ** 2
+    return effective / sampler.run_length, carrying / sampler.run_length
+
+
+def counted_trials(
+    shares: UnitShares, basis: Basis, slopes: WeightGradients
+) -> Float[Array, "4 outputs"]:
+    """`Sizes.effective`, `carrying`, `observations` and `trials`, where other rows are ignored.
+
+    `slopes` are those of the trials' total weight, which say how much of a trial each row is.
+    """
+    units, by_column = basis.units, slopes.passes.columns > 1
+    scaled = units.weights / safe_scale(units.weights.ravel(), headroom=0)
+
+    def of_row(first: Array, second: Array, seen: Array) -> Array:
+        by_observation, seen, *sums = shares.totals(second, seen, first, first**2, first**3)
+        trials = ratio(sums[0] ** 2, by_observation, 0)
+        return jnp.stack([*_effective_and_carrying(shares.sampler, *sums), seen, trials], axis=-1)
+
+    def of_pass(number: Array) -> Array:
+        (trial,) = slopes.of_pass(number).values()
+        trial = jnp.where(trial > _NOISE, trial, 0)
+        rows = (
+            shares.by_unit(
+                basis._replace(units=replace(units, weights=x)), trial, by_column=by_column
+            )
+            for x in (scaled, scaled**2, (scaled > 0).astype(scaled.dtype))
+        )
+        return shares.for_each_entry(of_row, *rows)
+
+    at_once = backends.budget().chunk // (len(scaled) * slopes.passes.columns)
+    by_pass = in_chunks(jax.vmap(of_pass), slopes.passes.each, at_once)
+    return by_pass.transpose(2, 1, 0).reshape(4, -1)
+
+
+def for_each_output(x: Float[Array, "*k"], outputs: int) -> Float[Array, " outputs"]:
+    """From one number for each slice or column, or one for all."""
+    return repeated(x.ravel(), outputs // x.size)
+
+
+def sizes_of(counts: Counted, trials: TrialWeights | None, outputs: int) -> Sizes:
+    n_units, effective, carrying, observations, varying = (
+        for_each_output(x, outputs) for x in counts
+    )
+    share = part = jnp.full_like(n_units, jnp.nan)
+    if trials is not None:
+        share, part, rare = (for_each_output(x, outputs) for x in trials[:3])
+        # Resamples of P rows show (P - 1) / P of their variance, and an average that loses the
+        # class moves too. Together that is about P / (P + 1).
+        shown = jnp.nan_to_num(1 - 1 / (rare * observations + 1), nan=1)
+        varying = jnp.where(part < 1, varying * shown, varying)
+    return Sizes(
+        n_units,
+        effective,
+        carrying,
+        observations,
+        share * observations / part,
+        part,
+        varying,
+        independent=are_independent(effective, observations),
+        estimated=jnp.zeros_like(n_units),
+    )
+
+
+def are_independent(effective: Array, observations: Array) -> Array:
+    """Kish's count is that of the observations, but for rounding, only if they are all alike."""
+    return (effective > 0.999 * observations).astype(effective.dtype)
+
+
+# --------------------------------------------------------------------------------------------------
+# The metrics on the data itself, and the `Evidence` that their intervals need of the data.
+# --------------------------------------------------------------------------------------------------
 
 
 class Asked(NamedTuple):

@@ -17,10 +17,9 @@ from jaxmetrics._src.engine.callers import as_metric
 from jaxmetrics._src.engine.computation import Computation, WeightGradients
 from jaxmetrics._src.engine.metric import Function, call_data
 from jaxmetrics._src.engine.plan import plan_for
-from jaxmetrics._src.inference.shares import UnitShares, bases_of
+from jaxmetrics._src.inference.evidence import UnitShares, bases_of
 from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
-from jaxmetrics._src.sampling.base import SamplingFrame
-from jaxmetrics._src.sampling.rows import RowSampler
+from jaxmetrics._src.sampling.samplers import RowSampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Need, Wanted
 
 

@@ -58,7 +58,7 @@ from jaxmetrics._src.inputs.readers import (
 from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import SliceValues
 from jaxmetrics._src.metrics.wrappers import On, selections, unit_entries
-from jaxmetrics._src.sampling.groups import straying_rows
+from jaxmetrics._src.sampling.samplers import straying_rows
 
 Names: TypeAlias = Hashable | list[Hashable]
 

@@ -20,12 +20,11 @@ from jaxmetrics._src.core.programs import Effort, placement_of, run, to_device
 from jaxmetrics._src.core.sums import take_along_rows
 from jaxmetrics._src.core.traces import Trace
 from jaxmetrics._src.core.types import AnyArray, Key, PerRow, bind
-from jaxmetrics._src.inference.designs import PopulationData, sampler_for, sampling_ids
 from jaxmetrics._src.inference.replicates import Cost, Schedule, start_loop
+from jaxmetrics._src.inference.study import PopulationData, sampler_for, sampling_ids
 from jaxmetrics._src.inputs.call import CallData
-from jaxmetrics._src.sampling.base import Sampler, SamplingFrame
-from jaxmetrics._src.sampling.bits import fit_keys
-from jaxmetrics._src.sampling.keys import key_words
+from jaxmetrics._src.sampling.bits import fit_keys, key_words
+from jaxmetrics._src.sampling.samplers import Sampler, SamplingFrame
 
 
 def resamples(

@@ -3,33 +3,383 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int
 
-from jaxmetrics._src.core.limits import warn
-from jaxmetrics._src.core.types import Data, PerRow
+from jaxmetrics._src.core.limits import check_count, warn
+from jaxmetrics._src.core.programs import is_traced
+from jaxmetrics._src.core.types import Data, PerRow, bind
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Metric, call_data
 from jaxmetrics._src.engine.plan import Plan, plan_for, wanted_by_rows
-from jaxmetrics._src.inference.designs import (
-    PopulationData,
-    sampler_for,
-    sampler_of_kinds,
-    sampling_ids,
-    units_within_slices,
-)
-from jaxmetrics._src.inference.pairing import CommonRows, paired_by_id
 from jaxmetrics._src.inputs.arguments import flag
-from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
+from jaxmetrics._src.inputs.batch import (
+    Batch,
+    ColumnReader,
+    Deferred,
+    Incoming,
+    Reading,
+    bind_columns,
+    fine_bucket,
+    padded,
+)
 from jaxmetrics._src.inputs.call import CallData, Shared, entry, has_entry
 from jaxmetrics._src.inputs.columns import Column, common_length
-from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.sampling.base import Sampler
+from jaxmetrics._src.inputs.ids import HostIds, id_column, on_device
+from jaxmetrics._src.inputs.readers import ranked, reduced, row_mask
+from jaxmetrics._src.inputs.slicers import ListedSlices, UnitIds
+from jaxmetrics._src.sampling.categories import CategorySampler
+from jaxmetrics._src.sampling.samplers import (
+    FEW_DRAWS,
+    BlockSampler,
+    Codes,
+    GroupSampler,
+    Population,
+    RowSampler,
+    Sampler,
+    SamplingFrame,
+    StratifiedSampler,
+    straying_rows,
+)
 from jaxmetrics._src.summaries.base import Need, Wanted
+
+# --------------------------------------------------------------------------------------------------
+# What a resample draws: the ids of its units and strata, and the sampler that suits them.
+# --------------------------------------------------------------------------------------------------
+
+
+_NESTING_CURES = {
+    "groups": "A group is drawn whole, so give all its rows the same stratum.",
+    "units": "A unit of mean_over is drawn whole, so groups and strata must not split one.",
+}
+
+
+class PopulationData(NamedTuple):
+    """All that a key's resamples depend on. No prediction is in it, and no metric's own mask."""
+
+    n_rows: np.int32  # Any more are padding.
+    mask: Batch | None
+    ids: dict[str, Batch]
+
+    @classmethod
+    def of(cls, n_rows: int, mask: Column | None, ids: Mapping[str, Column]) -> Self:
+        by_name = {name: bind_columns([ColumnReader(x, ranked)], mask) for name, x in ids.items()}
+        kept = bind_columns([ColumnReader(mask, bind(row_mask, ndim=1))], mask) if mask else None
+        population = cls(np.int32(n_rows), kept, by_name)
+        _check_nesting(ids, population.host_mask)
+        return population
+
+    @property
+    def host_mask(self) -> Bool[np.ndarray, " rows"] | None:
+        """None if only the device knows it."""
+        if self.mask is None:
+            return np.broadcast_to(True, int(self.n_rows))
+        (mask,) = self.mask.filters[0].masks
+        return None if isinstance(mask, Deferred) else mask.value[: self.n_rows]
+
+    def frame(
+        self, sampler: Sampler, length: int, codes: Codes = ()
+    ) -> tuple[SamplingFrame, Array]:
+        """Inside a program: the units that can be drawn, and which rows exist."""
+        mask = jnp.arange(length, dtype=jnp.int32) < self.n_rows
+        ids = {name: batch.checked_rows() for name, batch in self.ids.items()}
+        sound = jnp.array(True)
+        for rows, valid in [*ids.values(), *([self.mask.checked_rows()] if self.mask else [])]:
+            mask, sound = mask & rows.mask, sound & valid
+        keys = {name: rows.values[0] for name, (rows, _) in ids.items()}
+        frame = sampler.frame(Population(mask, keys, codes))
+        return frame._replace(sound=sound & frame.sound), mask
+
+
+def sampling_ids(
+    data: CallData, unit_ids: Sequence[Hashable], strata: PerRow | None, groups: PerRow | None
+) -> dict[str, Column]:
+    """The "strata" and the "groups" to draw by, and then any units that must lie within groups.
+
+    The units of `mean_over` are the groups, unless others are given. Of several, the fewest are.
+    """
+    given = {"strata": data.resolved(strata), "groups": data.resolved(groups)}
+    for name, ids in given.items():
+        data.shared.row_order.check(name, ids)
+    columns = {name: id_column(name, ids) for name, ids in given.items() if ids is not None}
+    units = [data.column(UnitIds(key)) for key in unit_ids]
+    units.sort(key=lambda x: x.values.max(initial=0) if x.on_host else 0)
+    if units and groups is None:
+        columns["groups"] = units.pop(0)
+    return columns | {f"unit {i}": x for i, x in enumerate(units)}
+
+
+def _check_nesting(ids: Mapping[str, Column], counted: np.ndarray | None) -> None:
+    """Refuse host groups that span strata, and units that span groups. A program makes them NaN."""
+    for name, inner in ids.items():
+        if name == "strata":
+            continue
+        # Groups lie within strata, and the units of a `mean_over` within groups.
+        outer = ids.get("strata" if name == "groups" else "groups")
+        if outer is None or counted is None or not (inner.on_host and outer.on_host):
+            continue
+        if rows := straying_rows(np.asarray(inner.values), np.asarray(outer.values), counted):
+            raise ValueError(
+                f"Rows {rows[0]} and {rows[1]} share an id in {inner.name} but not in "
+                f"{outer.name}. " + _NESTING_CURES["groups" if inner.name == "groups" else "units"]
+            )
+
+
+def units_within_slices(
+    models: Sequence[tuple[CallData, Plan]], ids: Mapping[str, Column], counted: np.ndarray | None
+) -> bool:
+    """Whether it is known that every unit and stratum lies within one slice, for all the models."""
+    by_model = [
+        [
+            data.column(x.source).values
+            for x in plan.inputs.each
+            if isinstance(x.source, ListedSlices)
+        ]
+        for data, plan in models
+    ]
+    codes = by_model[0]
+    if not codes or any(x.ndim > 1 for x in codes):
+        return False
+    pairs = (pair for own in by_model[1:] for pair in zip(codes, own, strict=False))
+    if not all(
+        a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b))
+        for a, b in pairs
+    ):
+        return False
+    if (widest := ids.get("strata") or ids.get("groups")) is None:
+        return True
+    if counted is None or not all(isinstance(x, np.ndarray) for x in (widest.values, *codes)):
+        return False
+    return not any(straying_rows(np.asarray(widest.values), np.asarray(x), counted) for x in codes)
+
+
+def sampler_for(
+    population: PopulationData,
+    ids: Mapping[str, Column],
+    length: int,
+    block_size: int | None,
+    *,
+    in_place: bool = False,
+    lists_rows: bool = False,
+) -> Sampler:
+    """For `length` rows, padding included. The last two options change no count.
+
+    With `in_place` the rows keep their order, and with `lists_rows` a resample lists its draws.
+    """
+    if block_size is not None:
+        if ids:
+            raise ValueError(
+                f"block_size does not work with {' or '.join(x.name for x in ids.values())}. "
+                "Blocks are for one series in time order; for several independent series, pass "
+                "groups alone."
+            )
+        block_size = check_count("block_size", block_size, most=max(int(population.n_rows), 1))
+        return BlockSampler(length, block_size, lists_rows=in_place)
+
+    counted, masked = population.host_mask, population.mask is not None
+    units: Sampler
+    if groups := ids.get("groups"):
+        known = groups.on_host and counted is not None
+        n_groups = int(np.count_nonzero(np.bincount(groups.values[counted]))) if known else 0
+        units = GroupSampler(min(fine_bucket(_room(groups, length)), length), n_groups <= FEW_DRAWS)
+    elif "strata" in ids:
+        units = RowSampler(length, masked=True, in_place=True)
+    else:
+        n_rows = 0 if counted is None else int(counted.sum()) if masked else len(counted)
+        units = RowSampler(length, n_rows <= FEW_DRAWS, masked, in_place, lists_rows)
+    return StratifiedSampler(units, lists_rows) if "strata" in ids else units
+
+
+def sampler_of_kinds(
+    plans: Sequence[Plan], batches: Sequence[Batch], ids: Mapping[str, Column], n_rows: int
+) -> Sampler | None:
+    """One that draws how many rows there are of each kind, if that is possible and quicker."""
+    # One row can stand for all of its kind only if it is one observation, and they weigh the same.
+    alike = all(x.uniform and x.axes == 1 for batch in batches for x in batch.filters)
+    if not alike or "groups" in ids or any(term.part for term in plans[0].computation.terms):
+        return None
+    levels = [x.levels for plan in plans for x in plan.inputs.each]
+    strata = _room(ids["strata"], batches[0].length) if "strata" in ids else 1
+    return CategorySampler.if_quicker(levels, 1 << (strata - 1).bit_length(), n_rows)
+
+
+def _room(ids: Column, length: int) -> int:
+    """No fewer than the distinct ids."""
+    return int(ids.values.max(initial=0)) + 1 if ids.on_host else length
+
+
+# --------------------------------------------------------------------------------------------------
+# Pair models whose tables hold the same groups in other orders, or with other rows.
+#
+# Two retrieval runs answer the same queries, each with documents of its own. A resample draws whole
+# queries, so it is enough to give the models common rows, of which each masks those that it lacks:
+#
+#     first's ids    a a b         common rows    a a b b
+#     second's ids   b b a         first's        0 1 2 -
+#                                  second's       2 - 0 1
+# --------------------------------------------------------------------------------------------------
+
+
+class CommonRows(NamedTuple):
+    rows: Int[np.ndarray, "models rows"]  # Where each model has them, or -1.
+    ids: dict[str, Column]  # Their "groups", and any "strata".
+
+    def mask_of_any(self, masks: Sequence[Column | None]) -> Column | None:
+        """From each model's mask of its own rows."""
+        given = [x.values for x in masks if x]
+        if not given:
+            return None
+        kept = (reduced(x != 0)[own] & (own >= 0) for x, own in zip(given, self.rows, strict=True))
+        return Column("mask", functools.reduce(operator.or_, kept))
+
+
+def paired_by_id(
+    ids_by_model: Mapping[Any, Mapping[str, Data]],
+    batches: Sequence[Batch],
+    check_each: Callable[[], None],
+) -> tuple[list[Batch], CommonRows | None]:
+    """The batches on common rows, and those rows, or None if no row had to move.
+
+    Each model's ids go by what errors call them: "strata", "groups", or the name of a unit's entry.
+    `check_each` refuses any that would be wrong for one model alone.
+    """
+    first, *others = ids_by_model.values()
+    differing = [name for name in first if any(x[name] is not first[name] for x in others)]
+    if is_traced([x[name] for x in ids_by_model.values() for name in differing]):
+        pairs = [(first[name], x[name]) for x in others for name in differing]
+        return [_void_unless_equal(batch, pairs) for batch in batches], None
+    codes = {name: _common_codes(name, ids_by_model) for name in (first if differing else ())}
+    if all(np.array_equal(x, by_model[0]) for by_model in codes.values() for x in by_model):
+        return list(batches), None
+
+    check_each()
+    strata, units = codes.get("strata"), [name for name in codes if name != "strata"]
+    if not units:
+        raise ValueError(
+            "The models' tables differ in their strata. Rows are paired by position, so put them "
+            "in one order, or pass groups= with the name of an id for each row."
+        )
+    drawn = "groups" if "groups" in codes else min(units, key=lambda name: codes[name][0].max())
+    for name in codes:
+        _check_same_groups(name, drawn, list(ids_by_model), codes)
+    rows = _rows_in_common(codes[drawn])
+    holder = (rows >= 0).argmax(axis=0)  # For each common row, a model that has it.
+
+    def common(by_model: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack([x[own] for x, own in zip(by_model, rows, strict=True)])[
+            holder, np.arange(len(holder))
+        ]
+
+    columns = {"groups": Column(drawn, common(codes[drawn]))}
+    if strata:
+        columns["strata"] = Column("strata", common(strata))
+    return list(map(on_rows, batches, rows)), CommonRows(rows, columns)
+
+
+def on_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:
+    """The batch with these of its rows, where -1 stands for a masked one."""
+
+    def taken(source: Incoming) -> Incoming:
+        if isinstance(source, Deferred):
+            return replace(source, x=source.x[np.maximum(rows, 0)])
+        return jax.tree.map(lambda x: x[np.maximum(rows, 0)], source)
+
+    filters = tuple(
+        replace(
+            x,
+            masks=(Reading(rows >= 0), *map(taken, x.masks)),
+            weights=tuple(map(taken, x.weights)),
+            uniform=False,
+        )
+        for x in batch.filters
+    )
+    return replace(batch, inputs=tuple(map(taken, batch.inputs)), filters=filters, length=len(rows))
+
+
+def _common_codes(
+    name: str, ids_by_model: Mapping[Any, Mapping[str, Data]]
+) -> list[Int[np.ndarray, " rows"]]:
+    """Each model's ids in the first one's numbering. A missing id, of a masked row, is -1."""
+    given = (x[name] for x in ids_by_model.values())
+    each = [HostIds.of(name, jax.device_get(x) if on_device(x) else x) for x in given]
+    first, values = each[0], functools.cache(lambda i: each[i].in_order())
+    codes = []
+    for i, (model, ids) in enumerate(zip(ids_by_model, each, strict=True)):
+        if ids.missing is None and all(map(_numbered_alike, each, [first] * len(each))):
+            codes.append(ids.codes)
+            continue
+        if strays := set(values(0)) ^ set(values(i)):
+            stray: Hashable = min(strays, key=repr)
+            has, lacks = (model, next(iter(ids_by_model)))[:: 1 if stray in values(i) else -1]
+            raise ValueError(
+                f"Model {has!r} has {stray!r} in {name}, but model {lacks!r} has not. A comparison "
+                "is paired, so give every model the same ids."
+            )
+        places = ids.places_among(values(0))
+        codes.append(places if ids.missing is None else np.where(ids.missing, -1, places))
+    return codes
+
+
+def _numbered_alike(first: HostIds, second: HostIds) -> bool:
+    """A quick test, which spares making a Python object of every id."""
+    arrays = isinstance(first.distinct, np.ndarray) and isinstance(second.distinct, np.ndarray)
+    return arrays and first.missing is None and np.array_equal(first.distinct, second.distinct)  # type: ignore[arg-type]
+
+
+def _check_same_groups(
+    name: str, drawn: str, models: Sequence[Any], codes: Mapping[str, Sequence[np.ndarray]]
+) -> None:
+    """Refuse a unit that is in other groups, or a group in other strata, from model to model."""
+    pairs = (np.stack(x, axis=1) for x in zip(codes[name], codes[drawn], strict=True))
+    first, *others = (np.unique(x[(x >= 0).all(axis=1)], axis=0) for x in pairs)
+    for model, links in zip(models[1:], others, strict=True):
+        if not np.array_equal(first, links):
+            raise ValueError(
+                f"{name} and {drawn} go together differently for the models {models[0]!r} and "
+                f"{model!r}. Their rows differ, so pass each as the name of an entry."
+            )
+
+
+def _rows_in_common(groups: Sequence[np.ndarray]) -> Int[np.ndarray, "models rows"]:
+    """A group's k-th rows in all the models make one row. The first model's keep their order."""
+    longest, slots = max(map(len, groups)), []
+    for codes in groups:
+        order = np.argsort(codes, kind="stable")
+        within = np.empty(len(codes), np.int64)
+        within[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+        slots.append(codes.astype(np.int64) * longest + within)
+    distinct, first_seen = np.unique(np.concatenate(slots), return_index=True)
+    places = np.argsort(np.argsort(first_seen))
+    rows = np.full((len(groups), len(distinct)), -1)
+    for of_model, own in zip(rows, slots, strict=True):
+        of_model[places[np.searchsorted(distinct, own)]] = np.arange(len(own))
+    return rows[:, (distinct >= 0)[np.argsort(places)]]
+
+
+def _void_unless_equal(batch: Batch, pairs: Sequence[tuple[Data, Data]]) -> Batch:
+    """Traced ids cannot move rows. Where they differ, they are a bad value, which gives NaN."""
+    if any(np.shape(first) != np.shape(second) for first, second in pairs):
+        raise ValueError(
+            "The models have unlike numbers of rows, which cannot be matched by id inside jit. "
+            "Call compare outside it, or put all the models on the same rows under a mask."
+        )
+    differ: Bool[jax.Array, " rows"] = jnp.stack([jnp.not_equal(*x).ravel() for x in pairs]).any(
+        axis=0
+    )
+    check = Reading(np.ones(batch.length, bool), bad=differ)
+    return replace(batch, filters=tuple(replace(x, masks=(*x.masks, check)) for x in batch.filters))
+
+
+# --------------------------------------------------------------------------------------------------
+# A study is the models' data, read and checked, with the choice of how to resample it.
+# --------------------------------------------------------------------------------------------------
+
 
 UNNAMED = object()  # The one model of a `bootstrap`.
 

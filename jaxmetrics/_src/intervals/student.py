@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxmetrics._src.distributions.quantiles import normal_quantile, student_quantile, student_tail
-from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.results.distributions import normal_quantile, student_quantile, student_tail
 from jaxmetrics._src.results.types import Difference, Interval
 
 AnyInterval = TypeVar("AnyInterval", bound=Interval)

@@ -16,15 +16,13 @@ from jaxtyping import Bool, Float, Int
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_choice
-from jaxmetrics._src.inference.compare import compare
-from jaxmetrics._src.intervals.reports import pairs_of
-from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.tables import holm
+from jaxmetrics._src.inference.bootstrap import compare
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.intervals.reports import holm, pairs_of
 from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
 from jaxmetrics._src.metrics.custom import derive
 from jaxmetrics._src.metrics.values import mean
-from jaxmetrics._src.results.benchmark import Benchmark
-from jaxmetrics._src.results.leaderboard import Leaderboard
+from jaxmetrics._src.results.benchmark import Benchmark, Leaderboard
 from jaxmetrics._src.results.standings import levels
 from jaxmetrics._src.results.tables import listed, one_line
 from jaxmetrics._src.results.types import (

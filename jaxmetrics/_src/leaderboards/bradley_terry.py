@@ -41,10 +41,9 @@ from jaxmetrics._src.core.sums import segment_sums, take
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inputs.batch import fine_bucket
-from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
-from jaxmetrics._src.intervals.rule import IntervalRule
-from jaxmetrics._src.intervals.tables import adjusted
-from jaxmetrics._src.results.leaderboard import Leaderboard
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.intervals.reports import adjusted, pair_rows, pairs_of
+from jaxmetrics._src.results.benchmark import Leaderboard
 from jaxmetrics._src.results.tables import listed
 from jaxmetrics._src.results.types import (
     Difference,

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxmetrics._src.distributions.distribution import agree
+from jaxmetrics._src.results.distributions import agree
 from jaxmetrics._src.results.entries import (
     Entry,
     Part,

@@ -17,8 +17,7 @@ from jaxmetrics._src.core.limits import check_choice, check_level, warn
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import on_host, placement_of, to_device
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.distributions.distribution import agree
-from jaxmetrics._src.distributions.textbook import SIDES, checked_replicates, interval_arrays
+from jaxmetrics._src.results.distributions import SIDES, agree, checked_replicates, interval_arrays
 from jaxmetrics._src.results.entries import (
     MOST_METRICS_ACROSS,
     Cell,

@@ -14,9 +14,8 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxmetrics._src.core.backends import by_platform
 from jaxmetrics._src.core.numerics import pad_rows
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import replicate_keys, threefry
-from jaxmetrics._src.sampling.groups import numbered
+from jaxmetrics._src.sampling.samplers import Population, Sampler, SamplingFrame, numbered
 
 # Stadlober's bound on the width of the hat, in standard deviations and in steps.
 _HAT = 2 * math.sqrt(2 / math.e), 3 - 2 * math.sqrt(3 / math.e)

@@ -17,9 +17,14 @@ from jaxtyping import Array, Bool, Int, UInt32
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.sums import ranks_among
 from jaxmetrics._src.core.units import UnitCounts, crossed, in_blocks, unpack
-from jaxmetrics._src.sampling.base import Population, Sampler, SamplingFrame
 from jaxmetrics._src.sampling.bits import derived_key, threefry
-from jaxmetrics._src.sampling.uniform import block_limits, poisson_block
+from jaxmetrics._src.sampling.samplers import (
+    Population,
+    Sampler,
+    SamplingFrame,
+    block_limits,
+    poisson_block,
+)
 
 # The largest 32-bit word that gives each count. Past 12, the chance is below 2**-32.
 _CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])

@@ -23,10 +23,10 @@ from jaxmetrics._src.core.programs import is_traced, run
 from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
+from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
 from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
-from jaxmetrics._src.intervals.rule import Alternative, IntervalRule
 from jaxmetrics._src.results.types import Comparison, Intervals
-from jaxmetrics._src.sampling.keys import key_words
+from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.streaming import computing, pickling, storing, updating
 from jaxmetrics._src.streaming.batches import Update, read_update
 from jaxmetrics._src.streaming.devices import all_reduce, is_mapped, merge_on_devices

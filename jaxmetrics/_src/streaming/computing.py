@@ -13,8 +13,8 @@ from jaxmetrics._src.engine.computation import ByTerm
 from jaxmetrics._src.inputs.batch import Rows
 from jaxmetrics._src.inputs.readers import SortKeys, reduced
 from jaxmetrics._src.inputs.slicers import UnitIds
-from jaxmetrics._src.intervals.evidence import Evidence
-from jaxmetrics._src.sampling.groups import numbered, outer_numbers
+from jaxmetrics._src.intervals.expanded import Evidence
+from jaxmetrics._src.sampling.samplers import numbered, outer_numbers
 from jaxmetrics._src.streaming.buffer import Buffer
 from jaxmetrics._src.streaming.replicates import poisson_replicates, units_of
 from jaxmetrics._src.streaming.sizes import accumulated_sizes, with_fixed_size

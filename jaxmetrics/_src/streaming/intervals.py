@@ -11,9 +11,9 @@ from jaxtyping import Array
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.programs import is_traced, on_host, placement_of, run
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.intervals.evidence import Evidence
+from jaxmetrics._src.intervals.expanded import Evidence
+from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import Report, Request, summarise
-from jaxmetrics._src.intervals.rule import IntervalRule
 from jaxmetrics._src.streaming.computing import evidence_and_replicates
 from jaxmetrics._src.streaming.reporting import SAME_KEY, check_groups
 from jaxmetrics._src.streaming.signatures import check_alike

@@ -20,8 +20,8 @@ from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation
 from jaxmetrics._src.inputs.batch import Rows
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.sampling.base import Population
 from jaxmetrics._src.sampling.poisson import PoissonSampler, group_tickets
+from jaxmetrics._src.sampling.samplers import Population
 from jaxmetrics._src.streaming.groups import SeenGroups
 from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import GroupDraws

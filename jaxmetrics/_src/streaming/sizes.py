@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.engine.computation import ByTerm
 from jaxmetrics._src.engine.recipes import Formula, TrialWeights
-from jaxmetrics._src.inference.sizes import Counted, for_each_output, sizes_of
-from jaxmetrics._src.intervals.evidence import Sizes
+from jaxmetrics._src.inference.evidence import Counted, for_each_output, sizes_of
+from jaxmetrics._src.intervals.expanded import Sizes
 from jaxmetrics._src.streaming.groups import EXACT_GROUPS
 from jaxmetrics._src.streaming.layout import ROWS
 from jaxmetrics._src.streaming.spec import Spec

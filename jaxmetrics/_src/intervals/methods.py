@@ -1,23 +1,153 @@
-"""From replicates to confidence intervals and p-values, for NumPy and JAX arrays alike."""
+"""From replicates to confidence intervals and p-values, by the method that the caller asked for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import numpy as np
 
+from jaxmetrics._src.core.limits import check_choice, check_level
 from jaxmetrics._src.core.numerics import namespace
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.distributions.derivatives import without_derivative
-from jaxmetrics._src.distributions.distribution import Distribution
-from jaxmetrics._src.distributions.quantiles import normal_cdf, normal_quantile
-from jaxmetrics._src.distributions.textbook import counted_p_value, textbook_ends
-from jaxmetrics._src.intervals.bands import Band
-from jaxmetrics._src.intervals.evidence import InfluenceMoments, Sizes
-from jaxmetrics._src.intervals.expanded import Expanded
-from jaxmetrics._src.intervals.rule import IntervalRule
+from jaxmetrics._src.engine.recipes import Traits
+from jaxmetrics._src.intervals.expanded import Expanded, InfluenceMoments, Sizes
+from jaxmetrics._src.results.distributions import (
+    SIDES,
+    Distribution,
+    ascending,
+    counted_p_value,
+    normal_cdf,
+    normal_quantile,
+    textbook_ends,
+    without_derivative,
+)
+from jaxmetrics._src.results.entries import FEW_UNITS
 from jaxmetrics._src.results.types import Interval
+
+# --------------------------------------------------------------------------------------------------
+# What kind of interval the caller asked for.
+# --------------------------------------------------------------------------------------------------
+
+
+Method: TypeAlias = Literal["auto", "expanded", "bca", "percentile", "basic"]
+Alternative: TypeAlias = Literal["two-sided", "less", "greater"]
+
+
+@dataclass(frozen=True)
+class IntervalRule:
+    method: str
+    level: float
+    correction: str | None = None
+    alternative: str = "two-sided"
+    simultaneous: bool = False
+    traits: Traits = field(default_factory=Traits)
+    unit: str = "rows"
+    shows_units: bool = False  # Tables state the number of rows, however many there are.
+    estimates_units: bool = False  # Their number may be an estimate, as an accumulator's is.
+    skew_from_replicates: bool = False  # And not from the units' influence, which is not at hand.
+
+    @classmethod
+    def checked(
+        cls,
+        method: str,
+        confidence_level: float,
+        correction: str | None = None,
+        alternative: str = "two-sided",
+        simultaneous: bool = False,
+    ) -> Self:
+        check_choice("method", method, get_args(Method))
+        check_choice("correction", correction, ("holm", None))
+        check_choice("alternative", alternative, get_args(Alternative))
+        if not isinstance(simultaneous, bool | np.bool_):
+            raise ValueError(f"simultaneous must be True or False, got {simultaneous!r}.")
+        level = check_level("confidence_level", confidence_level)
+        return cls(method, level, correction, alternative, bool(simultaneous))
+
+    def of_metric(self, traits: Traits, opaque: bool = False) -> Self:
+        """Nothing is known of how an `opaque` function varies, so its default assumes least."""
+        default = "percentile" if opaque else "expanded"
+        return replace(
+            self, method=default if self.method == "auto" else self.method, traits=traits
+        )
+
+    @property
+    def needs_influence(self) -> bool:
+        return self.method in ("expanded", "bca") and not self.skew_from_replicates
+
+    @property
+    def counts_only_trials(self) -> bool:
+        return self.method == "expanded" and bool(
+            self.traits.trials and self.traits.trials.only_rows
+        )
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return SIDES[self.alternative]
+
+
+# --------------------------------------------------------------------------------------------------
+# How much wider intervals must be for a whole family of them to hold at once.
+# --------------------------------------------------------------------------------------------------
+
+
+_TAIL = 0.01  # About as far out as the ends of a band lie.
+_TAIL_Z = float(normal_quantile(np.array(1 - _TAIL)))
+
+
+class Band(NamedTuple):
+    """The sup-t band: each replicate's greatest standardised deviation within a family.
+
+    It is never wider than Bonferroni's, which is also used for a small sample, since so few units
+    cannot show how the entries go together.
+    """
+
+    greatest: AnyArray  # `(families, n_resamples)`
+    members: AnyArray  # `(families, 1)`: how many entries are defined.
+    sides: tuple[int, ...]  # The ends that are bounded.
+
+    @classmethod
+    def of(cls, drawn: Distribution, n_units: AnyArray, sides: tuple[int, ...], count: int) -> Self:
+        """The entries, in their order, are cut into `count` families."""
+        xp = namespace(drawn.ordered)
+        # Each side has a scale of its own, or a skewed entry's long tail would widen them all.
+        shares = xp.stack([xp.full_like(drawn.estimate, x) for x in (_TAIL, 0.5, 1 - _TAIL)])
+        low, median, high = drawn.quantiles(shares)[:, None]
+        deviations = drawn.replicates - median
+        deviations = _TAIL_Z * deviations / xp.where(deviations < 0, median - low, high - median)
+        deviations = abs(deviations) if len(sides) == 2 else -sides[0] * deviations
+        deviations = xp.where(xp.isfinite(deviations), deviations, -np.inf)
+        greatest = deviations.reshape(len(deviations), count, -1).max(axis=2).T
+        defined = ~xp.isnan(drawn.estimate)
+        few = (defined & (n_units < FEW_UNITS)).reshape(count, -1).any(axis=1, keepdims=True)
+        members = defined.reshape(count, -1).sum(axis=1, keepdims=True, dtype=greatest.dtype)
+        return cls(xp.where(few, np.inf, greatest), members, sides)
+
+    def joined(self, other: Self) -> Self:
+        """The band of the entries of both."""
+        greatest = namespace(self.greatest).maximum(self.greatest, other.greatest)
+        return self._replace(greatest=greatest, members=self.members + other.members)
+
+    def tail(self, level: float) -> AnyArray:
+        """The chance that one end of one entry may miss."""
+        xp, n_resamples = namespace(self.greatest), self.greatest.shape[1]
+        alone, place = (1 - level) / len(self.sides), math.ceil(level * (n_resamples + 1)) - 1
+        bonferroni = alone / xp.maximum(self.members, 1)
+        if place >= n_resamples:
+            return bonferroni
+        return xp.clip(normal_cdf(-ascending(self.greatest)[:, place, None]), bonferroni, alone)
+
+    def p_values(self, p: AnyArray) -> AnyArray:
+        """For one family, from the p-values of its entries alone."""
+        xp, greatest = namespace(p), ascending(self.greatest[0])
+        z = -normal_quantile(xp.clip(xp.nan_to_num(p) / len(self.sides), 1e-30, 1 - 1e-6))
+        beyond = (len(greatest) - xp.searchsorted(greatest, z)).astype(p.dtype)
+        return xp.clip((1 + beyond) / (len(greatest) + 1), p, xp.minimum(1, self.members * p))
+
+
+# --------------------------------------------------------------------------------------------------
+# From replicates to confidence intervals and p-values, for NumPy and JAX arrays alike.
+# --------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
