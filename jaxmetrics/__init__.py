@@ -14,7 +14,6 @@ from jaxmetrics._src.experiments.curves import (
     top_k_mean_curve,
     trapezoid_auc,
 )
-from jaxmetrics._src.inference.benchmark import benchmark
 from jaxmetrics._src.inference.bootstrap import bootstrap, compare, subgroups
 from jaxmetrics._src.inference.delong import delong
 from jaxmetrics._src.inference.influence import influence
@@ -85,6 +84,7 @@ from jaxmetrics._src.metrics.values import (
 from jaxmetrics._src.metrics.wrappers import mean_over, on, per
 from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
+from jaxmetrics._src.suites.benchmark import benchmark
 
 __version__ = "0.3.0"
 

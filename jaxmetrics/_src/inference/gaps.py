@@ -1,6 +1,6 @@
 """What a benchmark does about the rows that a model lacks, or has as NaN, and what it says of them.
 
-`missing="keep"` only removes the NaN rows, and leaves it to `intervals/grids.py` to find what each
+`missing="keep"` only removes the NaN rows, and leaves it to `suites/runs.py` to find what each
 pair of models has in common. `missing="drop"` cuts all the models down to the same rows.
 """
 
@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool
 
-from jaxmetrics._src.inference.long_table import TaskRows
-from jaxmetrics._src.intervals.boards import SuiteMetric
 from jaxmetrics._src.results.tables import one_line
+from jaxmetrics._src.suites.boards import SuiteMetric
+from jaxmetrics._src.suites.long_table import TaskRows
 
 
 def without_gaps(

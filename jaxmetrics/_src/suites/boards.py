@@ -16,10 +16,8 @@ from jaxtyping import Float, Int, PyTree
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.recipes import common_traits
-from jaxmetrics._src.intervals.grids import Grid, Sides
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ValueLayout, adjusted, difference
-from jaxmetrics._src.intervals.student import AnyInterval, changed
 from jaxmetrics._src.results.types import (
     Comparison,
     Difference,
@@ -29,6 +27,7 @@ from jaxmetrics._src.results.types import (
     PendingPairs,
     Scores,
 )
+from jaxmetrics._src.suites.runs import AnyInterval, Grid, Sides, changed
 
 
 class Estimator(Protocol):

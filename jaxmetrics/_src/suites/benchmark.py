@@ -2,7 +2,7 @@
 
 `long_table.py` cuts the table into tasks, and `gaps.py` settles what they lack. `cells.py` scores
 each task as a data set of its own, which gives one array of estimates and one of replicates.
-`intervals/suites.py` does all the rest as arithmetic on those.
+`suites/means.py` does all the rest as arithmetic on those.
 """
 
 import functools
@@ -24,10 +24,24 @@ from jaxmetrics._src.engine.metric import Metric, Metrics
 from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.inference.bootstrap import Compared, resample
-from jaxmetrics._src.inference.cells import Scored, grid_of, score_cells
-from jaxmetrics._src.inference.finished import Summaries, is_summary, score_rows
 from jaxmetrics._src.inference.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
-from jaxmetrics._src.inference.long_table import (
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.inputs.arguments import flag
+from jaxmetrics._src.inputs.call import entry_names
+from jaxmetrics._src.inputs.columns import is_text
+from jaxmetrics._src.inputs.ids import identity
+from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
+from jaxmetrics._src.intervals.reports import pairs_of
+from jaxmetrics._src.metrics.wrappers import on, selections
+from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
+from jaxmetrics._src.results.tables import one_line
+from jaxmetrics._src.results.types import Comparison
+from jaxmetrics._src.sampling.bits import key_words
+from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
+from jaxmetrics._src.suites.cells import Scored, grid_of, score_cells
+from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
+from jaxmetrics._src.suites.long_table import (
     MASK,
     WEIGHT,
     IdEntries,
@@ -38,22 +52,8 @@ from jaxmetrics._src.inference.long_table import (
     is_table_of_tasks,
     table_rows,
 )
-from jaxmetrics._src.inference.replicates import Schedule
-from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.arguments import flag
-from jaxmetrics._src.inputs.call import entry_names
-from jaxmetrics._src.inputs.columns import is_text
-from jaxmetrics._src.inputs.ids import identity
-from jaxmetrics._src.intervals.boards import Estimator, SuiteMetric, comparison_of
-from jaxmetrics._src.intervals.grids import Grid
-from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
-from jaxmetrics._src.intervals.reports import pairs_of
-from jaxmetrics._src.intervals.suites import Means
-from jaxmetrics._src.metrics.wrappers import on, selections
-from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
-from jaxmetrics._src.results.tables import one_line
-from jaxmetrics._src.results.types import Comparison
-from jaxmetrics._src.sampling.bits import key_words
+from jaxmetrics._src.suites.means import Means
+from jaxmetrics._src.suites.runs import Grid
 
 _NO_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
 

@@ -35,7 +35,6 @@ from jaxmetrics._src.core.units import LANES
 from jaxmetrics._src.engine.plan import Plan, plan_for
 from jaxmetrics._src.inference.bootstrap import rules_of
 from jaxmetrics._src.inference.evidence import Asked, evidence_of
-from jaxmetrics._src.inference.long_table import TaskRows, crossed
 from jaxmetrics._src.inference.replicates import (
     Cost,
     Prepared,
@@ -49,12 +48,13 @@ from jaxmetrics._src.inference.replicates import (
 from jaxmetrics._src.inference.study import Design, Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch, Reading, fine_bucket
 from jaxmetrics._src.intervals.expanded import Evidence
-from jaxmetrics._src.intervals.grids import Grid
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import Request, ValueLayout, tables_of
-from jaxmetrics._src.intervals.suites import CellScores
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import SamplingFrame
+from jaxmetrics._src.suites.long_table import TaskRows, crossed
+from jaxmetrics._src.suites.means import CellScores
+from jaxmetrics._src.suites.runs import Grid
 from jaxmetrics._src.summaries.base import Need, Wanted
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 

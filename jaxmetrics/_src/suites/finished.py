@@ -23,21 +23,20 @@ from jaxmetrics._src.engine.computation import Computation, OnRows
 from jaxmetrics._src.engine.metric import Builtin, Metric
 from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.bootstrap import Compared, resample
-from jaxmetrics._src.inference.cells import Scored, planned_task
-from jaxmetrics._src.inference.long_table import MASK, WEIGHT, TaskRows, joined_tables, table_rows
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.intervals.expanded import Sizes
-from jaxmetrics._src.intervals.grids import Grid, Sides, along
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable, ValueLayout, tables_of
-from jaxmetrics._src.intervals.student import changed
-from jaxmetrics._src.intervals.suites import CellScores, differences_of, moments_without_skew
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.results.types import Difference, Interval
+from jaxmetrics._src.suites.cells import Scored, planned_task
+from jaxmetrics._src.suites.long_table import MASK, WEIGHT, TaskRows, joined_tables, table_rows
+from jaxmetrics._src.suites.means import CellScores, differences_of, moments_without_skew
+from jaxmetrics._src.suites.runs import Grid, Sides, along, changed
 from jaxmetrics._src.summaries.base import Need, Wanted
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 

@@ -32,11 +32,10 @@ from jaxtyping import Float, Int
 from jaxmetrics._src.core.limits import check_cells
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
-from jaxmetrics._src.intervals.grids import Grid, Sides, along, chunks
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable, difference
-from jaxmetrics._src.intervals.student import Variation, changed
 from jaxmetrics._src.results.types import Difference, Interval
+from jaxmetrics._src.suites.runs import Grid, Sides, Variation, along, changed, chunks
 
 AnyInterval = TypeVar("AnyInterval", bound=Interval)
 
