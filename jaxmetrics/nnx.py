@@ -8,7 +8,7 @@ import jax
 from jaxmetrics._src.core.types import Data, Key
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.outputs import Keywords, as_requested, updated
+from jaxmetrics._src.streaming.adapters import Keywords, as_requested, updated
 
 try:
     from flax import nnx

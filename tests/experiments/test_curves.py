@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import auc
 
 import jaxmetrics as jm
-from jaxmetrics._src.experiments.top_k import INSERTION_MAX_K
+from jaxmetrics._src.experiments.curves import INSERTION_MAX_K
 
 ROUNDS, BATCH = 12, 8
 NAN, INF = np.nan, np.inf

@@ -8,8 +8,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from jaxmetrics._src.sampling import poisson
-from jaxmetrics._src.streaming import replicates
-from jaxmetrics._src.streaming.streams import stream_of
+from jaxmetrics._src.streaming.state import stream_of
 from tests.accumulating import stored
 from tests.breadth import only, sampled
 

@@ -27,16 +27,31 @@ from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
 from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
 from jaxmetrics._src.results.types import Comparison, Intervals
 from jaxmetrics._src.sampling.bits import key_words
-from jaxmetrics._src.streaming import computing, pickling, storing, updating
-from jaxmetrics._src.streaming.batches import Update, read_update
-from jaxmetrics._src.streaming.devices import all_reduce, is_mapped, merge_on_devices
-from jaxmetrics._src.streaming.examples import Examples
-from jaxmetrics._src.streaming.first_format import fits_first_format
-from jaxmetrics._src.streaming.intervals import check_comparable, report
-from jaxmetrics._src.streaming.reporting import SAME_KEY, as_scalars, check_state
-from jaxmetrics._src.streaming.signatures import check_alike
-from jaxmetrics._src.streaming.spec import Settings, Spec, with_own_options
-from jaxmetrics._src.streaming.state import GroupDraws, State, stored_fields
+from jaxmetrics._src.streaming import computing, storing, updating
+from jaxmetrics._src.streaming.computing import (
+    SAME_KEY,
+    as_scalars,
+    check_comparable,
+    check_state,
+    report,
+)
+from jaxmetrics._src.streaming.spec import (
+    Examples,
+    Settings,
+    Spec,
+    check_alike,
+    fits_first_format,
+    with_own_options,
+)
+from jaxmetrics._src.streaming.state import (
+    GroupDraws,
+    State,
+    all_reduce,
+    is_mapped,
+    merge_on_devices,
+    stored_fields,
+)
+from jaxmetrics._src.streaming.updating import Update, read_update
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -282,11 +297,11 @@ class Accumulator:
         return jnp.shape(self._state.format_version)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.described(self._spec, storing.named_leaves(self))
+        return storing.described(self._spec, storing.named_leaves(self))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        acc = pickling.restored(Accumulator.create, stored)
-        vars(self).update(_spec=pickling.widened(acc._spec, stored), _state=acc._state)
+        acc = storing.restored(Accumulator.create, stored)
+        vars(self).update(_spec=storing.widened(acc._spec, stored), _state=acc._state)
         self.__post_init__()
 
     # A copy shares its plan, where a pickle would trace the caller's functions again.

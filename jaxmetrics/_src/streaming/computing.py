@@ -1,4 +1,11 @@
-"""From a state to the metrics' values and replicates, by the formulas of a single call."""
+"""From an accumulator's state to its values, its intervals, and why some are NaN."""
+
+import functools
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +13,184 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmetrics._src.core.limits import cells, check_cells
-from jaxmetrics._src.core.numerics import working_float
+from jaxmetrics._src.core.numerics import namespace, ratio, working_float
+from jaxmetrics._src.core.programs import is_traced, on_host, placement_of, run
 from jaxmetrics._src.core.slices import repeated
+from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.engine.computation import ByTerm
+from jaxmetrics._src.engine.computation import ByTerm, Output
+from jaxmetrics._src.engine.recipes import Formula, Traits, TrialWeights
+from jaxmetrics._src.inference.evidence import Counted, for_each_output, sizes_of
 from jaxmetrics._src.inputs.batch import Rows
-from jaxmetrics._src.inputs.readers import SortKeys, reduced
+from jaxmetrics._src.inputs.readers import MISSING, Checks, SortKeys, reduced
 from jaxmetrics._src.inputs.slicers import UnitIds
-from jaxmetrics._src.intervals.expanded import Evidence
+from jaxmetrics._src.intervals.expanded import Evidence, Sizes
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.intervals.reports import Report, Request, summarise
 from jaxmetrics._src.sampling.samplers import numbered, outer_numbers
-from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.replicates import poisson_replicates, units_of
-from jaxmetrics._src.streaming.sizes import accumulated_sizes, with_fixed_size
-from jaxmetrics._src.streaming.spec import Spec
-from jaxmetrics._src.streaming.state import State, is_foreign
+from jaxmetrics._src.streaming.spec import ROWS, Spec, check_alike, per_row_digests
+from jaxmetrics._src.streaming.state import EXACT_GROUPS, Buffer, GroupDraws, State, is_foreign
+from jaxmetrics._src.streaming.updating import poisson_replicates, units_of
+from jaxmetrics._src.summaries.wrappers import Sliced, UnitMeans
+
+# --------------------------------------------------------------------------------------------------
+# How much data an accumulated metric rests on, told from its total weight and that of replicates.
+#
+# The variance of the Poisson replicates of a total is the sum of the squares of its units' terms,
+# and their third moment the sum of the cubes. So the counts in `Sizes` are known without the units.
+# --------------------------------------------------------------------------------------------------
+
+
+class _Kish(NamedTuple):
+    units: Array
+    carrying: Array  # As in `Sizes`.
+    all_weigh_one: Array  # As far as the replicates show.
+
+    @classmethod
+    def of(cls, weight: Array, drawn: Array) -> Self:
+        """`drawn` has a first axis of replicates."""
+        errors = ratio(drawn, weight[None], 1) - 1
+        count = ratio(1.0, jnp.nanmean(errors**2, axis=0), 0)
+        # Less two of its standard errors, or few replicates would show heavy units by chance.
+        skew = jnp.nanmean(errors**3, axis=0) * count**1.5 - 2 * math.sqrt(6 / len(drawn))
+        carrying = jnp.minimum(ratio(1.0, jnp.maximum(skew, 0) ** 2, jnp.inf), count)
+        is_whole = weight % 1 == 0
+        return cls(count, carrying, is_whole & (jnp.abs(count - weight) <= _noise(drawn) * weight))
+
+
+def _noise(drawn: Array) -> float:
+    """Five standard errors of the variance of so many replicates, as a share of it."""
+    return 5 * math.sqrt(3 / len(drawn))
+
+
+def accumulated_sizes(
+    spec: Spec, state: State, place: int, observed: ByTerm, drawn: ByTerm, outputs: int
+) -> Sizes:
+    """Of one of the computation's outputs. Other metrics beside it have no say."""
+    computation = spec.layout.computation
+    formula, terms, _ = computation.outputs[place]
+    each = [_counted(spec, state, formula, terms[i], observed, drawn) for i in formula.bases]
+    counts, exact = jax.tree.map(lambda *x: functools.reduce(jnp.minimum, x), *each)
+    trials = formula.trials([observed[i] for i in terms])
+    estimated = for_each_output((~exact).astype(counts.n_units.dtype), outputs)
+    sizes = sizes_of(counts, trials, outputs)._replace(estimated=estimated)
+    declared = spec.traits[place].trials
+    if not (trials and declared and declared.only_rows):
+        return sizes
+
+    in_replicates = jax.vmap(formula.trials)([drawn[i] for i in terms])
+    assert in_replicates
+    has_positions = computation.scope_axes[computation.terms[terms[0]].scope] > 1
+    return _of_trials_alone(sizes, trials, in_replicates, spec.draws_groups, has_positions)
+
+
+def _of_trials_alone(
+    sizes: Sizes, trials: TrialWeights, drawn: TrialWeights, grouped: bool, has_positions: bool
+) -> Sizes:
+    """Recall ignores the negatives, so a heavy row or group of them must not lower its count."""
+    by_output = functools.partial(for_each_output, outputs=len(sizes.trials))
+    weight = trials.share * trials.weight
+    units, carrying = map(by_output, _Kish.of(weight, drawn.share * drawn.weight)[:2])
+    observations = by_output(weight) if grouped or has_positions else units
+    unweighted = by_output(trials.weight) == sizes.observations
+    recounted = sizes._replace(
+        n_units=sizes.n_units if grouped else jnp.maximum(sizes.n_units, jnp.floor(units)),
+        effective=units,
+        carrying=carrying,
+        observations=jnp.maximum(observations, units),
+        independent=jnp.zeros_like(units),
+        trials=jnp.where(unweighted, observations, units) / sizes.part,
+    )
+    # Unweighted rows are counted exactly, which is better than any estimate.
+    is_exact = unweighted & (sizes.effective == sizes.observations)
+    return jax.tree.map(lambda x, y: jnp.where(is_exact, x, y), sizes, recounted)
+
+
+def _counted(
+    spec: Spec, state: State, formula: Formula, place: int, observed: ByTerm, drawn: ByTerm
+) -> tuple[Counted, Array]:
+    """The counts, and whether that of the units is exact.
+
+    The term at `place` is a total weight, or the number of a `mean_over`'s units.
+    """
+    computation = spec.layout.computation
+    summary, scope, *_ = computation.terms[place]
+    sliced = isinstance(summary, Sliced)
+    summary = summary.inner if isinstance(summary, Sliced) else summary
+    of_units = isinstance(summary, UnitMeans)
+
+    def weight_of(statistics: Array) -> Array:
+        weight = statistics[..., 0, :] if of_units else statistics
+        if formula.counts_by_value and of_units:
+            return weight
+        weight = weight.mean(axis=-1) if of_units else weight
+        return weight.reshape(*formula.slice_shape, -1).sum(axis=-1)  # Of any that it joins.
+
+    weight = weight_of(observed[place])
+    if isinstance(summary, UnitMeans) and summary.weighting == "equal":
+        weight = jnp.round(weight)  # Shares of units add up to a whole number but for rounding.
+    kish = _Kish.of(weight, jax.vmap(weight_of)(drawn[place]))
+    has_positions = computation.scope_axes[scope] > 1 and not of_units
+    n_units, effective, plain = jnp.round(kish.units), kish.units, kish.all_weigh_one
+    exact = plain
+    observations = (
+        jnp.maximum(weight, effective) if has_positions or spec.draws_groups else effective
+    )
+
+    if has_positions or spec.draws_groups:  # The state has counted the units, which caps all else.
+        rows, known = state.sums[ROWS].rounded, _known_units(state)
+        # The count of many groups is itself an estimate.
+        plain &= weight <= known * jnp.where(spec.draws_groups & (known >= EXACT_GROUPS), 1.1, 1)
+        n_units = jnp.minimum(n_units, known) if sliced or of_units else known
+        is_counted = jnp.logical_or(not spec.draws_groups, known < EXACT_GROUPS)
+        exact = plain if sliced or of_units else plain | is_counted
+        effective = jnp.minimum(effective, known)
+        observations = observations if has_positions else jnp.minimum(observations, rows)
+    # If every unit weighs one, the total weight is their exact number.
+    found = (jnp.where(plain, weight, x) for x in (n_units, effective, kish.carrying, observations))
+    return Counted._make([*found, jnp.ones_like(weight)]), exact
+
+
+def with_fixed_size(
+    spec: Spec, state: State, scope: int, estimate: Array, replicates: Array
+) -> Float[Array, "n_resamples outputs"]:
+    """The replicates of a sum, without the variance that comes of drawing a random number of units.
+
+    Of n units with terms t, Poisson replicates have the variance sum(t**2), where a sample of fixed
+    size has that less sum(t)**2 / n. No state holds a replicate's number of units, but it holds its
+    total weight. If all units weigh the same, that is as good. Otherwise the excess is taken from
+    the part of the replicates that moves with the weight, as far as Kish's count surely allows.
+    """
+    assert state.bootstrap
+    name = dict(spec.layout.summed)[scope]
+    weight, drawn = state.sums[name].rounded, state.bootstrap.sums[name].rounded
+    kish, errors = _Kish.of(weight, drawn), (ratio(drawn, weight, 1) - 1)[:, None]
+    units = (
+        _known_units(state)
+        if ROWS in state.sums
+        else jnp.where(kish.all_weigh_one, weight, jnp.inf)
+    )
+    size = jnp.maximum(jnp.round(weight / units), 1)
+    alike = jnp.all(drawn % size == 0) & (abs(kish.units * size - weight) <= _noise(drawn) * weight)
+    alike &= abs(units * size - weight) <= jnp.where(
+        units < EXACT_GROUPS, 0, 0.1 * spec.draws_groups * weight
+    )
+
+    moved = errors - errors.mean()
+    slope = ratio(jnp.nansum(moved * (replicates - estimate), axis=0), jnp.sum(moved**2), 0)
+    excess = estimate**2 * jnp.maximum(jnp.minimum(kish.units / units, 1) - _noise(drawn) / 2, 0)
+    kept = jnp.sign(slope) * jnp.sqrt(jnp.maximum(slope**2 - excess, 0))
+    return jnp.where(alike, ratio(replicates, 1 + errors), replicates - (slope - kept) * errors)
+
+
+def _known_units(state: State) -> Float[Array, ""]:
+    draws = state.bootstrap
+    return draws.groups.n_groups if isinstance(draws, GroupDraws) else state.sums[ROWS].rounded
+
+
+# --------------------------------------------------------------------------------------------------
+# From a state to the metrics' values and replicates, by the formulas of a single call.
+# --------------------------------------------------------------------------------------------------
 
 
 def values(spec: Spec, state: State) -> list[PyTree]:
@@ -144,3 +315,177 @@ def _sound(spec: Spec, state: State) -> list[Array]:
     if state.buffer:
         void |= state.buffer.overflowed & jnp.array(spec.layout.needs_buffer)
     return list(jnp.unstack(~void))
+
+
+# --------------------------------------------------------------------------------------------------
+# An accumulator's values for a logger, and the reasons why some are NaN.
+# --------------------------------------------------------------------------------------------------
+
+
+SAME_KEY = "A group's counts follow from the key, so create grouped accumulators with the same one."
+
+
+def as_scalars(
+    name: str, value: PyTree, remainder: PyTree | None, traits: Traits
+) -> dict[str, float]:
+    """Each number of a metric's value, under a path such as `"f1/2"`."""
+    if remainder is not None:
+        value = jax.tree.map(
+            lambda x, rest: x.astype(float) + np.nan_to_num(rest), value, remainder
+        )
+    scalars = {}
+    for path, leaf in jax.tree.leaves_with_path(value):
+        fields = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        by_axis = (*traits.slice_names, *[traits.entry_names] * leaf.ndim)
+        for index in np.ndindex(leaf.shape):
+            places = (names[i] if names else i for names, i in zip(by_axis, index, strict=False))
+            scalars["/".join(map(str, (name, *fields, *places)))] = float(leaf[index])
+    return scalars
+
+
+def check_state(spec: Spec, state: State) -> None:
+    if is_traced(state):
+        raise ValueError("check() raises on the host. Return the accumulator from jit first.")
+    on_host = jax.device_get(state._replace(buffer=None, bootstrap=None))
+    if is_foreign(spec, on_host):
+        raise ValueError(
+            "Every metric is NaN: this state comes from a checkpoint of other metrics, options or "
+            "shapes. Restore it into an accumulator that was created as the saved one was. Defined "
+            "metrics that share a name must also keep the names that you track them under."
+        )
+    layout, capacity, names = spec.layout, spec.settings.capacity, dict(spec.layout.summed)
+    full = bool(state.buffer and jax.device_get(state.buffer.filled) > state.buffer.capacity)
+    findings: dict[str, list[str]] = {}
+    for x in spec.tracked:
+        output = layout.computation.outputs[x.output]
+        sums = [on_host.sums[names[i]] for i in output.terms if i in names]
+        if on_host.invalid[x.slot] or any(np.isnan(own).any() for own in jax.tree.leaves(sums)):
+            findings.setdefault(_likely_causes(spec, output), []).append(x.name)
+        elif full and layout.needs_buffer[x.output]:
+            cause = f"the buffer is full. Raise capacity, now {capacity:,}, to hold every row."
+            findings.setdefault(cause, []).append(x.name)
+    if findings:
+        lines = (f"{', '.join(map(repr, own))}: NaN because {x}" for x, own in findings.items())
+        raise ValueError("\n".join(lines))
+    check_groups(spec, state)
+
+
+def check_groups(spec: Spec, state: State) -> None:
+    """Raise if a grouped accumulator's replicates are no bootstrap. Inside `jit` they are NaN."""
+    if not isinstance(state.bootstrap, GroupDraws) or is_traced(state):
+        return
+    if jax.device_get(state.bootstrap.spoiled):
+        raise ValueError(f"The intervals are NaN, after a merge across keys. {SAME_KEY}")
+    may_split = spec.settings.grouped or len(spec.plan.unit_ids) > 1
+    if spec.plan.unit_ids and may_split and jax.device_get(run(splits_a_unit, spec, state)):
+        raise ValueError(
+            "The intervals are NaN, since the rows of one unit of mean_over were in different "
+            "groups. A unit is drawn whole, so pass groups that join units and split none."
+        )
+
+
+def _likely_causes(spec: Spec, output: Output) -> str:
+    """A state records only that a check failed, so this lists the checks that its readers make."""
+    causes, data = [], spec.settings.examples.stand_ins()
+    for source in (spec.plan.inputs.each[i] for own in output.inputs for i in own):
+        column, reader = data.column(source.source), source.reader
+        checks, tail = Checks(column.name), () if reader.squeezed else column.shape[reader.axes :]
+        reader.apply(np.zeros((1, *tail), column.values.dtype), checks, source.operands)
+        rare = (MISSING, "been compared", "a value too large", "only values too small")
+        causes += [
+            f"{column.name} had {x.cause}. {x.cure}"
+            for x in checks.faults
+            if not x.cause.startswith(rare)
+        ]
+        if checks.negatives:
+            causes.append(f"{column.name} had more than two labels. Pass labels or num_classes.")
+    if per_row_digests(spec.layout.computation.terms[i] for i in output.terms):
+        causes.append("per_row gave NaN or infinity, as for 0 / 0.")
+    causes.append("An unmasked value was NaN, a weight negative, or a mask neither 0 nor 1.")
+    if spec.settings.axes:
+        causes.append("Rows were added both inside and outside the mapped axis.")
+    listed = textwrap.indent("\n".join(dict.fromkeys(causes)), "  - ")
+    return f"of bad input since the last reset. The likely causes:\n{listed}"
+
+
+# --------------------------------------------------------------------------------------------------
+# The intervals of an accumulator, and the paired comparison of several.
+# --------------------------------------------------------------------------------------------------
+
+
+def report(
+    accumulators: Sequence[tuple[Spec, State]], rule: IntervalRule, pairs: np.ndarray | None = None
+) -> tuple[Report, tuple[IntervalRule, ...]]:
+    """With a row for each accumulator, and the rule of each metric."""
+    (spec, state), *others = accumulators
+    spec = spec.covering(*(x.traits for x, _ in others))
+    if spec.settings.n_resamples is None:
+        raise ValueError(
+            "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
+        )
+    for own in accumulators:
+        check_groups(*own)
+    rule = replace(
+        rule,
+        unit="groups" if spec.draws_groups else "rows",
+        estimates_units=True,
+        skew_from_replicates=True,
+    )
+    rules = tuple(rule.of_metric(traits) for traits in spec.traits)
+    slice_axes = tuple(len(x.formula.slice_shape) for x in spec.layout.computation.outputs)
+
+    with jax.debug_nans(False):  # NaN marks what is undefined or unknown, and is no fault.
+        found = [run(evidence_and_replicates, *own) for own in accumulators]
+    seen = [_seen(state) for _, state in accumulators]
+    evidence, replicates = on_host(_side_by_side, None, found, seen)
+    request = Request(rules, slice_axes, spec.settings.n_resamples)
+    summarised = on_host(summarise, request, evidence, replicates, pairs)
+    in_callers_order = tuple(spec.by_name(rules).values())
+    return Report(spec.by_name(summarised), placement_of(state)), in_callers_order
+
+
+def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:
+    """Refuse accumulators whose replicates are not paired, as far as the host can see."""
+    (first, (spec, _)), *others = accumulators.items()
+    for name, (own_spec, _) in accumulators.items():
+        if not own_spec.draws_groups:
+            raise ValueError(
+                f"Accumulator {name!r} is not grouped, so its replicates pair with no other's. "
+                "Create each with grouped=True, n_resamples= and the same key=, and pass each "
+                "example's index as groups=."
+            )
+        check_alike(spec, own_spec, "compare", ignored=["capacity"])
+    seen = [_seen(own) for _, own in accumulators.values()]
+    if is_traced(seen):
+        return
+    (key, *ids), *of_others = jax.device_get(seen)
+    for (name, _), (own_key, *own_ids) in zip(others, of_others, strict=True):
+        if not np.array_equal(key, own_key):
+            raise ValueError(f"Accumulators {first!r} and {name!r} have different keys. {SAME_KEY}")
+        if not all(map(np.array_equal, ids, own_ids)):
+            raise ValueError(
+                f"Accumulators {first!r} and {name!r} saw different examples, so their difference "
+                "would not be paired. Update each with the same ids in groups=, as often each, in "
+                "any order and batches."
+            )
+
+
+def _seen(state: State) -> tuple[Array, ...]:
+    """What is equal in accumulators that drew the same counts for the same examples."""
+    draws = state.bootstrap
+    return (draws.key, *draws.groups) if isinstance(draws, GroupDraws) else ()
+
+
+def _side_by_side(
+    _: None, found: Sequence[tuple[list[Evidence], AnyArray]], seen: Sequence[tuple[AnyArray, ...]]
+) -> tuple[list[Evidence], AnyArray]:
+    """As the models of one study. If they saw different examples, all is NaN."""
+    evidence, replicates = zip(*found, strict=True)
+    if len(found) == 1:
+        return found[0]
+    xp = namespace(replicates[0])
+    same = xp.stack(
+        [(xp.stack(own) == own[0][None]).all() for own in zip(*seen, strict=True)]
+    ).all()
+    joined = jax.tree.map(lambda *x: xp.where(same, xp.concatenate(x), np.nan), *evidence)
+    return joined, xp.where(same, xp.concatenate(replicates, axis=1), np.nan)

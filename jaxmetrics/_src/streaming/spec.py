@@ -1,24 +1,339 @@
-"""What an accumulator was created for. It is planned once, and never again."""
+"""What an accumulator was created for, which is planned once, and what its stored numbers mean."""
 
 import dataclasses
+import functools
+import hashlib
+import itertools
+import json
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias, Unpack
 
 import jax
 import numpy as np
+from jaxtyping import PyTree, UInt32
 
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import Tree
-from jaxmetrics._src.engine.metric import Metric, MetricKey
+from jaxmetrics._src.core.types import Data, Tree
+from jaxmetrics._src.engine.computation import ByTerm, Computation, Term
+from jaxmetrics._src.engine.metric import Builtin, Metric, MetricKey, changed_options, data_names
+from jaxmetrics._src.engine.metric import metric as builtin_metric
 from jaxmetrics._src.engine.plan import Plan, plan_for
-from jaxmetrics._src.engine.recipes import Traits, common_traits
-from jaxmetrics._src.streaming.examples import Examples
-from jaxmetrics._src.streaming.first_format import in_first_format
-from jaxmetrics._src.streaming.layout import StoredLayout, numbered_names
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.engine.recipes import Recipe, Traits, common_traits
+from jaxmetrics._src.inputs.arguments import Argument, DecisionOptions
+from jaxmetrics._src.inputs.call import (
+    CallData,
+    Nesting,
+    Positional,
+    RowOrder,
+    Source,
+    TableEntry,
+    entry,
+    trees_among,
+)
+from jaxmetrics._src.inputs.classification import classification_problem
+from jaxmetrics._src.inputs.columns import (
+    Column,
+    as_column,
+    as_rows,
+    is_floating,
+    is_scalar,
+    is_text,
+    with_stand_in,
+)
+from jaxmetrics._src.inputs.slicers import UnitIds
+from jaxmetrics._src.metrics.decisions import accuracy, accuracy_recipe
+from jaxmetrics._src.summaries.base import Mergeable, Need, Wanted
+from jaxmetrics._src.summaries.means import DefinedMeans
+from jaxmetrics._src.summaries.wrappers import Sliced
+
+# --------------------------------------------------------------------------------------------------
+# What an accumulator learns from the example batch that it is created with.
+# --------------------------------------------------------------------------------------------------
+
+
+class Example(NamedTuple):
+    """As much of a data argument, or of a table's entry, as decides how the metrics read it."""
+
+    name: str
+    row_shape: tuple[int, ...]
+    dtype: str
+    scalar: bool = False  # One number stands for all the rows of its batch.
+
+    @classmethod
+    def of(cls, column: Column, scalar: bool = False) -> Self:
+        x = column.values
+        number = "bool" if x.dtype == bool else "float32" if is_floating(x) else "int32"
+        return cls(column.name, x.shape[1:], "str" if is_text(x) else number, scalar)
+
+    @property
+    def stand_in(self) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), self.dtype), (1, *self.row_shape))
+
+
+class BatchData(CallData):
+    """One batch of many."""
+
+    is_complete = learns_from_values = False
+
+
+class Examples(NamedTuple):
+    arguments: tuple[Example, ...]  # One for each array: a pytree has one for each leaf.
+    entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
+    ids: tuple[tuple[Hashable, Example], ...]  # The table's entries that split it.
+    names: tuple[str, ...] = ()  # Of the data arguments, if there is no table.
+    trees: tuple[Nesting | None, ...] = ()  # Of each data argument or entry.
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Metric], data: Sequence[Data]) -> Self:
+        entries = tuple(
+            sorted({x for metric in metrics.values() for x in metric.entries}, key=repr)
+        )
+        _check_read_alike(metrics, bool(entries), len(data))
+        names = CallData(data, data_names(metrics.values(), len(data))).names
+        given = entries_of_batch(data, entries) if entries else data
+        trees = trees_among(given, sequences=any(x.takes_sequences for x in metrics.values()))
+        keys = sorted({x for metric in metrics.values() for x in metric.id_entries}, key=repr)
+        values = as_rows(with_stand_in(entry(data, key)) for key in keys)
+        table = BatchData([dict(zip(keys, values, strict=True))])
+        ids = tuple(
+            (key, Example(repr(key), table.column(UnitIds(key)).shape[1:], "int32")) for key in keys
+        )
+        layout = cls((), entries, ids, () if entries else tuple(names), trees)
+        leaves = list(map(with_stand_in, layout.leaves(given)))
+        scalars = (bool(entries) and is_scalar(x) for x in leaves)
+        return layout._replace(arguments=tuple(map(Example.of, layout.columns(leaves), scalars)))
+
+    @property
+    def wholes(self) -> list[Source]:
+        """Where a plan finds each data argument or entry."""
+        return [
+            *map(TableEntry, self.entries),
+            *itertools.starmap(Positional, enumerate(self.names)),
+        ]
+
+    @property
+    def sources(self) -> list[Source]:
+        """Where it finds each array."""
+        pairs = zip(self.wholes, self.trees, strict=True)
+        return [x for whole, tree in pairs for x in (tree.sources(whole) if tree else [whole])]
+
+    def leaves(self, given: Sequence[Data]) -> list[Data]:
+        """The arrays of a batch's data arguments or entries."""
+        leaves: list[Data] = []
+        for whole, tree, x in zip(self.wholes, self.trees, given, strict=True):
+            try:
+                leaves += tree.structure.flatten_up_to(x) if tree else [x]  # type: ignore[attr-defined]
+            except ValueError:
+                assert tree
+                raise ValueError(
+                    f"{whole.name} is another pytree than this accumulator was created for, which "
+                    f"had the leaves {list(tree.paths)}. Pass the same leaves in every batch."
+                ) from None
+        return leaves
+
+    def columns(self, leaves: Sequence[Data], order: RowOrder | None = None) -> list[Column]:
+        order, names = order or RowOrder(), [x.name for x in self.sources]
+        for name, x in zip(names, leaves, strict=True):
+            order.check(name, x)
+        columns = list(map(as_column, names, as_rows(leaves)))
+        flat = not (self.entries or any(self.trees)) and all(x.ndim <= 2 for x in columns)
+        return [x.squeezed() for x in columns] if flat else columns
+
+    def batch_data(
+        self, leaves: Sequence[Data], ids: Mapping[Hashable, Data], **options: Any
+    ) -> BatchData:
+        """From one array for each of the `arguments`, and the table's ids."""
+        remaining = iter(leaves)
+        given = [
+            jax.tree.unflatten(x.structure, [next(remaining) for _ in x.paths])
+            if x
+            else next(remaining)
+            for x in self.trees
+        ]
+        if self.entries:
+            table = {**dict(zip(self.entries, given, strict=True)), **ids}
+            data = BatchData([table], ["table"], **options)
+        else:
+            data = BatchData(given, self.names, **options)
+        data.trees = dict(zip(self.wholes, self.trees, strict=True))
+        return data
+
+    def data_like(self) -> Sequence[Data]:
+        """Data of no rows that `create` would learn these examples from."""
+
+        def empty(x: Example) -> np.ndarray:
+            return np.zeros(() if x.scalar else (0, *x.row_shape), x.dtype)
+
+        ids = {key: empty(x) for key, x in self.ids if key not in self.entries}
+        return self.batch_data(list(map(empty, self.arguments)), ids).given
+
+    def stand_ins(self) -> BatchData:
+        """One masked row, to plan with."""
+        # The ids are missing, since their type is not kept and must decide nothing.
+        ids = {
+            key: np.ma.masked_array(x.stand_in, True)
+            for key, x in self.ids
+            if key not in self.entries
+        }
+        return self.batch_data([x.stand_in for x in self.arguments], ids, mask=np.zeros(1, bool))
+
+
+def _check_read_alike(metrics: Mapping[str, Metric], named: bool, count: int) -> None:
+    for name, metric in metrics.items():
+        if named and not metric.entries:
+            raise ValueError(
+                f"{name!r} does not say which entries of the table it reads, as the other metrics "
+                "do. Name them with jaxmetrics.on."
+            )
+        if metric.data_names and not named and len(metric.data_names) != count:
+            raise ValueError(
+                f"{name!r} takes ({', '.join(metric.data_names)}), but {count} example "
+                "arguments were given. Pass one batch to create. Give metrics that take other "
+                "data an accumulator of their own, or name a table's entries with jaxmetrics.on."
+            )
+
+
+def entries_of_batch(data: Sequence[Data], keys: Iterable[Hashable]) -> list[Data]:
+    if len(data) != 1:
+        raise ValueError(
+            f"These metrics read one table, but {len(data)} data arguments were given. Pass the "
+            "batch as a dict, and sample_weight and mask by keyword."
+        )
+    return [entry(data, key) for key in keys]
+
+
+# --------------------------------------------------------------------------------------------------
+# What keeps the checkpoints of release 0.1 open.
+#
+# An accumulator that 0.1 could have made has the very tree that it had then. That tree holds no
+# count of the rows, and holds a multiclass accuracy as the counts of every class.
+# --------------------------------------------------------------------------------------------------
+
+
+_METRICS = {
+    *("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "mcc"),
+    *("cohen_kappa", "confusion_matrix", "auroc", "average_precision", "binned_auroc"),
+    *("log_loss", "brier", "calibration_error", "mse", "rmse", "mae", "r2", "pearson"),
+    *("spearman", "mean", "interquartile_mean"),
+}
+_OPTIONS = {
+    *("average", "zero_division", "threshold", "from_logits", "pos_label", "num_classes"),
+    *("multilabel", "n_bins", "multioutput"),
+}
+
+
+def fits_first_format(metrics: Iterable[Metric], examples: Examples) -> bool:
+    def existed(metric: Metric) -> bool:
+        if not (isinstance(metric, Builtin) and metric.name in _METRICS):
+            return False
+        return changed_options(metric.options, metric.defaults).keys() <= _OPTIONS
+
+    flat = not any(examples.trees) and all(len(x.row_shape) < 2 for x in examples.arguments)
+    return flat and all(map(existed, metrics))
+
+
+def in_first_format(metric: Metric) -> Metric:
+    """The metric with the same value, whose summaries are those that 0.1 stored."""
+    if isinstance(metric, Builtin) and metric.function is accuracy:
+        return replace(metric, function=_accuracy_of_counts)
+    return metric
+
+
+@builtin_metric
+def _accuracy_of_counts(
+    y_true: Argument, y_pred: Argument, **options: Unpack[DecisionOptions]
+) -> Recipe:
+    return accuracy_recipe(
+        classification_problem(y_true, y_pred, options, decides=True), of_counts=True
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Which summaries an accumulator keeps as sums and which inputs as rows, and under what names.
+# --------------------------------------------------------------------------------------------------
+
+
+ROWS = "rows"  # The stored name of the number of rows, which the first format lacks.
+
+Names: TypeAlias = tuple[tuple[int, str], ...]  # Places in a plan, each with its stored name.
+
+
+@dataclass(frozen=True)
+class StoredLayout:
+    computation: Computation
+    summed: Names  # The terms that merge.
+    buffered: Names  # The inputs that the other terms take,
+    buffered_weights: Names  # and the scopes of those terms.
+
+    @classmethod
+    def of(cls, computation: Computation, stems: Sequence[str]) -> Self:
+        """`stems` name the metrics. What several share is stored once, named after the first."""
+        weights = numbered_names(["weight"] * len(computation.scope_axes))
+        summed = dict(enumerate(weights))
+        buffered: dict[int, str] = {}
+        scopes: list[int] = []
+        for stem, output in zip(stems, computation.outputs, strict=True):
+            for part, place in enumerate(i for i in output.terms if i >= len(weights)):
+                term = computation.terms[place]
+                if isinstance(term.summary, Mergeable):
+                    summed.setdefault(place, f"{stem}_part{part}")
+                    continue
+                within = with_its_parts(term)
+                scopes += [x.scope for x in within]
+                for position, i in enumerate(i for x in within for i in x.inputs):
+                    buffered.setdefault(i, f"{stem}_part{part}_input{position}")
+        of_scopes = tuple((scope, weights[scope]) for scope in dict.fromkeys(scopes))
+        stacking = replace(computation, stacks_alike=True)
+        return cls(stacking, tuple(summed.items()), tuple(buffered.items()), of_scopes)
+
+    @cached_property
+    def summed_terms(self) -> list[int]:
+        return [place for place, _ in self.summed]
+
+    @property
+    def buffered_terms(self) -> list[int]:
+        return [i for i in range(len(self.computation.terms)) if i not in self.summed_terms]
+
+    @property
+    def needs_buffer(self) -> list[bool]:
+        """For each metric."""
+        return [not set(x.terms) <= set(self.summed_terms) for x in self.computation.outputs]
+
+    def to_states(self, statistics: ByTerm) -> dict[str, PyTree]:
+        states = self.computation.apply(
+            "to_state", {i: (statistics[i],) for i in self.summed_terms}
+        )
+        return {name: states[i] for i, name in self.summed}
+
+    def from_states(self, sums: Mapping[str, PyTree]) -> ByTerm:
+        return self.computation.apply("from_state", {i: (sums[name],) for i, name in self.summed})
+
+    def merge(self, first: Mapping[str, PyTree], second: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        merged = self.computation.apply("merge", {i: (first[x], second[x]) for i, x in self.summed})
+        rows = {ROWS: first[ROWS].plus(second[ROWS])} if ROWS in first else {}
+        return {name: merged[i] for i, name in self.summed} | rows
+
+
+def with_its_parts(term: Term) -> list[Term]:
+    inner = [term.part.terms[i] for i in term.part.outputs[0].terms] if term.part else []
+    return [term, *(x for each in inner for x in with_its_parts(each))]
+
+
+def numbered_names(names: Iterable[str]) -> list[str]:
+    """Each name is numbered from its second use on."""
+    taken: list[str] = []
+    for name in names:
+        choices = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
+        taken.append(next(choice for choice in choices if choice not in taken))
+    return taken
+
+
+# --------------------------------------------------------------------------------------------------
+# What an accumulator was created for. It is planned once, and never again.
+# --------------------------------------------------------------------------------------------------
 
 
 class Settings(NamedTuple):
@@ -172,3 +487,92 @@ def with_own_options(metric: Metric) -> Metric:
 
     own = {x.name: getattr(metric, x.name) for x in dataclasses.fields(metric)}
     return replace(metric, **jax.tree.map(copied, own))
+
+
+# --------------------------------------------------------------------------------------------------
+# What an accumulator's stored numbers mean. A hash of it is stored with them.
+# --------------------------------------------------------------------------------------------------
+
+
+def meaning(spec: Spec) -> dict[str, object]:
+    settings, free = spec.settings, spec.free_axes
+    always = {
+        "metrics": [x.text for x in spec.by_slot],
+        "row shapes": [x.row_shape[free.get(x.name, 1) - 1 :] for x in settings.examples.arguments],
+        "capacity": settings.capacity,
+        "n_resamples": settings.n_resamples,
+        "precision": settings.precision,
+    }
+    # These are left out unless they are set, so that earlier checkpoints keep their hashes.
+    optional = {
+        "cell_masks": settings.by_cell,
+        "grouped": settings.grouped,
+        "namesakes": _namesakes(spec),
+        "leaves": [tree.paths for tree in settings.examples.trees if tree],
+    }
+    return always | {name: value for name, value in optional.items() if value}
+
+
+def _namesakes(spec: Spec) -> list[str]:
+    """The caller's names for metrics whose sums nothing else tells apart."""
+    outputs = spec.layout.computation.outputs
+    return sorted(
+        str(x.name)
+        for x in spec.tracked
+        if any(
+            x.text == y.text and outputs[x.output].terms != outputs[y.output].terms
+            for y in spec.tracked
+        )
+    )
+
+
+@functools.lru_cache(maxsize=128)
+def signatures(spec: Spec) -> UInt32[np.ndarray, "accepted 2"]:
+    """The hash that is stored, and then any that an earlier release stored in its place."""
+    now = meaning(spec)
+    earlier = (
+        [{name: x for name, x in now.items() if name != "namesakes"}] if "namesakes" in now else []
+    )
+    digests = (
+        hashlib.sha256(json.dumps(x, sort_keys=True).encode()).digest() for x in (now, *earlier)
+    )
+    return np.stack([np.frombuffer(digest[:8], ">u4").astype(np.uint32) for digest in digests])
+
+
+def check_alike(first: Spec, second: Spec, verb: str, ignored: Collection[str] = ()) -> None:
+    """Refuse two accumulators whose numbers mean different things."""
+
+    def described(spec: Spec) -> dict[str, object]:
+        names = {x.name: x.text for x in spec.tracked}
+        unset: dict[str, object] = {"cell_masks": False, "grouped": False, "leaves": []}
+        return unset | meaning(spec) | {"names": names}
+
+    ours, theirs = described(first), described(second)
+    for what in (x for x in ours if x not in ("namesakes", *ignored)):
+        if ours[what] != theirs[what]:
+            raise ValueError(
+                f"Cannot {verb} accumulators that differ in {what}: {ours[what]} against "
+                f"{theirs[what]}. Create both with the same arguments"
+                + ("." if first.draws_groups else ", apart from key.")
+            )
+    if not _same_per_row(first, second):
+        raise ValueError(
+            f"Cannot {verb} accumulators whose defined metrics share a name but not a per_row. "
+            "Create both with the same metrics."
+        )
+
+
+def _same_per_row(first: Spec, second: Spec) -> bool:
+    digests = [per_row_digests(x.layout.computation.terms) for x in (first, second)]
+    if digests[0] != digests[1] and first.settings.examples != second.settings.examples:
+        # A trace depends on the dtypes, so both are traced again on one example.
+        again = (Spec.of(x.metrics, first.settings) for x in (first, second))
+        digests = [per_row_digests(x.layout.computation.terms) for x in again]
+    return digests[0] == digests[1]
+
+
+def per_row_digests(terms: Iterable[Term]) -> list[str]:
+    """Of the traces of the caller's functions among these terms."""
+    terms = (x for term in terms for x in with_its_parts(term))
+    summaries = (x.summary.inner if isinstance(x.summary, Sliced) else x.summary for x in terms)
+    return [x.per_row.trace.digest for x in summaries if isinstance(x, DefinedMeans)]

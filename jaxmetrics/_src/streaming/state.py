@@ -1,24 +1,236 @@
-"""The arrays of an accumulator, and how two states combine.
+"""An accumulator's arrays, and how two states combine, on one device or many."""
 
-Every field name here, and in the states of the summaries, is part of the stored format. To change
-one, or what it means, raise `FORMAT_VERSION`.
-"""
-
-from typing import NamedTuple, Self
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree, UInt32
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
+from jaxmetrics._src.core.backends import varying_axes, varying_over
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.numerics import namespace
-from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.readers import NO_LABEL
-from jaxmetrics._src.streaming.buffer import Buffer
-from jaxmetrics._src.streaming.groups import SeenGroups
-from jaxmetrics._src.streaming.signatures import signatures
-from jaxmetrics._src.streaming.spec import Spec
-from jaxmetrics._src.streaming.streams import Streams
+from jaxmetrics._src.core.numerics import namespace, working_float
+from jaxmetrics._src.core.sums import ranks_among
+from jaxmetrics._src.core.types import AnyArray, PerRow, Tree
+from jaxmetrics._src.inputs.batch import Incoming, keep_rows, read_column
+from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
+from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
+from jaxmetrics._src.inputs.readers import NO_LABEL, Reader, reduced
+from jaxmetrics._src.inputs.slicers import UnitIds
+from jaxmetrics._src.sampling.bits import derived_key
+from jaxmetrics._src.streaming.spec import BatchData, Spec, signatures
+from jaxmetrics._src.summaries.ranking import run_starts
+
+# --------------------------------------------------------------------------------------------------
+# The rows that rank metrics keep: filled from the front, in place, up to a fixed capacity.
+# --------------------------------------------------------------------------------------------------
+
+
+@exportable
+class Buffer(NamedTuple):
+    filled: Int[Array, ""]  # It stops at capacity + 1, which marks an overflow and cannot wrap.
+    rows: dict[str, PyTree]  # Each array has a leading axis of the capacity.
+
+    @classmethod
+    def empty(cls, capacity: int, like: dict[str, PyTree]) -> "Buffer":
+        rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[1:]), x.dtype), like)
+        return cls(jnp.zeros((), jnp.int32), rows)
+
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    @property
+    def overflowed(self) -> Bool[Array, ""]:
+        return self.filled > self.capacity
+
+    @property
+    def contents(self) -> dict[str, PyTree]:
+        """The rows, with zeros in the free places."""
+        return keep_rows(self.taken, self.rows)
+
+    def append(self, rows: dict[str, PyTree], mask: Bool[Array, " rows"]) -> "Buffer":
+        ranks = ranks_among(mask)
+        places = jnp.where(mask, self.filled + ranks, self.capacity)
+        stored = jax.tree.map(lambda x, new: x.at[places].set(new, mode="drop"), self.rows, rows)
+        return Buffer(self._add(self.filled, mask.sum(dtype=jnp.int32)), stored)
+
+    def merge(self, other: "Buffer") -> "Buffer":
+        rows = self.append(other.rows, other.taken).rows
+        return Buffer(self._add(self.filled, other.filled), rows)
+
+    def all_reduce(self, axes: tuple[Hashable, ...], filled: Int[Array, " devices"]) -> "Buffer":
+        """Each device puts its rows after those of the devices before it, and zeros elsewhere.
+
+        Their sum takes the memory of one buffer, where gathering would take one for each device.
+        """
+        ends = lax.associative_scan(self._add, filled)
+        start = jnp.pad(ends, (1, 0))[lax.axis_index(axes)]
+        placed = Buffer(start, jax.tree.map(jnp.zeros_like, self.rows)).merge(self)
+        return Buffer(ends[-1], lax.psum(placed.rows, axes))
+
+    @property
+    def taken(self) -> Bool[Array, " capacity"]:
+        return jnp.arange(self.capacity, dtype=jnp.int32) < self.filled
+
+    def _add(self, first: Array, second: Array) -> Array:
+        return jnp.minimum(first + second, self.capacity + 1)
+
+
+# --------------------------------------------------------------------------------------------------
+# A record of the random streams that an accumulator drew from, to notice one used twice.
+#
+# Rows that share their draws are resampled together, which makes an interval too wide or too
+# narrow. The record is a bottom-k sketch: it keeps the streams with the smallest fingerprints, so
+# any two records keep the same ones of those that they share.
+# --------------------------------------------------------------------------------------------------
+
+
+_KEPT = 64
+_NONE = np.uint32(2**32 - 1)
+
+
+def stream_of(key: UInt32[Array, " 2"], device: Int[Array, ""] | int) -> UInt32[Array, " 2"]:
+    # The constant keeps it apart from the keys that `jax.random.split` makes of the same key.
+    return derived_key(key, np.uint32(0xACC00001), device)
+
+
+@exportable
+class Streams(NamedTuple):
+    fingerprint: UInt32[Array, " kept"]
+    first_update: UInt32[Array, " kept"]
+    last_update: UInt32[Array, " kept"]
+    repeated: Bool[Array, ""]
+
+    @classmethod
+    def empty(cls) -> "Streams":
+        zeros = jnp.zeros(_KEPT, jnp.uint32)
+        return cls(zeros + _NONE, zeros, zeros, jnp.zeros((), bool))
+
+    def including(
+        self, stream: UInt32[Array, " 2"], update: UInt32[Array, ""], drew: Bool[Array, ""]
+    ) -> "Streams":
+        fingerprint = jnp.where(drew, jnp.minimum(stream[0], _NONE - 1), _NONE)
+        return self.merge(Streams(fingerprint[None], update[None], update[None], self.repeated))
+
+    def merge(self, other: "Streams") -> "Streams":
+        theirs = other.fingerprint[None]
+        same = (self.fingerprint[:, None] == theirs) & (theirs != _NONE)
+        first = jnp.where(same, other.first_update[None], _NONE).min(axis=1)
+        last = jnp.where(same, other.last_update[None], 0).max(axis=1)
+        overlap = same.any(axis=1) & (first <= self.last_update) & (self.first_update <= last)
+        known = (
+            self.fingerprint,
+            jnp.minimum(first, self.first_update),
+            jnp.maximum(last, self.last_update),
+        )
+        new = jnp.where(same.any(axis=0), _NONE, other.fingerprint), *other[1:3]
+        joined = jnp.concatenate([jnp.stack(known), jnp.stack(new)], axis=1)
+        fingerprint, first, last = joined[:, jnp.argsort(joined[0])[:_KEPT]]
+        return Streams(fingerprint, first, last, self.repeated | other.repeated | overlap.any())
+
+
+# --------------------------------------------------------------------------------------------------
+# The groups of an accumulator's batches: their ids, and a record of which ones it has seen.
+# --------------------------------------------------------------------------------------------------
+
+
+EXACT_GROUPS = 1024  # Fewer groups than this are counted exactly.
+
+
+def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming | None:
+    """The ids of a batch's groups as pairs of words, by row or by position."""
+    if spec.settings.grouped and given is None:
+        raise ValueError(
+            "This accumulator is grouped, so update needs groups=: an integer id for each row or "
+            "position, such as its document. For independent rows pass each one's index."
+        )
+    if given is not None and not spec.settings.grouped:
+        raise ValueError("groups= needs a grouped accumulator. Pass grouped=True to create.")
+    if not spec.draws_groups:
+        return None
+    column = (
+        data.column(UnitIds(spec.plan.unit_ids[0]))
+        if given is None
+        else _integer_ids(data, given, spec)
+    )
+    counted = None
+    for scope in (
+        x for x in spec.plan.inputs.scopes if column.ndim == 1 or x.truth not in data.scalars
+    ):
+        if column.shape != data.shape_of(scope)[: min(scope.axes, column.ndim)]:
+            raise ValueError(
+                f"groups has shape {column.shape}, but a metric sees {scope.truth.name} as "
+                f"observations of shape {data.shape_of(scope)[: scope.axes]}. Pass an id for each "
+                "row, or for each position if every metric has positions."
+            )
+        if column.missing is not None and (own := data.counted(scope)) is not None:
+            counted = reduced(own, column.ndim) | (False if counted is None else counted)
+    reader = Reader(id_words, column.name, column.ndim, column.ndim)
+    return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
+
+
+def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
+    rows = len(data.column(spec.plan.inputs.each[0].source).values)
+    column = data.converted("groups", *as_rows([given]))
+    if column.on_host and is_floating(column.values):
+        ids = HostIds.of("groups", column).without_floats()
+        column = replace(ids.column, values=ids.lasting_numbers())
+    check_integers("groups", column.values)
+    if is_scalar(given):  # The whole batch is one group.
+        return Column("groups", namespace(column.values).broadcast_to(column.values, (rows,)))
+    return column.squeezed(max(column.ndim, 2))
+
+
+@exportable
+class SeenGroups(NamedTuple):
+    """Enough of the groups' random tickets to count them, and to tell two sets of them apart.
+
+    It is a bottom-k sketch. The tickets are uniform, so the more groups there are, the smaller the
+    smallest 1,024 tickets are. Two accumulators saw the same ids if both fields are equal.
+    """
+
+    # The smallest distinct first words of the tickets, in order.
+    smallest: UInt32[Array, " kept"]
+    checksum: UInt32[Array, " 2"]  # The sum of the tickets of all the rows, or positions.
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(jnp.full(EXACT_GROUPS, _NONE), jnp.zeros(2, jnp.uint32))
+
+    @classmethod
+    def of(cls, tickets: UInt32[Array, "units 2"], sizes: Int[Array, " units"]) -> Self:
+        """Of units with so many unmasked rows or positions. It is only fit to be merged."""
+        words = jnp.where(sizes > 0, jnp.minimum(tickets[:, 0], _NONE - 1), _NONE)
+        return cls(
+            words, (tickets * sizes.astype(jnp.uint32)[:, None]).sum(axis=0, dtype=jnp.uint32)
+        )
+
+    def merge(self, other: Self) -> Self:
+        words = lax.sort(jnp.concatenate([self.smallest, other.smallest]), is_stable=False)
+        is_new = run_starts(words[:, None])
+        places = jnp.where(is_new, ranks_among(is_new), EXACT_GROUPS)
+        smallest = jnp.full_like(self.smallest, _NONE).at[places].set(words, mode="drop")
+        return self._replace(smallest=smallest, checksum=self.checksum + other.checksum)
+
+    @property
+    def n_groups(self) -> Float[Array, ""]:
+        """Exact up to 1,023 groups, and then good to about 3%."""
+        kept = (self.smallest != _NONE).sum().astype(working_float())
+        estimate = (EXACT_GROUPS - 1) * 2.0**32 / self.smallest[-1].astype(kept.dtype)
+        return jnp.where(kept < EXACT_GROUPS, kept, jnp.maximum(jnp.round(estimate), EXACT_GROUPS))
+
+
+# --------------------------------------------------------------------------------------------------
+# The arrays of an accumulator, and how two states combine.
+#
+# Every field name here, and in the states of the summaries, is part of the stored format. To change
+# one, or what it means, raise `FORMAT_VERSION`.
+# --------------------------------------------------------------------------------------------------
+
 
 FORMAT_VERSION = 1
 
@@ -124,3 +336,103 @@ def merge(spec: Spec, first: State, second: State) -> State:
         sums = jax.vmap(spec.layout.merge)(first.bootstrap.sums, second.bootstrap.sums)
         state = state._replace(bootstrap=first.bootstrap.merge(second.bootstrap, sums))  # type: ignore[arg-type]
     return state
+
+
+# --------------------------------------------------------------------------------------------------
+# States on the devices of a mapped axis, where every row must be counted by exactly one.
+# --------------------------------------------------------------------------------------------------
+
+
+Axes: TypeAlias = tuple[Hashable, ...]
+
+
+def is_mapped(axes: Axes) -> bool:
+    """Whether this code runs inside a `shard_map`, `pmap` or `vmap` over these axes."""
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        return False
+    return bool(axes)
+
+
+def device_index(axes: Axes) -> Int[Array, ""] | int:
+    return lax.axis_index(axes) if is_mapped(axes) else 0
+
+
+def varying(axes: Axes, state: State) -> State:
+    """Typed as differing between devices, which a `scan` carry must be from its first step."""
+    return varying_over(_replicated_over(axes, ()), state) if is_mapped(axes) else state
+
+
+def without_copies(axes: Axes, state: State) -> State:
+    """Leave rows that all devices hold to the first, or `all_reduce` would count them on each.
+
+    `shard_map` knows from its types what is replicated. Elsewhere the state's own flags tell.
+    """
+    if not is_mapped(axes):
+        return state
+    replicated = _replicated_over(axes, state)
+    spare = state.has_reduced_rows & (lax.axis_index(axes) > 0)
+    if replicated:
+        spare |= lax.axis_index(replicated) > 0
+    # Sums that mix every device's rows with this one's own cannot be taken apart again.
+    mixed = state.has_reduced_rows & state.has_local_rows & (replicated != axes)
+    state = _emptied(spare, state)._replace(
+        invalid=state.invalid | mixed,
+        has_local_rows=state.has_local_rows | state.has_reduced_rows,
+        has_reduced_rows=jnp.zeros((), bool),
+    )
+    return varying(axes, state)
+
+
+def merge_on_devices(spec: Spec, first: State, second: State) -> State:
+    axes = spec.settings.axes
+    states = first, second
+    if not is_mapped(axes):
+        return merge(spec, *states)
+    apart = without_copies(axes, first), without_copies(axes, second)
+    if _replicated_over(axes, first) != _replicated_over(axes, second):
+        states = apart
+    elif not _replicated_over(axes, states):
+        local = first.has_local_rows | second.has_local_rows
+        states = jax.tree.map(lambda *either: jnp.where(local, *either), apart, states)
+    return merge(spec, *states)
+
+
+def all_reduce(spec: Spec, state: State) -> State:
+    state = without_copies(spec.settings.axes, state)
+    everyone, filled = lax.all_gather(
+        (state._replace(buffer=None), state.buffer and state.buffer.filled),
+        spec.settings.axes,
+        # JAX 0.10 refuses "invarying" under vmap, where no type tells the two apart.
+        to="invarying" if varying_axes(lax.axis_index(spec.settings.axes)) else "varying",
+    )
+    # Every device merges the same states in the same order, and so gets the same bits.
+    first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
+    total, _ = lax.scan(lambda total, other: (merge(spec, total, other), None), first, rest)
+    return total._replace(
+        has_reduced_rows=total.has_local_rows,
+        has_local_rows=jnp.zeros((), bool),
+        buffer=state.buffer and state.buffer.all_reduce(spec.settings.axes, filled),
+    )
+
+
+def _replicated_over(axes: Axes, tree: PyTree) -> Axes:
+    """The axes over which the types prove `tree` equal. Only `shard_map` keeps such types."""
+    varies = varying_axes(tree)
+    return tuple(axis for axis in axes if axis in varying_axes(lax.axis_index(axes)) - varies)
+
+
+def _emptied(spare: Bool[Array, ""], state: State) -> State:
+    def cleared(tree: Tree, empty: Tree | None = None) -> Tree:
+        empty = jax.tree.map(jnp.zeros_like, tree) if empty is None else empty
+        return jax.tree.map(lambda none, x: jnp.where(spare, none, x), empty, tree)
+
+    buffer, bootstrap = state.buffer, state.bootstrap
+    if buffer:  # Its rows are left in their places, since clearing them would cost O(capacity).
+        buffer = buffer._replace(filled=cleared(buffer.filled))
+    if bootstrap:
+        bootstrap = cleared(
+            bootstrap, bootstrap.without_rows(jax.tree.map(jnp.zeros_like, bootstrap.sums))
+        )
+    return state._replace(sums=cleared(state.sums), buffer=buffer, bootstrap=bootstrap)
