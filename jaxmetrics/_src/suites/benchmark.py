@@ -24,7 +24,6 @@ from jaxmetrics._src.engine.metric import Metric, Metrics
 from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.inference.bootstrap import Compared, resample
-from jaxmetrics._src.inference.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import RowArguments
 from jaxmetrics._src.inputs.arguments import flag
@@ -41,6 +40,7 @@ from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.suites.cells import Scored, grid_of, score_cells
 from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
+from jaxmetrics._src.suites.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
 from jaxmetrics._src.suites.long_table import (
     MASK,
     WEIGHT,
