@@ -424,8 +424,8 @@ def _picking(problem: ClassificationProblem, listed: Classes, picks: bool) -> Cl
     places = {label: i for i, label in enumerate(problem.classes or range(problem.size))}
     if not places.keys() >= set(listed) or not (picks or len(listed) == problem.size):
         raise ValueError(
-            f"labels is {list(listed[:6])}, but {problem.y_pred.name} has scores for {problem.size} "
-            f"classes. List one label for each{', or some of those classes' if picks else ''}."
+            f"labels is {list(listed[:6])}, but {problem.y_pred.name} has scores for "
+            f"{problem.size} classes. List one label for each{', or some of those classes' if picks else ''}."
         )
     if problem.kind == "multilabel" and not picks:
         raise ValueError("labels does not apply to this multilabel metric. Select the columns.")
