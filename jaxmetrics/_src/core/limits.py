@@ -22,7 +22,7 @@ MAX_CLASSES = 2**20
 MAX_RESAMPLES = 10**7
 # Numbers in any one table that the package allocates beyond the size of its input: a confusion
 # matrix, the replicates of a call, the state of an accumulator.
-MAX_CELLS = 2**28
+MAX_NUMBERS = 2**28
 
 
 def check_count(name: str, value: object, *, least: int = 1, most: int) -> int:
@@ -73,12 +73,15 @@ def check_choice(name: str, value: object, choices: Collection[str | None]) -> N
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_cells(what: str, cells: int, cure: str) -> None:
-    if cells > MAX_CELLS:
-        raise ValueError(f"{what} would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. {cure}")
+def check_fits(what: str, size: int, cure: str) -> None:
+    """Refuse a table of `size` numbers, if that is too many to allocate."""
+    if size > MAX_NUMBERS:
+        raise ValueError(
+            f"{what} would hold {size:,} numbers; the limit is {MAX_NUMBERS:,}. {cure}"
+        )
 
 
-def cells(tree: object, axis: int = 0) -> int:
+def count_numbers(tree: object, axis: int = 0) -> int:
     """How many numbers its arrays hold, counting from that axis on."""
     return sum(math.prod(x.shape[axis:]) for x in jax.tree.leaves(tree))
 

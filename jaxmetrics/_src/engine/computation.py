@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxmetrics._src.core.backends import varying_axes, varying_over
-from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.limits import count_numbers
 from jaxmetrics._src.core.loops import alike_together, each_apart
 from jaxmetrics._src.core.numerics import flat, nan_unless, working_float
 from jaxmetrics._src.core.slices import WHOLE
@@ -237,7 +237,7 @@ class Passes(NamedTuple):
     def of(cls, formula: Formula, value: PyTree) -> Self:
         slices, first = math.prod(formula.slice_shape), jax.tree.leaves(value)[0]
         columns = first.shape[len(formula.slice_shape)] if formula.by_column else 1
-        return cls(slices, columns, cells(value) // (slices * columns))
+        return cls(slices, columns, count_numbers(value) // (slices * columns))
 
     @property
     def is_scalar(self) -> bool:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, Sharding
 from jaxtyping import Float, UInt32
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
@@ -87,7 +87,7 @@ def resample(
 
     def check_size(outputs: int) -> None:
         size = schedule.n_resamples * (len(compared.names) + len(compared.pairs)) * outputs
-        check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
+        check_fits("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
 
     check_size(len(metrics))
     models = planned_models(metrics.values(), given, options, shared or Shared())

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import cells, check_cells
+from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.loops import in_chunks, in_turn
 from jaxmetrics._src.core.numerics import (
     along_rows,
@@ -116,7 +116,7 @@ class UnitShares(NamedTuple):
 
     def _by_slice(self, units: Units, slices: Slices, x: Array) -> Array:
         cure = "Use fewer slices, or groups and strata that each lie within one."
-        check_cells("The units of every slice", units.size * slices.size * cells(x, 1), cure)
+        check_fits("The units of every slice", units.size * slices.size * count_numbers(x, 1), cure)
         return units.totals_by_slice(x, slices.of_length(len(x)))[:, :-1]
 
 
@@ -213,7 +213,7 @@ def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
     present = basis._replace(units=replace(units, weights=(units.weights > 0).astype(ones.dtype)))
     observations = shares.by_unit(present, ones, by_column=by_column)
     if not by_column:
-        observations /= cells(units.weights, axis=1)
+        observations /= count_numbers(units.weights, axis=1)
 
     def of_row(weights: Array, observations: Array) -> Array:
         weights = shares.in_safe_units(jnp.where(counts > 0, weights, 0))
@@ -386,13 +386,13 @@ def _observe(
             each = (counted(shares[i], basis, formula.counts_by_value) for basis in bases.values())
             counts[key] = jax.tree.map(lambda *x: functools.reduce(jnp.minimum, x), *each)
         sizes = sizes_of(
-            counts[key], formula.trials([statistics[j] for j in output.terms]), cells(value)
+            counts[key], formula.trials([statistics[j] for j in output.terms]), count_numbers(value)
         )
 
         # Recall ignores the negatives, so a heavy row or group of them must not lower its count.
         basis, *_ = bases.values()
         if asked.only_trials[i] and not is_plain(sampler, basis.units):
-            weight = functools.partial(_weight_of_trials, formula, cells(value))
+            weight = functools.partial(_weight_of_trials, formula, count_numbers(value))
             of_trials = WeightGradients.of(
                 weight, computation, output, model.prepared, weights, Passes.of(formula, value)
             )
@@ -441,7 +441,9 @@ def _moments(
         for place, i in enumerate(single):
             found[i] = jax.tree.map(lambda x, place=place: x[:, place], moments)
 
-    observations = cells([[units.weights for units in stack.units] for stack in prepared.stacks])
+    observations = count_numbers(
+        [[units.weights for units in stack.units] for stack in prepared.stacks]
+    )
     for i in (i for i in passes if i not in single):
         rows = formulas[i].slice_shape[0] if asked.rows_are_slices else None
         of_passes = functools.partial(_moments_of_passes, shares[i], by_metric[i], pairs, rows)

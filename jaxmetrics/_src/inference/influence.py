@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
-from jaxmetrics._src.core.limits import cells, check_cells
+from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.numerics import TreeShape, flat
 from jaxmetrics._src.core.programs import on_host, placement_of, run, to_device
 from jaxmetrics._src.core.types import Data, Tree
@@ -54,7 +54,9 @@ def _derivatives(computation: Computation, batch: Batch) -> PyTree:
     prepared = computation.prepare(rows, weights)
     statistics = computation.finish(prepared, weights)
     (value,) = computation.values(statistics, computation.validity(findings), "estimate")
-    check_cells("The influences", cells(value) * batch.length, "Use a metric with fewer values.")
+    check_fits(
+        "The influences", count_numbers(value) * batch.length, "Use a metric with fewer values."
+    )
 
     sampler = RowSampler(batch.length)
     shares = UnitShares(sampler, SamplingFrame(jnp.int32(batch.length)))

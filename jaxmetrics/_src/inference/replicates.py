@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.backends import threaded_map
-from jaxmetrics._src.core.limits import MAX_RESAMPLES, cells, check_count
+from jaxmetrics._src.core.limits import MAX_RESAMPLES, check_count, count_numbers
 from jaxmetrics._src.core.loops import in_chunks, in_turn
 from jaxmetrics._src.core.numerics import TreeShape
 from jaxmetrics._src.core.programs import Effort, run, start_compiling
@@ -310,7 +310,7 @@ def _divided(cost: Cost, schedule: Schedule, may_thread: bool) -> _Division:
 def cost_of(design: Design, prepared: Prepared) -> Cost:
     stacks = prepared.stacks
     work = _work(design, stacks[0])
-    held = max(work, *(cells(stack.prepared, axis=1) for stack in stacks))
+    held = max(work, *(count_numbers(stack.prepared, axis=1) for stack in stacks))
     # One gather serves a word of replicates.
     least_batch = LANES if _gathers_counts(stacks[0]) else 1
     return Cost(work, held, sum(stack.size for stack in stacks), least_batch)

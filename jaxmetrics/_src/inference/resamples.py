@@ -15,7 +15,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.limits import MAX_RESAMPLES, MAX_ROWS, cells, check_cells, check_count
+from jaxmetrics._src.core.limits import (
+    MAX_RESAMPLES,
+    MAX_ROWS,
+    check_count,
+    check_fits,
+    count_numbers,
+)
 from jaxmetrics._src.core.programs import Effort, placement_of, run, to_device
 from jaxmetrics._src.core.sums import take_along_rows
 from jaxmetrics._src.core.traces import Trace
@@ -114,7 +120,9 @@ class Resamples:
         """
         schedule = Schedule.checked(self.n_resamples, batch, mesh, progress)
         trace, constants = _traced(f, self.n_rows)
-        check_cells("The results", self.n_resamples * cells(trace.result), "Return fewer numbers.")
+        check_fits(
+            "The results", self.n_resamples * count_numbers(trace.result), "Return fewer numbers."
+        )
         largest = max(self.n_rows, *_sizes(trace.jaxpr.jaxpr))
         arrays, score = (
             (self._frame, self._mask, constants),

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.limits import count_numbers
 from jaxmetrics._src.core.loops import Mapper, each_apart
 from jaxmetrics._src.core.numerics import along_rows, namespace, pad_rows, working_float
 from jaxmetrics._src.core.programs import is_traced
@@ -546,7 +546,7 @@ def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
     if any(isinstance(x, Deferred) for batch in found for x in batch.incoming):
         return batches
     rows = found[0].length
-    width = max(cells(batch.incoming, axis=1) for batch in found)
+    width = max(count_numbers(batch.incoming, axis=1) for batch in found)
     length = (fine_bucket if width > _WIDE else bucket)(rows)
     if (length - rows) * width > max(_FREE_PADDING, rows * width // 4):
         return batches

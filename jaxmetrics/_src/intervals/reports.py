@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.numerics import TreeShape, flat, namespace
 from jaxmetrics._src.core.programs import is_traced, on_host, to_device
 from jaxmetrics._src.core.types import AnyArray
@@ -336,7 +336,7 @@ class Report:
 def pairs_of(names: Sequence[Hashable], baseline: Hashable, what: str) -> list[tuple[Any, Any]]:
     """The pairs to compare: all of them, or each other name and the baseline."""
     if baseline is None:
-        check_cells(f"The pairs of {what}", len(names) ** 2 * _LEAST_RESAMPLES, "Pass a baseline.")
+        check_fits(f"The pairs of {what}", len(names) ** 2 * _LEAST_RESAMPLES, "Pass a baseline.")
         return [(b, a) for a, b in itertools.combinations(names, 2)]
     if baseline not in names:
         raise ValueError(f"baseline is {baseline!r}, but must be one of the {what}: {list(names)}.")

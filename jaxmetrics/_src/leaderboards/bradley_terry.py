@@ -34,7 +34,7 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import Effort, run, to_device
 from jaxmetrics._src.core.sums import segment_sums, take
@@ -106,8 +106,8 @@ def rate(
     from scipy.special import expit
 
     size, pairs = len(models), pairs_of(models, baseline, "models")
-    check_cells("The tables of wins", 16 * size**2, "Rate fewer models.")
-    check_cells("The replicates", n_resamples * size, "Ask for fewer resamples.")
+    check_fits("The tables of wins", 16 * size**2, "Rate fewer models.")
+    check_fits("The replicates", n_resamples * size, "Ask for fewer resamples.")
     votes = votes.normalised()
     wins = _by_pair(votes, votes.weight * votes.share, size)
     wins += _by_pair(votes, votes.weight * (1 - votes.share), size).T

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.numerics import ratio, safe_scale
 from jaxmetrics._src.core.types import AnyArray, Average, bind
 from jaxmetrics._src.engine.metric import metric_returning
@@ -62,7 +62,7 @@ def binned_auroc(
         )
     bins = len(_edges(problem.from_logits)) + 1
     shape = (2, bins) if problem.kind == "binary" else (problem.size, 2, bins)
-    check_cells("The bins", int(np.prod(shape)), "Use auroc.")
+    check_fits("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
     reads = problem.truth(), problem.scores(_bins)
     return Recipe.of(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count
+from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count, check_fits
 from jaxmetrics._src.core.numerics import ratio, root
 from jaxmetrics._src.core.types import Average, bind
 from jaxmetrics._src.engine.metric import metric
@@ -415,7 +415,7 @@ def _matrix_trials(matrix: Array, *, picked: Picked, normalize: str) -> Array:
 
 def _matrix(problem: ClassificationProblem) -> Use:
     if problem.kind == "multiclass":
-        check_cells("The confusion matrix", problem.size**2, "Use average=None on recall instead.")
+        check_fits("The confusion matrix", problem.size**2, "Use average=None on recall instead.")
     return confusion.matrix(problem).of(problem.truth(), problem.decisions())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmetrics._src.core.exporting import exportable
-from jaxmetrics._src.core.limits import check_cells, check_choice, check_count
+from jaxmetrics._src.core.limits import check_choice, check_count, check_fits
 from jaxmetrics._src.core.numerics import mean_of_defined, namespace, ratio
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.sums import total
@@ -351,7 +351,7 @@ def calibration_error(
     problem = classification_problem(y_true, y_pred, options)
     n_bins, claims = Bins.of(problem, n_bins, bin_edges, strategy)
     shape = (problem.size if problem.kind == "multilabel" else 1, n_bins)
-    check_cells("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
+    check_fits("The calibration bins", shape[0] * n_bins, "Use fewer bins.")
     gaps = Histogram(bind(_gap_entries, n_bins=n_bins), shape)
     return Recipe.of(
         bind(_mean_gap, in_unit=y_pred.in_unit),
@@ -408,7 +408,7 @@ def calibration_curve(
     problem = classification_problem(y_true, y_pred, options, average="binary")
     n_bins, claims = Bins.of(problem, n_bins, bin_edges, strategy)
     shape = (problem.size, n_bins, 3) if problem.kind == "multilabel" else (n_bins, 3)
-    check_cells("The calibration bins", math.prod(shape), "Use fewer bins.")
+    check_fits("The calibration bins", math.prod(shape), "Use fewer bins.")
     bins = Histogram(bind(_curve_entries, n_bins=n_bins), shape)
     traits = Traits(SHARE.bounds, trials=Trials("decisions", _rows_of_bins, only_rows=True))
     return Recipe.of(_curve, bins.of(problem.truth(), claims), traits=traits)

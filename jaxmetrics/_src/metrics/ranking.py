@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxmetrics._src.core.limits import check_cells, check_choice, check_fraction
+from jaxmetrics._src.core.limits import check_choice, check_fits, check_fraction
 from jaxmetrics._src.core.numerics import mean_of_defined, ratio, weighted_average, working_float
 from jaxmetrics._src.core.slices import WHOLE
 from jaxmetrics._src.core.types import AnyArray, Average, bind
@@ -195,7 +195,7 @@ def _one_vs_one(
     if problem.kind == "multilabel" or max_fpr < 1:
         raise ValueError("multi_class='ovo' goes with neither multilabel nor max_fpr. Use 'ovr'.")
     check_choice("average, with multi_class='ovo',", average, ("auto", "macro", "weighted"))
-    check_cells("The pairs of classes", problem.size**2, "Use multi_class='ovr'.")
+    check_fits("The pairs of classes", problem.size**2, "Use multi_class='ovr'.")
     pairs = OneVsOne(problem.size).of(problem.truth(), problem.scores(ranking_keys))
     formula = bind(_over_pairs, weighted=average == "weighted")
     return Recipe.of(formula, pairs, traits=SHARE, checks=checks)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.limits import (
-    MAX_CELLS,
+    MAX_NUMBERS,
     MAX_RESAMPLES,
     MAX_ROWS,
     check_choice,
@@ -124,7 +124,9 @@ class Accumulator:
             bool(grouped),
         )
         spec = _with_capacity(Spec.of(requested, settings))
-        if first_format and updating.state_size(spec) > MAX_CELLS:  # No checkpoint of it can exist.
+        if (
+            first_format and updating.state_size(spec) > MAX_NUMBERS
+        ):  # No checkpoint of it can exist.
             spec = _with_capacity(Spec.of(requested, settings._replace(first_format=False)))
         # Only a state in the first format can be too narrow for cell masks.
         spec = _by_cell(spec) if cell_masks or not spec.settings.first_format else spec

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxmetrics._src.core.limits import cells, check_cells
+from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.numerics import namespace, ratio, working_float
 from jaxmetrics._src.core.programs import is_traced, on_host, placement_of, run
 from jaxmetrics._src.core.slices import repeated
@@ -214,8 +214,8 @@ def evidence_and_replicates(
     observed = _statistics(spec, state)
     sound = _sound(spec, state)
     estimates = computation.values(observed, sound, "estimate")
-    check_cells(
-        "The replicates", spec.settings.n_resamples * cells(estimates), "Lower n_resamples."
+    check_fits(
+        "The replicates", spec.settings.n_resamples * count_numbers(estimates), "Lower n_resamples."
     )
     drawn = jax.vmap(spec.layout.from_states)(state.bootstrap.sums)
     if state.buffer:
@@ -234,13 +234,14 @@ def evidence_and_replicates(
         Evidence(
             value,
             jnp.stack(
-                accumulated_sizes(spec, state, place, observed, drawn, cells(value)), axis=-1
+                accumulated_sizes(spec, state, place, observed, drawn, count_numbers(value)),
+                axis=-1,
             ),
         )
         for place, value in enumerate(estimates)
     ]
     replicates = computation.flat_replicates(drawn, sound)
-    by_metric = jnp.split(replicates, np.cumsum([cells(x) for x in estimates])[:-1], axis=1)
+    by_metric = jnp.split(replicates, np.cumsum([count_numbers(x) for x in estimates])[:-1], axis=1)
     for i, output in enumerate(computation.outputs):
         if spec.traits[i].is_sum:
             scope, estimate = computation.terms[output.terms[0]].scope, output.flat(estimates[i])

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.backends import by_platform, varying_axes, varying_over
-from jaxmetrics._src.core.limits import cells, check_cells
+from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.loops import alike_together, in_chunks
 from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, pad_rows, working_float
 from jaxmetrics._src.core.programs import is_traced
@@ -232,7 +232,7 @@ def poisson_replicates(
     sampler = PoissonSampler(len(tickets))
     frame = sampler.frame(Population(jnp.ones(len(tickets), bool), {"tickets": tickets}))
     ready = computation.for_replicates(prepared, units)
-    held = cells(ready) + sum(computation.terms[i].summary.table_size for i in ready)
+    held = count_numbers(ready) + sum(computation.terms[i].summary.table_size for i in ready)
     return in_chunks(
         lambda numbers: computation.replicates(ready, sampler.draw(frame, tickets[0], numbers)),
         n_resamples,
@@ -378,13 +378,15 @@ def stored_shapes(spec: Spec) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
 
 def state_size(spec: Spec) -> int:
     (sums, kept), settings = stored_shapes(spec), spec.settings
-    return cells(sums) * (1 + (settings.n_resamples or 0)) + cells(kept) * (settings.capacity or 0)
+    return count_numbers(sums) * (1 + (settings.n_resamples or 0)) + count_numbers(kept) * (
+        settings.capacity or 0
+    )
 
 
 def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
     layout, settings, (shapes, kept) = spec.layout, spec.settings, stored_shapes(spec)
     cure = "Lower capacity or n_resamples, or track fewer metrics."
-    check_cells("The accumulator", state_size(spec), cure)
+    check_fits("The accumulator", state_size(spec), cure)
     zeros = jax.tree.map(jnp.zeros_like, shapes)
     # Merged once, into the form that an empty batch leaves exactly as it is.
     sums = layout.merge(zeros, zeros)

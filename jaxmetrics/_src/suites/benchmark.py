@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import MAX_ROWS, check_cells, check_choice, check_count, warn
+from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count, check_fits, warn
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
@@ -249,7 +249,7 @@ class _Suite:
         if not self.has_items:
             return {name: self._of_finished_scores(name, tasks, grid) for name in names}
         size = self.schedule.n_resamples * (len(self.models) + len(self.pairs)) * len(names)
-        check_cells("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
+        check_fits("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
         rule = replace(self.rule, shows_units=grid.against is not None)
         if _warn_if_models_differ(tasks, self.models, masks=True):
             rule = replace(rule, shows_units=True)

@@ -26,7 +26,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.backends import threaded_map
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import flat, pad_rows, ratio, working_float
 from jaxmetrics._src.core.programs import Effort, start_compiling
@@ -307,7 +307,7 @@ def score_cells(
 
     def check_size(outputs: int) -> None:
         cure = "Ask for fewer resamples or values."
-        check_cells("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
+        check_fits("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
 
     check_size(len(names))
     read = {i: _ReadTask.of(tasks[i], cells[i], names, *x) for i, x in planned.items()}

@@ -29,7 +29,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.types import AnyArray, Tree
 from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
@@ -198,7 +198,7 @@ class Means:
     def _counts_of(self, grid: Grid) -> Float[np.ndarray, "n_resamples units"]:
         units = len(grid.task_weights if grid.tasks_vary else np.unique(grid.run_of_slot))
         if units not in self._counts:
-            check_cells("The resamples", self.n_resamples * units, "Ask for fewer resamples.")
+            check_fits("The resamples", self.n_resamples * units, "Ask for fewer resamples.")
             draw = np.random.default_rng(self.seed).multinomial
             self._counts[units] = draw(units, np.full(units, 1 / units), self.n_resamples) * 1.0
         return self._counts[units]

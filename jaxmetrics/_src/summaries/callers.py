@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
 from jaxmetrics._src.core.fingerprints import Held
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.numerics import TreeShape, along_rows
 from jaxmetrics._src.core.slices import Slices, Slicing, Whole
 from jaxmetrics._src.core.sums import take
@@ -62,7 +62,7 @@ class WholeFunction(Summary[FunctionData, PyTree]):
         if isinstance(slices, Whole):
             return self._value(data, operands, weights)
         cure = "Each slice takes a pass over all the rows: use define_metric or python_metric."
-        check_cells("The slices of your function", slices.size * len(weights), cure)
+        check_fits("The slices of your function", slices.size * len(weights), cure)
 
         def of_slice(code: Array) -> PyTree:
             own = slices.by_observation == code

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import materialised
-from jaxmetrics._src.core.limits import cells
+from jaxmetrics._src.core.limits import count_numbers
 from jaxmetrics._src.core.numerics import (
     DoubleFloat,
     TreeShape,
@@ -144,7 +144,7 @@ class Indicators:
 
     @classmethod
     def if_possible(cls, units: Units, slices: Slicing, features: Array) -> Self | None:
-        few = cells(features, axis=1) <= _FEW_FEATURES
+        few = count_numbers(features, axis=1) <= _FEW_FEATURES
         if not (few and units.packed and _are_plain_rows(units, slices)):
             return None
         return cls(selection(flat(features, leading=1).T > 0), features.shape[1:])
@@ -164,7 +164,7 @@ def features_of(
     """The kernel whose statistics are the weighted sums of these features in each slice."""
     if isinstance(slices, Whole):
         return UnitFeatures.of(jax.tree.map(units.totals, features))
-    width = cells(features, axis=1)
+    width = count_numbers(features, axis=1)
     if units.packed and not table_by_unit_pays(
         units.size * slices.size * width, len(slices.codes) * width
     ):
@@ -335,7 +335,7 @@ class Histogram(Mergeable[Binned, Array]):
             worth_sorting and units.packed and entries.amounts is None and units.weights.ndim == 1
         ):
             return super().for_replicates(prepared, units)
-        each = cells(entries.cells, axis=1)
+        each = count_numbers(entries.cells, axis=1)
         weights = repeated(units.weights, each)
         of_entries = replace(units, weights=weights, positions=units.positions * each)
         by_cell = Slices(entries.cells.ravel(), size)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxmetrics._src.core.limits import check_cells
+from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.loops import in_turn
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.slices import Slices, Slicing, repeated
@@ -214,7 +214,7 @@ class Sliced(Summary[PyTree, PyTree]):
             for x in self.numberings
         )
         tables = math.prod(x.size for x in (first, *others)) * max(self.inner.table_size, 1)
-        check_cells("The slices' tables", tables, "Use fewer slices.")
+        check_fits("The slices' tables", tables, "Use fewer slices.")
         slices = first
         for inner in others:
             # A row that is in no slice along any axis goes past the last combination.
