@@ -283,6 +283,7 @@ def _beside(x: AnyArray, checks: Checks, reference: float | Array) -> tuple[AnyA
         xp.broadcast_to(~xp.isfinite(reference), x.shape),
         f"been compared with a number too large for {reference.dtype}",
         "Rescale them both.",
+        likely=False,
     )
     return wide, reference.astype(wide.dtype)
 

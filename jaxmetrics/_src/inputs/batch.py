@@ -96,7 +96,7 @@ def read_column(
     operands = jax.device_get(operands) if operands else ()
     value, checks = _read(reader, column.values, operands, counted, streaming)
     if column.missing is not None and not (checks.allows_missing and not is_text(column.values)):
-        checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING))
+        checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING, likely=False))
     value = jax.tree.map(_narrow, value)
     if counted is None:
         return Reading(value, _bad(checks.faults, reader.depth), checks.negatives)
@@ -136,7 +136,7 @@ def _bad(faults: Sequence[Fault], depth: int) -> AnyArray | None:
 
 
 def _raise_first_fault(column: Column, reader: Reader, checks: Checks, counted: np.ndarray) -> None:
-    for entries, cause, cure in checks.faults:
+    for entries, cause, cure, _ in checks.faults:
         if not entries.any():
             continue
         found = np.logical_and(*aligned([reduced(entries, reader.depth), counted]))

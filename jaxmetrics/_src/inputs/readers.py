@@ -48,6 +48,9 @@ class Fault(NamedTuple):
     entries: AnyArray
     cause: str
     cure: str
+    # Whether an accumulator, which records only that some check failed, names it among the causes.
+    # It leaves out the rare ones, and missing values, which it names once for all its arguments.
+    likely: bool = True
 
 
 class Negatives(NamedTuple):
@@ -83,8 +86,8 @@ class Checks:
     faults: list[Fault] = field(default_factory=list)
     negatives: Negatives | None = None
 
-    def reject(self, entries: AnyArray, cause: str, cure: str) -> None:
-        self.faults.append(Fault(entries, cause, cure))
+    def reject(self, entries: AnyArray, cause: str, cure: str, *, likely: bool = True) -> None:
+        self.faults.append(Fault(entries, cause, cure, likely))
 
     def refuse_text(self, x: HasDtype) -> None:
         if is_text(x):
@@ -117,7 +120,8 @@ class Reader:
         with np.errstate(all="ignore"):
             value = self.function(x, checks, *operands)
             if is_floating(x) and not (checks.allows_missing or checks.found_nan):
-                checks.faults.insert(0, Fault(namespace(x).isnan(x), MISSING, DROP_MISSING))
+                missing = Fault(namespace(x).isnan(x), MISSING, DROP_MISSING, likely=False)
+                checks.faults.insert(0, missing)
         return value
 
 
@@ -322,7 +326,7 @@ def all_digits(x: AnyArray, checks: Checks, *, scale_free: bool = False) -> Digi
     elif wide.dtype != dtype:
         low = wide - high
     if wide.dtype != dtype:
-        checks.reject(xp.isinf(high), f"a value too large for {dtype}", _RESCALE)
+        checks.reject(xp.isinf(high), f"a value too large for {dtype}", _RESCALE, likely=False)
         rest = low - low.astype(dtype)
     if scale_free:
         _reject_underflow(x, checks)
@@ -336,7 +340,7 @@ def _reject_underflow(x: AnyArray, checks: Checks) -> None:
     if isinstance(x, np.ndarray):
         size = np.abs(x.astype(np.float64, copy=False))
         tiny = (np.fmax.reduce(size, axis=0) < smallest_safe()) & (size > 0)
-        checks.reject(tiny, f"only values too small for {working_float()}", _RESCALE)
+        checks.reject(tiny, f"only values too small for {working_float()}", _RESCALE, likely=False)
 
 
 def row_weights(x: AnyArray, checks: Checks) -> AnyArray:
@@ -374,7 +378,9 @@ def as_given(x: AnyArray, checks: Checks, *, allows_missing: bool) -> AnyArray:
     if isinstance(x, np.ndarray) and narrow != x.dtype:
         narrowed = x.astype(narrow)
         lost = np.isinf(narrowed) & ~np.isinf(x) if is_floating(x) else narrowed != x
-        checks.reject(lost, f"a value too large for {narrow}", "Enable JAX's x64 mode.")
+        checks.reject(
+            lost, f"a value too large for {narrow}", "Enable JAX's x64 mode.", likely=False
+        )
         if is_floating(x) and merges_values(x if checks.counted is None else x[checks.counted]):
             warn(
                 f"{checks.name} has many values that differ in float64 but not in float32, which "

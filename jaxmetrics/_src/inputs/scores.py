@@ -74,7 +74,7 @@ def _leader(x: AnyArray, checks: Checks) -> tuple[AnyArray, AnyArray]:
     checks.refuse_text(x)
     xp, place = namespace(x), x.argmax(axis=1).astype(np.int32)
     top = checks.numbers(xp.take_along_axis(x, place[:, None], axis=1)[:, 0])
-    checks.reject(xp.isnan(top), MISSING, DROP_MISSING)
+    checks.reject(xp.isnan(top), MISSING, DROP_MISSING, likely=False)
     checks.found_nan = True
     return place, top
 
@@ -98,7 +98,7 @@ def above_threshold(
     dtype = compared_in(x)
     threshold = xp.asarray(thresholds).astype(dtype).reshape(*[1] * (score.ndim - 1), -1)
     undefined = xp.broadcast_to(xp.isnan(threshold), score.shape)
-    checks.reject(undefined, "been compared with threshold=nan", "Pass a number.")
+    checks.reject(undefined, "been compared with threshold=nan", "Pass a number.", likely=False)
     return (score.astype(dtype) > threshold).astype(np.int32)
 
 

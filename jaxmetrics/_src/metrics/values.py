@@ -227,7 +227,10 @@ def _signed(x: AnyArray, checks: Checks, *, sign: int) -> AnyArray:
     wide = checks.numbers(x)
     values, xp = wide.astype(working_float()), namespace(x)
     checks.reject(
-        xp.isinf(values) & ~xp.isinf(wide), f"a value too large for {values.dtype}", "Rescale it."
+        xp.isinf(values) & ~xp.isinf(wide),
+        f"a value too large for {values.dtype}",
+        "Rescale it.",
+        likely=False,
     )
     return sign * values.reshape(len(x), -1)
 

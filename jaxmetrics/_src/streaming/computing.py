@@ -22,7 +22,7 @@ from jaxmetrics._src.engine.computation import ByTerm, Output
 from jaxmetrics._src.engine.recipes import Formula, Traits, TrialWeights
 from jaxmetrics._src.inference.evidence import Counted, for_each_output, sizes_of
 from jaxmetrics._src.inputs.batch import Rows
-from jaxmetrics._src.inputs.readers import MISSING, Checks, SortKeys, reduced
+from jaxmetrics._src.inputs.readers import Checks, SortKeys, reduced
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.intervals.expanded import Evidence, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
@@ -392,12 +392,7 @@ def _likely_causes(spec: Spec, output: Output) -> str:
         column, reader = data.column(source.source), source.reader
         checks, tail = Checks(column.name), () if reader.squeezed else column.shape[reader.axes :]
         reader.apply(np.zeros((1, *tail), column.values.dtype), checks, source.operands)
-        rare = (MISSING, "been compared", "a value too large", "only values too small")
-        causes += [
-            f"{column.name} had {x.cause}. {x.cure}"
-            for x in checks.faults
-            if not x.cause.startswith(rare)
-        ]
+        causes += [f"{column.name} had {x.cause}. {x.cure}" for x in checks.faults if x.likely]
         if checks.negatives:
             causes.append(f"{column.name} had more than two labels. Pass labels or num_classes.")
     if per_row_digests(spec.layout.computation.terms[i] for i in output.terms):
