@@ -8,7 +8,7 @@ import jax
 import jaxtyping
 import pytest
 
-import tests.shapes  # noqa: F401 (the hook finds it by name)
+import tests.helpers.shapes  # noqa: F401 (the hook finds it by name)
 
 # The tests, and the processes that they start, never touch the user's own cache.
 os.environ["JAXMETRICS_CACHE"] = "0"
@@ -17,7 +17,7 @@ os.environ["JAXMETRICS_CACHE"] = "0"
 _LAYERS = (Path(__file__).parent / "jaxmetrics" / "_src").iterdir()
 _CHECKED = [f"jaxmetrics._src.{x.name}" for x in _LAYERS if x.name != "compat"]
 
-with jaxtyping.install_import_hook(_CHECKED, "tests.shapes.check"):
+with jaxtyping.install_import_hook(_CHECKED, "tests.helpers.shapes.check"):
     import jaxmetrics
     from jaxmetrics._src.core import programs
 

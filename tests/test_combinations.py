@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import jaxmetrics as jm
-from tests.combinations import SLICES, Combination
-from tests.loops import Place, where
+from tests.helpers.combinations import SLICES, Combination
+from tests.helpers.loops import Place, where
 
 SEEDS = 0, 1, 2, 10, 11, 12, 13  # One for each entry point.
 DATA_SETS = 5

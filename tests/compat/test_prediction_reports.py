@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from tests.resamples import compilations, drawn_counts
+from tests.helpers.resamples import compilations, drawn_counts
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(2, size=100)

@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import disk_cache, programs
-from tests.entry_points import ENTRY_POINTS
+from tests.helpers.entry_points import ENTRY_POINTS
 
 Y, P = np.random.default_rng(0).random((2, 50))
 MSE = pytest.approx(np.mean((Y - P) ** 2))

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import TASKS
-from tests.together import ARGUMENTS, packed
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import ARGUMENTS, packed
 
 pytestmark = pytest.mark.plumbing
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import TASKS
+from tests.helpers.catalogue import TASKS
 
 pytestmark = pytest.mark.plumbing
 

@@ -11,10 +11,10 @@ import pytest
 import jaxmetrics as jm
 from benchmarks import h100
 from jaxmetrics._src.core import backends
-from tests.catalogue import TASKS
 from tests.core import test_h100
 from tests.core.test_gpu_lowering import operations, resampled, single_calls
-from tests.together import together
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 

@@ -11,9 +11,9 @@ from jax.extend.core import subjaxprs
 import jaxmetrics as jm
 from benchmarks import h100
 from jaxmetrics._src.core import backends
-from tests.catalogue import TASKS
 from tests.core.test_gpu_lowering import accumulated, clustered, compared, resampled
-from tests.together import packed
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import packed
 
 pytestmark = pytest.mark.skipif(
     not (h100.is_available() or os.environ.get("REQUIRE_CUDA_PLUGIN")),

@@ -15,9 +15,9 @@ import pytest
 import jaxmetrics as jm
 from jaxmetrics._src.core import programs
 from jaxmetrics._src.core.limits import MAX_CLASSES, MAX_ROWS
-from tests import oracles
-from tests.catalogue import CASES, TASKS
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.catalogue import CASES, TASKS
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 

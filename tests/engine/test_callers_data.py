@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests import entry_points
+from tests.helpers import entry_points
 
 pytestmark = pytest.mark.plumbing
 

@@ -12,8 +12,8 @@ import pytest
 from jax.interpreters import mlir
 
 import jaxmetrics as jm
-from tests import entry_points
-from tests.resamples import compilations
+from tests.helpers import entry_points
+from tests.helpers.resamples import compilations
 
 pytestmark = pytest.mark.plumbing
 

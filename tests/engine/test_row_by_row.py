@@ -11,7 +11,7 @@ from jax import lax
 import jaxmetrics as jm
 from jaxmetrics._src.engine.metric import call_data
 from jaxmetrics._src.engine.plan import plan_for
-from tests import entry_points
+from tests.helpers import entry_points
 
 pytestmark = pytest.mark.plumbing
 

@@ -12,8 +12,8 @@ from jax.sharding import AxisType
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import backends
-from tests.catalogue import TASKS
-from tests.resamples import compilations, counts
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import compilations, counts
 
 pytestmark = pytest.mark.plumbing
 

@@ -15,9 +15,9 @@ from jaxmetrics._src.core import programs
 from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.methods import Inference, IntervalRule
 from jaxmetrics._src.results.distributions import Distribution
-from tests.breadth import only, sampled
-from tests.catalogue import TASKS
-from tests.resamples import drawn_counts
+from tests.helpers.breadth import only, sampled
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import drawn_counts
 
 both_libraries = pytest.mark.parametrize(
     "run", [programs.run, programs.on_host], ids=["JAX", "NumPy"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import TASKS
-from tests.resamples import counts
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import counts
 
 Y, SCORE = TASKS["binary"].data(120)
 NOISE = np.random.default_rng(1).random((3, 120))

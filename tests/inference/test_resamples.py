@@ -12,10 +12,10 @@ from scipy import stats
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import backends
-from tests.breadth import LONG
-from tests.catalogue import TASKS
-from tests.resamples import compilations, replicate_of
-from tests.together import packed
+from tests.helpers.breadth import LONG
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import compilations, replicate_of
+from tests.helpers.together import packed
 
 ROWS = 240
 MANY_ROWS = 2600  # Past 2,048 unmasked rows, counts are drawn in another way, and stay packed.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.accumulating import device_mesh
+from tests.helpers.accumulating import device_mesh
 
 pytestmark = pytest.mark.plumbing
 

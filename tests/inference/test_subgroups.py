@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from tests.resamples import compilations, counts
+from tests.helpers.resamples import compilations, counts
 
 rng = np.random.default_rng(0)
 ROWS = 600

@@ -9,12 +9,12 @@ import pytest
 from scipy import special
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.accumulating import scanned
-from tests.breadth import LONG
-from tests.catalogue import COLUMNS, TASKS
-from tests.resamples import counts
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.accumulating import scanned
+from tests.helpers.breadth import LONG
+from tests.helpers.catalogue import COLUMNS, TASKS
+from tests.helpers.resamples import counts
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 

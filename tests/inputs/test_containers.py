@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pytest
 
 import jaxmetrics as jm
-from tests.catalogue import TASKS
-from tests.together import together
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 

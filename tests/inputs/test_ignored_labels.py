@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from tests import entry_points
+from tests.helpers import entry_points
 
 pytestmark = pytest.mark.plumbing
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxmetrics as jm
-from tests import entry_points
+from tests.helpers import entry_points
 
 pytestmark = pytest.mark.plumbing
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from jaxmetrics._src.leaderboards.across_tasks import TaskScores, _wilcoxon, alike_in_rank
-from tests.leaderboards.boards import GAIN, LOSS, board_of
+from tests.helpers.boards import GAIN, LOSS, board_of
 from tests.leaderboards.test_ratings import regression
 
 MODELS, TASKS = 5, 14

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from sklearn import calibration
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.resamples import counts
+from tests.helpers import oracles
+from tests.helpers.resamples import counts
 
 BINS = 10
 CURVE = partial(jm.calibration_curve, n_bins=BINS, strategy="quantile")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import jaxmetrics as jm
-from tests import oracles
+from tests.helpers import oracles
 
 ROWS = 200
 TARGETS = (0.0, 0.3, 0.5, 0.7, 0.9, 1.0)

@@ -13,9 +13,9 @@ from sklearn import metrics as sk
 
 import jaxmetrics as jm
 from jaxmetrics._src.core import backends
-from tests import oracles
-from tests.catalogue import TASKS
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import together
 
 OF_LISTS = jm.ndcg, jm.mrr, jm.precision_at_k, jm.recall_at_k, jm.average_precision_at_k
 

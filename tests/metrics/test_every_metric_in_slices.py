@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.breadth import LONG, only, over_tasks
-from tests.catalogue import TASKS
-from tests.resamples import drawn_counts, replicate_of
-from tests.together import packed, together
+from tests.helpers.breadth import LONG, only, over_tasks
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import drawn_counts, replicate_of
+from tests.helpers.together import packed, together
 
 pytestmark = [pytest.mark.plumbing, pytest.mark.slow]
 

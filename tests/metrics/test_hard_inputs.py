@@ -9,8 +9,8 @@ import pytest
 from pytest import approx
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.together import together
 
 both_places = pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
 

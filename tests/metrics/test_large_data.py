@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.accumulating import assert_close, scanned
-from tests.breadth import over_tasks
-from tests.catalogue import TASKS
-from tests.together import together
+from tests.helpers.accumulating import assert_close, scanned
+from tests.helpers.breadth import over_tasks
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import together
 
 ROWS, POOL = 1_000_000, 12
 

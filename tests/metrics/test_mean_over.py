@@ -12,8 +12,8 @@ from scipy import special
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.together import together
 
 rng = np.random.default_rng(0)
 ROWS, USERS = 240, 30

@@ -15,9 +15,9 @@ import pytest
 from scipy import stats
 
 import jaxmetrics as jm
-from tests import checkpointing
-from tests.catalogue import WAPE
-from tests.resamples import compilations, counts
+from tests.helpers import checkpointing
+from tests.helpers.catalogue import WAPE
+from tests.helpers.resamples import compilations, counts
 
 Y, P = np.random.default_rng(0).normal(3, size=(2, 40))
 SQUARES = jm.define_metric("squares", lambda y, p: (y - p) ** 2, bounds=(0, np.inf))
@@ -119,7 +119,7 @@ def test_a_python_function_takes_strings():
 RESUME = """
 import json, sys
 import jaxmetrics as jm
-from tests import checkpointing
+from tests.helpers import checkpointing
 from tests.metrics import test_own_metrics as case
 acc = checkpointing.restored(sys.argv[1], jm.Accumulator.create(case.WAPE, case.Y, case.P))
 print(json.dumps(acc.update(case.Y[25:], case.P[25:]).scalars()))

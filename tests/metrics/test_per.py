@@ -12,7 +12,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 import jaxmetrics as jm
-from tests import oracles
+from tests.helpers import oracles
 
 rng = np.random.default_rng(0)
 ROWS = 240

@@ -12,9 +12,9 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import jaxmetrics as jm
-from tests.breadth import LONG, every_task
-from tests.catalogue import TASKS
-from tests.together import together
+from tests.helpers.breadth import LONG, every_task
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import together
 
 _WEIGHTS = st.sampled_from([0.0, 0.1, 0.3, 1.0, 1.0, 2.5, 70.0])
 _COUNTS = st.integers(0, 4)

@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.catalogue import TASKS
+from tests.helpers import oracles
+from tests.helpers.catalogue import TASKS
 
 FEW = {"n_resamples": 199}
 VALUES = np.random.default_rng(0).normal(-5, 2, 100).astype(np.float32)

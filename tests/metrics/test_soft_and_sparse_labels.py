@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.catalogue import TASKS
-from tests.resamples import drawn_counts
-from tests.together import together
+from tests.helpers import oracles
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import drawn_counts
+from tests.helpers.together import together
 
 MIXED, LOGITS = TASKS["soft_classes"].data()
 SMOOTH, CHANCE = (x[:, 0] for x in TASKS["soft_labels"].data())

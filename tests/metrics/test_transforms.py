@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxmetrics as jm
-from tests.breadth import LONG, over_tasks, sampled
-from tests.catalogue import SMOOTH, TASKS
-from tests.together import together
+from tests.helpers.breadth import LONG, over_tasks, sampled
+from tests.helpers.catalogue import SMOOTH, TASKS
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 

@@ -15,8 +15,8 @@ from sklearn import metrics as sk
 import jaxmetrics as jm
 from jaxmetrics import plot
 from jaxmetrics._src.metrics import drawn
-from tests.catalogue import TASKS
-from tests.handmade import AWKWARD_NAMES, comparison, interval, named
+from tests.helpers.catalogue import TASKS
+from tests.helpers.handmade import AWKWARD_NAMES, comparison, interval, named
 
 pytestmark = pytest.mark.plumbing
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 import jaxmetrics as jm
 from jaxmetrics import plot
 from jaxmetrics._src.plotting.suites import _bars
-from tests.handmade import AWKWARD_NAMES, comparison
-from tests.leaderboards.boards import GAIN, LOSS, board_of
+from tests.helpers.boards import GAIN, LOSS, board_of
+from tests.helpers.handmade import AWKWARD_NAMES, comparison
 from tests.plotting.test_plot import drawn_text, spans, ticks
 from tests.results.test_standings import LONG_NAMES, wide
 

@@ -10,8 +10,8 @@ import pytest
 import jaxmetrics as jm
 from jaxmetrics._src.results.tables import DASH
 from jaxmetrics._src.results.types import Intervals
-from tests.handmade import AWKWARD_NAMES, comparison, interval
-from tests.leaderboards.boards import GAIN, LOSS, board_of
+from tests.helpers.boards import GAIN, LOSS, board_of
+from tests.helpers.handmade import AWKWARD_NAMES, comparison, interval
 from tests.results.test_tables import rendered, rows_of
 
 pytestmark = pytest.mark.plumbing

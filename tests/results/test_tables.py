@@ -14,7 +14,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from jaxmetrics._src.results.types import Comparison, Differences, Intervals, Scores
-from tests.handmade import AWKWARD_NAMES, comparison, interval, named
+from tests.helpers.handmade import AWKWARD_NAMES, comparison, interval, named
 
 pytestmark = pytest.mark.plumbing
 
@@ -246,7 +246,7 @@ def test_printing_needs_no_extra_and_exports_name_theirs():
     script = """
 import sys
 sys.modules.update(pandas=None, tabulate=None, matplotlib=None)
-from tests.handmade import comparison
+from tests.helpers.handmade import comparison
 board = comparison()
 str(board), board._repr_html_(), board.to_dict()
 for use in (board.to_pandas, board.to_markdown, board.to_latex,

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import jaxmetrics as jm
-from tests.catalogue import TASKS
-from tests.resamples import drawn_counts
+from tests.helpers.catalogue import TASKS
+from tests.helpers.resamples import drawn_counts
 
 ROWS = 60
 GROUPS = np.random.default_rng(0).integers(14, size=ROWS) * 10 - 30

@@ -11,7 +11,7 @@ from jax import lax
 import jaxmetrics as jm
 from jaxmetrics._src.inputs.readers import Checks, float64_keys
 from jaxmetrics._src.streaming import updating
-from tests.accumulating import assert_close, assert_same_bits, scanned, stored
+from tests.helpers.accumulating import assert_close, assert_same_bits, scanned, stored
 
 create = jm.Accumulator.create
 Y, P = np.array([1, 1, 0, 0, 1, 0]), np.array([0.8, 0.4, 0.4, 0.4, 0.1, 0.1])

@@ -13,9 +13,9 @@ from flax import serialization
 
 import jaxmetrics as jm
 import jaxmetrics.clu
-from tests import checkpointing
-from tests.accumulating import assert_close, device_mesh
-from tests.catalogue import TASKS
+from tests.helpers import checkpointing
+from tests.helpers.accumulating import assert_close, device_mesh
+from tests.helpers.catalogue import TASKS
 
 pytestmark = pytest.mark.plumbing
 

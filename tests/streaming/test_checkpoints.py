@@ -13,10 +13,10 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics._src.streaming.state import FORMAT_VERSION
-from tests import checkpointing
-from tests.accumulating import assert_close, device_mesh
-from tests.checkpointing import SCORES, TRUTH
-from tests.together import together
+from tests.helpers import checkpointing
+from tests.helpers.accumulating import assert_close, device_mesh
+from tests.helpers.checkpointing import SCORES, TRUTH
+from tests.helpers.together import together
 
 pytestmark = pytest.mark.plumbing
 
@@ -36,7 +36,7 @@ def uninterrupted():
 @pytest.mark.slow
 def test_a_new_process_finishes_the_epoch_with_the_same_result(tmp_path, uninterrupted):
     checkpointing.save(tmp_path / "halfway", {"regression": checkpointing.halfway()["regression"]})
-    command = [sys.executable, "-m", "tests.checkpointing", "finish", tmp_path / "halfway"]
+    command = [sys.executable, "-m", "tests.helpers.checkpointing", "finish", tmp_path / "halfway"]
     # With XLA's defaults and a time limit, since this update can hang LLVM: see `derived_key`.
     variables = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     output = subprocess.check_output(command, cwd=ROOT, env=variables, text=True, timeout=300)

@@ -9,8 +9,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from tests.accumulating import assert_close, device_mesh, scanned
-from tests.catalogue import TASKS
+from tests.helpers.accumulating import assert_close, device_mesh, scanned
+from tests.helpers.catalogue import TASKS
 
 pytestmark = pytest.mark.plumbing
 

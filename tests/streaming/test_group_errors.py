@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.streaming.documents import (
+from tests.helpers.documents import (
     BATCH,
     BY_POSITION,
     BY_ROW,

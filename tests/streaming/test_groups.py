@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import jaxmetrics as jm
-from tests.streaming.documents import (
+from tests.helpers.documents import (
     BATCH,
     BY_POSITION,
     BY_ROW,

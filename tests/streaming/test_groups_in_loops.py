@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
 import jaxmetrics.clu
-from tests import checkpointing
-from tests.accumulating import device_mesh
-from tests.streaming.documents import (
+from tests.helpers import checkpointing
+from tests.helpers.accumulating import device_mesh
+from tests.helpers.documents import (
     BY_POSITION,
     BY_ROW,
     LOSS,

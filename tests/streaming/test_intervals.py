@@ -9,8 +9,8 @@ from scipy import stats
 import jaxmetrics as jm
 from jaxmetrics._src.sampling import poisson
 from jaxmetrics._src.streaming.state import stream_of
-from tests.accumulating import stored
-from tests.breadth import only, sampled
+from tests.helpers.accumulating import stored
+from tests.helpers.breadth import only, sampled
 
 create = jm.Accumulator.create
 X = np.random.default_rng(0).normal(size=60)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxmetrics as jm
 from benchmarks.light_updates import equations_of, scalar_step
-from tests.accumulating import assert_close, scanned
+from tests.helpers.accumulating import assert_close, scanned
 
 create = jm.Accumulator.create
 RNG = np.random.default_rng(0)

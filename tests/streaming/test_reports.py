@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from tests.accumulating import stored
+from tests.helpers.accumulating import stored
 
 pytestmark = pytest.mark.plumbing
 

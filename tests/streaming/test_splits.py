@@ -8,10 +8,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from tests.accumulating import device_mesh, scanned
-from tests.breadth import only, sampled
-from tests.catalogue import TASKS
-from tests.together import packed, together
+from tests.helpers.accumulating import device_mesh, scanned
+from tests.helpers.breadth import only, sampled
+from tests.helpers.catalogue import TASKS
+from tests.helpers.together import packed, together
 
 DEVICES, STEPS, BATCH = 4, 3, 24
 ROWS = DEVICES * STEPS * BATCH

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmetrics as jm
-from tests.streaming import documents
+from tests.helpers import documents
 
 pytestmark = pytest.mark.plumbing
 

@@ -19,8 +19,8 @@ import numpy as np
 from scipy import special
 
 import jaxmetrics as jm
-from tests import oracles
-from tests.together import ARGUMENTS
+from tests.helpers import oracles
+from tests.helpers.together import ARGUMENTS
 
 CLASSES = 4
 COLUMNS = 3

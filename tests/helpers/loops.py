@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jaxmetrics as jm
-from tests import oracles
+from tests.helpers import oracles
 
 SPOILED = np.inf  # An undefined unit that can neither be left out nor score 0. Its mean is NaN.
 ROUNDING, FLUSHED = 2e-5, 1e-36

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.catalogue import TASKS
+from tests.helpers.catalogue import TASKS
 
 LONG = settings.default is settings.get_profile("long")
 

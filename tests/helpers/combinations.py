@@ -14,8 +14,8 @@ import polars as pl
 import pyarrow as pa
 
 import jaxmetrics as jm
-from tests import loops
-from tests.catalogue import COLUMNS, POSITIONS, RANKED, TASKS, Case
+from tests.helpers import loops
+from tests.helpers.catalogue import COLUMNS, POSITIONS, RANKED, TASKS, Case
 
 # Rows have a site and a region, which are slices, and a user, who is in a team, which is in a half.
 SLICES, USERS = 3, 12

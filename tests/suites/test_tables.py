@@ -10,7 +10,7 @@ import pytest
 
 import jaxmetrics as jm
 from jaxmetrics import plot
-from tests.inference.long_tables import IDS, MODELS, SIZES, finished, predictions
+from tests.helpers.long_tables import IDS, MODELS, SIZES, finished, predictions
 
 pytestmark = pytest.mark.plumbing
 

@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn import metrics as oracles
 
 import jaxmetrics as jm
-from tests.inference.long_tables import IDS, finished
+from tests.helpers.long_tables import IDS, finished
 
 pytestmark = pytest.mark.plumbing
 

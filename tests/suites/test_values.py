@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.metrics import matthews_corrcoef, roc_auc_score
 
 import jaxmetrics as jm
-from tests.inference.long_tables import IDS, MODELS, SIZES, finished, predictions
+from tests.helpers.long_tables import IDS, MODELS, SIZES, finished, predictions
 
 FRAME = predictions()
 SCORES = np.random.default_rng(0).normal(size=(2, 6, 10)) + np.arange(6)[:, None]
