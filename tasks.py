@@ -14,12 +14,12 @@ ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BENCHMARKS = (
     "speed",
-    "scaling",
-    "accumulator",
-    "light_updates",
-    "curves",
-    "studies",
-    "leaderboards",
+    "speed.scaling",
+    "speed.accumulator",
+    "speed.light_updates",
+    "speed.curves",
+    "speed.studies",
+    "speed.leaderboards",
     "coverage",
 )
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"

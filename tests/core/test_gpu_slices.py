@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from benchmarks import h100
+from benchmarks.gpu import h100
 from jaxmetrics._src.core import backends
 from tests.core import test_h100
 from tests.core.test_gpu_lowering import operations, resampled, single_calls

@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import subjaxprs
 
 import jaxmetrics as jm
-from benchmarks import h100
+from benchmarks.gpu import h100
 from jaxmetrics._src.core import backends
 from tests.core.test_gpu_lowering import accumulated, clustered, compared, resampled
 from tests.helpers.catalogue import TASKS

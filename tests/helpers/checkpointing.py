@@ -1,7 +1,8 @@
 """An epoch that is saved halfway, for the tests of the stored format.
 
-`python -m tests.helpers.checkpointing save DIRECTORY` writes a checkpoint. A new format version adds one to
-`tests/checkpoints`, without its `commit_success.txt`, which holds a path. The old ones stay.
+`python -m tests.helpers.checkpointing save DIRECTORY` writes a checkpoint. A new format version
+adds one to `tests/checkpoints`, without its `commit_success.txt`, which holds a path. The old ones
+stay.
 `finish DIRECTORY` prints what a checkpoint of the regression epoch alone comes to.
 """
 

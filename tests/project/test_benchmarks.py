@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from benchmarks import speed
-from benchmarks.contestants import Answer
-from benchmarks.racing import Contestant, check_estimates, check_intervals
+from benchmarks.speed import __main__ as speed
+from benchmarks.speed.contestants import Answer
+from benchmarks.speed.referee import Contestant, check_estimates, check_intervals
 from benchmarks.timing import Timing
 
 pytestmark = pytest.mark.plumbing

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from benchmarks import coverage
-from benchmarks.populations import SPECIFICITIES, Groups, Rows, Series, Strata
-from benchmarks.simulated_studies import Exam
+from benchmarks.coverage import __main__ as coverage
+from benchmarks.coverage.populations import SPECIFICITIES, Groups, Rows, Series, Strata
+from benchmarks.coverage.studies import Exam
 
 pytestmark = pytest.mark.plumbing
 

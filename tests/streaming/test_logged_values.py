@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxmetrics as jm
-from benchmarks.light_updates import equations_of, scalar_step
+from benchmarks.speed.light_updates import equations_of, scalar_step
 from tests.helpers.accumulating import assert_close, scanned
 
 create = jm.Accumulator.create

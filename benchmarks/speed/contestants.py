@@ -110,47 +110,36 @@ def jaxmetrics_mean(rows, replicates, by_map=False) -> Work:
 
 
 def _printed(result, scores) -> Answer:
-    """The default intervals may differ between releases, so only the estimates are compared."""
+    """Printing is part of the work, since a script would do it."""
     str(result)
     return Answer({name: float(x.estimate) for name, x in scores.items()}, {})
 
 
-def jaxmetrics_few_metrics(rows, replicates, task, group_size=None) -> Work:
+def jaxmetrics_few_metrics(rows, replicates, task) -> Work:
     import jaxmetrics as jm
 
-    options = {"n_resamples": replicates}
-    if group_size:
-        options["groups"] = np.random.default_rng(2).permutation(rows) // group_size
     data, metrics = {
         "classification": (classification(rows), [jm.auroc, jm.f1, jm.mcc, jm.log_loss]),
         "regression": (regression(rows), [jm.r2, jm.mae, jm.spearman]),
-        "additive": (classification(rows), [jm.accuracy, jm.f1, jm.brier, jm.log_loss]),
     }[task]
 
     def work():
-        result = jm.bootstrap(0, metrics, *data, **options)
+        result = jm.bootstrap(0, metrics, *data, n_resamples=replicates)
         return _printed(result, result)
 
     return work
 
 
-def jaxmetrics_leaderboard(rows, replicates, data_sets, metrics) -> Work:
-    """Three models on data sets of up to `rows` rows, whose sizes span a factor of 100."""
+def jaxmetrics_printed_compare(rows, replicates) -> Work:
     import jaxmetrics as jm
 
-    functions = [getattr(jm, name) for name in metrics]
-    sizes = np.geomspace(rows, max(rows // 100, 100), data_sets).round().astype(int)
-    tasks = [
-        (
-            classification(n)[0],
-            {model: classification(n, seed)[1] for seed, model in enumerate("abc")},
-        )
-        for n in sizes
-    ]
+    metrics = [jm.auroc, jm.average_precision, jm.f1]
+    truth = classification(rows)[0]
+    predictions = {model: classification(rows, seed)[1] for seed, model in enumerate("abc")}
 
     def work():
-        boards = (jm.compare(0, functions, *task, n_resamples=replicates) for task in tasks)
-        return _numbered(_printed(board, board.scores["a"]).estimates for board in boards)
+        board = jm.compare(0, metrics, truth, predictions, n_resamples=replicates)
+        return _printed(board, board.scores["a"])
 
     return work
 

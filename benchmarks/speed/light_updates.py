@@ -1,7 +1,7 @@
 """What tracking metrics adds to a step: its equations, its compile time and its running time.
 
 Every time here is CPU time, of all threads together, which other work on the machine hardly
-changes. `benchmarks.accumulator` has an accumulated R² beside metrax.
+changes. `benchmarks.speed.accumulator` has an accumulated R² beside metrax.
 """
 
 import functools
@@ -15,9 +15,8 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import release, timing
-
-# jaxmetrics is imported where it is used, since a process may have to find the last release.
+import jaxmetrics as jm
+from benchmarks import timing
 
 FEW_DOMAINS, MANY_DOMAINS = 4, 200
 
@@ -89,16 +88,12 @@ def running_times(steps: Mapping[str, Step], repeats: int) -> dict[str, float]:
 
 
 def scalar_step(count: int) -> Step:
-    import jaxmetrics as jm
-
     batch = {f"scalar {i}": jnp.float32(i) for i in range(count)}
     acc = jm.Accumulator.create({name: jm.on(jm.mean, name) for name in batch}, batch)
     return Step(jm.Accumulator.update, acc, batch)
 
 
 def pytree_steps(count: int) -> dict[str, Step]:
-    import jaxmetrics as jm
-
     def by_hand(totals, batch):
         sums, steps = totals
         return jax.tree.map(jnp.add, sums, batch), steps + 1
@@ -139,8 +134,6 @@ def step_by_hand(sizes: Sizes) -> Step:
 
 
 def token_accumulator(sizes: Sizes, **options: Any) -> Any:
-    import jaxmetrics as jm
-
     loss, right, size = (jm.on(jm.mean, name, pooled=True) for name in ("loss", "right", "bytes"))
     metrics = {
         "loss": loss,
@@ -178,8 +171,6 @@ def group_steps(sizes: Sizes) -> dict[str, Step]:
 
 
 def domain_step(sizes: Sizes, domains: int | None) -> Step:
-    import jaxmetrics as jm
-
     batch = token_batch(sizes)
     batch["domain"] = jnp.asarray(np.random.default_rng(0).integers(domains or 1, size=sizes[0]))
     metrics = [
@@ -189,10 +180,6 @@ def domain_step(sizes: Sizes, domains: int | None) -> Step:
     if domains:
         metrics = [jm.per(metric, "domain", values=range(domains)) for metric in metrics]
     return Step(jm.Accumulator.update, jm.Accumulator.create(metrics, batch), batch)
-
-
-def ten_scalars(repeats: int) -> Compiled:
-    return compile_costs({"ten": scalar_step(10)}, repeats)["ten"]
 
 
 def verdict(value: float, most: float, unit: str = "x") -> str:
@@ -207,21 +194,12 @@ def timed_row(work: str, ours: float, peer: str, theirs: float, most: float) -> 
 
 
 def scalar_rows(sizes: Sizes) -> list[list[str]]:
-    ten = ten_scalars(sizes.compilations)
+    ten = compile_costs({"ten": scalar_step(10)}, sizes.compilations)["ten"]
     further = (equations_of(scalar_step(20)) - ten.equations) / 10
-    rows = [
+    return [
         ["10 scalars: equations", f"{ten.equations}", "", verdict(ten.equations, 500, "")],
         ["each further scalar: equations", f"{further:g}", "", verdict(further, 25, "")],
-    ]
-    if not release.is_available(release.LAST):
-        return [*rows, ["10 scalars: compiling", timing.duration(ten.seconds), "", ""]]
-    last = timing.in_fresh_process(
-        release.with_release, release.LAST, ten_scalars, sizes.compilations
-    )
-    rows[0][2] = f"release 0.2: {last.equations:,}"
-    return [
-        *rows,
-        timed_row("10 scalars: compiling", ten.seconds, "release 0.2", last.seconds, 0.2),
+        ["10 scalars: compiling", timing.duration(ten.seconds), "", ""],
     ]
 
 

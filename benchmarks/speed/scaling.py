@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import contestants, timing
-from benchmarks.racing import (
+from benchmarks import timing
+from benchmarks.speed import contestants
+from benchmarks.speed.referee import (
     GATHER_AND_SORT,
     RAPIDSTATS_POISSON,
     SCIPY_AUROC,

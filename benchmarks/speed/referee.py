@@ -8,8 +8,8 @@ from importlib import metadata
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from benchmarks import contestants, release
-from benchmarks.contestants import Answer, Work
+from benchmarks.speed import contestants
+from benchmarks.speed.contestants import Answer, Work
 from benchmarks.timing import Timing, in_fresh_process, measure, peak_gib
 
 
@@ -17,25 +17,16 @@ class Contestant(NamedTuple):
     label: str
     make: Callable[[int, int], Work]
     needs: tuple[str, ...] = ()  # The packages of a peer. Without any, it is ours.
-    commit: str | None = None  # The release that it is run on, if not the working tree.
 
     @property
     def missing(self) -> list[str]:
-        absent = [x for x in self.needs if not any(metadata.distributions(name=x))]
-        return absent + ["the git history"] * bool(
-            self.commit and not release.is_available(self.commit)
-        )
-
-    def as_released(self, commit: str = release.LAST) -> "Contestant":
-        return self._replace(label=f"release {commit}", commit=commit)
+        return [x for x in self.needs if not any(metadata.distributions(name=x))]
 
     def run_apart(self, rows: int, replicates: int, repeats: int) -> Timing:
-        """A peer or a release keeps nothing on disk, so its second run is as its first."""
+        """A peer keeps nothing on disk, so its second run is as its first."""
         work = partial(self.run, rows, replicates, repeats)
-        if self.commit or self.needs:
-            first = in_fresh_process(
-                *([release.with_release, self.commit] if self.commit else []), work
-            )
+        if self.needs:
+            first = in_fresh_process(work)
             return first._replace(second=first.cold)
         with TemporaryDirectory() as folder:
             first = in_fresh_process(_with_cache, folder, work)

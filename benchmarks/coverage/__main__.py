@@ -13,8 +13,8 @@ import numpy as np
 from scipy import stats
 
 import jaxmetrics as jm
-from benchmarks import simulated_leaderboards, simulated_studies
-from benchmarks.populations import (
+from benchmarks.coverage import leaderboards, studies
+from benchmarks.coverage.populations import (
     QUANTILES,
     SPECIFICITIES,
     Classifier,
@@ -32,7 +32,7 @@ from benchmarks.populations import (
     UnequalGroups,
     Weighted,
 )
-from benchmarks.simulation import Effort, Ends, summary
+from benchmarks.coverage.simulation import Effort, Ends, summary
 from benchmarks.timing import device, environment, markdown_table, options
 
 METHODS = ("expanded", "bca")
@@ -353,8 +353,8 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
             false_findings,
             COMPARED_UNEQUAL + COMPARED,
         ),
-        **simulated_studies.parts(),
-        **simulated_leaderboards.parts(),
+        **studies.parts(),
+        **leaderboards.parts(),
     }
 
 

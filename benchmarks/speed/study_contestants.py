@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from benchmarks.contestants import Answer, Work, classification
+from benchmarks.speed.contestants import Answer, Work, classification
 
 
 def _clicks(rows: int) -> dict[str, np.ndarray]:

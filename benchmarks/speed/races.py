@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Literal, NamedTuple
 
-from benchmarks import contestants, release, study_contestants
-from benchmarks.racing import (
+from benchmarks.speed import contestants, study_contestants
+from benchmarks.speed.referee import (
     GATHER_AND_SORT,
     RAPIDSTATS_POISSON,
     SCIPY_AUROC,
@@ -35,7 +35,7 @@ class Race(NamedTuple):
     rows: int
     replicates: int
     base: Contestant
-    rivals: list[Rival]
+    rivals: list[Rival]  # With none, the base is timed alone.
     repeats: int = 3
     processes: int = 1  # The one with the median first call counts.
     between_options: bool = False  # Both sides are jaxmetrics, and their results may differ.
@@ -55,7 +55,7 @@ def _sklearn(label: str, make) -> Contestant:
 
 def _beside_peers(on_cpu: bool) -> dict[str, Race]:
     def race(title, rows, replicates, base, *rivals, **options):
-        return Race(title, rows, replicates, base, [*rivals, Rival(base.as_released())], **options)
+        return Race(title, rows, replicates, base, list(rivals), **options)
 
     def auroc(rows, replicates):
         loop = _sklearn("scikit-learn loop", partial(contestants.sklearn_loop, only_auroc=True))
@@ -80,7 +80,7 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
     def small_call(metric):
         base = Contestant("jaxmetrics", partial(contestants.jaxmetrics_call, metric=metric))
         peer = _sklearn("scikit-learn", partial(contestants.sklearn_call, metric=metric))
-        rivals = [Rival(peer, _faster(warm=1)), Rival(base.as_released(), _faster(warm=2.5))]
+        rivals = [Rival(peer, _faster(warm=1))]
         return Race(f"One `{metric}`, {{rows:,}} rows on the host", 1_000, 0, base, rivals, 500)
 
     def concordance_loop(library):
@@ -159,52 +159,18 @@ def _beside_peers(on_cpu: bool) -> dict[str, Race]:
     }
 
 
-def _beside_releases() -> dict[str, Race]:
-    few = partial(contestants.jaxmetrics_few_metrics, task="classification")
-    five = "auroc", "average_precision", "f1", "mcc", "log_loss"
-    board = partial(contestants.jaxmetrics_leaderboard, data_sets=1, metrics=five[:3])
+def _first_calls() -> dict[str, Race]:
+    def alone(title, make, **options):
+        base = Contestant("jaxmetrics", partial(make, **options))
+        title += ", {rows:,} rows, printed"
+        return Race(title, 1_000, 9_999, base, [], repeats=1, processes=3)
 
-    def first_call(title, make, rows=1_000, replicates=9_999, processes=3):
-        base = Contestant("jaxmetrics", make)
-        rivals = [Rival(base.as_released(), _faster(cold=1.3, second=6))]
-        return Race(title + ", {rows:,} rows", rows, replicates, base, rivals, 1, processes)
-
-    def warm_call(title, rows, replicates, make, ratio):
-        base = Contestant("jaxmetrics", make)
-        rivals = [
-            Rival(base.as_released(release.FIRST), _faster(warm=ratio)),
-            Rival(base.as_released()),
-        ]
-        return Race(f"{title}, {SIZED}", rows, replicates, base, rivals)
-
+    few = contestants.jaxmetrics_few_metrics
     return {
-        "first-bootstrap": first_call("AUROC, F1, MCC and log loss, printed", few),
-        "first-regression": first_call(
-            "R², MAE and Spearman, printed", partial(few, task="regression")
-        ),
-        "first-compare": first_call("`compare` of 3 models by 3 metrics, printed", board),
-        "first-report": first_call(
-            "`bootstrap_evaluate`", contestants.jaxmetrics_bootstrap_evaluate, replicates=1_000
-        ),
-        "leaderboard": first_call(
-            "`compare` of 3 models by 5 metrics, printed, on 20 data sets from 200 rows up",
-            partial(board, data_sets=20, metrics=five),
-            rows=20_000,
-            processes=1,
-        ),
-        "groups": warm_call(
-            "Accuracy, F1, Brier and log loss in groups of 50, printed",
-            100_000,
-            9_999,
-            partial(few, task="additive", group_size=50),
-            8,
-        ),
-        "many-models": warm_call(
-            "`compare` of 12 models' AUROCs",
-            10_000,
-            2_000,
-            partial(contestants.jaxmetrics_compare, models=12),
-            2,
+        "first-bootstrap": alone("AUROC, F1, MCC and log loss", few, task="classification"),
+        "first-regression": alone("R², MAE and Spearman", few, task="regression"),
+        "first-compare": alone(
+            "`compare` of 3 models by 3 metrics", contestants.jaxmetrics_printed_compare
         ),
     }
 
@@ -217,11 +183,10 @@ def _studies() -> dict[str, Race]:
         ("pandas", "scikit-learn"),
     )
 
-    def suite(kind, rows, title, targets, *rivals, repeats=1):
+    def suite(kind, rows, title, *rivals, repeats=1):
         base = Contestant("jaxmetrics", partial(study_contestants.benchmark, kind=kind))
-        before = Rival(base.as_released(release.WITH_BENCHMARK), targets)
         title += ", {replicates:,} replicates, printed"
-        return Race(title, rows, 1_000, base, [before, *rivals], repeats)
+        return Race(title, rows, 1_000, base, list(rivals), repeats)
 
     def peer(label, make, kind, needs):
         return Contestant(label, partial(make, kind=kind), ("pandas", needs))
@@ -242,7 +207,6 @@ def _studies() -> dict[str, Race]:
             "seeds",
             20_000,
             "`benchmark` of AUROC and MCC: 20 tasks of up to {rows:,} items, 4 models, 5 runs",
-            _faster(cold=1, warm=2),
             Rival(counts(kind="seeds"), _faster(warm=7)),
             Rival(
                 peer("scikit-learn loop", study_contestants.sklearn_loop, "seeds", "scikit-learn"),
@@ -254,7 +218,6 @@ def _studies() -> dict[str, Race]:
             "exam",
             17_000,
             "`benchmark` of a mean: 57 tasks, {rows:,} questions, 8 models",
-            _faster(warm=4),
             Rival(counts(kind="exam"), _faster(warm=1.5)),
             repeats=5,
         ),
@@ -358,4 +321,4 @@ def _options() -> dict[str, Race]:
 
 
 def races(on_cpu: bool) -> dict[str, Race]:
-    return _beside_peers(on_cpu) | _beside_releases() | _studies() | _options()
+    return _beside_peers(on_cpu) | _first_calls() | _studies() | _options()

@@ -14,8 +14,8 @@ from sklearn.model_selection import RepeatedKFold
 from sklearn.tree import DecisionTreeClassifier
 
 import jaxmetrics as jm
-from benchmarks.populations import Assays, Classifier, Groups, Regressor, Rows
-from benchmarks.simulation import Effort, summary
+from benchmarks.coverage.populations import Assays, Classifier, Groups, Regressor, Rows
+from benchmarks.coverage.simulation import Effort, summary
 
 Study = Callable[[np.random.Generator, int], dict[str, jm.Interval]]
 

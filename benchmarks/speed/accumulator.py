@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxmetrics as jm
 from benchmarks import timing
-from benchmarks.large_batches import print_large_batches
+from benchmarks.speed.large_batches import print_large_batches
 
 CLASSES = 10
 TARGET = 0.05

@@ -3,27 +3,27 @@
 import sys
 from collections.abc import Iterator
 
-from benchmarks import contestants, timing
-from benchmarks.races import Race, Rival, Target, races
-from benchmarks.racing import Contestant, check_estimates, check_intervals
+from benchmarks import timing
+from benchmarks.speed import contestants
+from benchmarks.speed.races import Race, Rival, Target, races
+from benchmarks.speed.referee import Contestant, check_estimates, check_intervals
 from benchmarks.timing import Timing, duration
 
 PHASES = {"cold": "first run", "second": "second run", "warm": "warm call", "peak": "memory"}
 METHOD = """\
-Each cell has the two figures, and the second over the first. Each contestant ran in a process of
-its own, from NumPy input, with percentile intervals unless it says `printed` or `default`, or is a
+A pair of figures is followed by the second over the first. Each contestant ran in a process of its
+own, from NumPy input, with percentile intervals unless it says `printed` or `default`, or is a
 `benchmark`. A run is timed from its first call, without imports: the first run with an empty cache,
 and the second with what the first left there. A warm call is the median of the later calls.
-Releases are taken from the git history. Estimates agreed to 1e-5, and the peers' intervals to
-within their sampling error."""
+Estimates agreed to 1e-5, and the peers' intervals to within their sampling error."""
 
 
 def _shrunk(race: Race) -> Race:
-    """The race at a tiny size, in this process, where no target or release applies."""
+    """The race at a tiny size, in this process, where no target applies."""
     return race._replace(
         rows=3 if race.base.make is contestants.jaxmetrics_evaluate else 300,
         replicates=min(race.replicates, 30),
-        rivals=[Rival(rival.contestant) for rival in race.rivals if not rival.contestant.commit],
+        rivals=[Rival(rival.contestant) for rival in race.rivals],
         processes=1,
         repeats=min(race.repeats, 1),
     )
@@ -39,12 +39,18 @@ def _times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 99.95 else f"{ratio:.3g}x"
 
 
+def _figure(phase: str, time: Timing) -> str:
+    value = getattr(time, phase)
+    if value is None:
+        return ""
+    return f"{value:.2f} GiB" if phase == "peak" else duration(value)
+
+
 def _cell(phase: str, base: Timing, other: Timing) -> str:
     ours, theirs = getattr(base, phase), getattr(other, phase)
     if ours is None or theirs is None:
         return ""
-    shown = "{:.2f} GiB".format if phase == "peak" else duration
-    return f"{shown(ours)}, {shown(theirs)}: **{_times(theirs / ours)}**"
+    return f"{_figure(phase, base)}, {_figure(phase, other)}: **{_times(theirs / ours)}**"
 
 
 def _verdict(target: Target, base: Timing, other: Timing) -> str:
@@ -54,7 +60,7 @@ def _verdict(target: Target, base: Timing, other: Timing) -> str:
 
 
 def _run(race: Race, isolated: bool) -> Iterator[list[str]]:
-    """Run one race, and give a row of the table for each rival that is installed."""
+    """Run one race, and give a row of the table for each installed rival, or one alone."""
     title = race.title.format(rows=race.rows, replicates=race.replicates)
 
     def run(contestant: Contestant, replicates: int) -> Timing:
@@ -66,6 +72,8 @@ def _run(race: Race, isolated: bool) -> Iterator[list[str]]:
         return sorted(times, key=lambda time: time.cold)[len(times) // 2]
 
     base = run(race.base, race.replicates)
+    if not race.rivals:
+        yield [title, *(_figure(phase, base) for phase in PHASES)]
     for contestant, targets, timed_on in race.rivals:
         if contestant.missing:
             continue
@@ -90,18 +98,22 @@ def main() -> None:
     args = parser.parse_args()
     chosen = [_shrunk(known[name]) if args.quick else known[name] for name in args.only]
 
-    tables: dict[bool, list[list[str]]] = {False: [], True: []}
-    for race in (race for race in chosen if race.rivals):
-        tables[race.between_options] += _run(race, isolated=not args.quick)
+    beside_peers, beside_plain, alone = [], [], []
+    for race in chosen:
+        table = beside_plain if race.between_options else beside_peers if race.rivals else alone
+        table.extend(_run(race, isolated=not args.quick))
 
     peers = [rival.contestant for race in chosen for rival in race.rivals]
     missing = {package for peer in peers for package in peer.missing}
     present = {package for peer in peers for package in peer.needs} - missing
     print(timing.environment(device, ["numpy", *sorted(present)]))
-    for between_options, other in (False, "ours, and this peer"), (True, "plain, and this option"):
-        header = ["work", other, *PHASES.values(), "target"]
-        if tables[between_options]:
-            print(f"\n{timing.markdown_table(header, tables[between_options])}")
+    for header, table in (
+        (["work", "ours, and this peer", *PHASES.values(), "target"], beside_peers),
+        (["work", "plain, and this option", *PHASES.values(), "target"], beside_plain),
+        (["work", *PHASES.values()], alone),
+    ):
+        if table:
+            print(f"\n{timing.markdown_table(header, table)}")
     print("\nA quick run in one process: the times mean nothing." if args.quick else f"\n{METHOD}")
     if missing:
         print(f"Peers were skipped for want of: {', '.join(sorted(missing))}.")

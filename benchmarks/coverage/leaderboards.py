@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 import jaxmetrics as jm
-from benchmarks.simulation import Effort
+from benchmarks.coverage.simulation import Effort
 
 POINTS = 400 / np.log(10)
 # Of six models. The two in the middle are equal, and the ends are often first or last.

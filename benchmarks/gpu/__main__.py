@@ -1,4 +1,4 @@
-"""What XLA's compiler makes of four bootstraps for an H100, now and in the last release.
+"""What XLA's compiler makes of four bootstraps for an H100.
 
 Nothing is run, so these are counts and estimates, not measurements.
 """
@@ -6,7 +6,11 @@ Nothing is run, so these are counts and estimates, not measurements.
 import sys
 from functools import partial
 
-from benchmarks import h100, release, timing
+import jax
+
+import jaxmetrics as jm
+from benchmarks import timing
+from benchmarks.gpu import h100
 
 METRICS = {"auroc": "AUROC", "mcc": "MCC", "r2": "R²", "spearman": "Spearman"}
 METHOD = f"""\
@@ -17,10 +21,6 @@ the cache."""
 
 
 def counts(metric: str, rows: int, replicates: int) -> list[str]:
-    import jax
-
-    import jaxmetrics as jm
-
     truth = jax.ShapeDtypeStruct((rows,), "int32" if metric in ("auroc", "mcc") else "float32")
     work = partial(jm.bootstrap, 0, getattr(jm, metric), n_resamples=replicates)
     program = h100.compile_for_h100(work, truth, jax.ShapeDtypeStruct((rows,), "float32"))
@@ -40,16 +40,11 @@ def main() -> None:
     if not h100.is_available():
         sys.exit("This needs JAX's CUDA plugin: run `python tasks.py h100`.")
     rows, replicates = (3_000, 100) if quick else (100_000, 10_000)
-    table = []
-    for metric, name in list(METRICS.items())[: 1 if quick else None]:
-        work = partial(counts, metric, rows, replicates)
-        if release.is_available(release.LAST):
-            before = timing.in_fresh_process(release.with_release, release.LAST, work)
-            table.append([name, f"release {release.LAST}", *before])
-        table.append([name, "now", *timing.in_fresh_process(work)])
+    chosen = list(METRICS.items())[: 1 if quick else None]
+    table = [[name, *counts(metric, rows, replicates)] for metric, name in chosen]
     print(timing.environment("none; compiled for an H100"))
     print(f"\nDefault intervals, {rows:,} rows, {replicates:,} replicates:\n")
-    header = ["metric", "version", "kernels run", "loops of unknown length", "compare-and-swaps"]
+    header = ["metric", "kernels run", "loops of unknown length", "compare-and-swaps"]
     header += ["bytes a row and replicate", "temporaries", "time of those bytes"]
     print(f"{timing.markdown_table(header, table)}\n\n{METHOD}")
 
