@@ -1,4 +1,4 @@
-"""The cost of scoring tokens, pixels and search results. `benchmarks.speed.accumulator` runs this."""
+"""The cost of scoring tokens, pixels and search results, which `accumulator` prints."""
 
 import functools
 from collections.abc import Callable

@@ -124,7 +124,8 @@ def arena_rank(count: int, models: int, replicates: int) -> Run:
 
 def in_python(python: str, *sizes: int) -> Run:
     """arena-rank pins an older JAX than ours, so it has an environment of its own."""
-    call = f"from benchmarks.speed.leaderboards import arena_rank as f; s, r, _ = f{sizes}; print(s, *r)"
+    call = "from benchmarks.speed.leaderboards import arena_rank; "
+    call += f"seconds, ratings, _ = arena_rank{sizes}; print(seconds, *ratings)"
     seconds, *ratings = map(float, subprocess.check_output([python, "-c", call]).split())
     return Run(seconds, ratings)
 
