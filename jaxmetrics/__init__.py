@@ -86,7 +86,7 @@ from jaxmetrics._src.results.types import Interval
 from jaxmetrics._src.streaming.accumulator import Accumulator
 from jaxmetrics._src.suites.benchmark import benchmark
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [  # noqa: RUF022 (in the manual's order)
     # Decisions
