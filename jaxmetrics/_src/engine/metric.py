@@ -14,7 +14,7 @@ import numpy as np
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.fingerprints import by_value
 from jaxmetrics._src.core.types import AnyArray, Data, PerRow
-from jaxmetrics._src.engine.plan import plan_for, wanted_by_rows
+from jaxmetrics._src.engine.plan import plan_for, row_needs
 from jaxmetrics._src.engine.recipes import Recipe
 from jaxmetrics._src.inputs.arguments import (
     FLAGS,
@@ -155,7 +155,7 @@ class Metric(abc.ABC):
             return _narrowed_if_exact(wide)
         if plan.computation.opaque:
             plan.check_usable(
-                [self.name], wanted_by_rows(weights=bool(call.sample_weight), mask=bool(call.mask))
+                [self.name], row_needs(weights=bool(call.sample_weight), mask=bool(call.mask))
             )
         return plan.values(call)[0]
 

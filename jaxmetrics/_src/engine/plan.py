@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch, Input, Inputs, coarse_bucket, padded
 from jaxmetrics._src.inputs.call import CallData, DataWarning, Facts, Question
 from jaxmetrics._src.inputs.slicers import UnitIds
-from jaxmetrics._src.summaries.base import Need, Use, Wanted
+from jaxmetrics._src.summaries.base import Need, Use
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 from jaxmetrics._src.summaries.sums import TotalWeight
 
@@ -81,29 +81,29 @@ class Plan:
         thresholds = (x for each in self.inputs.each for x in each.operands)
         return bool(self.inputs.operands) or any(isinstance(x, jax.Array) for x in thresholds)
 
-    def check_usable(self, names: Iterable[str], wanted: Sequence[Wanted]) -> None:
+    def check_usable(self, names: Iterable[str], needs: Sequence[Need]) -> None:
         """Refuse what the caller's own functions cannot give. Ours can give anything."""
+
+        def check(name: str, terms: Iterable[Term], needs: Sequence[Need]) -> None:
+            for term in terms:
+                scope = self.inputs.scopes[term.scope]
+                of_scope = row_needs(weights=bool(scope.weights), mask=bool(scope.masks))
+                if reason := term.summary.refusal([*needs, *of_scope]):
+                    raise ValueError(f"{name} {reason}")
+                if (
+                    term.part
+                ):  # Evaluated once, on the data itself, and weighted within units.
+                    kinds = ("accumulating", "weights") if term.inputs else ("accumulating",)
+                    check(name, term.part.terms, [x for x in needs if x.kind in kinds])
+
         if self.computation.opaque:
             for name, output in zip(names, self.computation.outputs, strict=True):
-                self._check_terms(name, [self.computation.terms[i] for i in output.terms], wanted)
-
-    def _check_terms(self, name: str, terms: Iterable[Term], wanted: Sequence[Wanted]) -> None:
-        for term in terms:
-            scope = self.inputs.scopes[term.scope]
-            own = wanted_by_rows(weights=bool(scope.weights), mask=bool(scope.masks))
-            if reason := term.summary.refusal([*wanted, *own]):
-                raise ValueError(f"{name} {reason}")
-            if term.part:  # It is evaluated once, on the data itself, and weighted within units.
-                needs = {Need.ACCUMULATING, *([Need.WEIGHTS] if term.inputs else [])}
-                self._check_terms(name, term.part.terms, [x for x in wanted if x.need in needs])
+                check(name, [self.computation.terms[i] for i in output.terms], needs)
 
 
-def wanted_by_rows(*, weights: bool, mask: bool) -> list[Wanted]:
-    given = {
-        Wanted(Need.WEIGHTS, "sample_weight="): weights,
-        Wanted(Need.FEWER_ROWS, "mask="): mask,
-    }
-    return [wanted for wanted, is_given in given.items() if is_given]
+def row_needs(*, weights: bool, mask: bool) -> list[Need]:
+    """What `sample_weight` and `mask` ask of a summary, where they are given."""
+    return [Need("weights", "sample_weight=")] * weights + [Need("fewer rows", "mask=")] * mask
 
 
 def value_types(recipes: Sequence[Recipe], arguments: Arguments) -> list[PyTree]:

@@ -36,7 +36,7 @@ from jaxmetrics._src.intervals.reports import Report, Request, pair_rows, pairs_
 from jaxmetrics._src.metrics.wrappers import per_code
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals
 from jaxmetrics._src.sampling.bits import key_words
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 # --------------------------------------------------------------------------------------------------
@@ -146,7 +146,7 @@ def rules_of(
     """The rule of each metric, if it can be followed."""
     asked = [asked] * len(names) if isinstance(asked, IntervalRule) else asked
     plan = models[0].plan
-    method = [Wanted(Need.INFLUENCE, f'method="{asked[0].method}"')] * asked[0].needs_influence
+    method = [Need("influence", f'method="{asked[0].method}"')] * asked[0].needs_influence
     plan.check_usable(names, options.wanted + method)
     terms = plan.computation.terms
     by_metric = list(zip(*(model.plan.traits for model in models), strict=True))

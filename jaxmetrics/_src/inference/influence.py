@@ -20,7 +20,7 @@ from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.evidence import UnitShares, bases_of
 from jaxmetrics._src.inputs.batch import Batch, fine_bucket, padded
 from jaxmetrics._src.sampling.samplers import RowSampler, SamplingFrame
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.base import Need
 
 
 def influence(metric: Function, *data: Data) -> Any:
@@ -36,7 +36,7 @@ def influence(metric: Function, *data: Data) -> Any:
     requested = as_metric(metric)
     call = call_data([requested], data)
     plan = plan_for([requested], call)
-    plan.check_usable([requested.name], [Wanted(Need.INFLUENCE, "influence")])
+    plan.check_usable([requested.name], [Need("influence", "influence")])
     batch, rows = plan.batch_of(call), len(call.column(plan.inputs.each[0].source).values)
     slopes = run(
         _derivatives,

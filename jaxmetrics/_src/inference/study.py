@@ -17,7 +17,7 @@ from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import Data, PerRow, bind
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Metric, call_data
-from jaxmetrics._src.engine.plan import Plan, plan_for, wanted_by_rows
+from jaxmetrics._src.engine.plan import Plan, plan_for, row_needs
 from jaxmetrics._src.inputs.arguments import flag
 from jaxmetrics._src.inputs.batch import (
     Batch,
@@ -47,7 +47,7 @@ from jaxmetrics._src.sampling.samplers import (
     StratifiedSampler,
     straying_rows,
 )
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.base import Need
 
 # --------------------------------------------------------------------------------------------------
 # What a resample draws: the ids of its units and strata, and the sampler that suits them.
@@ -395,12 +395,11 @@ class RowArguments(NamedTuple):
     pairable: bool = True
 
     @property
-    def wanted(self) -> list[Wanted]:
+    def wanted(self) -> list[Need]:
         """Strata and blocks ask for nothing, since a resample keeps as many rows as the data."""
-        groups = [] if self.groups is None else [Wanted(Need.FEWER_ROWS, "groups=")]
+        groups = [] if self.groups is None else [Need("fewer rows", "groups=")]
         return (
-            wanted_by_rows(weights=self.sample_weight is not None, mask=self.mask is not None)
-            + groups
+            row_needs(weights=self.sample_weight is not None, mask=self.mask is not None) + groups
         )
 
 

@@ -45,7 +45,7 @@ from jaxmetrics._src.inputs.columns import (
 )
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.metrics.decisions import accuracy, accuracy_recipe
-from jaxmetrics._src.summaries.base import Mergeable, Need, Wanted
+from jaxmetrics._src.summaries.base import Mergeable, Need
 from jaxmetrics._src.summaries.means import DefinedMeans
 from jaxmetrics._src.summaries.wrappers import Sliced
 
@@ -386,7 +386,7 @@ class Spec:
         plan = planned([metrics[name] for name in order], settings)
         plan.check_usable(
             [repr(metrics[name].name) for name in order],
-            [Wanted(Need.ACCUMULATING, "an Accumulator")],
+            [Need("accumulating", "an Accumulator")],
         )
         layout = StoredLayout.of(
             plan.computation, [stems[slots.index(keys[name])] for name in order]

@@ -55,7 +55,7 @@ from jaxmetrics._src.sampling.samplers import SamplingFrame
 from jaxmetrics._src.suites.long_table import TaskRows, crossed
 from jaxmetrics._src.suites.means import CellScores
 from jaxmetrics._src.suites.runs import Grid
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 # The rows of each cell of one task.
@@ -225,7 +225,7 @@ class _ReadTask:
     ) -> Self:
         data, plan = model
         with task.blamed():
-            plan.check_usable(names, [Wanted(Need.FEWER_ROWS, "several tasks or runs, or gaps")])
+            plan.check_usable(names, [Need("fewer rows", "several tasks or runs, or gaps")])
             batch = plan.batch_of(data)
         ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
         in_order = np.arange(len(ids))

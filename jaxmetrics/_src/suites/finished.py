@@ -37,7 +37,7 @@ from jaxmetrics._src.suites.cells import Scored, planned_task
 from jaxmetrics._src.suites.long_table import MASK, WEIGHT, TaskRows, joined_tables, table_rows
 from jaxmetrics._src.suites.means import CellScores, differences_of, moments_without_skew
 from jaxmetrics._src.suites.runs import Grid, Sides, along, changed
-from jaxmetrics._src.summaries.base import Need, Wanted
+from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 _EXACT = 1e9  # The size of a score that is held fixed, beside one that is not.
@@ -119,7 +119,7 @@ def _scored(
         if by_model:
             values = _of_each_model(task, task.metrics[name], model, by_model)
         else:
-            plan.check_usable([name], [Wanted(Need.FEWER_ROWS, "finished scores")])
+            plan.check_usable([name], [Need("fewer rows", "finished scores")])
             values = jax.device_get(
                 run(_of_each_row, plan.computation, padded(batch, coarse_bucket))
             )

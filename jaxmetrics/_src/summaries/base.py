@@ -1,9 +1,8 @@
 """The protocol that every metric stands on: prepare once, then finish for any weights."""
 
 import abc
-import enum
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import jax
 from jaxtyping import Array, Bool, Float, PyTree
@@ -19,17 +18,11 @@ Prepared = TypeVar("Prepared")
 Statistics = TypeVar("Statistics")
 
 
-class Need(enum.Enum):
-    """What a call may ask of a summary, and some summaries cannot give."""
+class Need(NamedTuple):
+    """What a call asks of a summary, and a function of the caller's may be unable to give."""
 
-    ACCUMULATING = enum.auto()
-    INFLUENCE = enum.auto()
-    WEIGHTS = enum.auto()
-    FEWER_ROWS = enum.auto()  # Masks, groups and slices all change how many rows there are.
-
-
-class Wanted(NamedTuple):
-    need: Need
+    # Masks, groups and slices all ask for "fewer rows", since they change how many there are.
+    kind: Literal["accumulating", "influence", "weights", "fewer rows"]
     words: str  # How the caller asked for it, such as "groups=".
 
 
@@ -113,8 +106,8 @@ class Summary(abc.ABC, Generic[Prepared, Statistics]):
         """The numbers that a replicate holds, apart from those for each row."""
         return 0
 
-    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
-        """Why it cannot give what is wanted, if it cannot."""
+    def refusal(self, needs: Sequence[Need]) -> str | None:
+        """Why it cannot give what is needed, if it cannot."""
         return None
 
 

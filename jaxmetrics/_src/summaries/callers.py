@@ -20,7 +20,7 @@ from jaxmetrics._src.core.slices import Slices, Slicing, Whole
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.traces import BoundFunction, Trace
 from jaxmetrics._src.core.units import UnitCounts
-from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary, Wanted
+from jaxmetrics._src.summaries.base import Kernel, Need, Reweighted, Summary
 
 # --------------------------------------------------------------------------------------------------
 # The caller's own JAX function of the whole data, as a summary whose statistics are its value.
@@ -84,14 +84,14 @@ class WholeFunction(Summary[FunctionData, PyTree]):
     def needs_draws(self) -> bool:
         return not self.weighted
 
-    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
-        if any(x.need is Need.ACCUMULATING for x in wanted):
+    def refusal(self, needs: Sequence[Need]) -> str | None:
+        if any(x.kind == "accumulating" for x in needs):
             return NOT_ACCUMULATED
-        if self.weighted or not wanted:
+        if self.weighted or not needs:
             return None
         return (
             "has no sample_weight parameter, so it is given the drawn rows, which does not work "
-            f"with {' or '.join(x.words for x in wanted)}. Add that parameter, and weight each "
+            f"with {' or '.join(x.words for x in needs)}. Add that parameter, and weight each "
             "row by it."
         )
 
@@ -161,14 +161,14 @@ class PythonFunction(Summary[PythonData, PyTree]):
             listed = jnp.where(draws < total, listed, -1)
         return self._called(ready.prepared, ready.units.weights, counts, listed)
 
-    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
-        words = {x.need: x.words for x in wanted}
-        if Need.ACCUMULATING in words:
+    def refusal(self, needs: Sequence[Need]) -> str | None:
+        words = {x.kind: x.words for x in needs}
+        if "accumulating" in words:
             return NOT_ACCUMULATED
-        if Need.INFLUENCE in words:
-            needing = words[Need.INFLUENCE]
+        if "influence" in words:
+            needing = words["influence"]
             return f"is a Python function, so it has no derivative, which {needing} needs."
-        if Need.WEIGHTS in words and not self.weighted:
+        if "weights" in words and not self.weighted:
             return "has no sample_weight parameter. Add one, or leave the weights out."
         return None
 

@@ -26,7 +26,6 @@ from jaxmetrics._src.summaries.base import (
     Need,
     Reweighted,
     Summary,
-    Wanted,
 )
 from jaxmetrics._src.summaries.ranking import Score, run_starts, sort_order
 from jaxmetrics._src.summaries.sums import Terms, features_of
@@ -201,8 +200,8 @@ class Sliced(Summary[PyTree, PyTree]):
     def table_size(self) -> int:
         return math.prod(x.size or 1 for x in self.numberings) * max(self.inner.table_size, 1)
 
-    def refusal(self, wanted: Sequence[Wanted]) -> str | None:
-        return self.inner.refusal([*wanted, Wanted(Need.FEWER_ROWS, "slices or units of rows")])
+    def refusal(self, needs: Sequence[Need]) -> str | None:
+        return self.inner.refusal([*needs, Need("fewer rows", "slices or units of rows")])
 
     def _slices(
         self, observations: int, inputs: Sequence[PyTree]
