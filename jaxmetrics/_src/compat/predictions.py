@@ -68,8 +68,8 @@ def evaluate(preds: Data, truth: Data, pred_task: Literal["class", "reg"]) -> di
     """
     data = _columns(preds, truth, pred_task)
     with _reporting(pred_task):
-        model = _model(data, pred_task)
-        values = jax.device_get(model.plan.values(model.data))
+        call, plan = _model(data, pred_task)
+        values = jax.device_get(plan.values(call))
     flat = np.concatenate([np.ravel(value) for value in values])
     flat = np.where(np.isnan(flat), 0.0, flat).tolist()
     return {name: flat[place] for name, place in _PLACES[pred_task].items()}
@@ -116,7 +116,7 @@ class _Report(CallData):
 
 def _model(columns: list[Column], pred_task: str) -> Model:
     data = _Report(columns, [x.name for x in columns])
-    return Model(data, plan_for(_METRICS[pred_task].values(), data, key=pred_task))
+    return data, plan_for(_METRICS[pred_task].values(), data, key=pred_task)
 
 
 def _summary(values: np.ndarray, ci: float) -> dict[str, float]:

@@ -84,6 +84,11 @@ class Computation:
         """Whether the caller's function sees the rows, which must then stay as they are."""
         return any(x.summary.opaque or (x.part and x.part.opaque) for x in self.terms)
 
+    @property
+    def slice_axes(self) -> tuple[int, ...]:
+        """For each metric, how many of the first axes of its value are slices."""
+        return tuple(len(x.formula.slice_shape) for x in self.outputs)
+
     def weights(self, rows: Rows) -> list[Array]:
         """Of each scope's observations."""
         return [_observations(*pair) for pair in zip(rows.weights, self.scope_axes, strict=True)]

@@ -2,25 +2,25 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, Sharding
-from jaxtyping import Float, UInt32
+from jax.sharding import Mesh
+from jaxtyping import UInt32
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_fits
-from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run
+from jaxmetrics._src.core.programs import is_traced, placement_of
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Function, Metric, Metrics
+from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.recipes import Traits, common_traits
-from jaxmetrics._src.inference.evidence import Asked, evidence_of
+from jaxmetrics._src.inference.evidence import find_evidence
 from jaxmetrics._src.inference.replicates import Schedule, prepare, start_replicates
 from jaxmetrics._src.inference.study import (
     UNNAMED,
-    Model,
     RowArguments,
     planned_models,
     read_study,
@@ -30,9 +30,8 @@ from jaxmetrics._src.inputs.call import CallData, Shared, entry, entry_names, ha
 from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import reduced
-from jaxmetrics._src.intervals.expanded import Evidence
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule, Method
-from jaxmetrics._src.intervals.reports import Report, Request, pair_rows, pairs_of
+from jaxmetrics._src.intervals.reports import ReplicateTable, pair_rows, pairs_of
 from jaxmetrics._src.metrics.wrappers import per_code
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals
 from jaxmetrics._src.sampling.bits import key_words
@@ -44,117 +43,94 @@ from jaxmetrics._src.summaries.callers import raising_callers_errors
 # --------------------------------------------------------------------------------------------------
 
 
-class Compared(NamedTuple):
-    """What is set against what: the models, or with `are_slices` the one model's slices."""
-
-    names: Sequence[Any] = (UNNAMED,)
-    pairs: Sequence[tuple[Any, Any]] = ()
-    are_slices: bool = False
-
-
-class Resampled(NamedTuple):
-    """All that the device found. What is left to do is arithmetic on these few numbers."""
-
-    metrics: list[str]
-    request: Request
-    evidence: list[Evidence]
-    replicates: Float[AnyArray, "at_least_n_resamples models outputs"]
-    rows: dict[Any, int]  # Where each of the names that are compared stands in the tables.
-    pairs: Sequence[tuple[Any, Any]]
-    placement: Sharding | None
-
-    def report(self) -> Report:
-        pairs = pair_rows(self.rows, self.pairs)
-        return Report.of(
-            self.metrics, self.request, self.evidence, self.replicates, pairs, self.placement
-        )
-
-    def comparison(self) -> Comparison:
-        return self.report().comparison(self.rows, self.pairs, self.request.rules)
-
-
 def resample(
     key: UInt32[AnyArray, " 2"],
     metrics: Mapping[str, Metric],
     given: Mapping[Any, Sequence[Data]],
     options: RowArguments,
     schedule: Schedule,
-    rules: IntervalRule | Sequence[IntervalRule],
-    compared: Compared = Compared(),  # noqa: B008 (it is immutable)
+    rule: IntervalRule,
+    pairs: Sequence[tuple[Any, Any]] = (),
+    *,
+    slices: Sequence[Any] | None = None,
     shared: Shared | None = None,
-) -> Resampled:
-    """`given` holds each model's arguments by name. `rules` are one, or one for each metric."""
+) -> ReplicateTable:
+    """Score every model on the data and on each resample of it.
+
+    `given` holds each model's arguments, by its name. `pairs` names the models that will be
+    compared. With `slices`, it is the one model's slices of those names that will be.
+    """
+    names = list(given) if slices is None else slices
 
     def check_size(outputs: int) -> None:
-        size = schedule.n_resamples * (len(compared.names) + len(compared.pairs)) * outputs
+        size = schedule.n_resamples * (len(names) + len(pairs)) * outputs
         check_fits("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
 
+    # 1. Plan what each metric reads and computes, and settle the method of its interval.
     check_size(len(metrics))
     models = planned_models(metrics.values(), given, options, shared or Shared())
-    if any(x.needs_float64 for model in models.values() for x in model.plan.traits) and not (
-        jax.enable_x64.value or backends.is_tracing()
-    ):
+    plans = [plan for _, plan in models.values()]
+    needs_float64 = any(x.needs_float64 for plan in plans for x in plan.traits)
+    if needs_float64 and not (jax.enable_x64.value or backends.is_tracing()):
         with backends.in_float64():
-            wide = resample(key, metrics, given, options, schedule, rules, compared, shared)
-        return wide._replace(request=wide.request._replace(narrows=True))
-    rules = rules_of(metrics, list(models.values()), options, rules)
+            wide = resample(
+                key, metrics, given, options, schedule, rule, pairs, slices=slices, shared=shared
+            )
+        return replace(wide, narrows=True)
+    rules = rules_of(metrics, plans, options, rule)
+
+    # 2. Read and check the data, and choose the sampler.
     study = read_study(models, options)
-    rules = [replace(rule, unit=study.design.sampler.unit) for rule in rules]
-    if not (compared.are_slices or study.paired_by_id) and warn_of_unequal_masks(models):
-        rules = [replace(rule, shows_units=True) for rule in rules]
-    places = range(len(compared.names)) if compared.are_slices else study.places
-    rows = dict(zip(compared.names, places, strict=True))
+    design = study.design
+    rules = [replace(x, unit=design.sampler.unit) for x in rules]
+    if slices is None and not study.paired_by_id and warn_of_unequal_masks(models):
+        rules = [replace(x, shows_units=True) for x in rules]
+    rows = dict(zip(names, study.places if slices is None else range(len(names)), strict=True))
 
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
     with jax.debug_nans(False), raising_callers_errors():
+        # 3. Do what all the replicates share, such as sorting. Their loop starts to compile.
         prepared = prepare(study)
-        draw = start_replicates(study.design, prepared, key, schedule)
-        asked = Asked(
-            study.design,
-            tuple(rule.needs_influence for rule in rules),
-            tuple(rule.counts_only_trials for rule in rules),
-            compared.are_slices,
-        )
-        evidence = run(
-            evidence_of, asked, prepared, pair_rows(rows, compared.pairs), effort=Effort.SET_UP
-        )
-        check_size(
-            sum(x.sizes.shape[1] for x in evidence) // (len(rows) if compared.are_slices else 1)
-        )
-        found = evidence, draw()
-        evidence, replicates = found if is_traced(found) else jax.device_get(found)
+        run_loop = start_replicates(design, prepared, key, schedule)
 
-    slice_axes = tuple(len(x.formula.slice_shape) for x in study.design.computations[0].outputs)
-    request = Request(tuple(rules), slice_axes, schedule.n_resamples, compared.are_slices)
-    return Resampled(
-        list(metrics),
-        request,
-        evidence,
+        # 4. Meanwhile, find the estimates, and how much data each rests on.
+        evidence = find_evidence(
+            design, prepared, rules, pair_rows(rows, pairs), rows_are_slices=slices is not None
+        )
+        check_size(sum(x.sizes.shape[1] for x in evidence) // (1 if slices is None else len(rows)))
+
+        # 5. Draw the resamples, and score them.
+        replicates = run_loop()
+        if not is_traced((evidence, replicates)):
+            evidence, replicates = jax.device_get((evidence, replicates))
+
+    return ReplicateTable(
         replicates,
-        rows,
-        compared.pairs,
-        placement_of(study.stacks),
+        schedule.n_resamples,
+        evidence,
+        tuple(rules),
+        design.computations[0].slice_axes,
+        metrics={name: i for i, name in enumerate(metrics)},
+        rows=rows,
+        placement=placement_of(study.stacks),
+        rows_are_slices=slices is not None,
     )
 
 
 def rules_of(
-    names: Collection[str],
-    models: Sequence[Model],
-    options: RowArguments,
-    asked: IntervalRule | Sequence[IntervalRule],
+    names: Collection[str], plans: Sequence[Plan], options: RowArguments, asked: IntervalRule
 ) -> list[IntervalRule]:
-    """The rule of each metric, if it can be followed."""
-    asked = [asked] * len(names) if isinstance(asked, IntervalRule) else asked
-    plan = models[0].plan
-    method = [Need("influence", f'method="{asked[0].method}"')] * asked[0].needs_influence
+    """The rule of each metric, from each model's plan. One that cannot be followed is refused."""
+    plan = plans[0]
+    method = [Need("influence", f'method="{asked.method}"')] * asked.needs_influence
     plan.check_usable(names, options.wanted + method)
     terms = plan.computation.terms
-    by_metric = list(zip(*(model.plan.traits for model in models), strict=True))
+    by_metric = list(zip(*(x.traits for x in plans), strict=True))
     for name, traits in zip(names, by_metric, strict=True):
         _check_same_entries(name, traits)
     return [
-        rule.of_metric(common_traits(traits), any(terms[i].summary.opaque for i in output.terms))
-        for rule, traits, output in zip(asked, by_metric, plan.computation.outputs, strict=True)
+        asked.of_metric(common_traits(traits), any(terms[i].summary.opaque for i in output.terms))
+        for traits, output in zip(by_metric, plan.computation.outputs, strict=True)
     ]
 
 
@@ -267,8 +243,8 @@ def bootstrap(
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
     rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     rule = IntervalRule.checked(method, confidence_level, None, alternative, simultaneous)
-    found = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
-    (intervals,) = found.report().scores([0])
+    table = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
+    intervals = table.intervals()
     return intervals if isinstance(metrics, Sequence | Mapping) else next(iter(intervals.values()))
 
 
@@ -340,9 +316,9 @@ def compare(
     models = {name: (*truth, entry([predictions], name)) for name in names}
     rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
-    return resample(
-        key, named_metrics(metrics), models, rows, schedule, rule, Compared(names, pairs)
-    ).comparison()
+    return resample(key, named_metrics(metrics), models, rows, schedule, rule, pairs).comparison(
+        pairs
+    )
 
 
 # --------------------------------------------------------------------------------------------------
@@ -396,15 +372,15 @@ def subgroups(
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
     call = CallData(data, mask=mask)
     names, codes = _subgroups_of(call, by)
-    compared = Compared(names, pairs_of(names, baseline, "values of by"), are_slices=True)
+    pairs = pairs_of(names, baseline, "values of by")
     sliced = {
         name: per_code(metric, call.shared, "by", codes, len(names))
         for name, metric in named_metrics(metrics).items()
     }
     rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     return resample(
-        key, sliced, {UNNAMED: data}, rows, schedule, rule, compared, call.shared
-    ).comparison()
+        key, sliced, {UNNAMED: data}, rows, schedule, rule, pairs, slices=names, shared=call.shared
+    ).comparison(pairs)
 
 
 def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.ndarray]:

@@ -73,12 +73,12 @@ def delong(
     if y_pred_other is not None:
         given["y_pred_other"] = y_pred_other
     data = CallData(list(given.values()), list(given), mask=mask)
-    plan = plan_for([_Reading(from_logits, pos_label)], data)
+    plan = plan_for([_TruthAndRanks(from_logits, pos_label)], data)
     return run(_delong, (level, alternative), padded(plan.batch_of(data), coarse_bucket))
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _TruthAndRanks:
     """What `delong` reads, as a recipe that computes nothing: the truth, and each model's ranks."""
 
     from_logits: bool

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -23,6 +24,7 @@ from jaxmetrics._src.core.numerics import (
     scale_of,
     working_float,
 )
+from jaxmetrics._src.core.programs import Effort, run
 from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Units
@@ -32,6 +34,7 @@ from jaxmetrics._src.inference.replicates import Prepared, Stack, check_same_sha
 from jaxmetrics._src.inference.study import Design
 from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.intervals.expanded import Evidence, Sizes
+from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.sampling.samplers import Sampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Basis
 
@@ -311,15 +314,6 @@ def are_independent(effective: Array, observations: Array) -> Array:
 # --------------------------------------------------------------------------------------------------
 
 
-class Asked(NamedTuple):
-    """The static part of the program."""
-
-    design: Design
-    influence: tuple[bool, ...]  # For each metric, whether its method needs the units' influence.
-    only_trials: tuple[bool, ...]  # And whether it is to count only the rows that are its trials.
-    rows_are_slices: bool
-
-
 class _Observed(NamedTuple):
     """One metric of one model."""
 
@@ -330,19 +324,43 @@ class _Observed(NamedTuple):
     bases: dict[int, Basis]
 
 
-def evidence_of(
-    asked: Asked, prepared: Prepared, pairs: Int[Array, "pairs 2"] | None
+def find_evidence(
+    design: Design,
+    prepared: Prepared,
+    rules: Sequence[IntervalRule],
+    pairs: Int[np.ndarray, "pairs 2"] | None,
+    *,
+    rows_are_slices: bool,
 ) -> list[Evidence]:
-    """For each metric."""
-    design = asked.design
-    shares = [_shares(design, prepared, i) for i in range(len(asked.influence))]
+    """`evidence_of` as a program. Its key leaves out the rules' levels, which it does not read."""
+    with_influence = tuple(rule.needs_influence for rule in rules)
+    only_trials = tuple(rule.counts_only_trials for rule in rules)
+    static = design, with_influence, only_trials, rows_are_slices
+    return run(evidence_of, static, prepared, pairs, effort=Effort.SET_UP)
+
+
+def evidence_of(
+    static: tuple[Design, tuple[bool, ...], tuple[bool, ...], bool],
+    prepared: Prepared,
+    pairs: Int[Array, "pairs 2"] | None,
+) -> list[Evidence]:
+    """For each metric, inside a program.
+
+    `with_influence` says of each whether its method needs the units' influence, and `only_trials`
+    whether to count only the rows that are its trials. `pairs` holds the numbers of models, or
+    with `rows_are_slices` those of the one model's slices.
+    """
+    design, with_influence, only_trials, rows_are_slices = static
+    shares = [_shares(design, prepared, i) for i in range(len(with_influence))]
     by_stack = [
-        in_turn(functools.partial(_observe, asked, computation, shares), stack)
+        in_turn(
+            functools.partial(_observe, computation, shares, with_influence, only_trials), stack
+        )
         for computation, stack in zip(design.computations, prepared.stacks, strict=True)
     ]
     check_same_shapes([[x.value for x in stack] for stack in by_stack])
     by_metric = list(zip(*by_stack, strict=True))
-    moments = _moments(asked, prepared, shares, by_metric, pairs)
+    moments = _moments(design, prepared, shares, by_metric, pairs, rows_are_slices)
     joined = (
         jax.tree.map(lambda *x: jnp.concatenate(x), *((x.value, x.sizes) for x in own))
         for own in by_metric
@@ -366,7 +384,11 @@ def _shares(design: Design, prepared: Prepared, metric: int) -> UnitShares:
 
 
 def _observe(
-    asked: Asked, computation: Computation, shares: Sequence[UnitShares], model: Stack
+    computation: Computation,
+    shares: Sequence[UnitShares],
+    with_influence: Sequence[bool],
+    only_trials: Sequence[bool],
+    model: Stack,
 ) -> list[_Observed]:
     sampler, frame, _ = shares[0]
     weights = [units.weigh(sampler.observed(frame)) for units in model.units]
@@ -391,7 +413,7 @@ def _observe(
 
         # Recall ignores the negatives, so a heavy row or group of them must not lower its count.
         basis, *_ = bases.values()
-        if asked.only_trials[i] and not is_plain(sampler, basis.units):
+        if only_trials[i] and not is_plain(sampler, basis.units):
             weight = functools.partial(_weight_of_trials, formula, count_numbers(value))
             of_trials = WeightGradients.of(
                 weight, computation, output, model.prepared, weights, Passes.of(formula, value)
@@ -405,7 +427,7 @@ def _observe(
                 independent=are_independent(effective, observations),
             )
         slopes = None
-        if asked.influence[i]:
+        if with_influence[i]:
             slopes = WeightGradients.of_estimate(
                 computation, output, model.prepared, weights, value
             )
@@ -420,15 +442,16 @@ def _weight_of_trials(formula: Formula, outputs: int, statistics: Statistics) ->
 
 
 def _moments(
-    asked: Asked,
+    design: Design,
     prepared: Prepared,
     shares: Sequence[UnitShares],
     by_metric: Sequence[Sequence[_Observed]],
     pairs: Int[Array, "pairs 2"] | None,
+    rows_are_slices: bool,
 ) -> dict[int, tuple[Array, Array | None]]:
     """`Evidence.moments` and `pair_moments`, of each metric that has slopes."""
     passes = {i: own[0].slopes.passes for i, own in enumerate(by_metric) if own[0].slopes}
-    formulas = [output.formula for output in asked.design.computations[0].outputs]
+    formulas = [output.formula for output in design.computations[0].outputs]
     found = {}
 
     # The metrics that have one value share a pass, which then compiles once.
@@ -445,7 +468,7 @@ def _moments(
         [[units.weights for units in stack.units] for stack in prepared.stacks]
     )
     for i in (i for i in passes if i not in single):
-        rows = formulas[i].slice_shape[0] if asked.rows_are_slices else None
+        rows = formulas[i].slice_shape[0] if rows_are_slices else None
         of_passes = functools.partial(_moments_of_passes, shares[i], by_metric[i], pairs, rows)
         width = passes[i].columns * (1 if shares[i].of_unit.shape else passes[i].slices)
         by_pass = in_chunks(

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
@@ -56,11 +56,6 @@ class Prepared(NamedTuple):
     stacks: list[Stack]
 
 
-class _Read(NamedTuple):
-    rows: Rows
-    valid: list[Array]
-
-
 def prepare(study: Study) -> Prepared:
     return run(_prepare, study.design, study.stacks, study.population, effort=Effort.SET_UP)
 
@@ -76,7 +71,7 @@ def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationDa
     prepared = [
         in_turn(
             functools.partial(_prepare_model, design, computation, stack[0].filters, frame),
-            models,
+            *models,
         )
         for computation, stack, models in zip(design.computations, stacks, read, strict=True)
     ]
@@ -86,21 +81,22 @@ def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationDa
 def prepare_on(frame: SamplingFrame, design: Design, batch: Batch) -> Stack:
     """Inside a program: one model's part of a stack, for units that are known already."""
     (computation,) = design.computations
-    return _prepare_model(design, computation, batch.filters, frame, _read(computation, batch))
+    return _prepare_model(design, computation, batch.filters, frame, *_read(computation, batch))
 
 
-def _read(computation: Computation, batch: Batch) -> _Read:
+def _read(computation: Computation, batch: Batch) -> tuple[Rows, list[Array]]:
+    """One model's rows, and for each metric whether they are free of bad values."""
     rows, findings = batch.rows()
-    return _Read(rows, computation.validity(findings))
+    return rows, computation.validity(findings)
 
 
-def _codes(design: Design, read: list[_Read]) -> Codes:
+def _codes(design: Design, read: list[tuple[Rows, list[Array]]]) -> Codes:
     if not isinstance(design.sampler, CategorySampler):
         return ()
     return tuple(
         (levels, of_model)
-        for stack, all_levels in zip(read, design.levels, strict=True)
-        for levels, by_model in zip(all_levels, stack.rows.values, strict=True)
+        for (rows, _), all_levels in zip(read, design.levels, strict=True)
+        for levels, by_model in zip(all_levels, rows.values, strict=True)
         for of_model in by_model
         if levels
     )
@@ -111,10 +107,11 @@ def _prepare_model(
     computation: Computation,
     filters: Sequence[Filter],
     frame: SamplingFrame,
-    model: _Read,
+    rows: Rows,
+    sound: Sequence[Array],
 ) -> Stack:
-    sampler, rows = design.sampler, model.rows
-    valid = tuple(x & frame.sound & rows.mask.any() for x in model.valid)
+    sampler = design.sampler
+    valid = tuple(x & frame.sound & rows.mask.any() for x in sound)
     if (order := frame.order) is not None:
         rows = rows.map(lambda x: take(x, order))
     units = tuple(
@@ -186,22 +183,6 @@ class Cost(NamedTuple):
 Scorer: TypeAlias = Callable[[PyTree, Array, Array], PyTree]
 
 
-class _Division(NamedTuple):
-    threads: int
-    steps: int  # Calls of the program, which the threads share.
-    batch: int  # The most replicates in a chunk.
-    effort: Effort
-
-
-class _Loop(NamedTuple):
-    """The static part of one call of the program."""
-
-    score: Scorer
-    mesh: Mesh | None
-    n_resamples: int
-    batch: int
-
-
 def start_replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Callable[[], Float[AnyArray, "at_least_n_resamples models outputs"]]:
@@ -225,8 +206,7 @@ def start_loop(
             )
 
         def at_once(arrays: PyTree, key: Array) -> PyTree:
-            batch = _divided(cost, schedule, may_thread=False).batch
-            loop = _Loop(score, schedule.mesh, schedule.n_resamples, batch)
+            loop = score, replace(schedule, batch=_batch_size(cost, schedule))
             return run(_replicates, loop, arrays, key, np.int32(0))
 
         return lambda: backends.by_platform(arrays, key, cpu=at_once, accelerator=at_once)
@@ -235,15 +215,20 @@ def start_loop(
     leaves = jax.tree.leaves(arrays)
     # Programs that span devices must start in the same order on all of them.
     on_one_device = all(len(x.devices()) == 1 for x in leaves if isinstance(x, jax.Array))
+    may_thread = on_one_device and not (schedule.batch or schedule.mesh)
     with backends.platform(backends.platform_of(leaves)):
-        division = _divided(cost, schedule, on_one_device and not (schedule.batch or schedule.mesh))
-    count = math.ceil(schedule.n_resamples / division.steps)
-    loop = _Loop(score, schedule.mesh, count, division.batch)
-    compiled = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=division.effort)
+        batch = _batch_size(cost, schedule)
+        threads = _thread_count(cost, schedule, batch) if may_thread else 1
+        steps = _step_count(cost, schedule, threads)
+    count = math.ceil(schedule.n_resamples / steps)
+    is_long = schedule.n_resamples * cost.work * cost.passes >= _LONG_LOOP
+    effort = Effort.LONG_LOOP if is_long else Effort.USUAL
+    loop = score, Schedule(count, batch, schedule.mesh)
+    compiled = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=effort)
     program = functools.partial(compiled, arrays, key)
-    if division.steps == 1 and not schedule.progress:
+    if steps == 1 and not schedule.progress:
         return functools.partial(program, np.int32(0))
-    return functools.partial(_in_steps, program, schedule, count, division.threads)
+    return functools.partial(_in_steps, program, schedule, count, threads)
 
 
 def run_loops(
@@ -263,7 +248,7 @@ def run_loops(
     steps = []
     for number, (score, arrays, cost) in enumerate(loops):
         count = math.ceil(total / math.ceil(total * cost.work * cost.passes / share))
-        loop = _Loop(score, None, count, _divided(cost, schedule, may_thread=False).batch)
+        loop = score, Schedule(count, _batch_size(cost, schedule))
         # Loops of few rows gain little from the best code, and there may be several to compile.
         effort = Effort.LONG_LOOP if work[score] >= 8 * _LONG_LOOP else Effort.USUAL
         program = start_compiling(_replicates, loop, arrays, key, np.int32(0), effort=effort)
@@ -292,19 +277,27 @@ def _in_steps(
     return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
-def _divided(cost: Cost, schedule: Schedule, may_thread: bool) -> _Division:
-    total, budget, (work, held, passes, least_batch) = schedule.n_resamples, backends.budget(), cost
-    efficient = max(budget.chunk // work, least_batch)
-    batch = max(1, min(schedule.batch or efficient, budget.memory // held))
-    threads = 1
-    if may_thread:
-        worthwhile = min(total * work * passes // (_LEAST_CHUNKS * budget.chunk), total // batch)
-        threads = max(1, min(budget.threads, budget.memory // (batch * held), worthwhile))
-    steps = threads
-    if schedule.progress:
-        steps *= math.ceil(total * held * passes / (budget.step * threads))
-    effort = Effort.LONG_LOOP if total * work * passes >= _LONG_LOOP else Effort.USUAL
-    return _Division(threads, steps, batch, effort)
+def _batch_size(cost: Cost, schedule: Schedule) -> int:
+    """The most replicates in a chunk: the caller's choice or an efficient one, if it fits."""
+    budget = backends.budget()
+    efficient = max(budget.chunk // cost.work, cost.least_batch)
+    return max(1, min(schedule.batch or efficient, budget.memory // cost.held))
+
+
+def _thread_count(cost: Cost, schedule: Schedule, batch: int) -> int:
+    """As many as have enough to do, and room for a chunk each."""
+    total, budget = schedule.n_resamples, backends.budget()
+    work = total * cost.work * cost.passes
+    worthwhile = min(work // (_LEAST_CHUNKS * budget.chunk), total // batch)
+    return max(1, min(budget.threads, budget.memory // (batch * cost.held), worthwhile))
+
+
+def _step_count(cost: Cost, schedule: Schedule, threads: int) -> int:
+    """The calls of the program: one for each thread, or enough to keep a progress bar moving."""
+    if not schedule.progress:
+        return threads
+    handled = schedule.n_resamples * cost.held * cost.passes
+    return threads * math.ceil(handled / (backends.budget().step * threads))
 
 
 def cost_of(design: Design, prepared: Prepared) -> Cost:
@@ -331,15 +324,18 @@ def _work(design: Design, stack: Stack) -> int:
     return max(rows) + sum(term.summary.table_size for term in terms)
 
 
-def _replicates(loop: _Loop, arrays: PyTree, key: Array, first: Array) -> PyTree:
-    score, mesh, count, batch = loop
+def _replicates(loop: tuple[Scorer, Schedule], arrays: PyTree, key: Array, first: Array) -> PyTree:
+    """The program of one step: the schedule's `n_resamples` replicates, numbered from `first`."""
+    score, schedule = loop
+    count, batch, mesh = schedule.n_resamples, schedule.batch, schedule.mesh
+    assert batch is not None
     if mesh is None:
         return in_chunks(lambda numbers: score(arrays, key, first + numbers), count, batch)
 
     def on_device(arrays: PyTree, key: Array, first: Array) -> PyTree:
         mine = math.ceil(count / mesh.size)
         first += lax.axis_index(mesh.axis_names) * mine
-        values = _replicates(_Loop(score, None, mine, batch), arrays, key, first)
+        values = _replicates((score, Schedule(mine, batch)), arrays, key, first)
         gathered = lax.all_gather(values, mesh.axis_names, tiled=True)
         return jax.tree.map(lambda x: x[:count], gathered)
 

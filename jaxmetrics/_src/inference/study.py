@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -403,9 +403,7 @@ class RowArguments(NamedTuple):
         )
 
 
-class Model(NamedTuple):
-    data: CallData
-    plan: Plan
+Model: TypeAlias = tuple[CallData, Plan]  # One model's arguments, and what is computed of them.
 
 
 @dataclass(frozen=True)
@@ -439,7 +437,7 @@ def planned_models(
 
     def planned(name: object, data: CallData) -> Model:
         with blaming(name):
-            return Model(data, plan_for(metrics, data))
+            return data, plan_for(metrics, data)
 
     models, label_counts = {}, set()
     for name, own in given.items():
@@ -450,17 +448,17 @@ def planned_models(
     if len(label_counts) == 1:  # The classes did not grow after the first model.
         return models
     # A later model predicted a class that the earlier ones must have a place for too.
-    return {name: planned(name, model.data) for name, model in models.items()}
+    return {name: planned(name, data) for name, (data, _) in models.items()}
 
 
 def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     batches = []
-    for name, model in models.items():
+    for name, (data, plan) in models.items():
         with blaming(name):
-            batches.append(model.plan.batch_of(model.data))
+            batches.append(plan.batch_of(data))
     batches, moved = _paired(models, options, batches)
     *_, (data, plan) = models.values()  # Unless rows moved, any one model's ids will do.
-    masks = [model.data.mask for model in models.values()]
+    masks = [x.mask for x, _ in models.values()]
     if moved:
         n_rows, ids, mask = batches[0].length, moved.ids, moved.mask_of_any(masks)
     else:
@@ -475,7 +473,7 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
         and units_within_slices(list(models.values()), ids, population.host_mask)
     )
 
-    plans, opaque = [model.plan for model in models.values()], plan.computation.opaque
+    plans, opaque = [x for _, x in models.values()], plan.computation.opaque
     if not opaque:
         batches, kept, bound = padded((batches, population.mask, population.ids), fine_bucket)
         population = population._replace(mask=kept, ids=bound)
@@ -518,7 +516,7 @@ def _paired(
     (data, plan), *others = models.values()
     given = {"strata": options.strata, "groups": options.groups}
     names = {*plan.unit_ids, *(x for x in given.values() if isinstance(x, str))}
-    if not any(has_entry(model.data.given[-1], name) for model in others for name in names):
+    if not any(has_entry(x.given[-1], name) for x, _ in others for name in names):
         return batches, None
     ids_by_model = {}
     for name, (data, plan) in models.items():
@@ -565,11 +563,11 @@ def _common_rows(models: Mapping[Any, Model]) -> int:
 
 def warn_of_unequal_masks(models: Mapping[Any, Model]) -> bool:
     """Whether the models' own masks may keep different rows. If the host sees it, it warns."""
-    (first, leader), *others = models.items()
+    (first, (first_data, first_plan)), *others = models.items()
     unknown = False
-    for name, model in others:
-        for ours, theirs in zip(leader.plan.inputs.scopes, model.plan.inputs.scopes, strict=False):
-            for a, b in zip(leader.data.masks_of(ours), model.data.masks_of(theirs), strict=False):
+    for name, (data, plan) in others:
+        for ours, theirs in zip(first_plan.inputs.scopes, plan.inputs.scopes, strict=False):
+            for a, b in zip(first_data.masks_of(ours), data.masks_of(theirs), strict=False):
                 if a.values is b.values:
                     continue
                 if not (a.on_host and b.on_host):

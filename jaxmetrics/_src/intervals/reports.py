@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 import jax
@@ -161,16 +161,6 @@ def holm(p: Float[AnyArray, "pairs outputs"]) -> Float[AnyArray, "pairs outputs"
 _LEAST_RESAMPLES = 50  # Pairs too many even for so few are refused before they are listed.
 
 
-class Request(NamedTuple):
-    """What is asked of each metric's replicates."""
-
-    rules: tuple[IntervalRule, ...]
-    slice_axes: tuple[int, ...]  # How many of each metric's first axes are slices.
-    n_resamples: int
-    rows_are_slices: bool = False  # The one model's slices are compared, and not models.
-    narrows: bool = False  # The call was made in float64 for the sake of some metric.
-
-
 @dataclass(frozen=True)
 class ValueLayout:
     """How a row of a table becomes the container that the metric returns."""
@@ -221,36 +211,111 @@ class ValueLayout:
         )
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Summarised:
-    """One metric's intervals, with a row for each model and for each pair."""
+class ReplicateTable:
+    """All that the device computed for one call. What is left is arithmetic on these numbers."""
 
-    scores: Interval
-    differences: Difference | None  # Their replicates are found from the scores' when wanted.
-    layout: ValueLayout = field(metadata={"static": True})
+    # The outputs of all the metrics lie end to end. Replicates past `n_resamples` are not used.
+    replicates: Float[AnyArray, "at_least_n_resamples models outputs"]
+    n_resamples: int
+    # These three have an item for each metric, in the order of the outputs.
+    evidence: Sequence[Evidence]
+    rules: tuple[IntervalRule, ...]
+    slice_axes: tuple[int, ...]  # How many of the first axes of its value are slices.
+    metrics: Mapping[str, int]  # Each name's place in that order, listed as the caller had them.
+    rows: Mapping[Any, int]  # Each model's or subgroup's row in an `EntryTable`.
+    placement: Sharding | None  # Where the caller's data was, and so where the results go.
+    rows_are_slices: bool = False  # The one model's slices are compared, and not models.
+    narrows: bool = False  # The call was made in float64 for the sake of some metric.
 
-    def score(self, row: int) -> PyTree[Interval]:
-        return self.layout.shaped(jax.tree.map(lambda x: x[..., row, :], self.scores))
+    def intervals(self) -> Intervals:
+        """What `bootstrap` returns, for a table of one model."""
+        scores, _ = self._scores_and_differences(None)
+        return to_device(self._of_row(scores, 0), self.placement)
 
-    def difference(self, place: int, pair: tuple[int, int]) -> PyTree[Difference]:
-        assert self.differences is not None
-        with np.errstate(all="ignore"):
-            replicates = difference(*(self.scores.replicates[:, row] for row in pair))
-        own = jax.tree.map(lambda x: x[place], self.differences)
-        return self.layout.shaped(replace(own, replicates=replicates))
+    def comparison(self, pairs: Sequence[tuple[Any, Any]]) -> Comparison:
+        """What `compare` returns. A pair's replicates are subtracted only when it is looked up."""
+        metrics, rows, layouts = self.metrics, self.rows, self._layouts
+        scores, differences = self._scores_and_differences(pair_rows(rows, pairs))
+
+        def of_metric(i: int, place: int) -> PyTree[Difference]:
+            with np.errstate(all="ignore"):
+                replicates = difference(*(scores[i].replicates[:, rows[x]] for x in pairs[place]))
+            tested = jax.tree.map(lambda x: x[place], differences[i])
+            return layouts[i].shaped(replace(tested, replicates=replicates))
+
+        def of_pair(place: int) -> Intervals:
+            return Intervals({name: of_metric(i, place) for name, i in metrics.items()})
+
+        pending = PendingPairs(pairs, of_pair, self.placement)
+        by_row = to_device([self._of_row(scores, row) for row in rows.values()], self.placement)
+        directions = ((name, self.rules[i].traits.higher_is_better) for name, i in metrics.items())
+        return Comparison(
+            Scores(dict(zip(rows, by_row, strict=True))),
+            Differences(dict(pending) if is_traced((scores, differences)) else pending),
+            self.rules[0].correction,
+            _directions=tuple((name, higher) for name, higher in directions if higher is not None),
+        )
+
+    def by_metric(self) -> list[EntryTable]:
+        """With a row for each model."""
+        tables = tables_of(self.evidence, self.slice_axes, self.replicates[: self.n_resamples])
+        return list(map(_narrowed, tables, self.rules)) if self.narrows else tables
+
+    def _scores_and_differences(
+        self, pairs: np.ndarray | None
+    ) -> tuple[list[Interval], list[Difference]]:
+        n_slices = len(self.rows) if self.rows_are_slices else None
+        static = self.rules, self.slice_axes, self.n_resamples, n_slices, self.narrows
+        return on_host(_scores_and_differences, static, self.evidence, self.replicates, pairs)
+
+    def _of_row(self, scores: Sequence[Interval], row: int) -> Intervals:
+        def of_metric(i: int) -> PyTree[Interval]:
+            return self._layouts[i].shaped(jax.tree.map(lambda x: x[..., row, :], scores[i]))
+
+        return Intervals({name: of_metric(i) for name, i in self.metrics.items()})
+
+    @functools.cached_property
+    def _layouts(self) -> list[ValueLayout]:
+        each = zip(self.evidence, self.slice_axes, self.rules, strict=True)
+        layouts = [ValueLayout.of(x.values, axes, rule.traits) for x, axes, rule in each]
+        return [x.of_one_slice() for x in layouts] if self.rows_are_slices else layouts
+
+
+def _scores_and_differences(
+    static: tuple[tuple[IntervalRule, ...], tuple[int, ...], int, int | None, bool],
+    evidence: Sequence[Evidence],
+    replicates: Float[AnyArray, "at_least_n_resamples models outputs"],
+    pairs: Int[AnyArray, "pairs 2"] | None,
+) -> tuple[list[Interval], list[Difference]]:
+    """For each metric, with a row for each model or subgroup, and for each pair if there are any.
+
+    Under `jit` it is one program, whose key holds no name of a model or a metric.
+    """
+    rules, slice_axes, n_resamples, n_slices, narrows = static
+    tables = tables_of(evidence, slice_axes, replicates[:n_resamples])
+    scores, differences = [], []
+    for rule, of_metric, table in zip(rules, evidence, tables, strict=True):
+        if narrows:
+            table = _narrowed(table, rule)
+        if n_slices is not None:
+            table = table.with_rows(n_slices)
+        scores.append(table.intervals(rule))
+        if pairs is not None:
+            moments = pair_moments(of_metric, table, scores[-1], pairs)
+            differences.append(adjusted(rule, table.differences(rule, pairs, moments)))
+    return scores, differences
 
 
 def tables_of(
-    request: Request,
     evidence: Sequence[Evidence],
-    replicates: Float[AnyArray, "at_least_n_resamples models outputs"],
+    slice_axes: Sequence[int],
+    replicates: Float[AnyArray, "n_resamples models outputs"],
 ) -> list[EntryTable]:
-    """One for each metric."""
+    """One for each metric, from the replicates of all of them."""
     ends = list(itertools.accumulate(x.sizes.shape[1] for x in evidence))
-    by_metric = namespace(replicates).split(replicates[: request.n_resamples], ends[:-1], axis=2)
-    tables = list(map(EntryTable.of, evidence, request.slice_axes, by_metric))
-    return list(map(_narrowed, tables, request.rules)) if request.narrows else tables
+    by_metric = namespace(replicates).split(replicates, ends[:-1], axis=2)
+    return list(map(EntryTable.of, evidence, slice_axes, by_metric))
 
 
 def _narrowed(table: EntryTable, rule: IntervalRule) -> EntryTable:
@@ -258,79 +323,6 @@ def _narrowed(table: EntryTable, rule: IntervalRule) -> EntryTable:
     narrow = table.map(lambda x: x.astype(np.float32))
     is_exact = np.array_equal(narrow.estimate, table.estimate, equal_nan=True)
     return table if rule.traits.needs_float64 and not is_exact else narrow
-
-
-def summarise(
-    request: Request,
-    evidence: Sequence[Evidence],
-    replicates: Float[AnyArray, "at_least_n_resamples models outputs"],
-    pairs: Int[AnyArray, "pairs 2"] | None,
-) -> list[Summarised]:
-    found = []
-    tables = tables_of(request, evidence, replicates)
-    for rule, axes, known, table in zip(
-        request.rules, request.slice_axes, evidence, tables, strict=True
-    ):
-        layout = ValueLayout.of(known.values, axes, rule.traits)
-        if request.rows_are_slices:
-            table, layout = table.with_rows(layout.slice_shape[0]), layout.of_one_slice()
-        scores, differences = table.intervals(rule), None
-        if pairs is not None:
-            moments = pair_moments(known, table, scores, pairs)
-            differences = adjusted(rule, table.differences(rule, pairs, moments))
-        found.append(Summarised(scores, differences, layout))
-    return found
-
-
-@dataclass(frozen=True)
-class Report:
-    """The intervals of a call, on the host unless they are traced."""
-
-    metrics: Mapping[str, Summarised]
-    placement: Sharding | None  # Where the caller's data was.
-
-    @classmethod
-    def of(
-        cls,
-        names: Iterable[str],
-        request: Request,
-        evidence: Sequence[Evidence],
-        replicates: AnyArray,
-        pairs: np.ndarray | None,
-        placement: Sharding | None,
-    ) -> Self:
-        found = on_host(summarise, request, evidence, replicates, pairs)
-        return cls(dict(zip(names, found, strict=True)), placement)
-
-    def scores(self, rows: Sequence[int]) -> list[Intervals]:
-        found = [
-            Intervals({name: x.score(row) for name, x in self.metrics.items()}) for row in rows
-        ]
-        return to_device(found, self.placement)
-
-    def comparison(
-        self,
-        rows: Mapping[Any, int],
-        pairs: Sequence[tuple[Any, Any]],
-        rules: Sequence[IntervalRule],
-    ) -> Comparison:
-        """`rows` gives each model's row of the tables, and `pairs` names those compared."""
-
-        def of_pair(place: int) -> Intervals:
-            first, second = pairs[place]
-            own = rows[first], rows[second]
-            return Intervals({name: x.difference(place, own) for name, x in self.metrics.items()})
-
-        pending = PendingPairs(pairs, of_pair, self.placement)
-        directions = zip(
-            self.metrics, (rule.traits.higher_is_better for rule in rules), strict=True
-        )
-        return Comparison(
-            Scores(dict(zip(rows, self.scores(list(rows.values())), strict=True))),
-            Differences(dict(pending) if is_traced(list(self.metrics.values())) else pending),
-            rules[0].correction,
-            _directions=tuple((name, higher) for name, higher in directions if higher is not None),
-        )
 
 
 def pairs_of(names: Sequence[Hashable], baseline: Hashable, what: str) -> list[tuple[Any, Any]]:

@@ -24,7 +24,7 @@ from jaxmetrics._src.core.types import Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
-from jaxmetrics._src.intervals.reports import pair_rows, pairs_of
+from jaxmetrics._src.intervals.reports import pairs_of
 from jaxmetrics._src.results.types import Comparison, Intervals
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.streaming import computing, storing, updating
@@ -236,8 +236,7 @@ class Accumulator:
         """
         check_choice("method", method, ("auto", "expanded", "percentile", "basic"))
         rule = IntervalRule.checked(method, confidence_level, None, alternative)
-        found, _ = report([(self._spec, self._checked_state())], rule)
-        return found.scores([0])[0]
+        return report([(self._spec, self._checked_state())], rule).intervals()
 
     @staticmethod
     def compare(
@@ -268,9 +267,7 @@ class Accumulator:
         pairs = pairs_of(list(accumulators), baseline, "accumulators")
         each = {name: (x._spec, x._checked_state()) for name, x in accumulators.items()}
         check_comparable(each)
-        rows = {name: i for i, name in enumerate(each)}
-        found, rules = report(list(each.values()), rule, pair_rows(rows, pairs))
-        return found.comparison(rows, pairs, rules)
+        return report(list(each.values()), rule, list(each)).comparison(pairs)
 
     def reset(self) -> "Accumulator":
         """The accumulator as it was created, with the same key."""

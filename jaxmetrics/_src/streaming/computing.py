@@ -26,7 +26,7 @@ from jaxmetrics._src.inputs.readers import Checks, SortKeys, reduced
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.intervals.expanded import Evidence, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.intervals.reports import Report, Request, summarise
+from jaxmetrics._src.intervals.reports import ReplicateTable
 from jaxmetrics._src.sampling.samplers import numbered, outer_numbers
 from jaxmetrics._src.streaming.spec import ROWS, Spec, check_alike, per_row_digests
 from jaxmetrics._src.streaming.state import EXACT_GROUPS, Buffer, GroupDraws, State, is_foreign
@@ -410,9 +410,9 @@ def _likely_causes(spec: Spec, output: Output) -> str:
 
 
 def report(
-    accumulators: Sequence[tuple[Spec, State]], rule: IntervalRule, pairs: np.ndarray | None = None
-) -> tuple[Report, tuple[IntervalRule, ...]]:
-    """With a row for each accumulator, and the rule of each metric."""
+    accumulators: Sequence[tuple[Spec, State]], rule: IntervalRule, names: Sequence[Any] = (None,)
+) -> ReplicateTable:
+    """With a row for each accumulator, under these names."""
     (spec, state), *others = accumulators
     spec = spec.covering(*(x.traits for x, _ in others))
     if spec.settings.n_resamples is None:
@@ -428,16 +428,21 @@ def report(
         skew_from_replicates=True,
     )
     rules = tuple(rule.of_metric(traits) for traits in spec.traits)
-    slice_axes = tuple(len(x.formula.slice_shape) for x in spec.layout.computation.outputs)
 
     with jax.debug_nans(False):  # NaN marks what is undefined or unknown, and is no fault.
         found = [run(evidence_and_replicates, *own) for own in accumulators]
     seen = [_seen(state) for _, state in accumulators]
     evidence, replicates = on_host(_side_by_side, None, found, seen)
-    request = Request(rules, slice_axes, spec.settings.n_resamples)
-    summarised = on_host(summarise, request, evidence, replicates, pairs)
-    in_callers_order = tuple(spec.by_name(rules).values())
-    return Report(spec.by_name(summarised), placement_of(state)), in_callers_order
+    return ReplicateTable(
+        replicates,
+        spec.settings.n_resamples,
+        evidence,
+        rules,
+        spec.layout.computation.slice_axes,
+        metrics=spec.by_name(range(len(rules))),
+        rows={name: i for i, name in enumerate(names)},
+        placement=placement_of(state),
+    )
 
 
 def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:

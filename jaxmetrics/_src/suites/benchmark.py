@@ -23,7 +23,7 @@ from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metric, Metrics
 from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.engine.recipes import common_traits
-from jaxmetrics._src.inference.bootstrap import Compared, resample
+from jaxmetrics._src.inference.bootstrap import resample
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import RowArguments
 from jaxmetrics._src.inputs.arguments import flag
@@ -226,17 +226,16 @@ class _Suite:
         weight, mask = (name if name in task.table else None for name in (WEIGHT, MASK))
         groups = task.unit[rows[0]] if task.unit_name == "groups" else None
         options = RowArguments(weight, mask, groups=groups)
-        compared = Compared(self.models, self.pairs)
         try:
             drawn = resample(
-                self.key, task.metrics, tables, options, self.schedule, self.rule, compared
+                self.key, task.metrics, tables, options, self.schedule, self.rule, self.pairs
             )
         except ValueError:
             with task.blamed():  # A bad value is found again, so that the error names its row.
                 data = task.call_data()
                 plan_for(task.metrics.values(), data).batch_of(data)
             raise
-        return drawn.comparison()
+        return drawn.comparison(self.pairs)
 
     def score(self, names: Sequence[str], tasks: Sequence[TaskRows]) -> dict[str, SuiteMetric]:
         """These metrics, which all have the same rows."""

@@ -34,7 +34,7 @@ from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.core.units import LANES
 from jaxmetrics._src.engine.plan import Plan, plan_for
 from jaxmetrics._src.inference.bootstrap import rules_of
-from jaxmetrics._src.inference.evidence import Asked, evidence_of
+from jaxmetrics._src.inference.evidence import evidence_of
 from jaxmetrics._src.inference.replicates import (
     Cost,
     Prepared,
@@ -49,7 +49,7 @@ from jaxmetrics._src.inference.study import Design, Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch, Reading, fine_bucket
 from jaxmetrics._src.intervals.expanded import Evidence
 from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.intervals.reports import Request, ValueLayout, tables_of
+from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import SamplingFrame
 from jaxmetrics._src.suites.long_table import TaskRows, crossed
@@ -280,9 +280,9 @@ def planned_task(
     with task.blamed():
         data = task.call_data()
         data.rows_at_once = rows_at_once
-        model = Model(data, plan_for([task.metrics[name] for name in names], data))
+        plan = plan_for([task.metrics[name] for name in names], data)
         options = RowArguments(data.sample_weight, data.mask)
-        return model, rules_of(names, [model], options, replace(rule, unit=task.unit_name))
+        return (data, plan), rules_of(names, [plan], options, replace(rule, unit=task.unit_name))
 
 
 def score_cells(
@@ -297,7 +297,7 @@ def score_cells(
     # The influence on a cell is not that on a mean over runs, so it is not asked for.
     rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
     planned = {i: planned_task(x, names, rule, longest) for i, x in enumerate(tasks) if cells[i]}
-    traits = (x for model, _ in planned.values() for x in model.plan.traits)
+    traits = (x for (_, plan), _ in planned.values() for x in plan.traits)
     if not jax.enable_x64.value and any(x.needs_float64 for x in traits):
         with backends.in_float64():
             wide = score_cells(key, tasks, cells, names, schedule, rule)
@@ -329,8 +329,8 @@ def score_cells(
         by_stack = _replicates(key, stacks, prepared, sums, schedule)
         for stack, by_metric, replicates in zip(stacks, evidence, by_stack, strict=True):
             task, first = read[stack.task], firsts[stack.task] + stack.first
-            axes = tuple(len(x.formula.slice_shape) for x in task.plan.computation.outputs)
-            tables = tables_of(Request(tuple(task.rules), axes, n_resamples), by_metric, replicates)
+            axes = task.plan.computation.slice_axes
+            tables = tables_of(by_metric, axes, replicates[:n_resamples])
             for i, (scores, _, layouts) in enumerate(scored):
                 scores.fill(first, stack.n_cells, tables[i])
                 layouts[stack.task] = ValueLayout.of(
@@ -353,7 +353,8 @@ class _CellStack(NamedTuple):
     task: int
     first: int
     n_cells: int
-    asked: Asked
+    design: Design
+    only_trials: tuple[bool, ...]
     arrays: tuple[PyTree, ...]
 
 
@@ -374,14 +375,11 @@ def _stacks(tasks: Mapping[int, _ReadTask], n_resamples: int) -> Iterator[_CellS
             )
             sampler = SharedUnitSampler(room, first.unit_name)
             design = Design((first.plan.computation,), (), sampler, units_within_slices=False)
-            asked = Asked(
-                design, (False,) * len(first.rules), first.only_trials, rows_are_slices=False
-            )
             for number, task in ((i, tasks[i]) for i in members.tolist()):
                 for start in range(0, len(task.cells), size):
                     cells = task.cells[start : start + size]
                     arrays = task.stack(cells, size, length, room)
-                    yield _CellStack(number, start, len(cells), asked, arrays)
+                    yield _CellStack(number, start, len(cells), design, first.only_trials, arrays)
 
 
 def _stack_size(counts: Int[np.ndarray, " tasks"], rows: Int[np.ndarray, " tasks"]) -> int:
@@ -416,7 +414,10 @@ def _set_up_all(
 ) -> tuple[Sequence[Prepared], Sequence[list[Evidence]]]:
     """What each stack's replicates need, and its estimates. The programs compile side by side."""
     effort = Effort.SET_UP if len(stacks) < _MANY_STACKS else Effort.USUAL
-    programs = [start_compiling(_set_up, x.asked, key, *x.arrays, effort=effort) for x in stacks]
+    programs = [
+        start_compiling(_set_up, (x.design, x.only_trials), key, *x.arrays, effort=effort)
+        for x in stacks
+    ]
 
     def of_stack(number: int) -> tuple[Prepared, list[Evidence]]:
         prepared, evidence = programs[number](key, *stacks[number].arrays)
@@ -428,7 +429,7 @@ def _set_up_all(
 
 
 def _set_up(
-    asked: Asked,
+    static: tuple[Design, tuple[bool, ...]],
     key: UInt32[Array, " 2"],
     batch: Batch,
     operands: Sequence[Sequence[Array]],
@@ -436,16 +437,18 @@ def _set_up(
     ids: UInt32[Array, " units"],
     n_units: Int[Array, ""],
 ) -> tuple[Prepared, list[Evidence]]:
+    design, only_trials = static
     frame = SamplingFrame(
         n_units, details=group_tickets(key, jnp.stack([jnp.zeros_like(ids), ids], axis=1))
     )
 
     def of_cell(batch: Batch, of_row: Array | None) -> Stack:
         batch = replace(batch, operands=operands)
-        return prepare_on(frame._replace(of_row=of_row), asked.design, batch)
+        return prepare_on(frame._replace(of_row=of_row), design, batch)
 
     prepared = Prepared(frame, [in_turn(of_cell, batch, of_row)])
-    return prepared, evidence_of(asked, prepared, None)
+    with_influence = (False,) * len(only_trials)
+    return prepared, evidence_of((design, with_influence, only_trials, False), prepared, None)
 
 
 def _replicates(
@@ -458,10 +461,8 @@ def _replicates(
     """Of each stack. Each turn of its loop is a word of replicates, as the sampler draws them."""
     loops = []
     for stack, ready, sums in zip(stacks, prepared, are_sums, strict=True):
-        cost = cost_of(stack.asked.design, ready)
-        score = bind(
-            _chunk, design=stack.asked.design, sums=tuple(sums.tolist()) * bool(sums.any())
-        )
+        cost = cost_of(stack.design, ready)
+        score = bind(_chunk, design=stack.design, sums=tuple(sums.tolist()) * bool(sums.any()))
         loops.append((score, ready, Cost(LANES * cost.work, LANES * cost.held, cost.passes)))
     words = replace(schedule, n_resamples=-(-schedule.n_resamples // LANES))
     return (x.reshape(-1, *x.shape[2:]) for x in run_loops(loops, key, words))

@@ -22,14 +22,14 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.computation import Computation, OnRows
 from jaxmetrics._src.engine.metric import Builtin, Metric
 from jaxmetrics._src.engine.plan import plan_for
-from jaxmetrics._src.inference.bootstrap import Compared, resample
+from jaxmetrics._src.inference.bootstrap import resample
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column
 from jaxmetrics._src.intervals.expanded import Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.intervals.reports import EntryTable, ValueLayout, tables_of
+from jaxmetrics._src.intervals.reports import EntryTable, ValueLayout
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.results.types import Difference, Interval
@@ -140,9 +140,10 @@ def _of_each_row(computation: Computation, batch: Batch) -> PyTree:
 
 def _of_each_model(task: TaskRows, metric: Metric, whole: Model, n_models: int) -> PyTree:
     """With a first axis of models, and NaN for one that has no row."""
-    if not whole.plan.computation.opaque:
-        sliced = per_code(metric, whole.data.shared, "model", task.model, n_models)
-        return jax.device_get(plan_for([sliced], whole.data).values(whole.data)[0])
+    all_data, plan = whole
+    if not plan.computation.opaque:
+        sliced = per_code(metric, all_data.shared, "model", task.model, n_models)
+        return jax.device_get(plan_for([sliced], all_data).values(all_data)[0])
 
     # The caller's function may take no weights, and must then be given just the model's rows.
     def of_model(model: int) -> PyTree:
@@ -237,11 +238,10 @@ class Summaries:
             options = options._replace(strata=task_of_row)
         given_by_side = {i: [rows] for i, rows in enumerate(tables)}
         shared = self.tasks[0].call_data(tables[0]).shared
-        compared = Compared(list(given_by_side))
         drawn = resample(
-            key, {self.name: metric}, given_by_side, options, self.schedule, rule, compared, shared
+            key, {self.name: metric}, given_by_side, options, self.schedule, rule, shared=shared
         )
-        (summarised,) = tables_of(drawn.request, drawn.evidence, drawn.replicates)
+        (summarised,) = drawn.by_metric()
         summarised = summarised.map(lambda x: x[..., list(drawn.rows.values()), :])
         if grid.tasks_vary or runs.max() == 1:
             return summarised
