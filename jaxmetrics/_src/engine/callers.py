@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jaxmetrics._src.core.types import AnyArray, Tree, bind
 from jaxmetrics._src.engine.metric import ROW_OPTIONS, Function, Metric, Metrics, builtin, name_of
 from jaxmetrics._src.engine.recipes import Recipe
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
-from jaxmetrics._src.inputs.call import CallData, RowsOf, Source
+from jaxmetrics._src.inputs.call import CallData, Source, rows_of
 from jaxmetrics._src.inputs.columns import is_text
 from jaxmetrics._src.inputs.readers import Checks, as_given, widened
 from jaxmetrics._src.summaries.callers import WholeFunction
@@ -45,54 +45,55 @@ class CallersCall(NamedTuple):
         for x in data:
             Checks(x.name).refuse_text(x)
         like = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), widened(x.dtype)) for x in data]
-        question = _RowsTrace(self, like, data[0].source)
-        trace = arguments.facts.ask(question)
+        sources, facts = [x.source for x in data], arguments.facts
+        trace = facts.ask(functools.partial(self._trace_on, like, sources[0]))
         check_real(self.name, trace.result)
-        sources = [x.source for x in data]
-        planned_for = _dtypes(arguments.facts.data, sources)
-        data_warning = _WrapsAround(question, sources, {planned_for: trace.wrapping_dtype()})
-        arguments.facts.data_warnings.append(data_warning)
+        wrapping = {_dtypes(facts.data, sources): trace.wrapping_dtype()}
+        facts.check_every_call(functools.partial(self._warn_of_wrapping, like, sources, wrapping))
         return trace
 
     def of_values(self, arguments: Arguments, values: Sequence[PyTree]) -> ValueFunction:
         """As a formula of arrays of these types."""
-        return ValueFunction(arguments.facts.ask(_ValuesTrace(self, tuple(values))), *self.bound())
+        types = tuple(values)
 
+        def traced(data: CallData) -> Trace:
+            function, operands = self.bound()
+            return Trace.of(functools.partial(function, operands), self.name, types)
 
-@dataclass(frozen=True, eq=False)
-class _RowsTrace:
-    call: CallersCall
-    like: Sequence[jax.ShapeDtypeStruct]
-    source: Source  # Of the first argument.
+        return ValueFunction(arguments.facts.ask(traced), *self.bound())
 
-    def answer(self, data: CallData) -> Trace:
-        function, operands = self.call.bound()
-        weights = [jax.ShapeDtypeStruct(self.like[0].shape[:1], working_float())]
-        arrays = operands, *self.like, *weights * self.call.weighted
+    def _trace_on(
+        self, like: Sequence[jax.ShapeDtypeStruct], first: Source, data: CallData
+    ) -> Trace:
+        function, operands = self.bound()
+        weights = [jax.ShapeDtypeStruct(like[0].shape[:1], working_float())]
+        arrays = operands, *like, *weights * self.weighted
         # A jitted part is run again for each length of the data, as it would be if the caller ran
         # it on them, and for each new accumulator.
-        with occasion(len(data.column(self.source).values) if data.is_complete else object()):
-            return Trace.of(function, self.call.name, arrays)
+        with occasion(len(data.column(first).values) if data.is_complete else object()):
+            return Trace.of(function, self.name, arrays)
 
+    def _warn_of_wrapping(
+        self,
+        like: Sequence[jax.ShapeDtypeStruct],
+        sources: Sequence[Source],
+        wrapping: dict[tuple[np.dtype, ...], np.dtype | None],
+        data: CallData,
+    ) -> str | None:
+        """A warning, if the function does arithmetic in a narrow integer dtype.
 
-@dataclass(frozen=True, eq=False)
-class _WrapsAround:
-    """An accumulator's batches may hold other integers than it was planned for."""
-
-    rows_trace: _RowsTrace
-    sources: Sequence[Source]
-    found: dict[tuple[np.dtype, ...], np.dtype | None]  # The one that wraps, by the data's dtypes.
-
-    def answer(self, data: CallData) -> str | None:
-        dtypes = _dtypes(data, self.sources)
-        if dtypes not in self.found and any(map(wraps_easily, dtypes)):
-            pairs = zip(self.rows_trace.like, dtypes, strict=True)
+        `wrapping` remembers that dtype by the data's, since an accumulator's batches may hold
+        other integers than it was planned for.
+        """
+        dtypes = _dtypes(data, sources)
+        if dtypes not in wrapping and any(map(wraps_easily, dtypes)):
+            pairs = zip(like, dtypes, strict=True)
             like = [jax.ShapeDtypeStruct(x.shape, widened(dtype)) for x, dtype in pairs]
-            self.found[dtypes] = replace(self.rows_trace, like=like).answer(data).wrapping_dtype()
-        if (dtype := self.found.get(dtypes)) is None:
+            wrapping[dtypes] = self._trace_on(like, sources[0], data).wrapping_dtype()
+        if (dtype := wrapping.get(dtypes)) is None:
             return None
         return (
-            f"{self.rows_trace.call.name} does arithmetic in {dtype}, which wraps around. Integers "
+            f"{self.name} does arithmetic in {dtype}, which wraps around. Integers "
             "are passed on as they are, since they may be labels. Cast them first, with "
             ".astype(float)."
         )
@@ -100,16 +101,6 @@ class _WrapsAround:
 
 def _dtypes(data: CallData, sources: Sequence[Source]) -> tuple[np.dtype, ...]:
     return tuple(data.column(source).values.dtype for source in sources)
-
-
-@dataclass(frozen=True, eq=False)
-class _ValuesTrace:
-    call: CallersCall
-    values: tuple[PyTree, ...]
-
-    def answer(self, data: CallData) -> Trace:
-        function, operands = self.call.bound()
-        return Trace.of(functools.partial(function, operands), self.call.name, self.values)
 
 
 def unchanged(statistics: Tree) -> Tree:
@@ -205,7 +196,7 @@ class PlainFunction(Metric):
     def recipe(self, arguments: Arguments) -> Recipe:
         arguments = arguments.by_leaf()
         scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
-        rows = 1 if arguments.each_row_alone else arguments.facts.ask(RowsOf(data[0].source)) or 1
+        rows = 1 if arguments.each_row_alone else arguments.facts.ask(rows_of, data[0].source) or 1
         weighted = "sample_weight" in inspect.signature(self.function).parameters
         asked = as_asked(self.function, arguments)
         call = CallersCall(self.name, asked, self.args, self.options, weighted)

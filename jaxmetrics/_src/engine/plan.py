@@ -21,7 +21,7 @@ from jaxmetrics._src.engine.computation import Computation, OnRows, Output, Term
 from jaxmetrics._src.engine.recipes import Recipe, Traits
 from jaxmetrics._src.inputs.arguments import Arguments
 from jaxmetrics._src.inputs.batch import Batch, Input, Inputs, coarse_bucket, padded
-from jaxmetrics._src.inputs.call import CallData, DataWarning, Facts, Question
+from jaxmetrics._src.inputs.call import CallData, Facts, Question
 from jaxmetrics._src.inputs.slicers import UnitIds
 from jaxmetrics._src.summaries.base import Need, Use
 from jaxmetrics._src.summaries.callers import raising_callers_errors
@@ -33,10 +33,10 @@ class Plan:
     inputs: Inputs  # What to read.
     computation: Computation  # What to compute of it.
     traits: tuple[Traits, ...]  # Of each metric.
-    data_warnings: tuple[DataWarning, ...] = ()
+    data_checks: tuple[Question, ...] = ()
 
     @classmethod
-    def of(cls, recipes: Sequence[Recipe], data_warnings: Iterable[DataWarning] = ()) -> Self:
+    def of(cls, recipes: Sequence[Recipe], data_checks: Iterable[Question] = ()) -> Self:
         places = _Places([x for recipe in recipes for x in recipe.inputs])
         computation = places.computation(recipes)
         problems = dict.fromkeys(
@@ -47,16 +47,14 @@ class Plan:
             inputs,
             computation,
             tuple(x.traits for x in recipes),
-            tuple(dict.fromkeys(data_warnings)),
+            tuple(dict.fromkeys(data_checks)),
         )
 
     def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
         self.inputs.check_mask_fits(data)
         batch = self.inputs.batch_of(data, by_cell=by_cell)
         # Only now, since an error about the data says more.
-        for message in dict.fromkeys(
-            data_warning.answer(data) for data_warning in self.data_warnings
-        ):
+        for message in dict.fromkeys(check(data, *args) for check, args in self.data_checks):
             if message:
                 warn(message)
         return batch
@@ -90,9 +88,7 @@ class Plan:
                 of_scope = row_needs(weights=bool(scope.weights), mask=bool(scope.masks))
                 if reason := term.summary.refusal([*needs, *of_scope]):
                     raise ValueError(f"{name} {reason}")
-                if (
-                    term.part
-                ):  # Evaluated once, on the data itself, and weighted within units.
+                if term.part:  # Evaluated once, on the data itself, and weighted within units.
                     kinds = ("accumulating", "weights") if term.inputs else ("accumulating",)
                     check(name, term.part.terms, [x for x in needs if x.kind in kinds])
 
@@ -186,7 +182,7 @@ class Plannable(Protocol):
 
 @dataclass(eq=False)
 class _Step:
-    holds: Question[Hashable] | Plan | None = None
+    holds: Question | Plan | None = None
 
 
 @functools.lru_cache(maxsize=_STEPS_KEPT)
@@ -206,11 +202,12 @@ def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | Non
     while step and (known := step.holds) is not None:
         if isinstance(known, Plan):
             return known
-        step = _step_after(step, known.answer(data))
+        function, args = known
+        step = _step_after(step, function(data, *args))
 
     facts = Facts(data)
     arguments = Arguments(facts, data.positional)
-    plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.data_warnings)
+    plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.data_checks)
     # A function that has read a tracer must not leave it behind in a kept trace.
     traces = (answer for _, answer in facts.asked if isinstance(answer, Trace))
     if (

@@ -23,8 +23,8 @@ from jaxmetrics._src.inputs.call import (
     Source,
     Stacked,
     TableEntry,
-    TreesOf,
-    TypeOf,
+    trees_of,
+    type_of,
 )
 from jaxmetrics._src.inputs.columns import common_length, is_text
 from jaxmetrics._src.inputs.readers import Reader, shared_axes
@@ -58,7 +58,7 @@ class Argument:
     @classmethod
     def of(cls, source: Source, facts: Facts) -> Self:
         """In its own shape, and in a scope of its own."""
-        kind = facts.ask(TypeOf(source))
+        kind = facts.ask(type_of, source)
         return cls(
             source, facts, facts.data.column(source).shape, kind.dtype, kind.on_host, Scope(source)
         )
@@ -99,7 +99,7 @@ class Argument:
 
     def with_nan(self) -> Self:
         """With NaN in place of the numbers that are missing."""
-        if is_text(self) or not self.facts.ask(TypeOf(self.source)).has_missing:
+        if is_text(self) or not self.facts.ask(type_of, self.source).has_missing:
             return self
         return replace(self, dtype=np.result_type(self.dtype, 1.0), missing_as_nan=True)
 
@@ -146,7 +146,7 @@ class Arguments:
         return replace(self, sources=(Stacked(source, tree.sources(source)),)), tree.paths
 
     def _trees(self, *, sequences: bool) -> tuple[Nesting | None, ...]:
-        trees = self.facts.ask(TreesOf(self.sources, sequences))
+        trees = self.facts.ask(trees_of, self.sources, sequences)
         for source, tree in zip(self.sources, trees, strict=True):
             if tree and not tree.paths:
                 raise ValueError(f"{source.name} holds no array. Pass one with a value per row.")

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, TypeVarTuple
 
 import jax
 import numpy as np
@@ -416,16 +416,13 @@ def _lists_numbers(x: Data) -> bool:
     return is_scalar(first) or _lists_numbers(first)
 
 
-class TreesOf(NamedTuple):
-    """The question of `trees_among`, for a plan."""
-
-    sources: tuple[Source, ...]
-    sequences: bool
-
-    def answer(self, data: CallData) -> tuple[Nesting | None, ...]:
-        if data.trees is not None:
-            return tuple(data.trees.get(source) for source in self.sources)
-        return trees_among([x.given(data) for x in self.sources], sequences=self.sequences)
+def trees_of(
+    data: CallData, sources: tuple[Source, ...], sequences: bool
+) -> tuple[Nesting | None, ...]:
+    """`trees_among`, as a question for a plan."""
+    if data.trees is not None:
+        return tuple(data.trees.get(source) for source in sources)
+    return trees_among([x.given(data) for x in sources], sequences=sequences)
 
 
 @dataclass(frozen=True)
@@ -483,32 +480,42 @@ class Stacked(Source):
 # --------------------------------------------------------------------------------------------------
 
 
-Answer = TypeVar("Answer", bound=Hashable, covariant=True)
+Answer = TypeVar("Answer", bound=Hashable)
+Args = TypeVarTuple("Args")
+
+# A function of a call's data, and the arguments that follow the data.
+Question: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 
 GLANCE = 64  # So many values nearly always show what kind of data it is not.
 
 
-class Question(Protocol[Answer]):
-    def answer(self, data: CallData) -> Answer: ...
-
-
-# A question that is asked of every call that uses a plan. Its answer is a warning, or None.
-DataWarning: TypeAlias = Question[str | None]
-
-
 class Facts:
-    """Answers the questions of one round of planning, and remembers them."""
+    """Answers the questions of one round of planning, and remembers them.
+
+    Whatever a recipe learns from the data must come through `ask`, or a kept plan would be used
+    for data that it does not fit. Reading `data` itself is for the text of an error, and for what
+    every plan is kept by (see `plan_for`).
+    """
 
     def __init__(self, data: CallData) -> None:
         self.data = data
-        self.asked: list[tuple[Question[Hashable], Hashable]] = []
-        self.data_warnings: list[DataWarning] = []
+        self.asked: list[tuple[Question, Hashable]] = []  # In order, each with its answer.
+        self.data_checks: list[Question] = []
 
-    def ask(self, question: Question[Answer]) -> Answer:
-        answer = question.answer(self.data)
-        if not any(type(x) is type(question) and x == question for x, _ in self.asked):
-            self.asked.append((question, answer))
+    def ask(self, function: Callable[[CallData, *Args], Answer], *args: *Args) -> Answer:
+        """`function(data, *args)`, which a later call must find equal if it is to use this plan.
+
+        A question is recorded once, however often it is asked. Arguments that have no `==`, such
+        as arrays, go into a `functools.partial`, which equals only itself.
+        """
+        answer = function(self.data, *args)
+        if all(question != (function, args) for question, _ in self.asked):
+            self.asked.append(((function, args), answer))
         return answer
+
+    def check_every_call(self, function: Callable[..., str | None], *args: Hashable) -> None:
+        """Have each call of the plan run `function(data, *args)`, to raise or give a warning."""
+        self.data_checks.append((function, args))
 
 
 class ColumnType(NamedTuple):
@@ -518,50 +525,36 @@ class ColumnType(NamedTuple):
     has_missing: bool
 
 
-class TypeOf(NamedTuple):
-    source: Source
-
-    def answer(self, data: CallData) -> ColumnType:
-        column = data.column(self.source)
-        return ColumnType(
-            column.shape[1:], column.values.dtype, column.on_host, column.missing is not None
-        )
+def type_of(data: CallData, source: Source) -> ColumnType:
+    """All that most plans depend on. It leaves out the number of rows."""
+    column = data.column(source)
+    return ColumnType(
+        column.shape[1:], column.values.dtype, column.on_host, column.missing is not None
+    )
 
 
-class RowsOf(NamedTuple):
+def rows_of(data: CallData, source: Source) -> int:
     """Few metrics ask this, so that one plan serves data of any length."""
-
-    source: Source
-
-    def answer(self, data: CallData) -> int:
-        return data.rows_at_once or len(data.column(self.source).values)
+    return data.rows_at_once or len(data.column(source).values)
 
 
-class SizeWithinLimit(NamedTuple):
-    """It raises, unless the column's numbers could all be rows."""
-
-    source: Source
-    what: str
-
-    def answer(self, data: CallData) -> None:
-        check_count(self.what, data.column(self.source).values.size, least=0, most=MAX_ROWS)
+def check_size(data: CallData, source: Source, what: str) -> None:
+    """Raise, unless the column's numbers could all be rows."""
+    check_count(what, data.column(source).values.size, least=0, most=MAX_ROWS)
 
 
-class OnlyZerosAndOnes(NamedTuple):
-    source: Source
-    scope: Scope
-
-    def answer(self, data: CallData) -> bool:
-        values = data.column(self.source).values
-        if not (data.is_complete and isinstance(values, np.ndarray)) or is_text(values):
-            return False
-        others = ~np.isin(values.flat[:GLANCE], (0, 1))
-        if others.any() and not (data.mask or self.scope.masks):
-            return False
-        masks = [x.values for x in data.masks_of(self.scope)]
-        if is_traced(masks):
-            return False
-        others = (values != 0) & (values != 1)
-        for mask in jax.device_get(masks):
-            others &= along_rows(reduced(mask != 0, self.scope.ndim), others)
-        return not others.any()
+def only_zeros_and_ones(data: CallData, source: Source, scope: Scope) -> bool:
+    """Whether the host can see that all the unmasked values are 0 or 1."""
+    values = data.column(source).values
+    if not (data.is_complete and isinstance(values, np.ndarray)) or is_text(values):
+        return False
+    others = ~np.isin(values.flat[:GLANCE], (0, 1))
+    if others.any() and not (data.mask or scope.masks):
+        return False
+    masks = [x.values for x in data.masks_of(scope)]
+    if is_traced(masks):
+        return False
+    others = (values != 0) & (values != 1)
+    for mask in jax.device_get(masks):
+        others &= along_rows(reduced(mask != 0, scope.ndim), others)
+    return not others.any()

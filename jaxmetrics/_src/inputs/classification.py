@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -31,38 +31,30 @@ def found_classes(*arguments: Argument) -> Classes | None:
     It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
     """
     first = arguments[0]
-    return first.facts.ask(_SharedLabels(tuple(x.source for x in arguments), first.scope))
+    return first.facts.ask(_shared_labels, tuple(x.source for x in arguments), first.scope)
 
 
 def own_classes(argument: Argument) -> frozenset[Label] | None:
     """`found_classes`, of this model alone."""
-    return argument.facts.ask(_LabelsIn(argument.source, argument.scope))
+    return argument.facts.ask(_labels_in, argument.source, argument.scope)
 
 
-@dataclass(frozen=True)
-class _LabelsIn:
-    source: Source
-    scope: Scope
-
-    def answer(self, data: CallData) -> frozenset[Label] | None:
-        return data.once(self, lambda: _distinct(data.known_values(self.source, self.scope)))
+def _labels_in(data: CallData, source: Source, scope: Scope) -> frozenset[Label] | None:
+    return data.once(
+        (_labels_in, source, scope), lambda: _distinct(data.known_values(source, scope))
+    )
 
 
-@dataclass(frozen=True)
-class _SharedLabels:
-    sources: tuple[Source, ...]
-    scope: Scope
-
-    def answer(self, data: CallData) -> Classes | None:
-        parts = [_LabelsIn(source, self.scope).answer(data) for source in self.sources]
-        if None in parts:
-            return None
-        found = data.shared.labels.setdefault(self, set())
-        found.update(*filter(None, parts))
-        if len({isinstance(label, str) for label in found}) > 1:
-            names = " and ".join(source.name for source in self.sources)
-            raise ValueError(f"{names} mix strings and numbers. Give them one type.")
-        return tuple(sorted(found))
+def _shared_labels(data: CallData, sources: tuple[Source, ...], scope: Scope) -> Classes | None:
+    parts = [_labels_in(data, source, scope) for source in sources]
+    if None in parts:
+        return None
+    found = data.shared.labels.setdefault((sources, scope), set())
+    found.update(*filter(None, parts))
+    if len({isinstance(label, str) for label in found}) > 1:
+        names = " and ".join(source.name for source in sources)
+        raise ValueError(f"{names} mix strings and numbers. Give them one type.")
+    return tuple(sorted(found))
 
 
 def _distinct(values: np.ndarray | None) -> frozenset[Label] | None:
@@ -273,9 +265,7 @@ def classification_problem(
         default = "one" if y_pred.ndim == 2 or scores_label_1 else None
         problem = _binary(problem, pair, default if has_positive else "greater")
     if problem.layout != "each" and not problem.from_logits:
-        y_pred.facts.data_warnings.append(
-            _ColumnsAreNoClasses(y_true.source, y_pred.source, y_pred.scope)
-        )
+        y_pred.facts.check_every_call(_doubt_columns, y_true.source, y_pred.source, y_pred.scope)
     if listed is None or (problem.kind == "binary" and has_positive):
         return problem
     return _picking(problem, listed, picks)
@@ -432,35 +422,30 @@ def _picking(problem: ClassificationProblem, listed: Classes, picks: bool) -> Cl
     return replace(problem, picked=tuple(places[label] for label in listed)) if picks else problem
 
 
-class _ColumnsAreNoClasses(NamedTuple):
-    """The doubt that two labels come with probabilities that are not those of one event."""
+def _doubt_columns(data: CallData, y_true: Source, y_pred: Source, scope: Scope) -> str | None:
+    """A warning, if two labels come with probabilities that are not those of one event."""
+    if not _columns_are_no_classes(data, y_true, y_pred, scope):
+        return None
+    return (
+        f"{y_pred.name} is read as a score for each class, but its rows are probabilities "
+        f"that do not sum to 1, and {y_true.name} has two labels. If the columns are seeds "
+        "or models, pass one at a time, or use compare. Otherwise normalise each row."
+    )
 
-    truth: Source
-    scores: Source
-    scope: Scope
 
-    def answer(self, data: CallData) -> str | None:
-        if not self._holds(data):
-            return None
-        return (
-            f"{self.scores.name} is read as a score for each class, but its rows are probabilities "
-            f"that do not sum to 1, and {self.truth.name} has two labels. If the columns are seeds "
-            "or models, pass one at a time, or use compare. Otherwise normalise each row."
-        )
-
-    def _holds(self, data: CallData) -> bool:
-        truth, column = data.column(self.truth), data.column(self.scores)
-        if not (truth.on_host and column.on_host and is_floating(column.values)):
-            return False
-        if (counted := data.counted(self.scope)) is None:
-            return False
-        places = np.flatnonzero(counted)
-        first = np.unravel_index(places[:GLANCE], counted.shape)
-        rows = np.asarray(column.values)[first].astype(np.float64)
-        in_range = ((rows >= 0) & (rows <= 1)).all()
-        if not (in_range and (abs(rows.sum(axis=-1) - 1) > scores.SUM_TOLERANCE).any()):
-            return False
-        labels = np.unique(np.ravel(truth.values)[places]).tolist()
-        # One batch of many classes may hold any two of them by chance.
-        is_all = data.is_complete or column.shape[-1] == 2
-        return len(labels) == 2 and (is_all or (labels == [0, 1] and len(places) >= _TELLING_ROWS))
+def _columns_are_no_classes(data: CallData, y_true: Source, y_pred: Source, scope: Scope) -> bool:
+    truth, column = data.column(y_true), data.column(y_pred)
+    if not (truth.on_host and column.on_host and is_floating(column.values)):
+        return False
+    if (counted := data.counted(scope)) is None:
+        return False
+    places = np.flatnonzero(counted)
+    first = np.unravel_index(places[:GLANCE], counted.shape)
+    rows = np.asarray(column.values)[first].astype(np.float64)
+    in_range = ((rows >= 0) & (rows <= 1)).all()
+    if not (in_range and (abs(rows.sum(axis=-1) - 1) > scores.SUM_TOLERANCE).any()):
+        return False
+    labels = np.unique(np.ravel(truth.values)[places]).tolist()
+    # One batch of many classes may hold any two of them by chance.
+    is_all = data.is_complete or column.shape[-1] == 2
+    return len(labels) == 2 and (is_all or (labels == [0, 1] and len(places) >= _TELLING_ROWS))

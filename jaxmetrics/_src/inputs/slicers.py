@@ -4,7 +4,6 @@ import abc
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, bind
 from jaxmetrics._src.inputs.batch import Input, fine_bucket
-from jaxmetrics._src.inputs.call import CallData, Facts, Scope, Source, TypeOf, entry
+from jaxmetrics._src.inputs.call import CallData, Facts, Scope, Source, entry, type_of
 from jaxmetrics._src.inputs.columns import Column, as_column, common_length
 from jaxmetrics._src.inputs.ids import (
     HostIds,
@@ -61,7 +60,7 @@ class Slicer(Source):
 
     def read(self, facts: Facts, scope: Scope) -> Input:
         """For the observations of a scope, of whose shape the ids must have a leading part."""
-        ndim = 1 + len(facts.ask(TypeOf(self)).row_shape)
+        ndim = 1 + len(facts.ask(type_of, self).row_shape)
         ids, observations = facts.data.column(self), facts.data.shape_of(scope)[: scope.axes]
         if ids.shape[1:] != observations[1:ndim]:
             raise ValueError(
@@ -198,35 +197,27 @@ class RowNumbers(Slicer):
         return id_words
 
 
-class SliceValues(NamedTuple):
-    """The question which ids the unmasked rows have. The answer is None if the host cannot know."""
-
-    key: Hashable
-
-    def answer(self, data: CallData) -> tuple[tuple[Hashable, type], ...] | None:
-        ids, mask = host_ids(data, self.key), data.mask
-        if ids is None or not data.is_complete:
-            return None
-        counted = None
-        if mask and data.shared.same_mask and not is_traced(mask.values):
-            common_length([ids.column, mask])
-            kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
-            fits = kept.shape == ids.codes.shape[: kept.ndim]
-            counted = along_rows(kept if fits else reduced(kept), ids.codes)
-        own, shared = ids.in_order(counted), data.shared.labels.setdefault(self, set())
-        known = set(map(identity, shared))
-        shared.update(x for x in own if not known or identity(x) not in known)
-        if shared != set(own):  # Another model's table has more ids, or other forms of them.
-            every = replace(ids, codes=np.arange(len(shared)), missing=None, distinct=list(shared))
-            own = every.in_order()
-        return tuple((x, type(x)) for x in own)  # With the types, since 1 == True.
+def slice_values(data: CallData, key: Hashable) -> tuple[tuple[Hashable, type], ...] | None:
+    """The ids that the unmasked rows have, in order, or None if the host cannot know."""
+    ids, mask = host_ids(data, key), data.mask
+    if ids is None or not data.is_complete:
+        return None
+    counted = None
+    if mask and data.shared.same_mask and not is_traced(mask.values):
+        common_length([ids.column, mask])
+        kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
+        fits = kept.shape == ids.codes.shape[: kept.ndim]
+        counted = along_rows(kept if fits else reduced(kept), ids.codes)
+    own, shared = ids.in_order(counted), data.shared.labels.setdefault((slice_values, key), set())
+    known = set(map(identity, shared))
+    shared.update(x for x in own if not known or identity(x) not in known)
+    if shared != set(own):  # Another model's table has more ids, or other forms of them.
+        every = replace(ids, codes=np.arange(len(shared)), missing=None, distinct=list(shared))
+        own = every.in_order()
+    return tuple((x, type(x)) for x in own)  # With the types, since 1 == True.
 
 
-class RoomForUnits(NamedTuple):
-    """The question how many distinct ids there are, rounded up, or None if the host cannot know."""
-
-    key: Hashable
-
-    def answer(self, data: CallData) -> int | None:
-        ids = host_ids(data, self.key)
-        return fine_bucket(len(ids.distinct) or 1) if ids and data.is_complete else None
+def room_for_units(data: CallData, key: Hashable) -> int | None:
+    """How many distinct ids there are, rounded up, or None if the host cannot know."""
+    ids = host_ids(data, key)
+    return fine_bucket(len(ids.distinct) or 1) if ids and data.is_complete else None

@@ -1,6 +1,7 @@
 """Metrics of the caller's own: of means over the rows, of other metrics, or any function."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -260,8 +261,14 @@ class PythonMetric(Metric):
         dtypes = tuple(x.dtype if x.on_host else None for x in data)
         function = by_description(as_asked(self.function, arguments))
         summary = PythonFunction(function, options, dtypes, weighted)
-        question = _ResultShape(
-            self.name, summary, arguments.sources, scope, arguments.each_row_alone
+        # A partial equals only itself, so each metric's function is asked.
+        question = functools.partial(
+            _result_shape,
+            name=self.name,
+            summary=summary,
+            sources=arguments.sources,
+            scope=scope,
+            one_row=arguments.each_row_alone,
         )
         if result := arguments.facts.ask(question):
             summary = replace(summary, result=result)
@@ -269,23 +276,21 @@ class PythonMetric(Metric):
         return Recipe.of(unchanged, summary.of(*inputs))
 
 
-@dataclass(frozen=True, eq=False)
-class _ResultShape:
+def _result_shape(
+    data: CallData,
+    name: str,
+    summary: PythonFunction,
+    sources: tuple[Source, ...],
+    scope: Scope,
+    one_row: bool,
+) -> TreeShape | None:
     """Only a call shows what a function returns. Under a trace, that must be one number."""
-
-    name: str
-    summary: PythonFunction
-    sources: tuple[Source, ...]
-    scope: Scope
-    one_row: bool
-
-    def answer(self, data: CallData) -> TreeShape | None:
-        columns = [data.column(source).with_nan().values for source in self.sources]
-        counted = data.counted(self.scope)
-        if counted is None or not counted.any() or is_traced(columns):
-            return None
-        rows = np.flatnonzero(counted)[: 1 if self.one_row else None]
-        value = self.summary.on_rows(jax.device_get(columns), np.ones(len(counted)), rows)
-        value = jax.tree.map(np.asarray, value, is_leaf=lambda node: isinstance(node, list))
-        check_real(self.name, value)
-        return TreeShape.of(value)
+    columns = [data.column(source).with_nan().values for source in sources]
+    counted = data.counted(scope)
+    if counted is None or not counted.any() or is_traced(columns):
+        return None
+    rows = np.flatnonzero(counted)[: 1 if one_row else None]
+    value = summary.on_rows(jax.device_get(columns), np.ones(len(counted)), rows)
+    value = jax.tree.map(np.asarray, value, is_leaf=lambda node: isinstance(node, list))
+    check_real(name, value)
+    return TreeShape.of(value)

@@ -1,7 +1,7 @@
 """Metrics of a classifier at the threshold that meets a target, which the data itself sets."""
 
 from dataclasses import replace
-from typing import NamedTuple, Unpack, cast
+from typing import Unpack, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -185,25 +185,21 @@ def choose_threshold(
         needs_float64=y_pred.on_host and compared_in(y_pred) is np.float64,
     )
     if traits.needs_float64 or not y_pred.facts.data.is_complete:
-        y_pred.facts.data_warnings.append(_Float32WouldMerge(y_pred.source))
+        y_pred.facts.check_every_call(_check_float32_separates, y_pred.source)
     reads = problem.truth(), problem.scores(least_rejecting_thresholds)
     return Recipe.of(jnp.asarray, summary.of(*reads), traits=traits)
 
 
-class _Float32WouldMerge(NamedTuple):
+def _check_float32_separates(data: CallData, scores: Source) -> None:
     """Where the call cannot be made in float64, no threshold could part such scores."""
-
-    scores: Source
-
-    def answer(self, data: CallData) -> None:
-        x = data.column(self.scores).values
-        narrowed = isinstance(x, np.ndarray) and x.dtype == np.float64 != working_float()
-        if narrowed and merges_values(np.asarray(x)):
-            raise ValueError(
-                f"{self.scores.name} has many values that differ in float64 but not in float32, "
-                "which is all that jit and an accumulator keep. Enable JAX's x64 mode, or choose "
-                "the threshold on logits."
-            )
+    x = data.column(scores).values
+    narrowed = isinstance(x, np.ndarray) and x.dtype == np.float64 != working_float()
+    if narrowed and merges_values(np.asarray(x)):
+        raise ValueError(
+            f"{scores.name} has many values that differ in float64 but not in float32, "
+            "which is all that jit and an accumulator keep. Enable JAX's x64 mode, or choose "
+            "the threshold on logits."
+        )
 
 
 @metric

@@ -83,13 +83,16 @@ class Bins(NamedTuple):
                 "task or run would not get the bins that it has alone. Pass bin_edges=, or score "
                 "each part in a call of its own."
             )
-        question = _Quantiles(
-            y_pred.source, y_pred.scope, problem.layout, problem.from_logits, n_bins
+        quantiles = y_pred.facts.ask(
+            _quantile_edges,
+            y_pred.source,
+            y_pred.scope,
+            problem.layout,
+            problem.from_logits,
+            n_bins,
         )
         # As operands, since a program must hold nothing of the data.
-        return cls(
-            n_bins, replace(problem.scores(_in_found_bins), operands=y_pred.facts.ask(question))
-        )
+        return cls(n_bins, replace(problem.scores(_in_found_bins), operands=quantiles))
 
 
 def _checked_edges(given: Data) -> Edges:
@@ -146,31 +149,30 @@ def _in_found_bins(
     return _claims(x, layout, p, bins.reshape(p.shape))
 
 
-class _Quantiles(NamedTuple):
-    """The question where the edges lie that give each bin an equal share of the weight."""
-
-    source: Source
-    scope: Scope
-    layout: ScoreLayout
-    from_logits: bool
-    n_bins: int
-
-    def answer(self, data: CallData) -> Edges:
-        values, weights = data.column(self.source).values, data.host_weights(self.scope)
-        if weights is None or is_traced(values) or not data.is_complete:
-            raise ValueError(
-                "strategy='quantile' finds its edges on the host, from all the rows. In jit or an "
-                "accumulator, find them beforehand with numpy.quantile and pass bin_edges=."
-            )
-        rows = values.reshape(-1, *values.shape[self.scope.axes :])
-        with np.errstate(all="ignore"):  # The reader says what is wrong with any bad values.
-            p = _claimed(rows, Checks(self.source.name), self.layout, self.from_logits)
-        shape = (
-            math.prod(weights.shape[: self.scope.axes]),
-            math.prod(weights.shape[self.scope.axes :]),
+def _quantile_edges(
+    data: CallData,
+    source: Source,
+    scope: Scope,
+    layout: ScoreLayout,
+    from_logits: bool,
+    n_bins: int,
+) -> Edges:
+    """The edges that give each bin an equal share of the weight."""
+    values, weights = data.column(source).values, data.host_weights(scope)
+    if weights is None or is_traced(values) or not data.is_complete:
+        raise ValueError(
+            "strategy='quantile' finds its edges on the host, from all the rows. In jit or an "
+            "accumulator, find them beforehand with numpy.quantile and pass bin_edges=."
         )
-        columns = zip(jax.device_get(p).reshape(shape).T, weights.reshape(shape).T, strict=True)
-        return tuple(edge for own in columns for edge in _inner_edges(*own, self.n_bins))
+    rows = values.reshape(-1, *values.shape[scope.axes :])
+    with np.errstate(all="ignore"):  # The reader says what is wrong with any bad values.
+        p = _claimed(rows, Checks(source.name), layout, from_logits)
+    shape = (
+        math.prod(weights.shape[: scope.axes]),
+        math.prod(weights.shape[scope.axes :]),
+    )
+    columns = zip(jax.device_get(p).reshape(shape).T, weights.reshape(shape).T, strict=True)
+    return tuple(edge for own in columns for edge in _inner_edges(*own, n_bins))
 
 
 def _inner_edges(p: np.ndarray, weights: np.ndarray, n_bins: int) -> list[float]:

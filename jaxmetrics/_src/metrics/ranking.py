@@ -17,7 +17,7 @@ from jaxmetrics._src.engine.metric import metric
 from jaxmetrics._src.engine.recipes import SHARE, Recipe, Traits, Trials, least_trials, trials
 from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions, ValueOptions, flag
 from jaxmetrics._src.inputs.batch import Input
-from jaxmetrics._src.inputs.call import SizeWithinLimit
+from jaxmetrics._src.inputs.call import check_size
 from jaxmetrics._src.inputs.classification import ClassificationProblem, classification_problem
 from jaxmetrics._src.inputs.readers import Checks, SortKeys, ranked
 from jaxmetrics._src.inputs.scores import check_normalised, ranking_keys
@@ -109,7 +109,7 @@ def over_classes(
     summary: Summary = column if problem.kind == "binary" else OneVsRest(column)
     if over.average == "micro":
         what = "The number of scores that average='micro' ranks"
-        problem.y_pred.facts.ask(SizeWithinLimit(problem.y_pred.source, what))
+        problem.y_pred.facts.ask(check_size, problem.y_pred.source, what)
         summary = Pooled(column, problem.size, over.kept)
     if traits.trials and share:
         traits = replace(

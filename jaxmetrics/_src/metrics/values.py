@@ -33,7 +33,7 @@ from jaxmetrics._src.inputs.arguments import (
     checked_shares,
     share_names,
 )
-from jaxmetrics._src.inputs.call import OnlyZerosAndOnes
+from jaxmetrics._src.inputs.call import only_zeros_and_ones
 from jaxmetrics._src.inputs.readers import Checks, all_digits, ranked, real_values
 from jaxmetrics._src.summaries.means import Greatest, Peak, Totals
 from jaxmetrics._src.summaries.moments import CentredMoments, Means, Moments
@@ -88,7 +88,7 @@ def _mean(moments: Moments, *, shape: tuple[int, ...]) -> Float[Array, "*columns
 
 
 def _traits(x: Argument, of_booleans: Traits, higher_is_better: bool | None) -> Traits:
-    is_binary = x.dtype == bool or x.facts.ask(OnlyZerosAndOnes(x.source, x.scope))
+    is_binary = x.dtype == bool or x.facts.ask(only_zeros_and_ones, x.source, x.scope)
     traits = declared_traits(UNBOUNDED, higher_is_better)
     if is_binary:
         traits = replace(of_booleans, higher_is_better=higher_is_better is not False)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -16,18 +16,18 @@ from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipes import BySlice, MeanOfUnits, Recipe
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.batch import Input
-from jaxmetrics._src.inputs.call import CallData, NameList, Scope, Shared, TableEntry, TypeOf
+from jaxmetrics._src.inputs.call import CallData, NameList, Scope, Shared, TableEntry, type_of
 from jaxmetrics._src.inputs.ids import id_name, identity
 from jaxmetrics._src.inputs.readers import reduced, row_weights
 from jaxmetrics._src.inputs.slicers import (
     GivenSlices,
     ListedSlices,
     NumberedUnits,
-    RoomForUnits,
     RowNumbers,
     Slicer,
-    SliceValues,
     UnitIds,
+    room_for_units,
+    slice_values,
 )
 from jaxmetrics._src.summaries.base import Use
 from jaxmetrics._src.summaries.wrappers import MergeableUnitMeans, Numbering, UnitMeans
@@ -227,7 +227,7 @@ class Per(_Splitting):
         return by_slice(self.parts[0], arguments, slicer, names)
 
     def _found_values(self, arguments: Arguments) -> tuple[Hashable, ...]:
-        found = arguments.facts.ask(SliceValues(self.entry))
+        found = arguments.facts.ask(slice_values, self.entry)
         if found is None:
             raise ValueError(
                 f"per cannot learn the values of {self.entry!r} from a JAX array, or in an "
@@ -328,7 +328,9 @@ class MeanOver(_Splitting):
                 f"{weights.name} has shape {weights.shape}. Pass one weight for each row."
             )
         if self.entry is not None:
-            arguments.facts.data_warnings.append(_WeightVaries(self.weight, slicers, scope))
+            arguments.facts.check_every_call(
+                _check_one_weight_per_unit, self.weight, slicers, scope
+            )
         return replace(weights, scope=scope, squeezed=True).read(row_weights)
 
     def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:
@@ -338,7 +340,7 @@ class MeanOver(_Splitting):
         """
         facts, around = arguments.facts, arguments.sliced_by
         if self.entry is None:
-            if not any(facts.ask(TypeOf(x)).row_shape for x in around):
+            if not any(facts.ask(type_of, x).row_shape for x in around):
                 return (), None
             if not facts.data.is_complete and any(isinstance(x, UnitIds) for x in around):
                 raise ValueError(
@@ -346,43 +348,42 @@ class MeanOver(_Splitting):
                     "positions. Give mean_over the name of an id for each row."
                 )
             return (*around, RowNumbers(around[0])), Numbering(None, len(around) + 1)
-        if shape := facts.ask(TypeOf(UnitIds(self.entry))).row_shape:
+        if shape := facts.ask(type_of, UnitIds(self.entry)).row_shape:
             raise ValueError(f"{self.entry!r} has rows of shape {shape}. Pass one id for each row.")
-        if not around and (room := facts.ask(RoomForUnits(self.entry))):
+        if not around and (room := facts.ask(room_for_units, self.entry)):
             return (NumberedUnits(self.entry, room),), Numbering(room)
         return (*around, UnitIds(self.entry)), Numbering(None, len(around) + 1)
 
 
-class _WeightVaries(NamedTuple):
-    """It raises if the host sees two rows of one unit that give it different weights."""
+def _check_one_weight_per_unit(
+    data: CallData, entry: Hashable, slicers: tuple[Slicer, ...], scope: Scope
+) -> None:
+    """Raise if the host sees two rows of one unit that give it different weights.
 
-    entry: Hashable
-    slicers: tuple[Slicer, ...]  # A unit is a combination of their ids. The last are its own.
-    scope: Scope
-
-    def answer(self, data: CallData) -> None:
-        columns = [data.column(x) for x in (TableEntry(self.entry), *self.slicers)]
-        if not all(x.on_host for x in columns):
-            return
-        if (of_cells := data.host_weights(self.scope)) is None:
-            return
-        counted = reduced(of_cells > 0, max(x.ndim for x in columns[1:]))
-        weights = np.ravel(columns[0].values).astype(working_float())
-        ids = [np.broadcast_to(along_rows(x.values, counted), counted.shape) for x in columns[1:]]
-        for slicer, codes in zip(self.slicers, ids, strict=True):
-            if isinstance(slicer, ListedSlices):
-                counted = counted & (codes < len(slicer.values))
-        units = np.stack([x[counted] for x in ids])
-        order = np.lexsort(units)
-        rows, units = np.nonzero(counted)[0][order], units[:, order]
-        varies = (units[:, 1:] == units[:, :-1]).all(axis=0) & (np.diff(weights[rows]) != 0)
-        if varies.any():
-            first, second = weights[rows[varies.argmax() :][:2]]
-            raise ValueError(
-                f"{columns[0].name} is both {first:g} and {second:g} within one id of "
-                f"{columns[-1].name}, but a unit has one weight. Give all its rows the same, or "
-                'pass this entry as sample_weight, with weight="rows" for its total.'
-            )
+    A unit is a combination of the slicers' ids. The last are its own.
+    """
+    columns = [data.column(x) for x in (TableEntry(entry), *slicers)]
+    if not all(x.on_host for x in columns):
+        return
+    if (of_cells := data.host_weights(scope)) is None:
+        return
+    counted = reduced(of_cells > 0, max(x.ndim for x in columns[1:]))
+    weights = np.ravel(columns[0].values).astype(working_float())
+    ids = [np.broadcast_to(along_rows(x.values, counted), counted.shape) for x in columns[1:]]
+    for slicer, codes in zip(slicers, ids, strict=True):
+        if isinstance(slicer, ListedSlices):
+            counted = counted & (codes < len(slicer.values))
+    units = np.stack([x[counted] for x in ids])
+    order = np.lexsort(units)
+    rows, units = np.nonzero(counted)[0][order], units[:, order]
+    varies = (units[:, 1:] == units[:, :-1]).all(axis=0) & (np.diff(weights[rows]) != 0)
+    if varies.any():
+        first, second = weights[rows[varies.argmax() :][:2]]
+        raise ValueError(
+            f"{columns[0].name} is both {first:g} and {second:g} within one id of "
+            f"{columns[-1].name}, but a unit has one weight. Give all its rows the same, or "
+            'pass this entry as sample_weight, with weight="rows" for its total.'
+        )
 
 
 def unit_entries(metric: Metric) -> list[Hashable]:

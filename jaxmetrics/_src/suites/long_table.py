@@ -56,7 +56,7 @@ from jaxmetrics._src.inputs.readers import (
     row_mask,
 )
 from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
-from jaxmetrics._src.inputs.slicers import SliceValues
+from jaxmetrics._src.inputs.slicers import slice_values
 from jaxmetrics._src.metrics.wrappers import On, selections, unit_entries
 from jaxmetrics._src.sampling.samplers import straying_rows
 
@@ -107,7 +107,7 @@ class TaskRows:
 
     def call_data(self, table: Mapping[Hashable, Data] | None = None) -> CallData:
         """Of all its rows, or of a `table` of some of them."""
-        shared = Shared({SliceValues(name): set(x) for name, x in self.slices.items()})
+        shared = Shared({(slice_values, name): set(x) for name, x in self.slices.items()})
         weight, mask = (name if name in self.table else None for name in (WEIGHT, MASK))
         return CallData([table or self.table], ["table"], weight, mask, shared)
 
