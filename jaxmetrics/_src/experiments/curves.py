@@ -1,7 +1,7 @@
 """Curves over the rounds of a design or active-learning experiment, and their summaries."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,7 +15,7 @@ from jaxmetrics._src.core.limits import MAX_ROWS, check_count, check_number
 from jaxmetrics._src.core.numerics import namespace, nan_unless, ratio
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray, Data, bind
-from jaxmetrics._src.inputs.batch import Batch, ColumnReader, bind_columns, coarse_bucket, padded
+from jaxmetrics._src.inputs.batch import Batch, batch_of_columns, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
 from jaxmetrics._src.inputs.readers import Checks, all_digits, real_values
 
@@ -158,9 +158,9 @@ def trapezoid_auc(y: Curve, *, x: Curve | None = None) -> Float[Array, ""]:
     >>> print(jm.trapezoid_auc([0.0, 1.0, 1.0], x=[0, 10, 40]))
     35.0
     """
-    inputs = [ColumnReader(_points("y", y), _heights)]
+    inputs = [(_points("y", y), _heights)]
     if x is not None:
-        inputs.append(ColumnReader(_points("x", x), _widths))
+        inputs.append((_points("x", x), _widths))
     return _area(_trapezoids, inputs)
 
 
@@ -179,8 +179,8 @@ def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
             f"best_value must be strictly positive, got {best_value}. Shift the labels so that "
             "the worst is 0, or use trapezoid_auc."
         )
-    heights = ColumnReader(_points("curve", curve), _fractions_of_best, (best_value,))
-    return _area(_clipped_trapezoids, [heights])
+    heights = (_points("curve", curve), _fractions_of_best)
+    return _area(_clipped_trapezoids, [heights], (best_value,))
 
 
 # Arguments
@@ -220,7 +220,7 @@ def _curve(
         )
     if mask is not None:
         mask = _mask_by_label(as_column("mask", mask), shape)
-    batch = bind_columns([ColumnReader(_raveled(column), reader, operands)], mask)
+    batch = batch_of_columns([(_raveled(column), reader)], mask, operands)
     return run(_by_round, (formula, shape[0], math.prod(shape[1:])), batch)
 
 
@@ -247,8 +247,14 @@ def _raveled(column: Column) -> Column:
     return Column(f"{column.name}.ravel()", values, missing)
 
 
-def _area(formula: Callable[..., Any], inputs: list[ColumnReader]) -> Array:
-    return run(_under_points, formula, padded(bind_columns(inputs), coarse_bucket))
+def _area(
+    formula: Callable[..., Any],
+    inputs: Sequence[tuple[Column, Callable[..., Any]]],
+    operands: tuple[float | Array, ...] = (),
+) -> Array:
+    return run(
+        _under_points, formula, padded(batch_of_columns(inputs, operands=operands), coarse_bucket)
+    )
 
 
 # Readers. On the host they subtract, compare and divide in float64, before anything is narrowed.

@@ -21,11 +21,10 @@ from jaxmetrics._src.engine.plan import Plan, plan_for, row_needs
 from jaxmetrics._src.inputs.arguments import flag
 from jaxmetrics._src.inputs.batch import (
     Batch,
-    ColumnReader,
     Deferred,
     Incoming,
     Reading,
-    bind_columns,
+    batch_of_columns,
     fine_bucket,
     padded,
 )
@@ -69,8 +68,8 @@ class PopulationData(NamedTuple):
 
     @classmethod
     def of(cls, n_rows: int, mask: Column | None, ids: Mapping[str, Column]) -> Self:
-        by_name = {name: bind_columns([ColumnReader(x, ranked)], mask) for name, x in ids.items()}
-        kept = bind_columns([ColumnReader(mask, bind(row_mask, ndim=1))], mask) if mask else None
+        by_name = {name: batch_of_columns([(x, ranked)], mask) for name, x in ids.items()}
+        kept = batch_of_columns([(mask, bind(row_mask, ndim=1))], mask) if mask else None
         population = cls(np.int32(n_rows), kept, by_name)
         _check_nesting(ids, population.host_mask)
         return population

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import Data, Label, PerRow
+from jaxmetrics._src.core.types import AnyArray, Data, Label, PerRow
 from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import (
     Facts,
@@ -27,41 +27,32 @@ from jaxmetrics._src.inputs.call import (
     type_of,
 )
 from jaxmetrics._src.inputs.columns import common_length, is_text
-from jaxmetrics._src.inputs.readers import Reader, shared_axes
+from jaxmetrics._src.inputs.readers import Checks, Reader, shared_axes
 from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 
 
 @dataclass(frozen=True)
 class Argument:
-    """One argument as its metric sees it: `(observations, *tail)`."""
+    """One argument as its metric sees it: `(observations, *tail)`. `read` makes it an `Input`."""
 
-    source: Source
-    facts: Facts
+    source: Source  # Where a call's data holds it.
+    facts: Facts  # For anything more that the metric must know of the data.
     given_shape: tuple[int, ...]  # A plan must not depend on the number of rows in it.
     dtype: np.dtype
     on_host: bool
-    scope: Scope
-    axes: int = 1  # How many leading axes are laid end to end.
-    depth: int = 1  # How many leading axes it shares with the scope.
-    squeezed: bool = False  # A last axis of length 1 is dropped.
-    missing_as_nan: bool = False
-    in_parts: bool = False  # The metric will have a value for each slice or unit.
+    scope: Scope  # Which of its axes are observations, and which masks and weights apply.
+    reader: Reader  # How it gets from `given_shape` to `shape`. `read` puts in the function.
+    is_sliced: bool = False  # The metric will have a value for each slice or unit.
     in_named_units: bool = False  # The metric will be given the rows of one id at a time.
     in_unit: bool = False  # These two are as in `Arguments`.
     predicts_perfectly: bool = False
 
-    @property
-    def is_kept_by_unit(self) -> bool:
-        """Whether an accumulator keeps its rows for a `mean_over`."""
-        return self.in_named_units and not self.facts.data.is_complete
-
     @classmethod
     def of(cls, source: Source, facts: Facts) -> Self:
-        """In its own shape, and in a scope of its own."""
-        kind = facts.ask(type_of, source)
-        return cls(
-            source, facts, facts.data.column(source).shape, kind.dtype, kind.on_host, Scope(source)
-        )
+        """In the shape that it was given in, and in a scope by itself."""
+        kind, shape = facts.ask(type_of, source), facts.data.column(source).shape
+        reader = Reader(_unread, source.name)
+        return cls(source, facts, shape, kind.dtype, kind.on_host, Scope(source), reader)
 
     @property
     def name(self) -> str:
@@ -69,12 +60,16 @@ class Argument:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        tail = () if self.squeezed else self.given_shape[self.axes :]
-        return math.prod(self.given_shape[: self.axes]), *tail
+        return math.prod(self.given_shape[: self.reader.axes]), *self.reader.tail(self.given_shape)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_kept_by_unit(self) -> bool:
+        """Whether an accumulator keeps its rows for a `mean_over`."""
+        return self.in_named_units and not self.facts.data.is_complete
 
     def read(
         self,
@@ -82,26 +77,31 @@ class Argument:
         operands: tuple[float | Array, ...] = (),
         levels: int | None = None,
     ) -> Input:
-        """The input that a reader makes of it. The other arguments are those of `Input`."""
-        reader = Reader(
-            function, self.name, self.axes, self.depth, self.squeezed, self.missing_as_nan
-        )
+        """The input that a reading function makes of it. The rest is as in `Input`."""
+        reader = replace(self.reader, function=function)
         return Input(self.source, self.scope, reader, operands, levels)
 
     def by_row(self, scope: Scope) -> Self:
-        """In its own shape, whatever positions the scope has."""
+        """With a row for an observation, whatever positions the scope has."""
         depth = shared_axes(self.shape, self.facts.data.shape_of(scope))
-        return replace(self, scope=scope, depth=depth)
+        return replace(self, scope=scope, reader=replace(self.reader, depth=depth))
 
     def by_observation(self, scope: Scope) -> Self:
+        """With the scope's rows and positions laid end to end."""
         single = self.given_shape[scope.axes :] == (1,) and not scope.has_columns
-        return replace(self, scope=scope, axes=scope.axes, depth=scope.ndim, squeezed=single)
+        reader = replace(self.reader, axes=scope.axes, depth=scope.ndim, squeezed=single)
+        return replace(self, scope=scope, reader=reader)
 
     def with_nan(self) -> Self:
         """With NaN in place of the numbers that are missing."""
         if is_text(self) or not self.facts.ask(type_of, self.source).has_missing:
             return self
-        return replace(self, dtype=np.result_type(self.dtype, 1.0), missing_as_nan=True)
+        reader = replace(self.reader, missing_as_nan=True)
+        return replace(self, dtype=np.result_type(self.dtype, 1.0), reader=reader)
+
+
+def _unread(x: AnyArray, checks: Checks) -> AnyArray:
+    return x
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Arguments:
     ) -> list[Argument]:
         scope = self.scope(axes, has_columns, ignore_index)
         setting: dict[str, Any] = {
-            "in_parts": bool(self.sliced_by) or self.each_row_alone,
+            "is_sliced": bool(self.sliced_by) or self.each_row_alone,
             "in_named_units": any(isinstance(x, UnitIds) for x in self.sliced_by),
             "in_unit": self.in_unit,
             "predicts_perfectly": self.predicts_perfectly,

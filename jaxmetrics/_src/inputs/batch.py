@@ -116,8 +116,7 @@ def _read(
         checks.counted = namespace(mask).broadcast_to(spread, leading).ravel()
     if reader.axes > 1 and is_floating(x) and x.dtype.itemsize < 4:
         x = x.astype(np.float32)  # A CPU would copy half precision to reshape it.
-    tail = () if reader.squeezed else x.shape[reader.axes :]
-    value = reader.apply(x.reshape(-1, *tail), checks, operands)
+    value = reader.apply(x.reshape(-1, *reader.tail(x.shape)), checks, operands)
     value = with_sort_keys(value, checks, streaming=streaming)
     if reader.axes == 1:
         return value, checks
@@ -222,10 +221,16 @@ class Findings(NamedTuple):
         return _all(flags), label
 
 
-class Resolved(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _ResolvedFilter:
+    """A `Filter` inside the program, with its masks combined and its weights multiplied."""
+
     mask: Bool[Array, "rows *more"]
-    weights: Float[Array, "rows *positions_and_columns"]
+    weights: Float[Array, "rows *positions_and_columns"]  # They are 0 where the mask is False.
     sound: list[Array]  # They are all set, unless the mask or the weights had a bad value.
+    axes: int = field(metadata={"static": True})  # As in `Scope`.
+    is_masked: bool = field(metadata={"static": True})  # If not, the mask is known to be all True.
 
 
 @jax.tree_util.register_dataclass
@@ -246,7 +251,7 @@ class Filter:
     def by_cell(self) -> bool:
         return len(self.shape) == self.axes
 
-    def resolve(self, length: int) -> Resolved:
+    def resolve(self, length: int) -> _ResolvedFilter:
         given = [source.resolve(None) for source in self.masks]
         # Behind a barrier, or the compiler would work through constant weights itself, slowly.
         masks = [jnp.asarray(x.value) for x in given] or [
@@ -258,12 +263,13 @@ class Filter:
         factors = [counts.astype(working_float())]
         for source in self.weights:
             ndim = (source.value if isinstance(source, Reading) else source.x).ndim
-            reading, bad = _cleaned(source, reduced(mask, ndim), masked=bool(given))
-            factors.append(reading.value)
+            encoded, bad = _cleaned(source, reduced(mask, ndim), masked=bool(given))
+            factors.append(encoded.value)
             sound += [] if bad is None else [~jnp.any(bad)]
         weights = functools.reduce(operator.mul, aligned(factors))
         weights = weights.reshape(weights.shape + (1,) * (1 + len(self.shape) - weights.ndim))
-        return Resolved(mask, jnp.broadcast_to(weights, (length, *self.shape)), sound)
+        weights = jnp.broadcast_to(weights, (length, *self.shape))
+        return _ResolvedFilter(mask, weights, sound, self.axes, bool(given))
 
 
 class Place(NamedTuple):
@@ -295,16 +301,15 @@ class Batch:
         """Finish the deferred reads, and zero what must not count."""
         filters = each(_resolved, [(self.length, x) for x in self.filters])
         pairs = zip(self.inputs, self.places, strict=True)
-        items = [(self._cleaning(place), (source, filters[place.scope])) for source, place in pairs]
+        # Without the scope's number, so that like inputs of different scopes are traced once.
+        items = [
+            ((x.depth, x.zeroed_where_masked), (source, filters[x.scope])) for source, x in pairs
+        ]
         values, intact, negatives = zip(*each(_clean_input, items), strict=True)
         masks = {id(x.mask): x.mask for x in filters}.values()
         present = functools.reduce(operator.or_, map(reduced, masks))
         rows = Rows(values, tuple(x.weights for x in filters), present, self.operands)
         return rows, Findings(intact, negatives)
-
-    def _cleaning(self, place: Place) -> "_Cleaning":
-        scope = self.filters[place.scope]
-        return _Cleaning(scope.axes, place.depth, bool(scope.masks), place.zeroed_where_masked)
 
     def checked_rows(self) -> tuple[Rows, Bool[Array, ""]]:
         """`rows`, and whether they are all valid, for a batch of one scope."""
@@ -313,29 +318,22 @@ class Batch:
         return rows, valid
 
 
-class _Cleaning(NamedTuple):
-    axes: int
-    depth: int
-    masked: bool
-    zeroed_where_masked: bool
-
-
-def _resolved(length: int, scope: Filter) -> Resolved:
+def _resolved(length: int, scope: Filter) -> _ResolvedFilter:
     return scope.resolve(length)
 
 
 def _clean_input(
-    how: _Cleaning, arrays: tuple[Incoming, Resolved]
+    masking: tuple[int, bool], arrays: tuple[Incoming, _ResolvedFilter]
 ) -> tuple[PyTree, Array, tuple[Array, Array] | None]:
-    """An input's values, and its part of the `Findings`."""
-    source, scope = arrays
-    mask = reduced(scope.mask, how.depth)
-    reading, bad = _cleaned(source, mask, how.masked, how.zeroed_where_masked)
-    own = [] if bad is None else [~bad.any(axis=tuple(range(min(how.axes, bad.ndim))))]
+    """An input's values, and its entries of the `Findings`."""
+    (depth, zeroed_where_masked), (source, scope) = masking, arrays
+    mask = reduced(scope.mask, depth)
+    encoded, bad = _cleaned(source, mask, scope.is_masked, zeroed_where_masked)
+    intact = [] if bad is None else [~bad.any(axis=tuple(range(min(scope.axes, bad.ndim))))]
     return (
-        reading.value,
-        _all(scope.sound + own),
-        reading.negatives and reading.negatives.range(mask),
+        encoded.value,
+        _all(scope.sound + intact),
+        encoded.negatives and encoded.negatives.range(mask),
     )
 
 
@@ -346,15 +344,15 @@ def _all(flags: Sequence[Array]) -> Array:
 def _cleaned(
     source: Incoming, mask: Array, masked: bool, zeroed: bool = True
 ) -> tuple[Reading, Array | None]:
-    """Its reading with zeros where it is masked or bad, and where it is bad and not masked."""
-    reading = source.resolve(mask if masked else None)
+    """It with zeros where it is masked or bad, and where it is bad and not masked."""
+    encoded = source.resolve(mask if masked else None)
     kept, bad = mask, None
-    if reading.bad is not None:
-        mask, bad = aligned([mask, reading.bad])
+    if encoded.bad is not None:
+        mask, bad = aligned([mask, encoded.bad])
         kept, bad = (mask & ~bad, mask & bad) if masked else (~bad, bad)
     if zeroed and (masked or bad is not None):
-        return reading._replace(value=keep_rows(kept, reading.value)), bad
-    return reading._replace(value=jax.tree.map(jnp.asarray, reading.value)), bad
+        return encoded._replace(value=keep_rows(kept, encoded.value)), bad
+    return encoded._replace(value=jax.tree.map(jnp.asarray, encoded.value)), bad
 
 
 # --------------------------------------------------------------------------------------------------
@@ -392,10 +390,6 @@ class Inputs:
     # The sets of inputs that make up one classification task, and so must agree on their labels.
     problems: tuple[tuple[int, ...], ...]
     operands: Sequence[Sequence[AnyArray]] = ()  # The arrays in the caller's own functions.
-
-    @classmethod
-    def of_one_problem(cls, *inputs: Input) -> Self:
-        return cls(inputs, (inputs[0].scope,), (tuple(range(len(inputs))),))
 
     @cached_property
     def places(self) -> tuple[Place, ...]:
@@ -488,21 +482,19 @@ class Inputs:
         return read <= data.scalars and (scope.scalar_counts_once or weighted)
 
 
-class ColumnReader(NamedTuple):
-    column: Column
-    function: Callable[..., PyTree]
-    operands: tuple[float | Array, ...] = ()
-
-
-def bind_columns(readers: Sequence[ColumnReader], mask: PerRow | None = None) -> Batch:
-    """A batch of plain columns, outside any plan."""
-    data = CallData([x.column for x in readers], [x.column.name for x in readers], mask=mask)
+def batch_of_columns(
+    columns: Sequence[tuple[Column, Callable[..., PyTree]]],
+    mask: PerRow | None = None,
+    operands: tuple[float | Array, ...] = (),
+) -> Batch:
+    """A batch outside any plan, of columns with their reading functions, which get `operands`."""
+    data = CallData([x for x, _ in columns], [x.name for x, _ in columns], mask=mask)
     sources = data.positional
-    inputs = (
-        Input(source, Scope(sources[0]), Reader(x.function, source.name), x.operands)
-        for source, x in zip(sources, readers, strict=True)
+    inputs = tuple(
+        Input(source, Scope(sources[0]), Reader(function, source.name), operands)
+        for source, (_, function) in zip(sources, columns, strict=True)
     )
-    return Inputs.of_one_problem(*inputs).batch_of(data)
+    return Inputs(inputs, (inputs[0].scope,), (tuple(range(len(inputs))),)).batch_of(data)
 
 
 def _one_row(column: Column) -> Column:

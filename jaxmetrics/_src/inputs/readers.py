@@ -114,6 +114,10 @@ class Reader:
     # Ids keep their values where they are masked, so that every metric numbers them alike.
     zeroed_where_masked: bool = True
 
+    def tail(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one observation, in a column of this shape."""
+        return () if self.squeezed else shape[self.axes :]
+
     def apply(self, x: AnyArray, checks: Checks, operands: Sequence[object]) -> PyTree:
         """To `x` of shape `(observations, *tail)`."""
         # Bad values are reported through `checks`, so NumPy need not warn of them as well.

@@ -77,7 +77,7 @@ class Bins(NamedTuple):
         if strategy == "uniform":
             return cls(n_bins, problem.scores(_in_equal_bins, n_bins=n_bins))
         y_pred = problem.y_pred
-        if y_pred.in_parts:
+        if y_pred.is_sliced:
             raise ValueError(
                 "strategy='quantile' finds one set of edges for all the rows, so a slice, unit, "
                 "task or run would not get the bins that it has alone. Pass bin_edges=, or score "

@@ -18,7 +18,7 @@ from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import CallData, NameList, Scope, Shared, TableEntry, type_of
 from jaxmetrics._src.inputs.ids import id_name, identity
-from jaxmetrics._src.inputs.readers import reduced, row_weights
+from jaxmetrics._src.inputs.readers import Reader, reduced, row_weights
 from jaxmetrics._src.inputs.slicers import (
     GivenSlices,
     ListedSlices,
@@ -331,7 +331,7 @@ class MeanOver(_Splitting):
             arguments.facts.check_every_call(
                 _check_one_weight_per_unit, self.weight, slicers, scope
             )
-        return replace(weights, scope=scope, squeezed=True).read(row_weights)
+        return Input(weights.source, scope, Reader(row_weights, weights.name, squeezed=True))
 
     def _units(self, arguments: Arguments) -> tuple[tuple[Slicer, ...], Numbering | None]:
         """The ids whose combinations are the units, and how to number them. Rows need neither.

@@ -390,7 +390,7 @@ def _likely_causes(spec: Spec, output: Output) -> str:
     causes, data = [], spec.settings.examples.stand_ins()
     for source in (spec.plan.inputs.each[i] for own in output.inputs for i in own):
         column, reader = data.column(source.source), source.reader
-        checks, tail = Checks(column.name), () if reader.squeezed else column.shape[reader.axes :]
+        checks, tail = Checks(column.name), reader.tail(column.shape)
         reader.apply(np.zeros((1, *tail), column.values.dtype), checks, source.operands)
         causes += [f"{column.name} had {x.cause}. {x.cure}" for x in checks.faults if x.likely]
         if checks.negatives:
