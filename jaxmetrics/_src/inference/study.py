@@ -22,8 +22,8 @@ from jaxmetrics._src.inputs.arguments import flag
 from jaxmetrics._src.inputs.batch import (
     Batch,
     Deferred,
+    Encoded,
     Incoming,
-    Reading,
     batch_of_columns,
     fine_bucket,
     padded,
@@ -292,7 +292,7 @@ def on_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:
     filters = tuple(
         replace(
             x,
-            masks=(Reading(rows >= 0), *map(taken, x.masks)),
+            masks=(Encoded(rows >= 0), *map(taken, x.masks)),
             weights=tuple(map(taken, x.weights)),
             uniform=False,
         )
@@ -371,7 +371,7 @@ def _void_unless_equal(batch: Batch, pairs: Sequence[tuple[Data, Data]]) -> Batc
     differ: Bool[jax.Array, " rows"] = jnp.stack([jnp.not_equal(*x).ravel() for x in pairs]).any(
         axis=0
     )
-    check = Reading(np.ones(batch.length, bool), bad=differ)
+    check = Encoded(np.ones(batch.length, bool), bad=differ)
     return replace(batch, filters=tuple(replace(x, masks=(*x.masks, check)) for x in batch.filters))
 
 

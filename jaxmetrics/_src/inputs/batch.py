@@ -41,14 +41,14 @@ from jaxmetrics._src.inputs.readers import (
 # --------------------------------------------------------------------------------------------------
 
 
-class Reading(NamedTuple):
+class Encoded(NamedTuple):
     """A reader's result in the argument's own leading axes, with the checks still to settle."""
 
     value: PyTree
     bad: AnyArray | None = None
     negatives: Negatives | None = None
 
-    def resolve(self, mask: Array | None) -> "Reading":
+    def resolve(self, mask: Array | None) -> "Encoded":
         return self
 
 
@@ -62,14 +62,14 @@ class Deferred:
     reader: Reader = field(metadata={"static": True})
     streaming: bool = field(metadata={"static": True})
 
-    def resolve(self, mask: Array | None) -> Reading:
+    def resolve(self, mask: Array | None) -> Encoded:
         x = jnp.asarray(self.x)
         x = _constant_where_masked(x, mask) if mask is not None and is_floating(x) else x
         value, checks = _read(self.reader, x, self.operands, mask, self.streaming)
-        return Reading(value, _bad(checks.faults, self.reader.depth), checks.negatives)
+        return Encoded(value, _bad(checks.faults, self.reader.depth), checks.negatives)
 
 
-Incoming: TypeAlias = Reading | Deferred
+Incoming: TypeAlias = Encoded | Deferred
 
 
 def read_column(
@@ -99,9 +99,9 @@ def read_column(
         checks.faults.insert(0, Fault(column.missing, MISSING, DROP_MISSING, likely=False))
     value = jax.tree.map(_narrow, value)
     if counted is None:
-        return Reading(value, _bad(checks.faults, reader.depth), checks.negatives)
+        return Encoded(value, _bad(checks.faults, reader.depth), checks.negatives)
     _raise_first_fault(column, reader, checks, counted)
-    return Reading(value, None, checks.negatives)
+    return Encoded(value, None, checks.negatives)
 
 
 def _read(
@@ -262,7 +262,7 @@ class Filter:
         counts = mask & (jnp.arange(length) == mask.argmax()) if self.counts_once else mask
         factors = [counts.astype(working_float())]
         for source in self.weights:
-            ndim = (source.value if isinstance(source, Reading) else source.x).ndim
+            ndim = (source.value if isinstance(source, Encoded) else source.x).ndim
             encoded, bad = _cleaned(source, reduced(mask, ndim), masked=bool(given))
             factors.append(encoded.value)
             sound += [] if bad is None else [~jnp.any(bad)]
@@ -343,7 +343,7 @@ def _all(flags: Sequence[Array]) -> Array:
 
 def _cleaned(
     source: Incoming, mask: Array, masked: bool, zeroed: bool = True
-) -> tuple[Reading, Array | None]:
+) -> tuple[Encoded, Array | None]:
     """It with zeros where it is masked or bad, and where it is bad and not masked."""
     encoded = source.resolve(mask if masked else None)
     kept, bad = mask, None
@@ -418,9 +418,9 @@ class Inputs:
             if (mask := counted[self.places[problem[0]].scope]) is not None:
                 _check_two_classes([(columns[i], inputs[i]) for i in problem], mask)
 
-        all_read = all(isinstance(x, Reading) for x in inputs)
+        all_read = all(isinstance(x, Encoded) for x in inputs)
         if data.is_complete and all_read and all(mask is not None for mask in counted):
-            inputs = [Reading(x.resolve(None).value) for x in inputs]  # No check is left to make.
+            inputs = [Encoded(x.resolve(None).value) for x in inputs]  # No check is left to make.
         return Batch(tuple(inputs), filters, length or 1, self.places, self.operands)
 
     def check_mask_fits(self, data: CallData) -> None:
@@ -448,7 +448,7 @@ class Inputs:
         uniform = not (varies_within_rows or varies_between_rows)
         empty = Filter((), (), shape, scope.axes, uniform=uniform, counts_once=once)
         if not length:
-            return replace(empty, masks=(Reading(np.zeros(1, bool)),)), np.zeros(1, bool)
+            return replace(empty, masks=(Encoded(np.zeros(1, bool)),)), np.zeros(1, bool)
 
         counted: np.ndarray | None = np.ones(length, bool)
         if not (masks or weights):
@@ -460,7 +460,7 @@ class Inputs:
             counted = functools.reduce(
                 operator.and_, aligned([x.resolve(None).value for x in read])
             )
-            read = (Reading(counted),)
+            read = (Encoded(counted),)
         factors = (
             read_column(
                 x,
@@ -477,7 +477,7 @@ class Inputs:
             return False
         # Ids only say which slice a row is in.
         inputs = (x for x in self.each if x.scope == scope and x.reader.zeroed_where_masked)
-        read = {part for x in inputs for part in x.source.parts}
+        read = {part for x in inputs for part in x.source.leaf_sources}
         weighted = bool(scope.weights) and data.scalars.issuperset(scope.weights)
         return read <= data.scalars and (scope.scalar_counts_once or weighted)
 
@@ -506,7 +506,7 @@ def _check_two_classes(problem: Sequence[tuple[Column, Incoming]], counted: np.n
     binary = [
         (column, source.negatives.range(counted))
         for column, source in problem
-        if isinstance(source, Reading) and source.negatives is not None
+        if isinstance(source, Encoded) and source.negatives is not None
     ]
     if binary and min(least for _, (least, _) in binary) < max(most for _, (_, most) in binary):
         found = {
@@ -544,7 +544,7 @@ def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
         return batches
 
     def pad(batch: Batch) -> Batch:
-        everything = (Reading(np.ones(rows, bool)),)
+        everything = (Encoded(np.ones(rows, bool)),)
         filters = tuple(replace(x, masks=x.masks or everything) for x in batch.filters)
         inputs, filters = jax.tree.map(lambda x: pad_rows(x, length), (batch.inputs, filters))
         return replace(batch, inputs=inputs, filters=filters, length=length)

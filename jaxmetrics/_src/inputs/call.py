@@ -163,7 +163,7 @@ class Source(abc.ABC):
         return self.column(data)
 
     @property
-    def parts(self) -> tuple["Source", ...]:
+    def leaf_sources(self) -> tuple["Source", ...]:
         """The arrays of the caller's that it is made of."""
         return (self,)
 
@@ -458,7 +458,7 @@ class Stacked(Source):
         return self.whole.name
 
     @property
-    def parts(self) -> tuple[Source, ...]:
+    def leaf_sources(self) -> tuple[Source, ...]:
         return self.leaves
 
     def column(self, data: CallData) -> Column:
@@ -493,7 +493,7 @@ class Facts:
     """Answers the questions of one round of planning, and remembers them.
 
     Whatever a recipe learns from the data must come through `ask`, or a kept plan would be used
-    for data that it does not fit. Reading `data` itself is for the text of an error, and for what
+    for data that it does not fit. Encoded `data` itself is for the text of an error, and for what
     every plan is kept by (see `plan_for`).
     """
 

@@ -25,7 +25,7 @@ from jaxmetrics._src.inputs.columns import is_floating, is_text
 Classes: TypeAlias = tuple[Label, ...]
 
 
-def found_classes(*arguments: Argument) -> Classes | None:
+def shared_classes(*arguments: Argument) -> Classes | None:
     """The labels of unmasked observations, with those that other models of the call have shown.
 
     It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
@@ -34,8 +34,8 @@ def found_classes(*arguments: Argument) -> Classes | None:
     return first.facts.ask(_shared_labels, tuple(x.source for x in arguments), first.scope)
 
 
-def own_classes(argument: Argument) -> frozenset[Label] | None:
-    """`found_classes`, of this model alone."""
+def _model_classes(argument: Argument) -> frozenset[Label] | None:
+    """`shared_classes`, of this model alone."""
     return argument.facts.ask(_labels_in, argument.source, argument.scope)
 
 
@@ -259,7 +259,7 @@ def classification_problem(
     elif size and size > 2:
         problem = _of_columns(problem, size, listed)
     else:
-        pair = listed if listed and len(listed) == 2 else found_classes(y_true)
+        pair = listed if listed and len(listed) == 2 else shared_classes(y_true)
         # One column of scores does not say which class it speaks of. Of labels 1 and 2,
         # scikit-learn takes 1 for one metric and 2 for others, so the rest must be told.
         default = "one" if y_pred.ndim == 2 or scores_label_1 else None
@@ -271,7 +271,7 @@ def classification_problem(
     return _picking(problem, listed, picks)
 
 
-def soft_label_task(
+def soft_label_problem(
     y_true: Argument, y_pred: Argument, options: Mapping[str, Any]
 ) -> ClassificationProblem:
     """The task of a truth that holds probabilities. Its columns alone say what the classes are."""
@@ -315,8 +315,8 @@ def _holds_labels(problem: ClassificationProblem, n_classes: int) -> bool:
         return True
     if problem.threshold is not None or problem.from_logits or is_text(problem.y_true):
         return False
-    predicted = own_classes(problem.y_pred)
-    truth = None if predicted is None else own_classes(problem.y_true)
+    predicted = _model_classes(problem.y_pred)
+    truth = None if predicted is None else _model_classes(problem.y_true)
     if predicted is None or truth is None:
         return False
     binary = len(truth) <= 2 and (problem.pos_label is not None or truth <= {-1, 1})
@@ -332,7 +332,7 @@ def _of_labels(
 ) -> ClassificationProblem:
     if size and size > 2 and (listed is None or len(listed) != size):
         return _of_columns(problem, size, None)
-    classes = listed or found_classes(problem.y_true, problem.y_pred)
+    classes = listed or shared_classes(problem.y_true, problem.y_pred)
     if listed:
         binary = average == "binary" or (average == "auto" and len(listed) == 2)
     elif classes is None or size == 2 or average == "binary" or _is_usual(classes):
@@ -371,7 +371,7 @@ def _of_columns(
     problem = replace(problem, layout="classes")
     if listed and len(listed) == size:
         return replace(problem, classes=listed)
-    found = found_classes(problem.y_true)
+    found = shared_classes(problem.y_true)
     # Labels that could be the columns' numbers are, even if some class is absent.
     if found and len(found) == size and found != tuple(range(size)):
         return replace(problem, classes=found)

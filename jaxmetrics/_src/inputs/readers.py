@@ -464,10 +464,10 @@ def _shortest_keys(x: AnyArray) -> SortKeys:
     """Keys that compare within one array. Wide host values become ranks, which sort in one pass."""
     if isinstance(x, np.ndarray) and x.dtype.itemsize > 4 and x.size < 2**32:
         x = np.unique(x, return_inverse=True)[1].astype(np.uint32).reshape(x.shape)
-    return own_bits(x)
+    return dtype_keys(x)
 
 
-def own_bits(x: AnyArray) -> SortKeys:
+def dtype_keys(x: AnyArray) -> SortKeys:
     """Keys that compare among arrays of this dtype."""
     xp = namespace(x)
     kind = "float" if is_floating(x) else "uint" if x.dtype.kind == "u" else "int"
@@ -499,11 +499,11 @@ def float64_keys(x: AnyArray, checks: Checks) -> SortKeys:
             "an integer of 2**53 or more, which an accumulator cannot rank exactly",
             "Subtract the same offset from every batch.",
         )
-    return own_bits(wide)
+    return dtype_keys(wide)
 
 
 def _widened_by_bits(x: Array) -> UInt32[Array, "rows *columns 2"]:
-    """`own_bits(x.astype(float64))` with x64 off, and with no denormal flushed to zero."""
+    """`dtype_keys(x.astype(float64))` with x64 off, and with no denormal flushed to zero."""
     # Each value is ±digits * 2**power.
     if is_floating(x):
         bits = x.astype(jnp.float32).view(jnp.uint32)

@@ -20,8 +20,8 @@ from jaxmetrics._src.inputs.readers import (
     Checks,
     Ranked,
     SortKeys,
+    dtype_keys,
     merges_values,
-    own_bits,
 )
 
 ScoreLayout: TypeAlias = Literal["each", "pair", "reversed pair", "classes"]
@@ -146,7 +146,7 @@ def row_keys(x: AnyArray, checks: Checks, *, kept: bool) -> SortKeys:
     Where an accumulator has them `kept`, its checkpoints have one word for each.
     """
     checks.refuse_text(x)
-    return own_bits(_in_one_word(x, checks) if kept and x.dtype.itemsize > 4 else x)
+    return dtype_keys(_in_one_word(x, checks) if kept and x.dtype.itemsize > 4 else x)
 
 
 def _in_one_word(x: AnyArray, checks: Checks) -> AnyArray:

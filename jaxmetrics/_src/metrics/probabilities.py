@@ -23,7 +23,7 @@ from jaxmetrics._src.inputs.call import CallData, Scope, Source
 from jaxmetrics._src.inputs.classification import (
     ClassificationProblem,
     classification_problem,
-    soft_label_task,
+    soft_label_problem,
 )
 from jaxmetrics._src.inputs.readers import Checks
 from jaxmetrics._src.inputs.scores import (
@@ -216,7 +216,7 @@ def log_loss(
     """
     if not soft_labels:
         return _log_loss(classification_problem(y_true, y_pred, options))
-    problem = soft_label_task(y_true, y_pred, options)
+    problem = soft_label_problem(y_true, y_pred, options)
     losses = RowMeans(_cross_entropies).of(problem.soft_truth(), problem.scores(log_probabilities))
     return Recipe.of(bind(_mean_loss, in_unit=y_pred.in_unit), losses, traits=LOSS)
 
@@ -297,7 +297,7 @@ def brier(
     0.172
     """
     if soft_labels:
-        problem = soft_label_task(y_true, y_pred, options)
+        problem = soft_label_problem(y_true, y_pred, options)
         truth, squares = problem.soft_truth(), _squared_distances
     else:
         problem = classification_problem(y_true, y_pred, options)

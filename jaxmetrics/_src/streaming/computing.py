@@ -225,7 +225,12 @@ def evidence_and_replicates(
     scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
     inputs = spec.plan.inputs.each
     read = [
-        {part.name for problem in x.inputs for i in problem for part in inputs[i].source.parts}
+        {
+            part.name
+            for problem in x.inputs
+            for i in problem
+            for part in inputs[i].source.leaf_sources
+        }
         for x in computation.outputs
     ]
     usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))

@@ -449,7 +449,7 @@ class Spec:
                 (part.name, x.reader.depth)
                 for x in inputs.each
                 if x.scope == scope
-                for part in x.source.parts
+                for part in x.source.leaf_sources
             ]
             for name, depth in read + [
                 (x.name, ndim[x.name]) for x in (*scope.masks, *scope.weights)

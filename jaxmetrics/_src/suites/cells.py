@@ -46,7 +46,7 @@ from jaxmetrics._src.inference.replicates import (
     score_drawn,
 )
 from jaxmetrics._src.inference.study import Design, Model, RowArguments
-from jaxmetrics._src.inputs.batch import Batch, Reading, fine_bucket
+from jaxmetrics._src.inputs.batch import Batch, Encoded, fine_bucket
 from jaxmetrics._src.intervals.expanded import Evidence
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
@@ -266,7 +266,7 @@ class _ReadTask:
         for padded, of_cell in zip(rows, cells, strict=False):
             padded[: len(of_cell)] = of_cell
         inputs, filters = jax.tree.map(lambda x: x[rows], (self.batch.inputs, self.batch.filters))
-        filters = tuple(replace(x, masks=(Reading(rows >= 0), *x.masks)) for x in filters)
+        filters = tuple(replace(x, masks=(Encoded(rows >= 0), *x.masks)) for x in filters)
         batch = replace(self.batch, inputs=inputs, filters=filters, length=length, operands=())
         of_row = None if self.unit_of_row is None else self.unit_of_row[rows]
         ids = pad_rows(self.ids.astype(np.uint32), room)

@@ -16,7 +16,7 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import ratio
 from jaxmetrics._src.core.slices import WHOLE, OneSegment, Segmentation, Slices, Slicing
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys, own_bits
+from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys, dtype_keys
 from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.ranking import in_order, run_starts, sorted_in_slices
 
@@ -47,7 +47,7 @@ def retrieved(first_words: UInt32[AnyArray, "*shape"], keys: ScoreKeys) -> Bool[
     """Asked only of the candidates that lead, which spares a pass over whole lists."""
     if not isinstance(keys, FloatKeys):
         return jnp.ones(first_words.shape, bool)
-    lowest = own_bits(np.array([-np.inf], f"float{32 * keys.words.shape[-1]}"))
+    lowest = dtype_keys(np.array([-np.inf], f"float{32 * keys.words.shape[-1]}"))
     return jnp.greater(first_words, lowest.words[0, 0])
 
 
@@ -73,7 +73,7 @@ def leading_grades(
 def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array, "rows k"]:
     """The relevance of the first `k` candidates in the best possible order."""
     if grades.dtype == jnp.float64 and _fits_kernel(grades, k):  # Its own `top_k` would sort.
-        words = jnp.unstack(own_bits(lax.stop_gradient(grades)).words, axis=-1)
+        words = jnp.unstack(dtype_keys(lax.stop_gradient(grades)).words, axis=-1)
         # Equal grades need no tie-break, but selecting needs a last word that is never 0.
         chosen = _select([*words, jnp.ones(grades.shape, jnp.uint32)], k)
         grades = jnp.take_along_axis(grades, chosen, axis=1)

@@ -28,7 +28,7 @@ from jaxmetrics._src.core.numerics import (
 from jaxmetrics._src.core.slices import WHOLE, Slicing, in_safe_units
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import UnitCounts, Units, unpack
-from jaxmetrics._src.inputs.readers import own_bits
+from jaxmetrics._src.inputs.readers import dtype_keys
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
 from jaxmetrics._src.summaries.quantiles import SortedValues
 from jaxmetrics._src.summaries.ranking import RunningTotals
@@ -407,7 +407,7 @@ class MedianError(Summary[SortedValues, Array]):
         self, weights: Array, slices: Slicing, truth: Digits, prediction: Digits
     ) -> SortedValues:
         errors = jnp.abs(prediction.minus(truth)).ravel()
-        return SortedValues.of(errors, own_bits(lax.stop_gradient(errors)), slices)
+        return SortedValues.of(errors, dtype_keys(lax.stop_gradient(errors)), slices)
 
     def finish(self, prepared: SortedValues, weights: Array) -> Float[Array, "*slices"]:
         running = RunningTotals.of(prepared.arrange(weights), prepared.segments)

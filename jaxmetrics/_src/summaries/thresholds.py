@@ -12,7 +12,7 @@ from jaxmetrics._src.core.numerics import along_rows, nan_unless, ratio
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import take, take_weights
 from jaxmetrics._src.core.units import Units
-from jaxmetrics._src.inputs.readers import SortKeys, own_bits
+from jaxmetrics._src.inputs.readers import SortKeys, dtype_keys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
 from jaxmetrics._src.summaries.packed_ranks import PackedRocPoints
 from jaxmetrics._src.summaries.ranking import (
@@ -175,7 +175,7 @@ class ChosenThreshold(Summary[RankedScores, Array]):
         self, weights: Array, slices: Slicing, labels: Array, scores: Array
     ) -> RankedScores:
         scores = lax.stop_gradient(scores)
-        ranked = RankedLabels.of(labels, own_bits(scores), slices)
+        ranked = RankedLabels.of(labels, dtype_keys(scores), slices)
         return RankedScores(ranked, ranked.ranking.arrange(scores))
 
     def finish(self, prepared: RankedScores, weights: Array) -> Float[Array, "*slices_and_targets"]:
