@@ -92,6 +92,10 @@ class Argument:
         reader = replace(self.reader, axes=scope.axes, depth=scope.ndim, squeezed=single)
         return replace(self, scope=scope, reader=reader)
 
+    def squeezed(self) -> Self:
+        """As `(observations,)`, if it is `(observations, 1)`."""
+        return replace(self, reader=replace(self.reader, squeezed=self.shape[1:] == (1,)))
+
     def with_nan(self) -> Self:
         """With NaN in place of the numbers that are missing."""
         if is_text(self) or not self.facts.ask(type_of, self.source).has_missing:

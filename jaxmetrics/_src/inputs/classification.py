@@ -413,9 +413,10 @@ def _is_usual(classes: Classes) -> bool:
 def _picking(problem: ClassificationProblem, listed: Classes, picks: bool) -> ClassificationProblem:
     places = {label: i for i, label in enumerate(problem.classes or range(problem.size))}
     if not places.keys() >= set(listed) or not (picks or len(listed) == problem.size):
+        or_some = ", or some of those classes" if picks else ""
         raise ValueError(
             f"labels is {list(listed[:6])}, but {problem.y_pred.name} has scores for "
-            f"{problem.size} classes. List one label for each{', or some of those classes' if picks else ''}."
+            f"{problem.size} classes. List one label for each{or_some}."
         )
     if problem.kind == "multilabel" and not picks:
         raise ValueError("labels does not apply to this multilabel metric. Select the columns.")

@@ -102,7 +102,7 @@ class Defined(Metric):
         data = arguments.columns
         # Or (n, 1) less (n,) would broadcast to (n, n).
         if arguments.structure is None and all(x.ndim <= 2 for x in data):
-            data = [replace(x, squeezed=x.shape[1:] == (1,)) for x in data]
+            data = [x.squeezed() for x in data]
         trace = call.traced_on_rows(arguments, data, _TRACED_ROWS)
         function, operands = call.bound()
         check_row_by_row(call.name, function, trace)
