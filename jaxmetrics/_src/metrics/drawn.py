@@ -22,7 +22,8 @@ from jaxmetrics._src.inputs.classification import classification_problem
 from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import ranking_keys
 from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals, Thresholds
+from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
+from jaxmetrics._src.summaries.thresholds import Thresholds
 
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 101)
 RECALLS = FALSE_POSITIVE_RATES[1:]

@@ -1,33 +1,42 @@
 """The areas under the ROC and precision-recall curves of one column of scores."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from jaxmetrics._src.core.numerics import ratio, scale_of
+from jaxmetrics._src.core.numerics import ratio, scale_of, working_float
 from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slices, Slicing
-from jaxmetrics._src.core.sums import segment_sums, take_weights
-from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.core.sums import segment_sums, take, take_weights
+from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
-from jaxmetrics._src.summaries.packed_ranks import PackedAreaUnderRoc, PackedAveragePrecision
+from jaxmetrics._src.summaries.packed import (
+    Blocking,
+    Layout,
+    Runs,
+    add_up,
+    block_totals,
+    selection,
+)
 from jaxmetrics._src.summaries.ranking import (
     RankedLabels,
     Ranking,
     RunningTotals,
     Score,
-    Thresholds,
-    count_pairs,
-    count_sorted_pairs,
     sort_slices_with_labels,
     sort_with_labels,
     tie_starts,
 )
-from jaxmetrics._src.summaries.thresholds import AtCuts
+from jaxmetrics._src.summaries.thresholds import AtCuts, Thresholds
+
+# --------------------------------------------------------------------------------------------------
+# The area under the ROC curve
+# --------------------------------------------------------------------------------------------------
 
 
 class ScaledLabels(NamedTuple):
@@ -76,6 +85,108 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
         return Score(pairs.area, segments.total(positive.astype(weights.dtype)))
 
 
+class Pairs(NamedTuple):
+    """A tied pair counts half in each."""
+
+    right: Float[Array, "*slices"]
+    wrong: Float[Array, "*slices"]
+
+    @property
+    def area(self) -> Float[Array, "*slices"]:
+        """Under the ROC curve."""
+        return ratio(self.right, self.right + self.wrong)
+
+
+@jax.custom_jvp
+def count_pairs(
+    ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
+) -> Pairs:
+    pairs, _ = _pairs_and_slopes(ranking, positive, weights)
+    return pairs
+
+
+@count_pairs.defjvp
+def _tangents(
+    primals: tuple[Ranking, Array, Array], tangents: tuple[object, object, Array]
+) -> tuple[Pairs, Pairs]:
+    """The slopes are at hand, so no prefix sum or gather need be transposed."""
+    (ranking, _, _), (_, _, of_weights) = primals, tangents
+    pairs, slopes = _pairs_and_slopes(*primals)
+    return pairs, Pairs(*ranking.segments.linear_total(slopes * of_weights[None]))
+
+
+def _pairs_and_slopes(ranking: Ranking, positive: Array, weights: Array) -> tuple[Pairs, Array]:
+    members, segments = jnp.stack([positive, 1 - positive]), ranking.segments
+    own = members * weights[None]
+    others_below = jax.vmap(ranking.midranks)(own[::-1])
+    # A row's weight makes pairs of one kind with the other class below it, and of the other above.
+    others_above = segments.spread(segments.total(own)[::-1]) - others_below
+    slopes = members * others_below + (members * others_above)[::-1]
+    return Pairs(*segments.total(own * others_below)), slopes
+
+
+def count_sorted_pairs(
+    starts: Bool[Array, " rows"],
+    positive: Bool[Array, " rows"],
+    negative: Bool[Array, " rows"],
+    segments: Segmentation,
+) -> Pairs:
+    """`count_pairs` with no order, for unweighted rows whose runs of ties end in the positives."""
+    # These count the negatives from the very first row. Integers lose nothing when subtracted.
+    through = jnp.cumsum(negative, dtype=jnp.int32)
+    below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
+    at_start, at_end = (
+        segments.spread(segments.at_end(x, reverse=reverse))
+        for x, reverse in ((below, True), (through, False))
+    )
+
+    def halved(first: Array, second: Array) -> Array:
+        return segments.total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
+
+    return Pairs(
+        halved(below - at_start, through - at_start), halved(at_end - below, at_end - through)
+    )
+
+
+class PackedAreaUnderRoc(NamedTuple):
+    """It counts the pairs that have one class, the upper, above the other.
+
+    That class is the lowest row's, so that a ranking with no error either way counts exactly 0.
+    """
+
+    runs: Runs
+    layout: Layout
+    upper: UInt32[Array, " blocks"]
+    upper_is_positive: Bool[Array, ""]
+    unit: Float[Array, "*slices"]  # What the weights were multiplied by.
+
+    @classmethod
+    def of(cls, ranked: RankedLabels, units: Units, unit: Float[Array, "*slices"]) -> Self:
+        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        lowest = take(positive, jnp.argmax(ranking.arrange(units.weights) > 0))
+        upper = selection(blocking.moved(positive == lowest))
+        layout = blocking.layout(units, ranking.order)
+        return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, unit)
+
+    def statistics(self, drawn: UnitCounts) -> Score:
+        weights, segments = self.layout.weights(drawn), self.runs.segments
+        upper, lower = weights.only(self.upper), self.runs.sweep(weights.only(~self.upper))
+        twice_below = map(lax.add, lower.before_ties(), lower.after_ties())
+        above = block_totals(segments, add_up(map(lax.mul, upper.by_lane(), twice_below))) / 2
+        of_upper, of_lower = block_totals(segments, upper.by_block()), lower.total
+        rest = jnp.maximum(of_upper * of_lower - above, 0)
+        right, wrong, positives = (
+            jnp.where(self.upper_is_positive, first, second)
+            for first, second in ((above, rest), (rest, above), (of_upper, of_lower))
+        )
+        return Score(Pairs(right, wrong).area, positives / self.unit[None])
+
+
+# --------------------------------------------------------------------------------------------------
+# Average precision
+# --------------------------------------------------------------------------------------------------
+
+
 @dataclass(frozen=True)
 class AveragePrecision(Summary[RankedLabels, Score]):
     needs_negatives: bool = False  # With only positive rows it is then undefined, and not 1.
@@ -109,6 +220,40 @@ class AveragePrecision(Summary[RankedLabels, Score]):
             keys, labels, counted = sort_with_labels(keys, labels, weights > 0)
             weights = counted.astype(weights.dtype)
         return super().unweighted(weights, slices, labels, keys)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedAveragePrecision:
+    runs: Runs
+    layout: Layout
+    positive: UInt32[Array, " blocks"]
+    needs_negatives: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, ranked: RankedLabels, units: Units, needs_negatives: bool) -> Self:
+        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        chosen = selection(blocking.moved(positive > 0))
+        layout = blocking.layout(units, ranking.order)
+        return cls(Runs.of(ranking, blocking), layout, chosen, needs_negatives)
+
+    def statistics(self, drawn: UnitCounts) -> Score:
+        weights, tiny = self.layout.weights(drawn), np.finfo(working_float()).tiny
+        hits, misses = (
+            self.runs.sweep(weights.only(x), downward=True) for x in (self.positive, ~self.positive)
+        )
+        right, wrong, positives = hits.after_ties(), misses.after_ties(), hits.weights.by_lane()
+        admitted = [lax.max(x, tiny) for x in map(lax.add, right, wrong)]
+        found, shortfall = (
+            block_totals(
+                self.runs.segments, add_up(map(lax.mul, positives, map(lax.div, x, admitted)))
+            )
+            for x in (right, wrong)
+        )
+        area = ratio(found, found + shortfall)
+        if self.needs_negatives:
+            area = jnp.where(misses.total > 0, area, jnp.nan)
+        return Score(area, hits.total)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -11,13 +11,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.numerics import Products, ratio, scale_of
 from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slicing
-from jaxmetrics._src.core.sums import invert, take, take_weights, total
-from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.core.sums import invert, take, take_along_rows, take_weights, total
+from jaxmetrics._src.core.units import LANES, UnitCounts, Units, in_blocks
 from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
-from jaxmetrics._src.summaries.packed_ranks import PackedRankCorrelation
+from jaxmetrics._src.summaries.packed import (
+    Blocking,
+    ByLane,
+    Layout,
+    PackedWeights,
+    Runs,
+    add_up,
+    block_totals,
+    lane_major,
+)
 from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, sort_order
 
 # --------------------------------------------------------------------------------------------------
@@ -51,6 +61,38 @@ class RankCorrelation(Summary[TwoRankings, Products]):
         if not units.packed:
             return super().for_replicates(prepared, units)
         return PackedRankCorrelation.of(prepared.first, prepared.second, units)
+
+
+class PackedRankCorrelation(NamedTuple):
+    runs: list[Runs]
+    layouts: list[Layout]
+    places: Int[Array, "lanes blocks"]  # Of the first ranking's rows in the second.
+
+    @classmethod
+    def of(cls, first: Ranking, second: Ranking, units: Units) -> Self:
+        blocking = Blocking.of(first.segments)
+        rows = jnp.arange(len(units.weights), dtype=jnp.int32)
+        places = first.arrange(rows if second.order is None else invert(second.order))
+        if blocking.places is not None:
+            places = blocking.moved(take(blocking.places, places))
+        return cls(
+            [Runs.of(ranking, blocking) for ranking in (first, second)],
+            [blocking.layout(units, ranking.order) for ranking in (first, second)],
+            lane_major(in_blocks(places).T, len(places)),
+        )
+
+    def statistics(self, drawn: UnitCounts) -> Products:
+        first, second = (layout.weights(drawn) for layout in self.layouts)
+        x, y = map(Runs.balance, self.runs, (first, second))
+
+        def products(weights: PackedWeights, x: ByLane, y: ByLane) -> Array:
+            terms = map(lax.mul, map(lax.mul, weights.by_lane(), x), y)
+            return block_totals(self.runs[0].segments, add_up(terms))
+
+        stored = materialised(jnp.concatenate(y, axis=1))
+        y = jnp.split(stored, LANES, axis=1)
+        y_by_x = jnp.split(materialised(take_along_rows(stored, self.places.ravel())), LANES, 1)
+        return Products(products(first, x, y_by_x), products(first, x, x), products(second, y, y))
 
 
 # --------------------------------------------------------------------------------------------------

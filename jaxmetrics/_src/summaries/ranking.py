@@ -1,7 +1,6 @@
 """Rows sorted once, so that ranks under any weights are prefix sums."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
@@ -11,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
 from jaxmetrics._src.core.backends import by_platform
-from jaxmetrics._src.core.numerics import along_rows, ratio, working_float
+from jaxmetrics._src.core.numerics import along_rows, working_float
 from jaxmetrics._src.core.slices import (
     WHOLE,
     OneSegment,
@@ -265,151 +264,3 @@ def outer(of_slices: Array, targets: np.ndarray) -> Array:
     """Each of the first times each of the second."""
     first = of_slices.reshape(of_slices.shape + (1,) * targets.ndim)
     return first * np.broadcast_to(targets, (1,) * of_slices.ndim + targets.shape)
-
-
-# --------------------------------------------------------------------------------------------------
-# The weight of positive-negative pairs that scores put in the right and the wrong order.
-# --------------------------------------------------------------------------------------------------
-
-
-class Pairs(NamedTuple):
-    """A tied pair counts half in each."""
-
-    right: Float[Array, "*slices"]
-    wrong: Float[Array, "*slices"]
-
-    @property
-    def area(self) -> Float[Array, "*slices"]:
-        """Under the ROC curve."""
-        return ratio(self.right, self.right + self.wrong)
-
-
-@jax.custom_jvp
-def count_pairs(
-    ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
-) -> Pairs:
-    pairs, _ = _pairs_and_slopes(ranking, positive, weights)
-    return pairs
-
-
-@count_pairs.defjvp
-def _tangents(
-    primals: tuple[Ranking, Array, Array], tangents: tuple[object, object, Array]
-) -> tuple[Pairs, Pairs]:
-    """The slopes are at hand, so no prefix sum or gather need be transposed."""
-    (ranking, _, _), (_, _, of_weights) = primals, tangents
-    pairs, slopes = _pairs_and_slopes(*primals)
-    return pairs, Pairs(*ranking.segments.linear_total(slopes * of_weights[None]))
-
-
-def _pairs_and_slopes(ranking: Ranking, positive: Array, weights: Array) -> tuple[Pairs, Array]:
-    members, segments = jnp.stack([positive, 1 - positive]), ranking.segments
-    own = members * weights[None]
-    others_below = jax.vmap(ranking.midranks)(own[::-1])
-    # A row's weight makes pairs of one kind with the other class below it, and of the other above.
-    others_above = segments.spread(segments.total(own)[::-1]) - others_below
-    slopes = members * others_below + (members * others_above)[::-1]
-    return Pairs(*segments.total(own * others_below)), slopes
-
-
-def count_sorted_pairs(
-    starts: Bool[Array, " rows"],
-    positive: Bool[Array, " rows"],
-    negative: Bool[Array, " rows"],
-    segments: Segmentation,
-) -> Pairs:
-    """`count_pairs` with no order, for unweighted rows whose runs of ties end in the positives."""
-    # These count the negatives from the very first row. Integers lose nothing when subtracted.
-    through = jnp.cumsum(negative, dtype=jnp.int32)
-    below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
-    at_start, at_end = (
-        segments.spread(segments.at_end(x, reverse=reverse))
-        for x, reverse in ((below, True), (through, False))
-    )
-
-    def halved(first: Array, second: Array) -> Array:
-        return segments.total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
-
-    return Pairs(
-        halved(below - at_start, through - at_start), halved(at_end - below, at_end - through)
-    )
-
-
-# --------------------------------------------------------------------------------------------------
-# The places where a threshold can cut one column of scores, which is never inside a tie.
-# --------------------------------------------------------------------------------------------------
-
-
-def cuts_of(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
-    """For each place between rows, the last one so far that is not inside a tie."""
-    first = len(ranking.last) - 1 - ranking.last[::-1] if falling else ranking.first
-    return jnp.pad(first, (0, 1), constant_values=len(first))
-
-
-class Thresholds(NamedTuple):
-    """The rows in the order in which a threshold passes them."""
-
-    positives: Float[Array, " rows"]  # Their weights.
-    negatives: Float[Array, " rows"]
-    cuts: Int[Array, " places"]
-    segments: Segmentation
-
-    @classmethod
-    def of(cls, ranked: RankedLabels, weights: Array, *, falling: bool) -> Self:
-        ranking, positive = ranked
-        weights, segments = ranking.arrange_weights(weights), ranking.segments
-        if falling:
-            weights, positive, segments = weights[::-1], positive[::-1], segments.reversed()
-        return cls(
-            weights * positive, weights * (1 - positive), cuts_of(ranking, falling), segments
-        )
-
-    def passed(self) -> tuple[RunningTotals, RunningTotals]:
-        """The positive and the negative weight that the threshold has passed at each place."""
-        return (
-            RunningTotals.of(self.positives, self.segments),
-            RunningTotals.of(self.negatives, self.segments),
-        )
-
-    def ahead(self) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
-        """The positive and the negative weight from each row on.
-
-        It is summed from the far end, since a difference from the total would lose the few rows
-        there.
-        """
-        after = functools.partial(self.segments.sums_before, reverse=True)
-        return after(self.positives) + self.positives, after(self.negatives) + self.negatives
-
-
-def share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
-    """Of one class, at a cut. It is NaN if the other class is absent."""
-    to_gain, to_spend = along_rows(to_gain, gained), along_rows(to_spend, gained)
-    return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
-
-
-class Admitted(NamedTuple):
-    """For each row in ascending order, the weight that a threshold just below its score admits."""
-
-    hits: Float[Array, " rows"]
-    false_alarms: Float[Array, " rows"]
-    positives: Float[Array, "*slices"]  # These two are the totals.
-    negatives: Float[Array, "*slices"]
-
-    @classmethod
-    def of(cls, rising: Thresholds) -> Self:
-        ahead = rising.ahead()
-        hits, false_alarms = (take_weights(x, rising.cuts[:-1]) for x in ahead)
-        positives, negatives = (rising.segments.at_end(x, reverse=True) for x in ahead)
-        return cls(hits, false_alarms, positives, negatives)
-
-    def is_precise(self, allowed: Float[Array, ""]) -> Bool[Array, " rows"]:
-        """Whether at most this share of what is admitted is false."""
-        return self.false_alarms <= allowed * (self.hits + self.false_alarms)
-
-
-def for_each_target(
-    function: Callable[[Array], Array], allowed: float | tuple[float, ...]
-) -> Float[Array, "*slices_and_targets"]:
-    """`function` takes the share of mistakes that one target allows."""
-    shares = jnp.asarray(lenient(allowed))
-    return jax.vmap(function, out_axes=-1)(shares) if shares.ndim else function(shares)

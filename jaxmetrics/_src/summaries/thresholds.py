@@ -1,29 +1,117 @@
 """The threshold that meets a target, and the rates at it."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.numerics import along_rows, nan_unless, ratio
-from jaxmetrics._src.core.slices import Slicing
+from jaxmetrics._src.core.slices import Segmentation, Slicing
 from jaxmetrics._src.core.sums import take, take_weights
-from jaxmetrics._src.core.units import Units
+from jaxmetrics._src.core.units import LANES, UnitCounts, Units
 from jaxmetrics._src.inputs.readers import SortKeys, dtype_keys
 from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
-from jaxmetrics._src.summaries.packed_ranks import PackedRocPoints
+from jaxmetrics._src.summaries.packed import (
+    Blocking,
+    Layout,
+    Tally,
+    selection,
+)
 from jaxmetrics._src.summaries.ranking import (
-    Admitted,
     RankedLabels,
+    Ranking,
     RunningTotals,
     Score,
-    Thresholds,
-    for_each_target,
-    share_gained,
+    lenient,
+    outer,
 )
+
+# --------------------------------------------------------------------------------------------------
+# The places where a threshold can cut one column of scores, which is never inside a tie.
+# --------------------------------------------------------------------------------------------------
+
+
+def cuts_of(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
+    """For each place between rows, the last one so far that is not inside a tie."""
+    first = len(ranking.last) - 1 - ranking.last[::-1] if falling else ranking.first
+    return jnp.pad(first, (0, 1), constant_values=len(first))
+
+
+class Thresholds(NamedTuple):
+    """The rows in the order in which a threshold passes them."""
+
+    positives: Float[Array, " rows"]  # Their weights.
+    negatives: Float[Array, " rows"]
+    cuts: Int[Array, " places"]
+    segments: Segmentation
+
+    @classmethod
+    def of(cls, ranked: RankedLabels, weights: Array, *, falling: bool) -> Self:
+        ranking, positive = ranked
+        weights, segments = ranking.arrange_weights(weights), ranking.segments
+        if falling:
+            weights, positive, segments = weights[::-1], positive[::-1], segments.reversed()
+        return cls(
+            weights * positive, weights * (1 - positive), cuts_of(ranking, falling), segments
+        )
+
+    def passed(self) -> tuple[RunningTotals, RunningTotals]:
+        """The positive and the negative weight that the threshold has passed at each place."""
+        return (
+            RunningTotals.of(self.positives, self.segments),
+            RunningTotals.of(self.negatives, self.segments),
+        )
+
+    def ahead(self) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
+        """The positive and the negative weight from each row on.
+
+        It is summed from the far end, since a difference from the total would lose the few rows
+        there.
+        """
+        after = functools.partial(self.segments.sums_before, reverse=True)
+        return after(self.positives) + self.positives, after(self.negatives) + self.negatives
+
+
+def share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
+    """Of one class, at a cut. It is NaN if the other class is absent."""
+    to_gain, to_spend = along_rows(to_gain, gained), along_rows(to_spend, gained)
+    return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
+
+
+class Admitted(NamedTuple):
+    """For each row in ascending order, the weight that a threshold just below its score admits."""
+
+    hits: Float[Array, " rows"]
+    false_alarms: Float[Array, " rows"]
+    positives: Float[Array, "*slices"]  # These two are the totals.
+    negatives: Float[Array, "*slices"]
+
+    @classmethod
+    def of(cls, rising: Thresholds) -> Self:
+        ahead = rising.ahead()
+        hits, false_alarms = (take_weights(x, rising.cuts[:-1]) for x in ahead)
+        positives, negatives = (rising.segments.at_end(x, reverse=True) for x in ahead)
+        return cls(hits, false_alarms, positives, negatives)
+
+    def is_precise(self, allowed: Float[Array, ""]) -> Bool[Array, " rows"]:
+        """Whether at most this share of what is admitted is false."""
+        return self.false_alarms <= allowed * (self.hits + self.false_alarms)
+
+
+def for_each_target(
+    function: Callable[[Array], Array], allowed: float | tuple[float, ...]
+) -> Float[Array, "*slices_and_targets"]:
+    """`function` takes the share of mistakes that one target allows."""
+    shares = jnp.asarray(lenient(allowed))
+    return jax.vmap(function, out_axes=-1)(shares) if shares.ndim else function(shares)
+
 
 # --------------------------------------------------------------------------------------------------
 # Rates at the threshold that meets a target.
@@ -64,6 +152,43 @@ class RocPoints(AtCuts):
         if not units.packed:
             return super().for_replicates(prepared, units)
         return PackedRocPoints.of(prepared, units, self.allowed, self.falling)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedRocPoints:
+    layout: Layout
+    segments: Segmentation
+    positive: UInt32[Array, " blocks"]
+    cuts: Int[Array, " places"]  # As in `Thresholds`, with the fillers counted.
+    allowed: float | tuple[float, ...] = field(metadata={"static": True})
+    falling: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, ranked: RankedLabels, units: Units, allowed: float | tuple[float, ...], falling: bool
+    ) -> Self:
+        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        cuts = cuts_of(blocking.ranking(ranking), falling)
+        filler = -(len(cuts) - 1) % LANES
+        # The rows that fill up the last block are the first that a falling threshold passes.
+        cuts = (
+            jnp.pad(cuts + filler, (filler, 0)) if falling else jnp.pad(cuts, (0, filler), "edge")
+        )
+        layout = blocking.layout(units, ranking.order)
+        chosen = selection(blocking.moved(positive > 0))
+        return cls(layout, blocking.segments, chosen, cuts, allowed, falling)
+
+    def statistics(self, drawn: UnitCounts) -> Score:
+        weights = self.layout.weights(drawn)
+        positives, negatives = (
+            Tally.of(weights.only(x), self.segments, falling=self.falling)
+            for x in (self.positive, ~self.positive)
+        )
+        gained, spent = (positives, negatives) if self.falling else (negatives, positives)
+        places = spent.last_within(outer(spent.total, lenient(self.allowed)))
+        reached = gained.at(materialised(take(self.cuts, places)))
+        return Score(share_gained(reached, gained.total, spent.total), positives.total)
 
 
 @dataclass(frozen=True)
