@@ -21,10 +21,10 @@ from jaxmetrics._src.core.numerics import (
 from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.traces import RowFunction
-from jaxmetrics._src.core.units import UnitCounts, Units
+from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.inputs.batch import keep_rows
 from jaxmetrics._src.summaries.base import Kernel, Mergeable
-from jaxmetrics._src.summaries.sums import Features, Sums, Terms, features_of
+from jaxmetrics._src.summaries.sums import Converted, Sums, Terms, features_of
 
 # --------------------------------------------------------------------------------------------------
 # Summaries for metrics that are formulas of weighted means, be they ours or the caller's.
@@ -129,13 +129,6 @@ class Addends(NamedTuple):
     words: UInt32[Array, "rows columns"]  # The values modulo 2**32, if they are whole.
 
 
-class _TotalsKernel(NamedTuple):
-    features: Features
-
-    def statistics(self, drawn: UnitCounts) -> DoubleFloat:
-        return DoubleFloat.of(self.features.statistics(drawn))
-
-
 @dataclass(frozen=True)
 class Totals(Mergeable[Addends, DoubleFloat]):
     """A sum of floats has the right first digits, and one of wrapping integers the right last."""
@@ -155,7 +148,8 @@ class Totals(Mergeable[Addends, DoubleFloat]):
         return DoubleFloat(rough, jnp.where(usable, missed, 0))
 
     def for_replicates(self, prepared: Addends, units: Units) -> Kernel:
-        return _TotalsKernel(features_of(units, prepared.terms.slices, prepared.terms.features))
+        sums = features_of(units, prepared.terms.slices, prepared.terms.features)
+        return Converted(sums, _as_double)
 
     @property
     def keeps_void_columns(self) -> bool:
@@ -169,6 +163,10 @@ class Totals(Mergeable[Addends, DoubleFloat]):
 
     def from_state(self, state: DoubleFloat) -> DoubleFloat:
         return state
+
+
+def _as_double(sums: Array) -> DoubleFloat:
+    return DoubleFloat.of(sums)
 
 
 def _last_word(whole: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:

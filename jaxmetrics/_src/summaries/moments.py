@@ -1,7 +1,7 @@
 """Means and centred sums of squares, free of cancellation."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,13 @@ from jaxmetrics._src.inputs.readers import dtype_keys
 from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
 from jaxmetrics._src.summaries.quantiles import SortedValues
 from jaxmetrics._src.summaries.ranking import RunningTotals
-from jaxmetrics._src.summaries.sums import Features, Terms, rescalings, weight_and_features_of
+from jaxmetrics._src.summaries.sums import (
+    Converted,
+    Features,
+    Terms,
+    rescalings,
+    weight_and_features_of,
+)
 
 # One-pass sums lose this many times the rounding error before a replicate is centred afresh.
 _CANCELLATION_ALLOWED = 8
@@ -253,21 +259,12 @@ class Deviations(NamedTuple):
     scale: Float[Array, " columns"]
 
 
-def _means(weight: Array, sums: Array, centre: Array, scale: Array) -> Moments:
-    """Axes of replicates and of slices come first in `weight` and `sums`."""
+def _means(totals: tuple[Array, Array], centre: Array, scale: Array) -> Moments:
+    """From the weight and the deviations' sums. Axes of replicates and of slices come first."""
+    weight, sums = totals
     offset = ratio(sums, along_rows(weight, sums), 0)[..., None, :]
     mean = DoubleFloat(_like(centre, offset), offset)
     return Moments(weight, mean, jnp.zeros_like(offset[..., None, :]), _like(scale, offset))
-
-
-class _MeansKernel(NamedTuple):
-    features: Features
-    centre: Float[Array, " columns"]
-    scale: Float[Array, " columns"]
-
-    def statistics(self, drawn: UnitCounts) -> Moments:
-        weight, sums = self.features.statistics(drawn)
-        return _means(weight, sums, self.centre, self.scale)
 
 
 @dataclass(frozen=True)
@@ -287,11 +284,11 @@ class Means(_StoredAsMoments[Deviations]):
 
     def finish(self, prepared: Deviations, weights: Array) -> Moments:
         terms, centre, scale = prepared
-        return _means(terms.slices.totals(weights), terms.sums(weights), centre, scale)
+        return _means((terms.slices.totals(weights), terms.sums(weights)), centre, scale)
 
     def for_replicates(self, prepared: Deviations, units: Units) -> Kernel:
         (deviations, slices), centre, scale = prepared
-        return _MeansKernel(weight_and_features_of(units, slices, deviations), centre, scale)
+        return Converted(weight_and_features_of(units, slices, deviations), _means, (centre, scale))
 
     def merge(self, first: Moments, second: Moments) -> Moments:
         # The lighter side moves the heavier one's mean, so an empty side changes nothing.
@@ -329,18 +326,10 @@ class ErrorTotals(NamedTuple):
     total: Any  # Of |error / scale| ** power, for each column.
     scale: Float[Array, "*slices columns"]
 
-    @classmethod
-    def of(cls, weight: Array, total: Array, scale: Array) -> Self:
-        return cls(weight, total, jnp.broadcast_to(scale, total.shape))
 
-
-class _ErrorKernel(NamedTuple):
-    features: Features
-    scale: Float[Array, "*slices columns"]
-
-    def statistics(self, drawn: UnitCounts) -> ErrorTotals:
-        weight, sums = self.features.statistics(drawn)
-        return ErrorTotals.of(weight, sums, self.scale)
+def _error_totals(totals: tuple[Array, Array], scale: Array) -> ErrorTotals:
+    weight, total = totals
+    return ErrorTotals(weight, total, jnp.broadcast_to(scale, total.shape))
 
 
 @dataclass(frozen=True)
@@ -363,11 +352,11 @@ class ErrorPowers(Mergeable[ScaledErrors, ErrorTotals]):
         powers, scale = prepared
         if powers.features.size > _MOST_FUSED:
             powers = powers._replace(features=materialised(powers.features))
-        return ErrorTotals.of(powers.slices.totals(weights), powers.sums(weights), scale)
+        return _error_totals((powers.slices.totals(weights), powers.sums(weights)), scale)
 
     def for_replicates(self, prepared: ScaledErrors, units: Units) -> Kernel:
         (powers, slices), scale = prepared
-        return _ErrorKernel(weight_and_features_of(units, slices, powers), scale)
+        return Converted(weight_and_features_of(units, slices, powers), _error_totals, (scale,))
 
     @property
     def keeps_void_columns(self) -> bool:

@@ -32,6 +32,7 @@ from jaxmetrics._src.core.slices import (
     sums_of_runs,
 )
 from jaxmetrics._src.core.sums import BLOCK, add_at, segment_sums, take, total
+from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.core.units import UnitCounts, Units, total_count
 from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Reweighted
 from jaxmetrics._src.summaries.packed import (
@@ -156,6 +157,19 @@ class Indicators:
 
 
 Features: TypeAlias = UnitFeatures | SlicedFeatures
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Converted:
+    """The kernel of a summary whose statistics are `convert(sums, *operands)`."""
+
+    features: Features  # It gives the sums, with a first axis of replicates.
+    convert: Callable[..., PyTree] = field(metadata={"static": True})
+    operands: tuple[Array, ...] = ()  # The same in every replicate.
+
+    def statistics(self, drawn: UnitCounts) -> PyTree:
+        return self.convert(self.features.statistics(drawn), *self.operands)
 
 
 def features_of(
@@ -339,17 +353,12 @@ class Histogram(Mergeable[Binned, Array]):
         weights = repeated(units.weights, each)
         of_entries = replace(units, weights=weights, positions=units.positions * each)
         by_cell = Slices(entries.cells.ravel(), size)
-        return _Table(features_of(of_entries, by_cell, jnp.ones_like(weights)), prepared.shape)
+        sums = features_of(of_entries, by_cell, jnp.ones_like(weights))
+        return Converted(sums, bind(_as_tables, shape=prepared.shape))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Table:
-    by_cell: Features
-    shape: tuple[int, ...] = field(metadata={"static": True})
-
-    def statistics(self, drawn: UnitCounts) -> Array:
-        return self.by_cell.statistics(drawn).reshape(-1, *self.shape)
+def _as_tables(sums: Array, *, shape: tuple[int, ...]) -> Array:
+    return sums.reshape(-1, *shape)
 
 
 def rescalings(
