@@ -14,7 +14,7 @@ from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slices, Slicin
 from jaxmetrics._src.core.sums import segment_sums, take, take_weights
 from jaxmetrics._src.core.units import UnitCounts, Units
 from jaxmetrics._src.inputs.readers import SortKeys
-from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
+from jaxmetrics._src.summaries.base import Kernel, KernelCost, Reweighted, Summary
 from jaxmetrics._src.summaries.packed import (
     Blocking,
     Layout,
@@ -168,6 +168,10 @@ class PackedAreaUnderRoc(NamedTuple):
         layout = blocking.layout(units, ranking.order)
         return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, unit)
 
+    @property
+    def cost(self) -> KernelCost:
+        return self.layout.cost
+
     def statistics(self, drawn: UnitCounts) -> Score:
         weights, segments = self.layout.weights(drawn), self.runs.segments
         upper, lower = weights.only(self.upper), self.runs.sweep(weights.only(~self.upper))
@@ -236,6 +240,10 @@ class PackedAveragePrecision:
         chosen = selection(blocking.moved(positive > 0))
         layout = blocking.layout(units, ranking.order)
         return cls(Runs.of(ranking, blocking), layout, chosen, needs_negatives)
+
+    @property
+    def cost(self) -> KernelCost:
+        return self.layout.cost
 
     def statistics(self, drawn: UnitCounts) -> Score:
         weights, tiny = self.layout.weights(drawn), np.finfo(working_float()).tiny

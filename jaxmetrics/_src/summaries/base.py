@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 from jaxtyping import Array, Bool, Float, PyTree
@@ -26,17 +26,33 @@ class Need(NamedTuple):
     words: str  # How the caller asked for it, such as "groups=".
 
 
-class Kernel(Protocol):
-    """A pytree that finds a summary's statistics in many resamples faster than `finish` does."""
+# What a kernel passes over in each replicate, which decides how many replicates make a chunk:
+# - "units": only the counts, and totals that were made for each unit beforehand.
+# - "rows": every observation.
+# - "gathered rows": every observation, after a gather of packed counts. One gather serves 8
+#   replicates, so fewer at a time would cost as much.
+KernelCost: TypeAlias = Literal["units", "rows", "gathered rows"]
 
-    def statistics(self, drawn: UnitCounts) -> PyTree: ...
+
+class Kernel(Protocol):
+    """A summary's form for replicates: a pytree that does the work of `finish`, but faster."""
+
+    @property
+    def cost(self) -> KernelCost: ...
+
+    def statistics(self, drawn: UnitCounts) -> PyTree:
+        """What `finish` would give for each resample, stacked along a first axis."""
 
 
 class Reweighted(NamedTuple):
     """What stands for a `Kernel` where there is none: `finish` runs on each resample's weights."""
 
-    prepared: PyTree
-    units: Units
+    prepared: PyTree  # What `finish` takes.
+    units: Units  # They turn a resample's counts into weights.
+
+    @property
+    def cost(self) -> KernelCost:
+        return "rows"
 
 
 class Basis(NamedTuple):

@@ -17,7 +17,7 @@ from jaxmetrics._src.core.slices import OneSegment, Segmentation, Slicing
 from jaxmetrics._src.core.sums import invert, take, take_along_rows, take_weights, total
 from jaxmetrics._src.core.units import LANES, UnitCounts, Units, in_blocks
 from jaxmetrics._src.inputs.readers import SortKeys
-from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
+from jaxmetrics._src.summaries.base import Kernel, KernelCost, Reweighted, Summary
 from jaxmetrics._src.summaries.packed import (
     Blocking,
     ByLane,
@@ -80,6 +80,10 @@ class PackedRankCorrelation(NamedTuple):
             [blocking.layout(units, ranking.order) for ranking in (first, second)],
             lane_major(in_blocks(places).T, len(places)),
         )
+
+    @property
+    def cost(self) -> KernelCost:
+        return "rows" if all(x.cost == "rows" for x in self.layouts) else "gathered rows"
 
     def statistics(self, drawn: UnitCounts) -> Products:
         first, second = (layout.weights(drawn) for layout in self.layouts)

@@ -29,7 +29,7 @@ from jaxmetrics._src.core.slices import WHOLE, Slicing, in_safe_units
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.core.units import UnitCounts, Units, unpack
 from jaxmetrics._src.inputs.readers import dtype_keys
-from jaxmetrics._src.summaries.base import Kernel, Mergeable, Summary
+from jaxmetrics._src.summaries.base import Kernel, KernelCost, Mergeable, Summary
 from jaxmetrics._src.summaries.quantiles import SortedValues
 from jaxmetrics._src.summaries.ranking import RunningTotals
 from jaxmetrics._src.summaries.sums import (
@@ -138,6 +138,10 @@ class _MomentsKernel(NamedTuple):
     units: Units
     centre: Digits
     features: Features
+
+    @property
+    def cost(self) -> KernelCost:
+        return self.features.cost
 
     def statistics(self, drawn: UnitCounts) -> Moments:
         if not self.units.in_step:

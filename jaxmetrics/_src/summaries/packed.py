@@ -26,6 +26,7 @@ from jaxmetrics._src.core.units import (
     lane_total,
     pack,
 )
+from jaxmetrics._src.summaries.base import KernelCost
 from jaxmetrics._src.summaries.ranking import Ranking
 
 # --------------------------------------------------------------------------------------------------
@@ -128,6 +129,10 @@ class Layout(NamedTuple):
             return cls(None, None, own)
         places = lane_major(in_blocks(units.of_row).T, units.size)
         return cls(selection(units.weights > 0), places, own)
+
+    @property
+    def cost(self) -> KernelCost:
+        return "rows" if self.places is None else "gathered rows"
 
     def weights(self, drawn: UnitCounts) -> PackedWeights:
         assert drawn.packed is not None and drawn.by_unit is not None

@@ -34,7 +34,7 @@ from jaxmetrics._src.core.slices import (
 from jaxmetrics._src.core.sums import BLOCK, add_at, segment_sums, take, total
 from jaxmetrics._src.core.types import bind
 from jaxmetrics._src.core.units import UnitCounts, Units, total_count
-from jaxmetrics._src.summaries.base import Basis, Kernel, Mergeable, Reweighted
+from jaxmetrics._src.summaries.base import Basis, Kernel, KernelCost, Mergeable, Reweighted
 from jaxmetrics._src.summaries.packed import (
     Blocking,
     Layout,
@@ -78,6 +78,10 @@ class UnitFeatures:
     def of(cls, totals: PyTree[Float[Array, "units ..."]]) -> Self:
         x = flat(totals, leading=1)
         return cls(staggered(x) if x.shape[1] <= _FEW_FEATURES else x, TreeShape.of(totals, 1))
+
+    @property
+    def cost(self) -> KernelCost:
+        return "units"
 
     def statistics(self, drawn: UnitCounts) -> PyTree:
         if self.table.ndim == 3:
@@ -130,6 +134,10 @@ class SlicedFeatures:
             table, blocking.layout(runs, order), blocking.segments, TreeShape.of(features, 1)
         )
 
+    @property
+    def cost(self) -> KernelCost:
+        return self.layout.cost
+
     def statistics(self, drawn: UnitCounts) -> PyTree:
         by_block = dot(unpacked(self.layout.weights(drawn).counts[:, None]), self.table)
         return self.shape.unflatten(block_totals(self.segments, by_block).swapaxes(1, 2))
@@ -150,6 +158,10 @@ class Indicators:
             return None
         return cls(selection(flat(features, leading=1).T > 0), features.shape[1:])
 
+    @property
+    def cost(self) -> KernelCost:
+        return "units"
+
     def statistics(self, drawn: UnitCounts) -> Array:
         assert drawn.packed is not None
         counts = total_count(drawn.packed[:, None] & self.selections[None])
@@ -167,6 +179,10 @@ class Converted:
     features: Features  # It gives the sums, with a first axis of replicates.
     convert: Callable[..., PyTree] = field(metadata={"static": True})
     operands: tuple[Array, ...] = ()  # The same in every replicate.
+
+    @property
+    def cost(self) -> KernelCost:
+        return self.features.cost
 
     def statistics(self, drawn: UnitCounts) -> PyTree:
         return self.convert(self.features.statistics(drawn), *self.operands)
@@ -253,6 +269,10 @@ class ColumnWeights(Sums):
 
 class _NeverEmpty(NamedTuple):
     """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
+
+    @property
+    def cost(self) -> KernelCost:
+        return "units"
 
     def statistics(self, drawn: UnitCounts) -> Float[Array, " replicates"]:
         return jnp.ones(len(drawn.counts), working_float())

@@ -17,7 +17,7 @@ from jaxmetrics._src.core.slices import Segmentation, Slicing
 from jaxmetrics._src.core.sums import take, take_weights
 from jaxmetrics._src.core.units import LANES, UnitCounts, Units
 from jaxmetrics._src.inputs.readers import SortKeys, dtype_keys
-from jaxmetrics._src.summaries.base import Kernel, Reweighted, Summary
+from jaxmetrics._src.summaries.base import Kernel, KernelCost, Reweighted, Summary
 from jaxmetrics._src.summaries.packed import (
     Blocking,
     Layout,
@@ -178,6 +178,10 @@ class PackedRocPoints:
         layout = blocking.layout(units, ranking.order)
         chosen = selection(blocking.moved(positive > 0))
         return cls(layout, blocking.segments, chosen, cuts, allowed, falling)
+
+    @property
+    def cost(self) -> KernelCost:
+        return self.layout.cost
 
     def statistics(self, drawn: UnitCounts) -> Score:
         weights = self.layout.weights(drawn)

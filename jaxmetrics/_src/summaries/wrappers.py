@@ -22,6 +22,7 @@ from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import (
     Basis,
     Kernel,
+    KernelCost,
     Mergeable,
     Need,
     Reweighted,
@@ -42,6 +43,11 @@ class Columns:
 
     each: PyTree
     slice_axes: int = field(metadata={"static": True})  # In the statistics, these come first.
+
+    @property
+    def cost(self) -> KernelCost:
+        """Where `each` holds the columns' kernels."""
+        return self.each.cost
 
 
 @dataclass(frozen=True)
