@@ -133,8 +133,17 @@ def averaged(
     options: DecisionOptions,
     average: Average,
     zero_division: float,
+    *,
+    is_proportion: bool,
+    most_per_row: float = 1.0,
 ) -> Recipe:
-    """The recipe of a formula that gives a value for each class."""
+    """The recipe of a formula that gives a value for each class.
+
+    Args:
+        is_proportion: Whether the denominator counts each of its rows once, as `tp + fp` does. One
+            class's value is then a binomial proportion.
+        most_per_row: The most that one row adds to the denominator, such as 2 in `2 tp + fp + fn`.
+    """
     problem = classification_problem(
         y_true, y_pred, options, decides=True, picks=True, average=average
     )
@@ -147,14 +156,12 @@ def averaged(
     scored, zero_division = for_units(formula, y_pred, zero_division)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
-    # A share of the rows that are in its denominator counts each of them once.
-    once = set(formula(Counts(*np.eye(4)))[1].tolist()) == {0, 1} and average in ("binary", None)
     picked = problem.picked if average in ("binary", None) else problem.averaged
     shared = {"kind": problem.kind, "picked": picked, "average": average}
     only_rows = average in ("binary", None)
     trials = Trials(
-        "proportion" if once else "decisions",
-        bind(_averaged_trials, formula=formula, **shared),
+        "proportion" if is_proportion and only_rows else "decisions",
+        bind(_averaged_trials, formula=formula, most_per_row=most_per_row, **shared),
         only_rows,
     )
     traits = replace(SHARE, trials=trials)
@@ -206,12 +213,17 @@ def _averaged_value(
 
 
 def _averaged_trials(
-    totals: Array, *, formula: CountFormula, kind: str, picked: Picked, average: Average
+    totals: Array,
+    *,
+    formula: CountFormula,
+    most_per_row: float,
+    kind: str,
+    picked: Picked,
+    average: Average,
 ) -> Array:
-    """A class's trials are its denominator, in units of the outcome that counts most in it."""
+    """A class's trials are its denominator, in units of the most that one row adds to it."""
     counts = of_classes(Counts.of(totals, kind), picked)
-    most = float(formula(Counts(*np.eye(4)))[1].max())
-    shares = ratio(formula(counts)[1] / most, counts.support + counts.fp + counts.tn, 0)
+    shares = ratio(formula(counts)[1] / most_per_row, counts.support + counts.fp + counts.tn, 0)
     if average in ("binary", None):
         return trials(shares[1] if average else shares)
     if average == "micro":

@@ -150,7 +150,7 @@ def precision(
     >>> print(f"{jm.precision([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return averaged(_precision, y_true, y_pred, options, average, zero_division)
+    return averaged(_precision, y_true, y_pred, options, average, zero_division, is_proportion=True)
 
 
 def _precision(c: Counts) -> tuple[Array, Array]:
@@ -171,7 +171,7 @@ def recall(
     >>> print(f"{jm.recall([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return averaged(_recall, y_true, y_pred, options, average, zero_division)
+    return averaged(_recall, y_true, y_pred, options, average, zero_division, is_proportion=True)
 
 
 def _recall(c: Counts) -> tuple[Array, Array]:
@@ -192,7 +192,9 @@ def specificity(
     >>> print(f"{jm.specificity([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.500
     """
-    return averaged(_specificity, y_true, y_pred, options, average, zero_division)
+    return averaged(
+        _specificity, y_true, y_pred, options, average, zero_division, is_proportion=True
+    )
 
 
 def _specificity(c: Counts) -> tuple[Array, Array]:
@@ -213,7 +215,7 @@ def npv(
     >>> print(f"{jm.npv([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.500
     """
-    return averaged(_npv, y_true, y_pred, options, average, zero_division)
+    return averaged(_npv, y_true, y_pred, options, average, zero_division, is_proportion=True)
 
 
 def _npv(c: Counts) -> tuple[Array, Array]:
@@ -236,7 +238,9 @@ def f1(
     >>> print(f"{jm.f1([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.667
     """
-    return averaged(_f1, y_true, y_pred, options, average, zero_division)
+    return averaged(
+        _f1, y_true, y_pred, options, average, zero_division, is_proportion=False, most_per_row=2.0
+    )
 
 
 def _f1(c: Counts) -> tuple[Array, Array]:
@@ -260,8 +264,12 @@ def fbeta(
     """
     if not (isinstance(beta, numbers.Real) and float(beta) >= 0):
         raise ValueError(f"beta must be a number of 0 or more, and static under jit; got {beta!r}.")
-    formula = bind(_fbeta, of_precision=1 / (1 + float(beta) ** 2))
-    return averaged(formula, y_true, y_pred, options, average, zero_division)
+    of_precision = 1 / (1 + float(beta) ** 2)
+    formula = bind(_fbeta, of_precision=of_precision)
+    is_proportion = of_precision in (0, 1)  # It is then recall, or precision.
+    return averaged(
+        formula, y_true, y_pred, options, average, zero_division, is_proportion=is_proportion
+    )
 
 
 def _fbeta(c: Counts, *, of_precision: float) -> tuple[Array, Array]:
@@ -282,7 +290,7 @@ def jaccard(
     >>> print(f"{jm.jaccard([0, 1, 1, 0, 1], [0.2, 0.9, 0.4, 0.6, 0.7]):.3f}")
     0.500
     """
-    return averaged(_jaccard, y_true, y_pred, options, average, zero_division)
+    return averaged(_jaccard, y_true, y_pred, options, average, zero_division, is_proportion=True)
 
 
 def _jaccard(c: Counts) -> tuple[Array, Array]:
