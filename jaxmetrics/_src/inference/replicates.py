@@ -30,8 +30,6 @@ from jaxmetrics._src.inference.study import Design, PopulationData, Study
 from jaxmetrics._src.inputs.batch import Batch, Filter, Rows
 from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.samplers import Codes, SamplingFrame
-from jaxmetrics._src.summaries.packed import Layout
-from jaxmetrics._src.summaries.sums import Indicators, UnitFeatures
 
 # --------------------------------------------------------------------------------------------------
 # What is done once for all replicates: find the units, arrange the rows, prepare the summaries.
@@ -310,16 +308,14 @@ def cost_of(design: Design, prepared: Prepared) -> Cost:
 
 
 def _gathers_counts(stack: Stack) -> bool:
-    parts = jax.tree.leaves(stack.kernels, lambda x: isinstance(x, Layout))
-    return any(isinstance(x, Layout) and x.places is not None for x in parts)
+    return any(kernel.cost == "gathered rows" for kernel in stack.kernels.values())
 
 
 def _work(design: Design, stack: Stack) -> int:
     """The numbers that a replicate passes over. Sums that are ready by the unit skip the rows."""
     terms, rows = design.computations[0].terms, [design.sampler.size]
-    for i, ready in stack.kernels.items():
-        parts = jax.tree.leaves(ready, lambda x: isinstance(x, UnitFeatures | Indicators))
-        if parts and not any(isinstance(x, UnitFeatures | Indicators) for x in parts):
+    for i, kernel in stack.kernels.items():
+        if kernel.cost != "units":
             rows.append(stack.units[terms[i].scope].weights.shape[1])
     return max(rows) + sum(term.summary.table_size for term in terms)
 
