@@ -1,7 +1,9 @@
 """The one place where backends differ. Nothing here changes a result.
 
-A program is told which platform it is for. Inside the caller's own `jit` nobody knows that yet, so
-both forms of a kernel are traced, and JAX keeps one when it lowers them.
+A program is told which `platform` it is for, and `by_platform` picks the form of a step that suits
+it. Inside the caller's own `jit` nobody knows the platform yet, so both forms are traced, and JAX
+keeps one when it lowers them. `budget` says how much work a platform should take on at once.
+Threads, which compile in the background and share out a CPU's replicates, come last.
 """
 
 import contextlib
@@ -132,7 +134,7 @@ def materialised(arrays: Arrays) -> Arrays:
 
     The compiler would otherwise repeat that pass for each reader, or fuse it into a sum or a
     gather, where it is not vectorised. What stops that depends on the compiler and not on the
-    kernel's form: without it, a CPU may never finish compiling an accelerator's form.
+    step's form: without it, a CPU may never finish compiling an accelerator's form.
     """
     with platform(CPU if platform.value == CPU else None):
         return by_platform(arrays, cpu=_behind_a_call, accelerator=lax.optimization_barrier)
@@ -150,7 +152,7 @@ def one_at_a_time(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
 
 
 # --------------------------------------------------------------------------------------------------
-# Work beside the calling thread.
+# Threads
 # --------------------------------------------------------------------------------------------------
 
 

@@ -2,6 +2,10 @@
 
 A metric's options are described to find its plan again, and the static part of a program is
 described to find that program on disk.
+
+`describe` takes a value apart into nested tuples: `[1, True]` gives
+`("builtins.list", ("int", 1), ("bool", True))`. What it cannot see into is the caller's, and the
+three `by_` functions are the ways to compare such an object, mostly by a `Held` token.
 """
 
 import dataclasses
@@ -31,11 +35,12 @@ class Held:
     Holding the object keeps its `id` from being used again.
     """
 
-    token: Hashable
+    token: Hashable  # All that is compared.
     value: Any = field(compare=False)
 
 
 def by_value(x: object) -> Held:
+    """An object that goes by its own `==`, if it can be hashed."""
     try:
         hash(x)
     except TypeError:  # It may change between calls, so it equals nothing else.
@@ -83,15 +88,15 @@ def describe(x: object, unknown: Callable[[object], Hashable]) -> Hashable:
             raise UndescribableError
         items = describe(x.tolist(), unknown) if x.dtype == object else x.tobytes()
         return "array", str(x.dtype), x.shape, items
-    if (parts := _parts_of(x)) is not None:
+    if (contents := _contents_of(x)) is not None:
         # A caller's named tuple may be defined again, with the same name and other fields.
         is_callers = isinstance(x, tuple | list | dict) and not _is_known_by_name(kind)
         name = unknown(kind) if is_callers else _name_of(kind)
-        return name, *(describe(part, unknown) for part in parts)
+        return name, *(describe(item, unknown) for item in contents)
     return _name_of(x) if x is types.NoneType or _is_known_by_name(x) else unknown(x)
 
 
-def _parts_of(x: object) -> Iterable[object] | None:
+def _contents_of(x: object) -> Iterable[object] | None:
     """What decides the meaning of a container, or None if `x` is not one that we can see into."""
     if isinstance(x, tuple | list | dict) and not getattr(x, "__dict__", None):
         return x.items() if isinstance(x, dict) else x
@@ -111,7 +116,7 @@ def _parts_of(x: object) -> Iterable[object] | None:
     if isinstance(x, str):
         return (str(x),)
     if dataclasses.is_dataclass(x):
-        return [getattr(x, part.name) for part in dataclasses.fields(x) if part.compare]
+        return [getattr(x, each.name) for each in dataclasses.fields(x) if each.compare]
     return None
 
 

@@ -1,4 +1,7 @@
-"""What the package refuses or warns of: sizes past its limits, senseless options, doubtful data."""
+"""The largest sizes supported, the checks of options, and warnings.
+
+Each check raises a `ValueError` that names the option, and what to pass instead.
+"""
 
 import math
 import numbers
@@ -10,11 +13,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-
-# --------------------------------------------------------------------------------------------------
-# The largest sizes supported, and the checks that refuse senseless options.
-# --------------------------------------------------------------------------------------------------
-
 
 # Row positions and counts are int32, with room left for padding.
 MAX_ROWS = 2**30
@@ -44,6 +42,7 @@ def check_level(name: str, value: object) -> float:
 
 
 def check_fraction(name: str, value: object) -> float:
+    """Return a share above 0 and at most 1 as a `float`."""
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) <= 1):
         raise ValueError(
             f"{name} must be a number above 0 and at most 1, and static under jit; got {value!r}. "
@@ -86,15 +85,11 @@ def count_numbers(tree: object, axis: int = 0) -> int:
     return sum(math.prod(x.shape[axis:]) for x in jax.tree.leaves(tree))
 
 
-# --------------------------------------------------------------------------------------------------
-# Warnings that point at the caller's line.
-# --------------------------------------------------------------------------------------------------
-
-
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
 def warn(message: str) -> None:
+    """Warn at the caller's line: the innermost one outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -1,4 +1,8 @@
-"""Loops that compile their body once, and bound the memory that it takes."""
+"""Loops that compile their body once, and bound the memory that it takes.
+
+`in_chunks` goes over replicates, and `in_turn` over models or columns. `each_apart` and
+`alike_together` are two ways to map over a Python list: the second traces like items only once.
+"""
 
 import collections
 import functools
@@ -15,11 +19,18 @@ from jaxtyping import Array, Int, PyTree
 from jaxmetrics._src.core.backends import materialised
 from jaxmetrics._src.core.types import Tree
 
+# Copying larger arrays into a stack would cost more than compiling for each of them does.
+_LARGEST_STACKED = 2**20
+_FEW_MEMBERS = 4
+# A loop's results may be allocated long before it starts, so over a few such arrays it is unrolled.
+_VAST = 2**27
+
 
 def in_chunks(function: Callable[[Int[Array, " size"]], Tree], count: int, most: int) -> Tree:
     """Join the results of `function` for the numbers below `count`, in equal chunks.
 
-    It is the one loop over replicates. The last chunk may repeat the last number.
+    It is the one loop over replicates. A chunk has at most `most` numbers, and the last may repeat
+    its last: for a count of 5 and at most 3, the chunks are [0, 1, 2] and [3, 4, 4].
     """
     chunks = -(-count // max(most, 1))
     size = -(-count // chunks)
@@ -40,13 +51,6 @@ def in_turn(function: Callable[..., Tree], *stacked: object) -> Tree:
     first, *others = map(jax.tree.flatten, each)
     columns = zip(first[0], *(leaves for leaves, _ in others), strict=True)
     return jax.tree.unflatten(first[1], [jnp.stack(x) if others else x[0][None] for x in columns])
-
-
-# Copying larger arrays into a stack would cost more than compiling for each of them does.
-_LARGEST_STACKED = 2**20
-_FEW_MEMBERS = 4
-# A loop's results may be allocated long before it starts, so over a few such arrays it is unrolled.
-_VAST = 2**27
 
 
 Mapper: TypeAlias = Callable[[Callable[..., Any], Iterable[tuple[Hashable, PyTree]]], list[Any]]
@@ -84,7 +88,7 @@ def _stacked(function: Callable[[PyTree], Tree], members: Sequence[PyTree]) -> l
     """An array that all the members share is passed once."""
     structure = jax.tree.structure(members[0])
     by_leaf = list(zip(*map(jax.tree.leaves, members), strict=True))
-    varies = [any(x is not own[0] for x in own) for own in by_leaf]
+    varies = [any(x is not arrays[0] for x in arrays) for arrays in by_leaf]
     if not any(varies):
         return [function(members[0])] * len(members)
 
@@ -92,12 +96,13 @@ def _stacked(function: Callable[[PyTree], Tree], members: Sequence[PyTree]) -> l
         return function(jax.tree.unflatten(structure, leaves))
 
     stacked = (
-        jnp.stack(own) if differs else own[0] for own, differs in zip(by_leaf, varies, strict=True)
+        jnp.stack(arrays) if differs else arrays[0]
+        for arrays, differs in zip(by_leaf, varies, strict=True)
     )
     leaves, result = jax.tree.flatten(
         jax.vmap(of_leaves, [0 if x else None for x in varies])(*stacked)
     )
-    # Each member's piece is a kernel, into which a CPU's compiler would copy all the arithmetic.
+    # A CPU's compiler would copy all the arithmetic into the code that cuts out each member.
     if len(members) > _FEW_MEMBERS and all(x.size == len(members) for x in leaves):
         leaves = materialised(leaves)
     apart = [jnp.unstack(x) for x in leaves]

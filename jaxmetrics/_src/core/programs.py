@@ -1,7 +1,14 @@
-"""How a kernel is run: compiled once for each kind of call, and kept in memory and on disk.
+"""How a function is run: compiled once for each kind of call, and kept in memory and on disk.
 
-A kernel is a function `kernel(static, *arrays)`. `static` is a hashable value that says what to
-compute, and the arrays may be any pytrees.
+The functions all have the form `function(static, *arrays)`. `static` is a hashable value that says
+what to compute, such as a plan's computation, and the arrays may be any pytrees.
+
+- `run` is this package's `jax.jit`. Inside the caller's own transformation it is just that. Outside
+  one it looks for the compiled program in memory, then on disk (see `disk_cache`), and only then
+  compiles, with no more effort than the work will repay.
+- `start_compiling` compiles on another thread, while the caller goes on.
+- `on_host` leaves a little arithmetic to NumPy, unless it is traced.
+- `placement_of` and `to_device` put the results of that where the caller's arrays are.
 """
 
 import enum
@@ -35,7 +42,7 @@ _settings = jax.jit(lambda: None)
 
 
 class Effort(enum.Enum):
-    """How hard a CPU's compiler should work on a kernel."""
+    """How hard a CPU's compiler should work on a function."""
 
     SET_UP = enum.auto()  # It runs once, beside a loop over replicates that takes far longer.
     USUAL = enum.auto()
@@ -43,31 +50,31 @@ class Effort(enum.Enum):
 
 
 class Program(NamedTuple):
-    """A kernel as a function of flat arrays."""
+    """A function with its static argument, called with the leaves of its arrays."""
 
-    kernel: Callable[..., Any]
+    function: Callable[..., Any]
     static: Hashable
-    structure: PyTreeDef  # Of the kernel's arrays.
-    platform: str | None
+    structure: PyTreeDef  # Of the function's arrays.
+    platform: str | None  # What it is compiled for. None if the caller's `jit` will decide.
 
     def __call__(self, *leaves: Array) -> Any:
-        kernel = functools.partial(self.kernel, self.static)
+        bound = functools.partial(self.function, self.static)
         with backends.platform(self.platform):
-            return _with_auto_axes(kernel, jax.tree.unflatten(self.structure, leaves))
+            return _with_auto_axes(bound, jax.tree.unflatten(self.structure, leaves))
 
 
 def run(
-    kernel: Callable[..., Returned],
+    function: Callable[..., Returned],
     static: Hashable,
     *arrays: object,
     effort: Effort = Effort.USUAL,
 ) -> Returned:
-    """Call `kernel(static, *arrays)`, compiled.
+    """Call `function(static, *arrays)`, compiled.
 
     Run one operation at a time, a bootstrap would take minutes, so `disable_jit` does not apply.
     """
     leaves, structure = jax.tree.flatten(arrays)
-    program = Program(kernel, static, structure, backends.platform_of(leaves))
+    program = Program(function, static, structure, backends.platform_of(leaves))
     # A seed, an index or data read on the host is meant to go to the device, so no guard minds.
     with jax.transfer_guard_host_to_device("allow"), jax.disable_jit(False):
         if backends.is_tracing():
@@ -77,14 +84,14 @@ def run(
 
 
 def start_compiling(
-    kernel: Callable[..., Returned], static: Hashable, *arrays: object, effort: Effort
+    function: Callable[..., Returned], static: Hashable, *arrays: object, effort: Effort
 ) -> Callable[..., Returned]:
     """`run` for arrays like these, which compiles while the caller goes on. Not under `jit`.
 
     The result may be called from threads that lack this one's JAX settings.
     """
     leaves, structure = jax.tree.flatten(arrays)
-    program = Program(kernel, static, structure, backends.platform_of(leaves))
+    program = Program(function, static, structure, backends.platform_of(leaves))
     with jax.disable_jit(False):
         executable = _executable(program, leaves, effort, background=True)
     x64, debug_nans = jax.enable_x64.value, jax.debug_nans.value
@@ -97,16 +104,16 @@ def start_compiling(
     return call
 
 
-def on_host(kernel: Callable[..., Returned], static: Hashable, *arrays: object) -> Returned:
+def on_host(function: Callable[..., Returned], static: Hashable, *arrays: object) -> Returned:
     """`run` for a little arithmetic that is written for NumPy and JAX arrays alike.
 
     Unless it is traced, NumPy does it, in less time than compiling would take, and its results
     stay on the host.
     """
     if is_traced(arrays):
-        return run(kernel, static, *arrays)
+        return run(function, static, *arrays)
     with np.errstate(all="ignore"):
-        return kernel(static, *jax.device_get(arrays))
+        return function(static, *jax.device_get(arrays))
 
 
 def to_device(tree: Tree, placement: Sharding | None) -> Tree:
@@ -133,6 +140,11 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+# --------------------------------------------------------------------------------------------------
+# Finding or compiling a program
+# --------------------------------------------------------------------------------------------------
+
+
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
 def _jitted(program: Program, shapes: Hashable) -> Callable[..., Any]:
     """JAX keeps what it made of a function while that lives, so each signature has its own.
@@ -144,12 +156,14 @@ def _jitted(program: Program, shapes: Hashable) -> Callable[..., Any]:
     def call(program: Program, *leaves: Array) -> Any:
         return program(*leaves)
 
-    call.__name__ = program.kernel.__name__
+    call.__name__ = program.function.__name__
     return jax.jit(call, static_argnums=0)
 
 
 @dataclass
 class _Slot:
+    """A program's place in memory. It starts empty, so that `lru_cache` needs only the key."""
+
     executable: Future[Callable[..., Any]] | None = None
 
 
@@ -183,7 +197,7 @@ def _executable(
 
     # JAX's own cache goes by the name too. What it holds for another release or other settings is
     # then not found, so that this program is compiled afresh, and can be saved.
-    name = program.kernel.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
+    name = program.function.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
     lowered = None
     if stored and stored.has_callers_code:
         stored = stored.for_code(lowered := lower(*leaves))
@@ -228,7 +242,7 @@ class _OnTrial:
     """
 
     executable: jax.stages.Compiled
-    entry: disk_cache.CacheEntry
+    entry: disk_cache.CacheEntry  # Its file, which is deleted if the first run fails.
     lower: Callable[..., jax.stages.Lowered] | None  # None once the trial is over.
 
     def __call__(self, *leaves: object) -> Any:

@@ -6,6 +6,9 @@ calls. Only tracing it tells. So it is traced at every call, and programs go by 
 A program must then compute just what the trace that it goes by does. That takes a check, since a
 program calls the function later, perhaps at another size, and JAX does not run a jitted part of it
 again for shapes that it has seen. `Trace.call` makes the check, and replays the trace if it fails.
+
+`BoundFunction` is the function with its options, and `Trace` what it computes. `RowFunction` and
+`ValueFunction` pair the two, for the `per_row` and the formula of a metric that the caller defines.
 """
 
 import functools
@@ -52,7 +55,7 @@ class BoundFunction:
     Arrays among the options are left out, to be passed as operands.
     """
 
-    structure: PyTreeDef
+    structure: PyTreeDef  # Of the function, its positional arguments and its options.
     leaves: tuple[Held | None, ...]  # None in the place of each operand.
     weighted: bool  # The last of the data goes to it as `sample_weight`.
 
@@ -86,12 +89,13 @@ class BoundFunction:
 class Trace:
     """Two traces are equal if they compute the same, whichever functions they came from."""
 
-    digest: str
+    digest: str  # A hash of the equations and their constants, as `_Writer` spells them out.
     structure: PyTreeDef  # Of the result.
     held: tuple[Held, ...]  # What the digest cannot tell, such as a callback or a device's array.
     # Two may share a name. They also show the disk cache that here is code of the caller's.
     primitives: frozenset[Primitive]
     jaxpr: ClosedJaxpr = field(compare=False, repr=False)
+    # What it was traced with.
     arguments: PyTree[jax.ShapeDtypeStruct] = field(compare=False, repr=False)
 
     @classmethod
@@ -218,7 +222,7 @@ class _Writer:
         if isinstance(x, AnyArray):
             return self._constant(x)
         if isinstance(x, tuple | list):
-            return [self.text(part) for part in x]
+            return [self.text(item) for item in x]
         if isinstance(x, dict):
             return self.text(list(x.items()))
         if isinstance(x, WrappedFun):

@@ -7,14 +7,9 @@ from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-# --------------------------------------------------------------------------------------------------
-# Type aliases shared by the whole package.
-# --------------------------------------------------------------------------------------------------
-
-
 # What users pass: a JAX or NumPy array, a list, a pandas or polars object, a CPU tensor.
 Data: TypeAlias = Any
-PerRow: TypeAlias = Any
+PerRow: TypeAlias = Any  # The same, for what goes with the rows: weights, masks and ids.
 
 # The same after conversion. A NumPy array is "on the host", a JAX array "on the device".
 AnyArray: TypeAlias = jax.Array | np.ndarray
@@ -34,11 +29,6 @@ class HasDtype(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-# --------------------------------------------------------------------------------------------------
-# Functions with bound options, as values that can key a compiled program.
-# --------------------------------------------------------------------------------------------------
-
-
 Returned = TypeVar("Returned", covariant=True)
 
 
@@ -47,11 +37,12 @@ class HashablePartial(Generic[Returned]):
     """A function with keyword options. Unlike `functools.partial`, equal ones compare equal."""
 
     function: Callable[..., Returned]
-    options: tuple[tuple[str, Hashable], ...]
+    options: tuple[tuple[str, Hashable], ...]  # Sorted by name.
 
     def __call__(self, *args: object) -> Returned:
         return self.function(*args, **dict(self.options))
 
 
 def bind(function: Callable[..., Returned], **options: Hashable) -> HashablePartial[Returned]:
+    """`functools.partial` for a function that is in the key of a compiled program."""
     return HashablePartial(function, tuple(sorted(options.items())))

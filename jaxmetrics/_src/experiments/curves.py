@@ -1,4 +1,10 @@
-"""Curves over the rounds of a design or active-learning experiment, and their summaries."""
+"""Curves over the rounds of a design or active-learning experiment, and the areas under them.
+
+An experiment acquires a batch of labels in each round. A curve has a value for each round, of all
+the labels up to it. Each public function names a reader, which turns a label into what the curve
+needs (itself, its shortfall, or whether it is a hit), and a formula that runs over the rounds. The
+checks of arguments, the readers and the formulas follow them, in that order.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,72 +24,6 @@ from jaxmetrics._src.core.types import AnyArray, Data, bind
 from jaxmetrics._src.inputs.batch import Batch, batch_of_columns, coarse_bucket, padded
 from jaxmetrics._src.inputs.columns import Column, as_column, is_floating
 from jaxmetrics._src.inputs.readers import Checks, all_digits, real_values
-
-# --------------------------------------------------------------------------------------------------
-# The running mean of the k highest values, carried from round to round at linear cost.
-# --------------------------------------------------------------------------------------------------
-
-
-Gains: TypeAlias = Float[Array, "rounds batch"]  # Minus infinity where there is no value.
-Counts: TypeAlias = Int[Array, " rounds"]
-PerRound: TypeAlias = Float[Array, " rounds"]
-
-# Insertion compiles code for each of the k, and takes a round's values one after another.
-INSERTION_MAX_K = 32
-INSERTION_MAX_BATCH = 1024
-
-
-def running_top_k_mean(gains: Gains, acquired: Counts, k: int) -> PerRound:
-    """`acquired` is how many values exist up to and including each round."""
-    k = min(k, gains.size)
-    counts = jnp.clip(acquired, 1, k)
-    small = k <= INSERTION_MAX_K and gains.shape[1] <= INSERTION_MAX_BATCH
-    totals, highest = (_by_insertion if small else _by_selection)(gains, counts, k)
-    means = totals / counts.astype(totals.dtype)
-    # Rounding must not lift the mean of equal values above the highest of them.
-    excess = jnp.where(jnp.isfinite(means) & (means > highest), means - highest, 0)
-    return means - lax.stop_gradient(excess)
-
-
-def _by_selection(gains: Gains, counts: Counts, k: int) -> tuple[PerRound, PerRound]:
-    """After each round, the sum of the `counts` highest values so far, and the very highest."""
-
-    def step(best: Array, this_round: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        new, count = this_round
-        best = lax.top_k(jnp.concatenate([best, new]), k)[0]
-        return best, (best.sum(where=jnp.arange(k) < count), best[0])
-
-    return lax.scan(step, _nothing(gains, (k,)), (gains, counts))[1]
-
-
-def _by_insertion(gains: Gains, counts: Counts, k: int) -> tuple[PerRound, PerRound]:
-    """The same with k scalars, which under `vmap` vectorise across runs as `top_k` does not."""
-
-    def insert(best: list[Array], gain: Array) -> tuple[list[Array], None]:
-        aboves = [jnp.full_like(gain, jnp.inf), *best[:-1]]
-        return [
-            jnp.where(gain <= held, held, jnp.where(gain <= above, gain, above))
-            for above, held in zip(aboves, best, strict=True)
-        ], None
-
-    def step(best: list[Array], this_round: tuple[Array, Array]) -> tuple[list[Array], tuple]:
-        new, count = this_round
-        best = lax.scan(insert, best, new, unroll=2)[0]
-        total = sum(jnp.where(rank < count, held, 0) for rank, held in enumerate(best))
-        return best, (total, best[0])
-
-    return lax.scan(step, [_nothing(gains, ())] * k, (gains, counts))[1]
-
-
-def _nothing(gains: Gains, shape: tuple[int, ...]) -> Array:
-    # Made from the data, so that inside shard_map it varies over the same axes.
-    return jnp.full_like(gains, -jnp.inf, shape=shape)
-
-
-# --------------------------------------------------------------------------------------------------
-# Curves over the rounds of a design or active-learning experiment, and the areas under them.
-# --------------------------------------------------------------------------------------------------
-
 
 ByRound: TypeAlias = Data  # (rounds, batch), or (rounds,)
 Curve: TypeAlias = Data  # (rounds,)
@@ -183,7 +123,9 @@ def normalized_auc(curve: Curve, best_value: Number) -> Float[Array, ""]:
     return _area(_clipped_trapezoids, [heights], (best_value,))
 
 
+# --------------------------------------------------------------------------------------------------
 # Arguments
+# --------------------------------------------------------------------------------------------------
 
 
 def _sign(maximize: bool) -> int:
@@ -210,7 +152,7 @@ def _curve(
     reader: Callable[..., Any],
     *operands: Any,
 ) -> Array:
-    """Pass the labels through the door as one row each, and apply `formula` to them by round."""
+    """Read the labels as one row each, and apply `formula` to them by round."""
     column = as_column("labels", labels)
     shape = column.values.shape
     if len(shape) > 2:
@@ -257,7 +199,9 @@ def _area(
     )
 
 
+# --------------------------------------------------------------------------------------------------
 # Readers. On the host they subtract, compare and divide in float64, before anything is narrowed.
+# --------------------------------------------------------------------------------------------------
 
 
 def _heights(x: AnyArray, checks: Checks) -> AnyArray:
@@ -273,7 +217,7 @@ def _extended_reals(x: AnyArray, checks: Checks) -> AnyArray:
 def _widths(x: AnyArray, checks: Checks) -> AnyArray:
     """The distance from each point to the one before."""
     xp, position = namespace(x), all_digits(x, checks)
-    before = jax.tree.map(lambda part: xp.concatenate([part[:1], part[:-1]]), position)
+    before = jax.tree.map(lambda digits: xp.concatenate([digits[:1], digits[:-1]]), position)
     steps = position.minus(before).ravel()
     turned = (xp.cumsum(steps > 0) > 0) & (xp.cumsum(steps < 0) > 0)
     checks.reject(turned, "a change of direction", "Sort the points by x.")
@@ -311,7 +255,9 @@ def _fractions_of_best(x: AnyArray, checks: Checks, best_value: float | Array) -
     return _heights(wide / xp.where(usable, best_value, np.nan), checks)
 
 
-# Kernels
+# --------------------------------------------------------------------------------------------------
+# Formulas, which are compiled
+# --------------------------------------------------------------------------------------------------
 
 
 def _ravel(_: None, x: Array) -> Array:
@@ -360,3 +306,69 @@ def _trapezoids(
 
 def _clipped_trapezoids(present: Bool[Array, " points"], heights: Array) -> Float[Array, ""]:
     return jnp.clip(_trapezoids(present, heights), 0, 1)
+
+
+# --------------------------------------------------------------------------------------------------
+# The running mean of the k highest values
+# --------------------------------------------------------------------------------------------------
+
+
+Gains: TypeAlias = Float[Array, "rounds batch"]  # Minus infinity where there is no value.
+Counts: TypeAlias = Int[Array, " rounds"]
+PerRound: TypeAlias = Float[Array, " rounds"]
+
+# Insertion compiles code for each of the k, and takes a round's values one after another.
+INSERTION_MAX_K = 32
+INSERTION_MAX_BATCH = 1024
+
+
+def running_top_k_mean(gains: Gains, acquired: Counts, k: int) -> PerRound:
+    """The mean of the k highest gains up to each round, in time linear in the rounds.
+
+    A value that is not among the k highest so far never will be, so a scan carries only those k.
+    With k = 2 and the rounds [1, 3], [2, 0], [7, 5], it carries [3, 1], [3, 2] and [7, 5].
+    `acquired` is how many values exist up to and including each round.
+    """
+    k = min(k, gains.size)
+    counts = jnp.clip(acquired, 1, k)
+    small = k <= INSERTION_MAX_K and gains.shape[1] <= INSERTION_MAX_BATCH
+    totals, highest = (_by_insertion if small else _by_selection)(gains, counts, k)
+    means = totals / counts.astype(totals.dtype)
+    # Rounding must not lift the mean of equal values above the highest of them.
+    excess = jnp.where(jnp.isfinite(means) & (means > highest), means - highest, 0)
+    return means - lax.stop_gradient(excess)
+
+
+def _by_selection(gains: Gains, counts: Counts, k: int) -> tuple[PerRound, PerRound]:
+    """After each round, the sum of the `counts` highest values so far, and the very highest."""
+
+    def step(best: Array, this_round: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        new, count = this_round
+        best = lax.top_k(jnp.concatenate([best, new]), k)[0]
+        return best, (best.sum(where=jnp.arange(k) < count), best[0])
+
+    return lax.scan(step, _nothing(gains, (k,)), (gains, counts))[1]
+
+
+def _by_insertion(gains: Gains, counts: Counts, k: int) -> tuple[PerRound, PerRound]:
+    """The same with k scalars, which under `vmap` vectorise across runs as `top_k` does not."""
+
+    def insert(best: list[Array], gain: Array) -> tuple[list[Array], None]:
+        aboves = [jnp.full_like(gain, jnp.inf), *best[:-1]]
+        return [
+            jnp.where(gain <= held, held, jnp.where(gain <= above, gain, above))
+            for above, held in zip(aboves, best, strict=True)
+        ], None
+
+    def step(best: list[Array], this_round: tuple[Array, Array]) -> tuple[list[Array], tuple]:
+        new, count = this_round
+        best = lax.scan(insert, best, new, unroll=2)[0]
+        total = sum(jnp.where(rank < count, held, 0) for rank, held in enumerate(best))
+        return best, (total, best[0])
+
+    return lax.scan(step, [_nothing(gains, ())] * k, (gains, counts))[1]
+
+
+def _nothing(gains: Gains, shape: tuple[int, ...]) -> Array:
+    # Made from the data, so that inside shard_map it varies over the same axes.
+    return jnp.full_like(gains, -jnp.inf, shape=shape)
