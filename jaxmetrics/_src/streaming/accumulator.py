@@ -1,4 +1,25 @@
-"""The public face of accumulation: checks at the door, and one compiled kernel for each method."""
+"""`Accumulator`: metrics over many batches, equal to one call on all their rows.
+
+A metric is a formula of summaries. Most summaries merge, as sums do, so an accumulator keeps their
+running totals. One that sorts does not, so the rows that it reads are kept in a buffer. `compute`
+then applies the formulas of a single call. For the mean of the batches [1, 2] and [6]:
+
+    batch     total weight   total of the values   compute
+    [1, 2]    2              3                     1.5
+    [6]       3              9                     3.0
+
+For intervals it keeps those totals once more for each replicate of a Poisson bootstrap.
+
+An accumulator is a `Spec`, which is static, and a `State` of arrays. Each method here checks its
+arguments and runs a compiled function of the two. Those are in the other files of this folder:
+
+- `spec`: the plan, the names that its numbers are stored under, and a hash of their meaning.
+- `state`: the arrays, and how two states merge, on one device or many.
+- `updating`: the state of no rows, and the state after one more batch.
+- `computing`: values and intervals, and why some are NaN.
+- `storing`: checkpoints and pickles.
+- `adapters`: what `jaxmetrics.nnx` and `jaxmetrics.clu` share.
+"""
 
 import copy
 from collections.abc import Hashable, Mapping
@@ -41,7 +62,7 @@ from jaxmetrics._src.streaming.spec import (
     Spec,
     check_alike,
     fits_first_format,
-    with_own_options,
+    with_copied_options,
 )
 from jaxmetrics._src.streaming.state import (
     GroupDraws,
@@ -105,7 +126,7 @@ class Accumulator:
                 by `on` do not need this option.
             grouped: Whether each update takes `groups`, which the replicates then draw whole.
         """
-        requested = {name: with_own_options(x) for name, x in named_metrics(metrics).items()}
+        requested = {name: with_copied_options(x) for name, x in named_metrics(metrics).items()}
         examples = Examples.of(requested, data_like)
         if (n_resamples is None) != (key is None):
             raise ValueError("n_resamples and key go together. Pass both, or neither.")
@@ -201,8 +222,8 @@ class Accumulator:
         spec, state = self._spec, self._checked_state()
         values, remainders = jax.device_get(run(computing.values_and_remainders, spec, state))
         by_name = spec.by_name(list(zip(values, remainders, spec.traits, strict=True)))
-        parts = (as_scalars(name, *own) for name, own in by_name.items())
-        return {key: number for part in parts for key, number in part.items()}
+        by_metric = (as_scalars(name, *computed) for name, computed in by_name.items())
+        return {key: number for scalars in by_metric for key, number in scalars.items()}
 
     def check(self) -> None:
         """Raise a `ValueError` if bad input or a full buffer has made a metric NaN.
@@ -320,6 +341,7 @@ class Accumulator:
         return f"Accumulator({names}, {sizes})"
 
     def _checked_state(self) -> State:
+        """The state, unless it is a stack of them or JAX's precision has changed."""
         if self._spec.settings.precision != working_float().name:
             raise ValueError(
                 f"This accumulator holds {self._spec.settings.precision}, but JAX's x64 mode has "
@@ -374,6 +396,11 @@ def _with_capacity(spec: Spec) -> Spec:
             "after all merges. For an AUROC in constant memory use binned_auroc."
         )
     return spec.with_settings(capacity=capacity if ranked else None)
+
+
+# --------------------------------------------------------------------------------------------------
+# The accumulator as a pytree
+# --------------------------------------------------------------------------------------------------
 
 
 def _flatten(acc: Accumulator) -> tuple[list[tuple[Any, Any]], storing.Static]:

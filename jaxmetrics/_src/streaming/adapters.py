@@ -21,8 +21,8 @@ class Keywords:
     """Which of a model's outputs hold the data."""
 
     argnames: tuple[str, ...]  # Empty if the outputs themselves are the table.
-    entries: tuple[Hashable, ...]
-    grouped: bool = False
+    entries: tuple[Hashable, ...]  # Those of the table that the metrics read, if they read one.
+    grouped: bool = False  # The output `groups` is read too.
 
     @classmethod
     def of(cls, accumulator: Accumulator, argnames: str | Sequence[str] | None) -> Self:
@@ -49,8 +49,8 @@ class Keywords:
             )
         data = tuple(outputs[name] for name in self.argnames)
         # An output that a metric names as its own must not be applied a second time.
-        own = () if self.argnames else self.entries
-        sample_weight, mask = (None if x in own else outputs.get(x) for x in ROW_OPTIONS)
+        named = () if self.argnames else self.entries
+        sample_weight, mask = (None if x in named else outputs.get(x) for x in ROW_OPTIONS)
         if self.entries:
             data = ({name: entry(data or [outputs], name) for name in self.entries},)
         return Update(data, sample_weight, mask, outputs.get("groups") if self.grouped else None)

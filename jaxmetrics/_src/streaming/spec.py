@@ -1,4 +1,16 @@
-"""What an accumulator was created for, which is planned once, and what its stored numbers mean."""
+"""All that is static in an accumulator. It is worked out once, by `Accumulator.create`.
+
+Every batch must add to arrays of the same shapes, so nothing may be learnt from a batch's values.
+The metrics are planned for one masked row that is shaped like the example batch, and that plan then
+serves every update.
+
+- `Examples` is what is kept of the example batch: names, row shapes and kinds of dtype.
+- `StoredLayout` says which of the plan's terms are kept as sums and which inputs as rows, and under
+  what names. Those names are the keys of a checkpoint.
+- `Spec` holds the plan, the layout and the arguments of `create`.
+- `signatures` hashes what the stored numbers mean. The hash is stored with them, so a checkpoint
+  that is restored into an accumulator of other metrics gives NaN, and no plausible number.
+"""
 
 import dataclasses
 import functools
@@ -50,16 +62,16 @@ from jaxmetrics._src.summaries.means import DefinedMeans
 from jaxmetrics._src.summaries.wrappers import Sliced
 
 # --------------------------------------------------------------------------------------------------
-# What an accumulator learns from the example batch that it is created with.
+# The example batch
 # --------------------------------------------------------------------------------------------------
 
 
 class Example(NamedTuple):
     """As much of a data argument, or of a table's entry, as decides how the metrics read it."""
 
-    name: str
-    row_shape: tuple[int, ...]
-    dtype: str
+    name: str  # As errors give it.
+    row_shape: tuple[int, ...]  # Its shape without the axis of rows.
+    dtype: str  # Only its kind counts: "bool", "int32", "float32" or "str".
     scalar: bool = False  # One number stands for all the rows of its batch.
 
     @classmethod
@@ -74,17 +86,23 @@ class Example(NamedTuple):
 
 
 class BatchData(CallData):
-    """One batch of many."""
+    """One batch of many, whose values may therefore decide nothing, such as the classes."""
 
     is_complete = learns_from_values = False
 
 
 class Examples(NamedTuple):
+    """The example batch without its values.
+
+    A batch is either data arguments, as in `update(y_true, y_pred)`, or one table whose entries the
+    metrics name with `on`. Each argument or entry is an array, or a pytree of them.
+    """
+
     arguments: tuple[Example, ...]  # One for each array: a pytree has one for each leaf.
-    entries: tuple[Hashable, ...]  # The name of each argument in a table. Empty without one.
-    ids: tuple[tuple[Hashable, Example], ...]  # The table's entries that split it.
+    entries: tuple[Hashable, ...]  # The table's entries that the metrics read. Empty without one.
+    ids: tuple[tuple[Hashable, Example], ...]  # The entries that hold ids of slices or units.
     names: tuple[str, ...] = ()  # Of the data arguments, if there is no table.
-    trees: tuple[Nesting | None, ...] = ()  # Of each data argument or entry.
+    trees: tuple[Nesting | None, ...] = ()  # How each argument or entry nests, if it does.
 
     @classmethod
     def of(cls, metrics: Mapping[str, Metric], data: Sequence[Data]) -> Self:
@@ -206,7 +224,7 @@ def entries_of_batch(data: Sequence[Data], keys: Iterable[Hashable]) -> list[Dat
 
 
 # --------------------------------------------------------------------------------------------------
-# What keeps the checkpoints of release 0.1 open.
+# The first format, which keeps the checkpoints of release 0.1 open
 #
 # An accumulator that 0.1 could have made has the very tree that it had then. That tree holds no
 # count of the rows, and holds a multiclass accuracy as the counts of every class.
@@ -252,7 +270,7 @@ def _accuracy_of_counts(
 
 
 # --------------------------------------------------------------------------------------------------
-# Which summaries an accumulator keeps as sums and which inputs as rows, and under what names.
+# The stored layout
 # --------------------------------------------------------------------------------------------------
 
 
@@ -263,7 +281,14 @@ Names: TypeAlias = tuple[tuple[int, str], ...]  # Places in a plan, each with it
 
 @dataclass(frozen=True)
 class StoredLayout:
-    computation: Computation
+    """Where each term of a plan is kept in a state, and under what name.
+
+    The total weight of each scope is a sum named `weight`, `weight_2` and so on. Other names begin
+    with the metric's. If its first term merges, that is the sum `<metric>_part0`. If not, its
+    inputs are the rows `<metric>_part0_input0`, `<metric>_part0_input1` and so on.
+    """
+
+    computation: Computation  # The plan's, set to trace like terms together.
     summed: Names  # The terms that merge.
     buffered: Names  # The inputs that the other terms take,
     buffered_weights: Names  # and the scopes of those terms.
@@ -276,15 +301,15 @@ class StoredLayout:
         buffered: dict[int, str] = {}
         scopes: list[int] = []
         for stem, output in zip(stems, computation.outputs, strict=True):
-            for part, place in enumerate(i for i in output.terms if i >= len(weights)):
+            for number, place in enumerate(i for i in output.terms if i >= len(weights)):
                 term = computation.terms[place]
                 if isinstance(term.summary, Mergeable):
-                    summed.setdefault(place, f"{stem}_part{part}")
+                    summed.setdefault(place, f"{stem}_part{number}")
                     continue
-                within = with_its_parts(term)
+                within = with_inner_terms(term)
                 scopes += [x.scope for x in within]
                 for position, i in enumerate(i for x in within for i in x.inputs):
-                    buffered.setdefault(i, f"{stem}_part{part}_input{position}")
+                    buffered.setdefault(i, f"{stem}_part{number}_input{position}")
         of_scopes = tuple((scope, weights[scope]) for scope in dict.fromkeys(scopes))
         stacking = replace(computation, stacks_alike=True)
         return cls(stacking, tuple(summed.items()), tuple(buffered.items()), of_scopes)
@@ -317,9 +342,10 @@ class StoredLayout:
         return {name: merged[i] for i, name in self.summed} | rows
 
 
-def with_its_parts(term: Term) -> list[Term]:
+def with_inner_terms(term: Term) -> list[Term]:
+    """The term, and those of any metric that it wraps, as that of a `mean_over` does."""
     inner = [term.part.terms[i] for i in term.part.outputs[0].terms] if term.part else []
-    return [term, *(x for each in inner for x in with_its_parts(each))]
+    return [term, *(x for each in inner for x in with_inner_terms(each))]
 
 
 def numbered_names(names: Iterable[str]) -> list[str]:
@@ -332,7 +358,7 @@ def numbered_names(names: Iterable[str]) -> list[str]:
 
 
 # --------------------------------------------------------------------------------------------------
-# What an accumulator was created for. It is planned once, and never again.
+# The spec
 # --------------------------------------------------------------------------------------------------
 
 
@@ -340,11 +366,11 @@ class Settings(NamedTuple):
     """The arguments of `create`, checked."""
 
     examples: Examples
-    capacity: int | None
-    n_resamples: int | None
-    axes: tuple[Hashable, ...]
-    precision: str
-    first_format: bool
+    capacity: int | None  # The rows of the buffer. None if no metric needs one.
+    n_resamples: int | None  # None if it carries no replicates.
+    axes: tuple[Hashable, ...]  # The mapped axes over which the rows are split.
+    precision: str  # "float32", or "float64" if it was created in JAX's x64 mode.
+    first_format: bool  # Its tree is the one that release 0.1 stored.
     grouped: bool  # Updates take `groups`.
     by_cell: bool = False  # Each column has a weight of its own, which takes a larger state.
 
@@ -352,8 +378,8 @@ class Settings(NamedTuple):
 class Tracked(NamedTuple):
     """One of the caller's metrics."""
 
-    name: str
-    text: str  # That of its key.
+    name: str  # The caller's name for it.
+    text: str  # The metric and its options, spelled out as in its `MetricKey`.
     output: int  # Its place in the computation.
     # Its place among the stored flags. Metrics of one key share it, whatever the caller's order.
     slot: int
@@ -361,14 +387,19 @@ class Tracked(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    """Two that are equal read the same batches in the same way, and compute the same."""
+    """An accumulator without its arrays.
+
+    Two that are equal read the same batches in the same way and compute the same, so they share
+    their compiled programs. The metrics are planned in sorted order, which keeps the stored names
+    the same whatever order the caller lists them in.
+    """
 
     settings: Settings
     tracked: tuple[Tracked, ...]  # In the caller's order.
     layout: StoredLayout
     traits: tuple[Traits, ...]  # Of each output.
     plan: Plan = field(compare=False)
-    metrics: Mapping[str, Metric] = field(compare=False)
+    metrics: Mapping[str, Metric] = field(compare=False)  # To plan again, and for a pickle.
 
     @classmethod
     def of(cls, metrics: Mapping[str, Metric], settings: Settings) -> Self:
@@ -405,7 +436,7 @@ class Spec:
         return self if traits == self.traits else replace(self, traits=traits)
 
     def __hash__(self) -> int:
-        """Every update hashes it several times, and these parts are quick and nearly enough."""
+        """Every update hashes it several times, and these fields are quick and nearly enough."""
         return hash((self.layout.computation, self.tracked[0], self.settings.capacity))
 
     def __reduce__(self) -> tuple[Callable[..., "Spec"], tuple[object, ...], dict[str, object]]:
@@ -471,8 +502,8 @@ def _first_with(key: MetricKey, keys: Mapping[str, MetricKey], order: Sequence[s
     return next(name for name in order if keys[name] == key)
 
 
-def with_own_options(metric: Metric) -> Metric:
-    """With copies of the arrays in it and in its parts, which the caller can no longer change."""
+def with_copied_options(metric: Metric) -> Metric:
+    """With copies of its arrays and those of the metrics it wraps, safe from later writes."""
     for name, value in metric.options.items():
         if is_traced(value):
             raise ValueError(
@@ -482,19 +513,20 @@ def with_own_options(metric: Metric) -> Metric:
 
     def copied(x: object) -> object:
         if isinstance(x, Metric):
-            return with_own_options(x)
+            return with_copied_options(x)
         return np.array(jax.device_get(x)) if hasattr(x, "__array__") and not np.isscalar(x) else x
 
-    own = {x.name: getattr(metric, x.name) for x in dataclasses.fields(metric)}
-    return replace(metric, **jax.tree.map(copied, own))
+    fields = {x.name: getattr(metric, x.name) for x in dataclasses.fields(metric)}
+    return replace(metric, **jax.tree.map(copied, fields))
 
 
 # --------------------------------------------------------------------------------------------------
-# What an accumulator's stored numbers mean. A hash of it is stored with them.
+# What the stored numbers mean
 # --------------------------------------------------------------------------------------------------
 
 
 def meaning(spec: Spec) -> dict[str, object]:
+    """All that two accumulators must share for their numbers to be added or exchanged."""
     settings, free = spec.settings, spec.free_axes
     always = {
         "metrics": [x.text for x in spec.by_slot],
@@ -573,6 +605,6 @@ def _same_per_row(first: Spec, second: Spec) -> bool:
 
 def per_row_digests(terms: Iterable[Term]) -> list[str]:
     """Of the traces of the caller's functions among these terms."""
-    terms = (x for term in terms for x in with_its_parts(term))
+    terms = (x for term in terms for x in with_inner_terms(term))
     summaries = (x.summary.inner if isinstance(x.summary, Sliced) else x.summary for x in terms)
     return [x.per_row.trace.digest for x in summaries if isinstance(x, DefinedMeans)]

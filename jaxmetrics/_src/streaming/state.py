@@ -1,7 +1,19 @@
-"""An accumulator's arrays, and how two states combine, on one device or many."""
+"""An accumulator's arrays, and how two states merge, on one device or many.
+
+A `State` holds sums, flags of bad input, and two things that not every accumulator needs:
+
+- a `Buffer` of rows, for the metrics that sort;
+- the sums of every bootstrap replicate, as `RowDraws` or as `GroupDraws`. Each has a small sketch
+  beside it: `Streams` notices random numbers that were used twice, and `SeenGroups` counts groups.
+
+Each of these has a `merge`. They come first here, then `State` with its own, and last what it takes
+to count every row once when states live on the devices of a mapped axis.
+
+Every field name here, and in the states of the summaries, is part of the stored format. To change
+one, or what it means, raise `FORMAT_VERSION`.
+"""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
@@ -14,23 +26,22 @@ from jaxmetrics._src.core.backends import varying_axes, varying_over
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import namespace, working_float
 from jaxmetrics._src.core.sums import ranks_among
-from jaxmetrics._src.core.types import AnyArray, PerRow, Tree
-from jaxmetrics._src.inputs.batch import Incoming, keep_rows, read_column
-from jaxmetrics._src.inputs.columns import Column, as_rows, is_floating, is_scalar
-from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
-from jaxmetrics._src.inputs.readers import NO_LABEL, Reader, reduced
-from jaxmetrics._src.inputs.slicers import UnitIds
+from jaxmetrics._src.core.types import AnyArray, Tree
+from jaxmetrics._src.inputs.batch import keep_rows
+from jaxmetrics._src.inputs.readers import NO_LABEL
 from jaxmetrics._src.sampling.bits import derived_key
-from jaxmetrics._src.streaming.spec import BatchData, Spec, signatures
+from jaxmetrics._src.streaming.spec import Spec, signatures
 from jaxmetrics._src.summaries.ranking import run_starts
 
 # --------------------------------------------------------------------------------------------------
-# The rows that rank metrics keep: filled from the front, in place, up to a fixed capacity.
+# The buffer
 # --------------------------------------------------------------------------------------------------
 
 
 @exportable
 class Buffer(NamedTuple):
+    """The unmasked rows so far, filled from the front up to a fixed capacity."""
+
     filled: Int[Array, ""]  # It stops at capacity + 1, which marks an overflow and cannot wrap.
     rows: dict[str, PyTree]  # Each array has a leading axis of the capacity.
 
@@ -53,6 +64,7 @@ class Buffer(NamedTuple):
         return keep_rows(self.taken, self.rows)
 
     def append(self, rows: dict[str, PyTree], mask: Bool[Array, " rows"]) -> "Buffer":
+        """With the unmasked rows after the present ones. Any past the capacity are dropped."""
         ranks = ranks_among(mask)
         places = jnp.where(mask, self.filled + ranks, self.capacity)
         stored = jax.tree.map(lambda x, new: x.at[places].set(new, mode="drop"), self.rows, rows)
@@ -74,6 +86,7 @@ class Buffer(NamedTuple):
 
     @property
     def taken(self) -> Bool[Array, " capacity"]:
+        """Which places hold a row."""
         return jnp.arange(self.capacity, dtype=jnp.int32) < self.filled
 
     def _add(self, first: Array, second: Array) -> Array:
@@ -81,29 +94,37 @@ class Buffer(NamedTuple):
 
 
 # --------------------------------------------------------------------------------------------------
-# A record of the random streams that an accumulator drew from, to notice one used twice.
-#
-# Rows that share their draws are resampled together, which makes an interval too wide or too
-# narrow. The record is a bottom-k sketch: it keeps the streams with the smallest fingerprints, so
-# any two records keep the same ones of those that they share.
+# Two sketches: of the random streams used, and of the groups seen
 # --------------------------------------------------------------------------------------------------
 
 
-_KEPT = 64
-_NONE = np.uint32(2**32 - 1)
+_KEPT = 64  # Streams in a record.
+_NONE = np.uint32(2**32 - 1)  # It marks a free place in either sketch, and sorts last.
 
 
 def stream_of(key: UInt32[Array, " 2"], device: Int[Array, ""] | int) -> UInt32[Array, " 2"]:
+    """The key from which one device draws the tickets of its rows."""
     # The constant keeps it apart from the keys that `jax.random.split` makes of the same key.
     return derived_key(key, np.uint32(0xACC00001), device)
 
 
 @exportable
 class Streams(NamedTuple):
-    fingerprint: UInt32[Array, " kept"]
-    first_update: UInt32[Array, " kept"]
+    """A record of the random streams that an accumulator drew from, to notice one used twice.
+
+    A row's ticket follows from the stream, the number of the update and its place in the batch. So
+    two accumulators with one key give their rows the same tickets. Merged, those rows would be
+    resampled together, which makes an interval too wide or too narrow.
+
+    The record is a bottom-k sketch: it keeps the streams with the smallest fingerprints, so any two
+    records keep the same ones of those that they share. A shared stream was used twice if its
+    ranges of updates overlap: 0 to 3 and 2 to 5 do, and 0 to 3 and 4 to 5 do not.
+    """
+
+    fingerprint: UInt32[Array, " kept"]  # The first word of each stream's key, in order.
+    first_update: UInt32[Array, " kept"]  # The first and last update that drew from it.
     last_update: UInt32[Array, " kept"]
-    repeated: Bool[Array, ""]
+    repeated: Bool[Array, ""]  # Some merge met such an overlap.
 
     @classmethod
     def empty(cls) -> "Streams":
@@ -133,64 +154,17 @@ class Streams(NamedTuple):
         return Streams(fingerprint, first, last, self.repeated | other.repeated | overlap.any())
 
 
-# --------------------------------------------------------------------------------------------------
-# The groups of an accumulator's batches: their ids, and a record of which ones it has seen.
-# --------------------------------------------------------------------------------------------------
-
-
 EXACT_GROUPS = 1024  # Fewer groups than this are counted exactly.
-
-
-def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming | None:
-    """The ids of a batch's groups as pairs of words, by row or by position."""
-    if spec.settings.grouped and given is None:
-        raise ValueError(
-            "This accumulator is grouped, so update needs groups=: an integer id for each row or "
-            "position, such as its document. For independent rows pass each one's index."
-        )
-    if given is not None and not spec.settings.grouped:
-        raise ValueError("groups= needs a grouped accumulator. Pass grouped=True to create.")
-    if not spec.draws_groups:
-        return None
-    column = (
-        data.column(UnitIds(spec.plan.unit_ids[0]))
-        if given is None
-        else _integer_ids(data, given, spec)
-    )
-    counted = None
-    for scope in (
-        x for x in spec.plan.inputs.scopes if column.ndim == 1 or x.truth not in data.scalars
-    ):
-        if column.shape != data.shape_of(scope)[: min(scope.axes, column.ndim)]:
-            raise ValueError(
-                f"groups has shape {column.shape}, but a metric sees {scope.truth.name} as "
-                f"observations of shape {data.shape_of(scope)[: scope.axes]}. Pass an id for each "
-                "row, or for each position if every metric has positions."
-            )
-        if column.missing is not None and (own := data.counted(scope)) is not None:
-            counted = reduced(own, column.ndim) | (False if counted is None else counted)
-    reader = Reader(id_words, column.name, column.ndim, column.ndim)
-    return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
-
-
-def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
-    rows = len(data.column(spec.plan.inputs.each[0].source).values)
-    column = data.converted("groups", *as_rows([given]))
-    if column.on_host and is_floating(column.values):
-        ids = HostIds.of("groups", column).without_floats()
-        column = replace(ids.column, values=ids.lasting_numbers())
-    check_integers("groups", column.values)
-    if is_scalar(given):  # The whole batch is one group.
-        return Column("groups", namespace(column.values).broadcast_to(column.values, (rows,)))
-    return column.squeezed(max(column.ndim, 2))
 
 
 @exportable
 class SeenGroups(NamedTuple):
     """Enough of the groups' random tickets to count them, and to tell two sets of them apart.
 
-    It is a bottom-k sketch. The tickets are uniform, so the more groups there are, the smaller the
-    smallest 1,024 tickets are. Two accumulators saw the same ids if both fields are equal.
+    It is a bottom-k sketch. The tickets are uniform, so if the k-th smallest lies a share u of the
+    way through their range, there are about (k - 1) / u of them (Beyer et al. 2007, "On synopses
+    for distinct-value estimation under multiset operations"). With k = 1,024 and u = 0.1, that is
+    10,230 groups. Two accumulators saw the same ids if both fields are equal.
     """
 
     # The smallest distinct first words of the tickets, in order.
@@ -225,10 +199,7 @@ class SeenGroups(NamedTuple):
 
 
 # --------------------------------------------------------------------------------------------------
-# The arrays of an accumulator, and how two states combine.
-#
-# Every field name here, and in the states of the summaries, is part of the stored format. To change
-# one, or what it means, raise `FORMAT_VERSION`.
+# The state
 # --------------------------------------------------------------------------------------------------
 
 
@@ -239,8 +210,8 @@ FORMAT_VERSION = 1
 class RowDraws(NamedTuple):
     """Replicates in which each row has a count of its own."""
 
-    key: UInt32[Array, " 2"]
-    next_update: UInt32[Array, ""]
+    key: UInt32[Array, " 2"]  # The caller's, which never changes.
+    next_update: UInt32[Array, ""]  # Its number. Only an update with unmasked rows advances it.
     streams: Streams
     sums: dict[str, PyTree]  # As `State.sums`, with a leading axis of replicates.
 
@@ -270,7 +241,7 @@ class GroupDraws(NamedTuple):
     key: UInt32[Array, " 2"]
     groups: SeenGroups
     spoiled: Bool[Array, ""]  # It was merged with one that had another key.
-    sums: dict[str, PyTree]
+    sums: dict[str, PyTree]  # As `State.sums`, with a leading axis of replicates.
 
     @classmethod
     def empty(cls, key: Array, sums: dict[str, PyTree]) -> Self:
@@ -285,17 +256,19 @@ class GroupDraws(NamedTuple):
 
 
 class State(NamedTuple):
-    format_version: Int[Array, ""]
-    signature: UInt32[Array, " 2"]
+    """All the arrays of an accumulator. Its flags have an entry for each `Tracked.slot`."""
+
+    format_version: Int[Array, ""]  # The `FORMAT_VERSION` that it was made in.
+    signature: UInt32[Array, " 2"]  # The hash of what its numbers mean, from `signatures`.
     invalid: Bool[Array, " metrics"]  # The metric met a bad value.
-    negative_label: Int[Array, " metrics"]  # The one that a binary task has used so far.
+    negative_label: Int[Array, " metrics"]  # The one that a binary problem has used so far.
     # Rows that this device alone has, and rows from `all_reduce`, which every device has. Both
     # are set where it is not known which rows are which.
     has_local_rows: Bool[Array, ""]
     has_reduced_rows: Bool[Array, ""]
-    sums: dict[str, PyTree]
-    buffer: Buffer | None = None
-    bootstrap: RowDraws | GroupDraws | None = None
+    sums: dict[str, PyTree]  # The state of each term that merges, under its stored name.
+    buffer: Buffer | None = None  # None without a capacity.
+    bootstrap: RowDraws | GroupDraws | None = None  # None without `n_resamples`.
 
 
 def stored_fields(spec: Spec) -> list[str]:
@@ -339,7 +312,13 @@ def merge(spec: Spec, first: State, second: State) -> State:
 
 
 # --------------------------------------------------------------------------------------------------
-# States on the devices of a mapped axis, where every row must be counted by exactly one.
+# States on the devices of a mapped axis
+#
+# `all_reduce` adds up the devices' states, so each row must be in exactly one of them. After it,
+# every device holds all the rows. Before more are added, `without_copies` therefore empties the
+# state on all devices but the first. With 3 rows on one device and 2 on another:
+#
+#     (3, 2)  all_reduce  (5, 5)  without_copies  (5, 0)  one more each  (6, 1)  all_reduce  (7, 7)
 # --------------------------------------------------------------------------------------------------
 
 
@@ -386,6 +365,7 @@ def without_copies(axes: Axes, state: State) -> State:
 
 
 def merge_on_devices(spec: Spec, first: State, second: State) -> State:
+    """`merge`, where one state may hold rows that every device has, and the other may not."""
     axes = spec.settings.axes
     states = first, second
     if not is_mapped(axes):
@@ -400,6 +380,7 @@ def merge_on_devices(spec: Spec, first: State, second: State) -> State:
 
 
 def all_reduce(spec: Spec, state: State) -> State:
+    """The state of the rows of all devices, on each of them."""
     state = without_copies(spec.settings.axes, state)
     everyone, filled = lax.all_gather(
         (state._replace(buffer=None), state.buffer and state.buffer.filled),
@@ -424,6 +405,8 @@ def _replicated_over(axes: Axes, tree: PyTree) -> Axes:
 
 
 def _emptied(spare: Bool[Array, ""], state: State) -> State:
+    """The state without its rows where `spare` is set, and otherwise as it is."""
+
     def cleared(tree: Tree, empty: Tree | None = None) -> Tree:
         empty = jax.tree.map(jnp.zeros_like, tree) if empty is None else empty
         return jax.tree.map(lambda none, x: jnp.where(spare, none, x), empty, tree)

@@ -1,4 +1,22 @@
-"""How an accumulator is stored: in the checkpoints of Orbax and Flax, and in a pickle."""
+"""How an accumulator is stored: in the checkpoints of Orbax and Flax, and in a pickle.
+
+A checkpoint holds only the arrays, and is restored into an accumulator that the caller has created.
+
+A pickle holds the call that creates the accumulator, and the arrays of its checkpoint.
+
+It holds only Python's own containers, NumPy arrays, and what the caller passed in, such as a
+function or the class of a named tuple. So it lasts for as long as the public names do. That of
+`Accumulator.create({"loss": on(mean, "x", pooled=True)}, batch)` is
+
+    {"version": 1,
+     "metrics": {"loss": (("on", (("metric", "mean"), {}), ["x"], None, None), {"pooled": True})},
+     "data_like": [{"x": <an array of no rows>}],
+     "options": {"capacity": None, ...}, "x64": False, "widened": {},
+     "arrays": {"format_version": 1, "sums/weight/high": ..., ...}}
+
+where each metric is the call that makes it, and the options that are bound to the result. Later
+releases must read all of this, so add to it but change no meaning.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -17,7 +35,7 @@ from jaxmetrics._src.streaming.spec import Spec
 from jaxmetrics._src.streaming.state import State
 
 # --------------------------------------------------------------------------------------------------
-# What an accumulator needs to pass through Orbax's and Flax's checkpoints.
+# Checkpoints
 # --------------------------------------------------------------------------------------------------
 
 
@@ -26,7 +44,7 @@ class Static:
     """The part of an accumulator's pytree that is not arrays."""
 
     spec: Spec
-    template: bool = field(compare=False)
+    template: bool = field(compare=False)  # As `Accumulator._template`.
 
 
 def free_to_move(state: State) -> State:
@@ -62,20 +80,7 @@ def from_named_leaves(like: Any, stored: dict[str, Any]) -> Any:
 
 
 # --------------------------------------------------------------------------------------------------
-# An accumulator's pickle: the call that creates it, and the arrays of its checkpoint.
-#
-# It holds only Python's own containers, NumPy arrays, and what the caller passed in, such as a
-# function or the class of a named tuple. So it lasts for as long as the public names do. That of
-# `Accumulator.create({"loss": on(mean, "x", pooled=True)}, batch)` is
-#
-#     {"version": 1,
-#      "metrics": {"loss": (("on", (("metric", "mean"), {}), ["x"], None, None), {"pooled": True})},
-#      "data_like": [{"x": <an array of no rows>}],
-#      "options": {"capacity": None, ...}, "x64": False, "widened": {},
-#      "arrays": {"format_version": 1, "sums/weight/high": ..., ...}}
-#
-# where each metric is the call that makes it, and the options that are bound to the result. Later
-# releases must read all of this, so add to it but change no meaning.
+# Pickles
 # --------------------------------------------------------------------------------------------------
 
 
@@ -86,6 +91,7 @@ MetricCall: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def described(spec: Spec, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """What a pickle holds. `restored` and `widened` read it back."""
     settings, data_like = spec.settings, list(spec.settings.examples.data_like())
     if settings.examples.entries:
         data_like = [{str(k) if isinstance(k, NameList) else k: x for k, x in data_like[0].items()}]
@@ -133,6 +139,7 @@ def restored(create: Callable[..., Tree], stored: Mapping[str, Any]) -> Tree:
 
 
 def widened(spec: Spec, stored: Mapping[str, Any]) -> Spec:
+    """The spec with the traits that `Spec.covering` had changed when it was pickled."""
     traits = list(spec.traits)
     for metric in spec.tracked:
         if metric.name in stored["widened"]:

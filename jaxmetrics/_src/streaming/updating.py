@@ -1,4 +1,20 @@
-"""One update of an accumulator: read the batch, and add it to the sums, rows and replicates."""
+"""One update of an accumulator: read the batch, and add it to the sums, rows and replicates.
+
+`read_update` checks a batch against the example, and reads it as a single call would. `update` is
+compiled. It summarises the batch, merges that into the sums, and appends to the buffer.
+
+The replicates are those of the Poisson bootstrap (Hanley and MacGibbon 2006, "Creating
+non-parametric bootstrap samples using Poisson frequencies"). To draw n rows out of n, one must know
+n. Here each unit instead counts an independent Poisson(1) number of times in each replicate, so a
+batch can be resampled alone, and its sums added to the replicate's:
+
+    values   2  5  1     total weight   total of the values
+    counts   1  0  2     + 3            + 4     in replicate 0
+    counts   0  2  0     + 2            + 10    in replicate 1
+
+A unit's counts follow from its ticket (see `sampling.poisson`). A row's ticket is drawn when it
+arrives. A group's follows from its id and the key, so it has the same counts in every batch.
+"""
 
 import functools
 import math
@@ -17,7 +33,13 @@ from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.backends import by_platform, varying_axes, varying_over
 from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.loops import alike_together, in_chunks
-from jaxmetrics._src.core.numerics import DoubleFloat, along_rows, pad_rows, working_float
+from jaxmetrics._src.core.numerics import (
+    DoubleFloat,
+    along_rows,
+    namespace,
+    pad_rows,
+    working_float,
+)
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.core.sums import ranks_among, take
@@ -35,11 +57,13 @@ from jaxmetrics._src.inputs.batch import (
     Rows,
     fine_bucket,
     padded,
+    read_column,
 )
 from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
-from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_scalar
-from jaxmetrics._src.inputs.readers import NO_LABEL, reduced
-from jaxmetrics._src.inputs.slicers import Slicer
+from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_floating, is_scalar
+from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
+from jaxmetrics._src.inputs.readers import NO_LABEL, Reader, reduced
+from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 from jaxmetrics._src.sampling import poisson
 from jaxmetrics._src.sampling.poisson import PoissonSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import Population
@@ -62,7 +86,6 @@ from jaxmetrics._src.streaming.state import (
     State,
     device_index,
     is_mapped,
-    read_groups,
     stream_of,
     varying,
     with_findings,
@@ -72,7 +95,7 @@ from jaxmetrics._src.summaries.base import Mergeable
 from jaxmetrics._src.summaries.ranking import run_starts
 
 # --------------------------------------------------------------------------------------------------
-# Read a batch for an accumulator, checked against the example that it was created with.
+# Reading a batch
 # --------------------------------------------------------------------------------------------------
 
 
@@ -87,9 +110,9 @@ class Update(NamedTuple):
 
 def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | None] | None:
     """The spec that covers the batch, the batch and its groups' ids. None if it has no rows."""
-    if (found := _batch_data(spec, update)) is None:
+    if (checked := _batch_data(spec, update)) is None:
         return None
-    spec, data = found
+    spec, data = checked
     _check_same_positions(spec, data)
     batch = spec.plan.batch_of(data, by_cell=spec.settings.by_cell)
     ids = CallData(update.data).resolved(update.groups)
@@ -102,6 +125,7 @@ def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | Non
 
 
 def _batch_data(spec: Spec, update: Update) -> tuple[Spec, BatchData] | None:
+    """The arguments as columns that fit the example, and the spec that covers their dtypes."""
     examples, given = spec.settings.examples, update.data
     sample_weight, mask = as_rows(map(CallData(given).resolved, update[1:3]))
     id_keys, ids = [key for key, _ in examples.ids], []
@@ -210,153 +234,56 @@ def _traits_if_read_alike(spec: Spec, arguments: tuple[Example, ...]) -> tuple[T
     return other.traits if reading(other) == reading(spec.plan) else None
 
 
-# --------------------------------------------------------------------------------------------------
-# The Poisson bootstrap of an accumulator: how a batch adds to the sums of every replicate.
-# --------------------------------------------------------------------------------------------------
-
-
-# How many numbers the replicates that run at once may take between them.
-_CELLS_AT_ONCE = 2**22
-# Packed sequences are taken this many groups at a time for each row, unless that needs more turns.
-_GROUPS_PER_ROW, _MOST_TURNS = 4, 256
-
-
-def poisson_replicates(
-    computation: Computation,
-    prepared: ByTerm,
-    units: Sequence[Units],
-    tickets: UInt32[Array, "units 2"],
-    n_resamples: int,
-) -> ByTerm:
-    """The statistics of the prepared terms in each replicate."""
-    sampler = PoissonSampler(len(tickets))
-    frame = sampler.frame(Population(jnp.ones(len(tickets), bool), {"tickets": tickets}))
-    ready = computation.for_replicates(prepared, units)
-    held = count_numbers(ready) + sum(computation.terms[i].summary.table_size for i in ready)
-    return in_chunks(
-        lambda numbers: computation.replicates(ready, sampler.draw(frame, tickets[0], numbers)),
-        n_resamples,
-        _CELLS_AT_ONCE // held,
+def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming | None:
+    """The ids of a batch's groups as pairs of words, by row or by position."""
+    if spec.settings.grouped and given is None:
+        raise ValueError(
+            "This accumulator is grouped, so update needs groups=: an integer id for each row or "
+            "position, such as its document. For independent rows pass each one's index."
+        )
+    if given is not None and not spec.settings.grouped:
+        raise ValueError("groups= needs a grouped accumulator. Pass grouped=True to create.")
+    if not spec.draws_groups:
+        return None
+    column = (
+        data.column(UnitIds(spec.plan.unit_ids[0]))
+        if given is None
+        else _integer_ids(data, given, spec)
     )
+    counted = None
+    for scope in (
+        x for x in spec.plan.inputs.scopes if column.ndim == 1 or x.truth not in data.scalars
+    ):
+        if column.shape != data.shape_of(scope)[: min(scope.axes, column.ndim)]:
+            raise ValueError(
+                f"groups has shape {column.shape}, but a metric sees {scope.truth.name} as "
+                f"observations of shape {data.shape_of(scope)[: scope.axes]}. Pass an id for each "
+                "row, or for each position if every metric has positions."
+            )
+        if column.missing is not None and (in_scope := data.counted(scope)) is not None:
+            counted = reduced(in_scope, column.ndim) | (False if counted is None else counted)
+    reader = Reader(id_words, column.name, column.ndim, column.ndim)
+    return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
 
 
-def units_of(weights: Sequence[Array], size: int) -> list[Units]:
-    """For each scope, where its observations make up so many units of equal length."""
-    return [Units(x, None, size, positions=len(x) // size) for x in weights]
-
-
-def added_by_row(
-    spec: Spec, sums: dict[str, PyTree], rows: Rows, tickets: UInt32[Array, "rows 2"]
-) -> dict[str, PyTree]:
-    weights = spec.layout.computation.weights(rows)
-    prepared = spec.layout.computation.prepare(rows, weights, spec.layout.summed_terms)
-    return _added(spec, sums, prepared, units_of(weights, len(tickets)), tickets)
-
-
-def added_by_position(
-    spec: Spec, draws: GroupDraws, rows: Rows, ids: UInt32[Array, "rows *positions 2"]
-) -> GroupDraws:
-    """For ids that may change within a row. A position's count follows from its id alone."""
-    computation, shape = spec.layout.computation, ids.shape[:-1]
-    ids, rows = ids.reshape(-1, 2), lax.stop_gradient(rows)
-    weights = computation.weights(rows)
-    prepared = computation.prepare(rows, weights, spec.layout.summed_terms)
-    counted = counted_positions(rows, shape).ravel().astype(jnp.int32)
-    arrays = prepared, weights, ids, counted
-    return by_platform(
-        varying_over(varying_axes((draws, arrays)), draws),
-        *arrays,
-        cpu=functools.partial(_run_by_run, spec, shape[0]),
-        accelerator=functools.partial(_all_positions_at_once, spec),
-    )
-
-
-def _all_positions_at_once(
-    spec: Spec,
-    draws: GroupDraws,
-    prepared: ByTerm,
-    weights: Sequence[Array],
-    ids: UInt32[Array, "positions 2"],
-    counted: Int[Array, " positions"],
-) -> GroupDraws:
-    """Each position is a unit. It takes more draws than `_run_by_run`, but a fixed number."""
-
-    def units(weights: Array) -> Units:
-        if len(weights) % len(ids) == 0:
-            return Units(weights, None, len(ids), positions=len(weights) // len(ids))
-        firsts = jnp.arange(0, len(ids), len(ids) // len(weights), dtype=jnp.int32)
-        return Units(weights, firsts, len(ids))
-
-    tickets = group_tickets(draws.key, ids)
-    sums = _added(spec, draws.sums, prepared, list(map(units, weights)), tickets)
-    return draws._replace(groups=draws.groups.merge(SeenGroups.of(tickets, counted)), sums=sums)
-
-
-def _run_by_run(
-    spec: Spec,
-    n_rows: int,
-    draws: GroupDraws,
-    prepared: ByTerm,
-    weights: Sequence[Array],
-    ids: UInt32[Array, "positions 2"],
-    counted: Int[Array, " positions"],
-) -> GroupDraws:
-    """A count is drawn once for each run of equal ids, and not for each position in it.
-
-    How many runs there are is not known beforehand, so a loop takes a fixed number at a time. On
-    a GPU every turn would wait for the host, inside the caller's training step.
-    """
-    runs = ranks_among(run_starts(ids))
-    size = max(_GROUPS_PER_ROW * n_rows, -(-len(ids) // _MOST_TURNS))
-
-    def units(weights: Array, own: Int[Array, " positions"]) -> Units:
-        # Only a scalar, which gets no interval, can have fewer observations than there are ids.
-        own = own if len(weights) % len(own) == 0 else own[:: len(own) // len(weights)]
-        positions = len(weights) // len(own)
-        inside = along_rows(repeated((own >= 0) & (own < size), positions), weights)
-        return Units(
-            jnp.where(inside, weights, 0), jnp.clip(own, 0, size - 1), size, positions=positions
-        )
-
-    def turn(carry: tuple[Array, GroupDraws]) -> tuple[Array, GroupDraws]:
-        first, draws = carry
-        starts = jnp.searchsorted(runs, first + jnp.arange(size + 1, dtype=jnp.int32))
-        tickets = group_tickets(draws.key, take(ids, jnp.minimum(starts[:-1], len(ids) - 1)))
-        sizes = jnp.diff(take(counted_before, starts))
-        sums = _added(
-            spec, draws.sums, prepared, [units(x, runs - first) for x in weights], tickets
-        )
-        return first + size, draws._replace(
-            groups=draws.groups.merge(SeenGroups.of(tickets, sizes)), sums=sums
-        )
-
-    counted_before = jnp.pad(jnp.cumsum(counted, dtype=jnp.int32), (1, 0))
-    _, draws = lax.while_loop(lambda carry: carry[0] <= runs[-1], turn, (0 * runs[-1], draws))
-    return draws
-
-
-def counted_positions(rows: Rows, shape: tuple[int, ...]) -> Bool[Array, "*shape"]:
-    """Which leading positions of this shape have any weight, in the scopes that have them."""
-    own = [reduced(x > 0, len(shape)) for x in rows.weights if x.shape[: len(shape)] == shape]
-    return functools.reduce(operator.or_, own, jnp.zeros(shape, bool))
-
-
-def _added(
-    spec: Spec, sums: dict[str, PyTree], prepared: ByTerm, units: Sequence[Units], tickets: Array
-) -> dict[str, PyTree]:
-    layout, n_resamples = spec.layout, spec.settings.n_resamples
-    assert n_resamples
-    units = [replace(x, in_step=True) for x in units]
-    added = poisson_replicates(layout.computation, prepared, units, tickets, n_resamples)
-    return jax.vmap(lambda sums, own: layout.merge(sums, layout.to_states(own)))(sums, added)
+def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
+    rows = len(data.column(spec.plan.inputs.each[0].source).values)
+    column = data.converted("groups", *as_rows([given]))
+    if column.on_host and is_floating(column.values):
+        ids = HostIds.of("groups", column).without_floats()
+        column = replace(ids.column, values=ids.lasting_numbers())
+    check_integers("groups", column.values)
+    if is_scalar(given):  # The whole batch is one group.
+        return Column("groups", namespace(column.values).broadcast_to(column.values, (rows,)))
+    return column.squeezed(max(column.ndim, 2))
 
 
 # --------------------------------------------------------------------------------------------------
-# The state of no rows, and the state after one more batch.
+# The state of no rows, and the state after one more batch
 # --------------------------------------------------------------------------------------------------
 
 
-# Float32 counts no further, so a longer batch is summed in parts.
+# Float32 counts no further, so a longer batch is summed in pieces.
 _EXACT_ROWS = 2**24
 
 
@@ -377,6 +304,7 @@ def stored_shapes(spec: Spec) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
 
 
 def state_size(spec: Spec) -> int:
+    """How many numbers the sums, their replicates and the buffer hold."""
     (sums, kept), settings = stored_shapes(spec), spec.settings
     return count_numbers(sums) * (1 + (settings.n_resamples or 0)) + count_numbers(kept) * (
         settings.capacity or 0
@@ -384,6 +312,7 @@ def state_size(spec: Spec) -> int:
 
 
 def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
+    """The state of no rows. It has replicates if there is a key."""
     layout, settings, (shapes, kept) = spec.layout, spec.settings, stored_shapes(spec)
     cure = "Lower capacity or n_resamples, or track fewer metrics."
     check_fits("The accumulator", state_size(spec), cure)
@@ -411,7 +340,7 @@ def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
 
 
 def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> State:
-    """The kernel of `Accumulator.update`."""
+    """The state with one more batch."""
     axes, (rows, findings) = spec.settings.axes, batch.rows(alike_together)
     state = with_findings(without_copies(axes, state), *_verdicts(spec, findings))
     ids = None if groups is None else groups.resolve(None).value
@@ -421,11 +350,11 @@ def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> S
     step = max(_EXACT_ROWS // positions, 1)
     for start in range(0, batch.length, step):
 
-        def part(x: Array, start: int = start) -> Array:
+        def piece(x: Array, start: int = start) -> Array:
             return x if step >= batch.length else x[start : start + step]
 
-        added = _summed(spec, rows.map(part), findings, weighted=batch.is_weighted)
-        draws = _drawn(spec, state.bootstrap, rows.map(part), *jax.tree.map(part, (tickets, ids)))
+        added = _summed(spec, rows.map(piece), findings, weighted=batch.is_weighted)
+        draws = _drawn(spec, state.bootstrap, rows.map(piece), *jax.tree.map(piece, (tickets, ids)))
         state = state._replace(sums=spec.layout.merge(state.sums, added), bootstrap=draws)
 
     if state.buffer:
@@ -530,3 +459,152 @@ def _kept(spec: Spec, rows: Rows, tickets: Array | None) -> dict[str, PyTree]:
         spread = jnp.repeat(by_row, max(count // by_row.shape[1], 1), axis=1)[:, :count]
         kept[f"{name}_ticket"] = spread.reshape(*shape, 2)
     return kept
+
+
+# --------------------------------------------------------------------------------------------------
+# Adding a batch to the replicates
+# --------------------------------------------------------------------------------------------------
+
+
+# How many numbers the replicates that run at once may take between them.
+_NUMBERS_AT_ONCE = 2**22
+# Packed sequences are taken this many groups at a time for each row, unless that needs more turns.
+_GROUPS_PER_ROW, _MOST_TURNS = 4, 256
+
+
+def poisson_replicates(
+    computation: Computation,
+    prepared: ByTerm,
+    units: Sequence[Units],
+    tickets: UInt32[Array, "units 2"],
+    n_resamples: int,
+) -> ByTerm:
+    """The statistics of the prepared terms in each replicate."""
+    sampler = PoissonSampler(len(tickets))
+    frame = sampler.frame(Population(jnp.ones(len(tickets), bool), {"tickets": tickets}))
+    ready = computation.for_replicates(prepared, units)
+    held = count_numbers(ready) + sum(computation.terms[i].summary.table_size for i in ready)
+    return in_chunks(
+        lambda numbers: computation.replicates(ready, sampler.draw(frame, tickets[0], numbers)),
+        n_resamples,
+        _NUMBERS_AT_ONCE // held,
+    )
+
+
+def units_of(weights: Sequence[Array], size: int) -> list[Units]:
+    """For each scope, where its observations make up so many units of equal length."""
+    return [Units(x, None, size, positions=len(x) // size) for x in weights]
+
+
+def added_by_row(
+    spec: Spec, sums: dict[str, PyTree], rows: Rows, tickets: UInt32[Array, "rows 2"]
+) -> dict[str, PyTree]:
+    """The replicates' sums with these rows added, where each row has one ticket."""
+    weights = spec.layout.computation.weights(rows)
+    prepared = spec.layout.computation.prepare(rows, weights, spec.layout.summed_terms)
+    return _added(spec, sums, prepared, units_of(weights, len(tickets)), tickets)
+
+
+def added_by_position(
+    spec: Spec, draws: GroupDraws, rows: Rows, ids: UInt32[Array, "rows *positions 2"]
+) -> GroupDraws:
+    """For ids that may change within a row. A position's count follows from its id alone."""
+    computation, shape = spec.layout.computation, ids.shape[:-1]
+    ids, rows = ids.reshape(-1, 2), lax.stop_gradient(rows)
+    weights = computation.weights(rows)
+    prepared = computation.prepare(rows, weights, spec.layout.summed_terms)
+    counted = counted_positions(rows, shape).ravel().astype(jnp.int32)
+    arrays = prepared, weights, ids, counted
+    return by_platform(
+        varying_over(varying_axes((draws, arrays)), draws),
+        *arrays,
+        cpu=functools.partial(_run_by_run, spec, shape[0]),
+        accelerator=functools.partial(_all_positions_at_once, spec),
+    )
+
+
+def _all_positions_at_once(
+    spec: Spec,
+    draws: GroupDraws,
+    prepared: ByTerm,
+    weights: Sequence[Array],
+    ids: UInt32[Array, "positions 2"],
+    counted: Int[Array, " positions"],
+) -> GroupDraws:
+    """Each position is a unit. It takes more draws than `_run_by_run`, but a fixed number."""
+
+    def units(weights: Array) -> Units:
+        if len(weights) % len(ids) == 0:
+            return Units(weights, None, len(ids), positions=len(weights) // len(ids))
+        firsts = jnp.arange(0, len(ids), len(ids) // len(weights), dtype=jnp.int32)
+        return Units(weights, firsts, len(ids))
+
+    tickets = group_tickets(draws.key, ids)
+    sums = _added(spec, draws.sums, prepared, list(map(units, weights)), tickets)
+    return draws._replace(groups=draws.groups.merge(SeenGroups.of(tickets, counted)), sums=sums)
+
+
+def _run_by_run(
+    spec: Spec,
+    n_rows: int,
+    draws: GroupDraws,
+    prepared: ByTerm,
+    weights: Sequence[Array],
+    ids: UInt32[Array, "positions 2"],
+    counted: Int[Array, " positions"],
+) -> GroupDraws:
+    """A count is drawn once for each run of equal ids, and not for each position in it.
+
+    How many runs there are is not known beforehand, so a loop takes a fixed number at a time. On
+    a GPU every turn would wait for the host, inside the caller's training step.
+
+    The ids [7, 7, 7, 4, 4, 7] make the runs [0, 0, 0, 1, 1, 2]. Runs 0 and 2 have one id, and so
+    one ticket and the same counts.
+    """
+    runs = ranks_among(run_starts(ids))
+    size = max(_GROUPS_PER_ROW * n_rows, -(-len(ids) // _MOST_TURNS))
+
+    def units(weights: Array, places: Int[Array, " positions"]) -> Units:
+        """`places` number each position's run, from the first of this turn."""
+        # Only a scalar, which gets no interval, can have fewer observations than there are ids.
+        places = (
+            places if len(weights) % len(places) == 0 else places[:: len(places) // len(weights)]
+        )
+        positions = len(weights) // len(places)
+        inside = along_rows(repeated((places >= 0) & (places < size), positions), weights)
+        return Units(
+            jnp.where(inside, weights, 0), jnp.clip(places, 0, size - 1), size, positions=positions
+        )
+
+    def turn(carry: tuple[Array, GroupDraws]) -> tuple[Array, GroupDraws]:
+        first, draws = carry
+        starts = jnp.searchsorted(runs, first + jnp.arange(size + 1, dtype=jnp.int32))
+        tickets = group_tickets(draws.key, take(ids, jnp.minimum(starts[:-1], len(ids) - 1)))
+        sizes = jnp.diff(take(counted_before, starts))
+        sums = _added(
+            spec, draws.sums, prepared, [units(x, runs - first) for x in weights], tickets
+        )
+        return first + size, draws._replace(
+            groups=draws.groups.merge(SeenGroups.of(tickets, sizes)), sums=sums
+        )
+
+    counted_before = jnp.pad(jnp.cumsum(counted, dtype=jnp.int32), (1, 0))
+    _, draws = lax.while_loop(lambda carry: carry[0] <= runs[-1], turn, (0 * runs[-1], draws))
+    return draws
+
+
+def counted_positions(rows: Rows, shape: tuple[int, ...]) -> Bool[Array, "*shape"]:
+    """Which leading positions of this shape have any weight, in the scopes that have them."""
+    by_scope = [reduced(x > 0, len(shape)) for x in rows.weights if x.shape[: len(shape)] == shape]
+    return functools.reduce(operator.or_, by_scope, jnp.zeros(shape, bool))
+
+
+def _added(
+    spec: Spec, sums: dict[str, PyTree], prepared: ByTerm, units: Sequence[Units], tickets: Array
+) -> dict[str, PyTree]:
+    """The replicates' sums with the prepared batch added, by the counts of these tickets."""
+    layout, n_resamples = spec.layout, spec.settings.n_resamples
+    assert n_resamples
+    units = [replace(x, in_step=True) for x in units]
+    added = poisson_replicates(layout.computation, prepared, units, tickets, n_resamples)
+    return jax.vmap(lambda sums, new: layout.merge(sums, layout.to_states(new)))(sums, added)
