@@ -1,4 +1,13 @@
-"""From an accumulator's state to its values, its intervals, and why some are NaN."""
+"""From an accumulator's state to its values, its intervals, and why some are NaN.
+
+A state's sums are the statistics that a single call would have, and its buffer holds the rows of
+the other summaries. So `values` has only to apply the metrics' formulas, and
+`evidence_and_replicates` to apply them to each replicate too. `report` makes intervals of those, by
+the code that serves `bootstrap`. One thing is harder here: an interval needs to know how many units
+a metric rests on, and the units are gone. `accumulated_sizes` estimates that from the replicates.
+
+A compiled update cannot raise, so it only flags bad input. `check_state` explains the flags.
+"""
 
 import functools
 import math
@@ -34,16 +43,164 @@ from jaxmetrics._src.streaming.updating import poisson_replicates, units_of
 from jaxmetrics._src.summaries.wrappers import Sliced, UnitMeans
 
 # --------------------------------------------------------------------------------------------------
-# How much data an accumulated metric rests on, told from its total weight and that of replicates.
-#
-# The variance of the Poisson replicates of a total is the sum of the squares of its units' terms,
-# and their third moment the sum of the cubes. So the counts in `Sizes` are known without the units.
+# Values and replicates
 # --------------------------------------------------------------------------------------------------
 
 
-class _Kish(NamedTuple):
-    units: Array
-    carrying: Array  # As in `Sizes`.
+def values(spec: Spec, state: State) -> list[PyTree]:
+    """The value of each output, which is NaN where its input was bad."""
+    return spec.layout.computation.values(_statistics(spec, state), _sound(spec, state))
+
+
+def values_and_remainders(spec: Spec, state: State) -> tuple[list[PyTree], list[PyTree | None]]:
+    """With what rounding took off each value, where its formula can tell."""
+    computation, statistics = spec.layout.computation, _statistics(spec, state)
+    remainders = [
+        x.formula.remainder([statistics[i] for i in x.terms]) for x in computation.outputs
+    ]
+    return computation.values(statistics, _sound(spec, state)), remainders
+
+
+def evidence_and_replicates(
+    spec: Spec, state: State
+) -> tuple[list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
+    """As for a `bootstrap` of one model."""
+    assert state.bootstrap and spec.settings.n_resamples
+    computation = spec.layout.computation
+    observed = _statistics(spec, state)
+    sound = _sound(spec, state)
+    estimates = computation.values(observed, sound, "estimate")
+    check_fits(
+        "The replicates", spec.settings.n_resamples * count_numbers(estimates), "Lower n_resamples."
+    )
+    drawn = jax.vmap(spec.layout.from_states)(state.bootstrap.sums)
+    if state.buffer:
+        drawn |= _buffered_replicates(spec, state.buffer, spec.settings.n_resamples)
+
+    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
+    scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
+    inputs = spec.plan.inputs.each
+    read = [
+        {
+            argument.name
+            for problem in x.inputs
+            for i in problem
+            for argument in inputs[i].source.leaf_sources
+        }
+        for x in computation.outputs
+    ]
+    usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))
+    sound = [x & usable & scalars.isdisjoint(names) for x, names in zip(sound, read, strict=True)]
+    evidence = [
+        Evidence(
+            value,
+            jnp.stack(
+                accumulated_sizes(spec, state, place, observed, drawn, count_numbers(value)),
+                axis=-1,
+            ),
+        )
+        for place, value in enumerate(estimates)
+    ]
+    replicates = computation.flat_replicates(drawn, sound)
+    by_metric = jnp.split(replicates, np.cumsum([count_numbers(x) for x in estimates])[:-1], axis=1)
+    for i, output in enumerate(computation.outputs):
+        if spec.traits[i].is_sum:
+            scope, estimate = computation.terms[output.terms[0]].scope, output.flat(estimates[i])
+            by_metric[i] = with_fixed_size(spec, state, scope, estimate, by_metric[i])
+    return jax.tree.map(lambda x: x[None], evidence), jnp.concatenate(by_metric, axis=1)[:, None]
+
+
+def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
+    """Whether the rows of some unit of a `mean_over` were in different groups."""
+    split = jnp.zeros((), bool)
+    if not (state.buffer and spec.draws_groups):
+        return split
+    kept, inputs = state.buffer.contents, spec.plan.inputs
+    for place, name in spec.layout.buffered:
+        if isinstance(inputs.each[place].source, UnitIds):
+            weights = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
+            tickets = kept[f"{weights}_ticket"].reshape(state.buffer.capacity, -1, 2)[..., 0]
+            counted = reduced(kept[weights].reshape(*tickets.shape, -1) > 0, 2).ravel()
+            units = repeated(
+                numbered(SortKeys(kept[name]), state.buffer.taken)[0], tickets.shape[1]
+            )
+            groups, _ = numbered(SortKeys(tickets.reshape(-1, 1)), counted)
+            split |= ~outer_numbers(units, groups, counted, state.buffer.capacity)[1]
+    return split
+
+
+def _statistics(spec: Spec, state: State) -> ByTerm:
+    """Of every term: from its sums, or else from the rows in the buffer."""
+    layout = spec.layout
+    statistics = layout.from_states(state.sums)
+    if state.buffer:
+        statistics |= layout.computation.statistics(
+            _buffered(spec, state.buffer), layout.buffered_terms
+        )
+    return statistics
+
+
+def _buffered(spec: Spec, buffer: Buffer) -> Rows:
+    """The rows that were kept. The inputs and weights that only sums read are not among them."""
+    layout, kept = spec.layout, buffer.contents
+    axes = layout.computation.scope_axes
+    inputs = {i: kept[name] for i, name in layout.buffered}
+    weights = {i: kept[name] for i, name in layout.buffered_weights}
+    unused = jnp.zeros((buffer.capacity, *(1,) * max(axes)), working_float())
+    return Rows(
+        tuple(inputs.get(i) for i in range(len(spec.plan.inputs.each))),
+        tuple(weights.get(i, unused) for i in range(len(axes))),
+        buffer.taken,
+        spec.plan.inputs.operands,
+    )
+
+
+def _buffered_replicates(spec: Spec, buffer: Buffer, n_resamples: int) -> ByTerm:
+    """Of the terms that do not merge. The stored tickets give the counts that the sums had."""
+    layout, rows, kept = spec.layout, _buffered(spec, buffer), buffer.contents
+    computation, weights = layout.computation, layout.computation.weights(rows)
+    prepared = computation.prepare(rows, weights, layout.buffered_terms)
+    if not spec.draws_groups:
+        return poisson_replicates(
+            computation, prepared, units_of(weights, buffer.capacity), kept["ticket"], n_resamples
+        )
+    replicates: ByTerm = {}
+    for scope, name in layout.buffered_weights:  # Each of its observations has a ticket.
+        if in_scope := {i: x for i, x in prepared.items() if computation.terms[i].scope == scope}:
+            tickets = kept[f"{name}_ticket"].reshape(-1, 2)
+            units = [Units(weights[scope], None, len(tickets))] * len(weights)
+            replicates |= poisson_replicates(computation, in_scope, units, tickets, n_resamples)
+    return replicates
+
+
+def _sound(spec: Spec, state: State) -> list[Array]:
+    """For each output, whether its input was good, its rows fitted, and the state is its own."""
+    void = (state.invalid | is_foreign(spec, state))[spec.slots]
+    if state.buffer:
+        void |= state.buffer.overflowed & jnp.array(spec.layout.needs_buffer)
+    return list(jnp.unstack(~void))
+
+
+# --------------------------------------------------------------------------------------------------
+# How much data a metric rests on
+#
+# Let unit i have the weight h[i], and W be their total. A replicate's total is sum(c[i] * h[i]),
+# where each count c[i] is Poisson(1), whose variance and third central moment are both 1. So the
+# relative error e of the replicates' totals has
+#
+#     mean(e**2) = sum(h**2) / W**2        mean(e**3) = sum(h**3) / W**3
+#
+# The inverse of the first is Kish's effective count (Kish 1965, "Survey Sampling"). The inverse of
+# the squared skewness, sum(h**2)**3 / sum(h**3)**2, counts the units that carry the variance. The
+# weights 1, 1 and 2 give 16 / 6 = 2.7 and 216 / 100 = 2.2. Neither needs the units themselves.
+# --------------------------------------------------------------------------------------------------
+
+
+class _KishCounts(NamedTuple):
+    """The two counts, as estimated from a total weight and its replicates."""
+
+    units: Array  # The effective count.
+    carrying: Array  # Those that carry the variance.
     all_weigh_one: Array  # As far as the replicates show.
 
     @classmethod
@@ -90,7 +247,7 @@ def _of_trials_alone(
     """Recall ignores the negatives, so a heavy row or group of them must not lower its count."""
     by_output = functools.partial(for_each_output, outputs=len(sizes.trials))
     weight = trials.share * trials.weight
-    units, carrying = map(by_output, _Kish.of(weight, drawn.share * drawn.weight)[:2])
+    units, carrying = map(by_output, _KishCounts.of(weight, drawn.share * drawn.weight)[:2])
     observations = by_output(weight) if grouped or has_positions else units
     unweighted = by_output(trials.weight) == sizes.observations
     recounted = sizes._replace(
@@ -129,7 +286,7 @@ def _counted(
     weight = weight_of(observed[place])
     if isinstance(summary, UnitMeans) and summary.weighting == "equal":
         weight = jnp.round(weight)  # Shares of units add up to a whole number but for rounding.
-    kish = _Kish.of(weight, jax.vmap(weight_of)(drawn[place]))
+    kish = _KishCounts.of(weight, jax.vmap(weight_of)(drawn[place]))
     has_positions = computation.scope_axes[scope] > 1 and not of_units
     n_units, effective, plain = jnp.round(kish.units), kish.units, kish.all_weigh_one
     exact = plain
@@ -147,8 +304,10 @@ def _counted(
         effective = jnp.minimum(effective, known)
         observations = observations if has_positions else jnp.minimum(observations, rows)
     # If every unit weighs one, the total weight is their exact number.
-    found = (jnp.where(plain, weight, x) for x in (n_units, effective, kish.carrying, observations))
-    return Counted._make([*found, jnp.ones_like(weight)]), exact
+    counts = (
+        jnp.where(plain, weight, x) for x in (n_units, effective, kish.carrying, observations)
+    )
+    return Counted._make([*counts, jnp.ones_like(weight)]), exact
 
 
 def with_fixed_size(
@@ -164,7 +323,7 @@ def with_fixed_size(
     assert state.bootstrap
     name = dict(spec.layout.summed)[scope]
     weight, drawn = state.sums[name].rounded, state.bootstrap.sums[name].rounded
-    kish, errors = _Kish.of(weight, drawn), (ratio(drawn, weight, 1) - 1)[:, None]
+    kish, errors = _KishCounts.of(weight, drawn), (ratio(drawn, weight, 1) - 1)[:, None]
     units = (
         _known_units(state)
         if ROWS in state.sums
@@ -189,142 +348,7 @@ def _known_units(state: State) -> Float[Array, ""]:
 
 
 # --------------------------------------------------------------------------------------------------
-# From a state to the metrics' values and replicates, by the formulas of a single call.
-# --------------------------------------------------------------------------------------------------
-
-
-def values(spec: Spec, state: State) -> list[PyTree]:
-    return spec.layout.computation.values(_statistics(spec, state), _sound(spec, state))
-
-
-def values_and_remainders(spec: Spec, state: State) -> tuple[list[PyTree], list[PyTree | None]]:
-    computation, statistics = spec.layout.computation, _statistics(spec, state)
-    remainders = [
-        x.formula.remainder([statistics[i] for i in x.terms]) for x in computation.outputs
-    ]
-    return computation.values(statistics, _sound(spec, state)), remainders
-
-
-def evidence_and_replicates(
-    spec: Spec, state: State
-) -> tuple[list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
-    """As for a `bootstrap` of one model."""
-    assert state.bootstrap and spec.settings.n_resamples
-    computation = spec.layout.computation
-    observed = _statistics(spec, state)
-    sound = _sound(spec, state)
-    estimates = computation.values(observed, sound, "estimate")
-    check_fits(
-        "The replicates", spec.settings.n_resamples * count_numbers(estimates), "Lower n_resamples."
-    )
-    drawn = jax.vmap(spec.layout.from_states)(state.bootstrap.sums)
-    if state.buffer:
-        drawn |= _buffered_replicates(spec, state.buffer, spec.settings.n_resamples)
-
-    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
-    scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
-    inputs = spec.plan.inputs.each
-    read = [
-        {
-            part.name
-            for problem in x.inputs
-            for i in problem
-            for part in inputs[i].source.leaf_sources
-        }
-        for x in computation.outputs
-    ]
-    usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))
-    sound = [x & usable & scalars.isdisjoint(own) for x, own in zip(sound, read, strict=True)]
-    evidence = [
-        Evidence(
-            value,
-            jnp.stack(
-                accumulated_sizes(spec, state, place, observed, drawn, count_numbers(value)),
-                axis=-1,
-            ),
-        )
-        for place, value in enumerate(estimates)
-    ]
-    replicates = computation.flat_replicates(drawn, sound)
-    by_metric = jnp.split(replicates, np.cumsum([count_numbers(x) for x in estimates])[:-1], axis=1)
-    for i, output in enumerate(computation.outputs):
-        if spec.traits[i].is_sum:
-            scope, estimate = computation.terms[output.terms[0]].scope, output.flat(estimates[i])
-            by_metric[i] = with_fixed_size(spec, state, scope, estimate, by_metric[i])
-    return jax.tree.map(lambda x: x[None], evidence), jnp.concatenate(by_metric, axis=1)[:, None]
-
-
-def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
-    """Whether the rows of some unit of a `mean_over` were in different groups."""
-    split = jnp.zeros((), bool)
-    if not (state.buffer and spec.draws_groups):
-        return split
-    kept, inputs = state.buffer.contents, spec.plan.inputs
-    for place, name in spec.layout.buffered:
-        if isinstance(inputs.each[place].source, UnitIds):
-            weights = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
-            tickets = kept[f"{weights}_ticket"].reshape(state.buffer.capacity, -1, 2)[..., 0]
-            counted = reduced(kept[weights].reshape(*tickets.shape, -1) > 0, 2).ravel()
-            units = repeated(
-                numbered(SortKeys(kept[name]), state.buffer.taken)[0], tickets.shape[1]
-            )
-            groups, _ = numbered(SortKeys(tickets.reshape(-1, 1)), counted)
-            split |= ~outer_numbers(units, groups, counted, state.buffer.capacity)[1]
-    return split
-
-
-def _statistics(spec: Spec, state: State) -> ByTerm:
-    layout = spec.layout
-    statistics = layout.from_states(state.sums)
-    if state.buffer:
-        statistics |= layout.computation.statistics(
-            _buffered(spec, state.buffer), layout.buffered_terms
-        )
-    return statistics
-
-
-def _buffered(spec: Spec, buffer: Buffer) -> Rows:
-    """The rows that were kept. The inputs and weights that only sums read are not among them."""
-    layout, kept = spec.layout, buffer.contents
-    axes = layout.computation.scope_axes
-    inputs = {i: kept[name] for i, name in layout.buffered}
-    weights = {i: kept[name] for i, name in layout.buffered_weights}
-    unused = jnp.zeros((buffer.capacity, *(1,) * max(axes)), working_float())
-    return Rows(
-        tuple(inputs.get(i) for i in range(len(spec.plan.inputs.each))),
-        tuple(weights.get(i, unused) for i in range(len(axes))),
-        buffer.taken,
-        spec.plan.inputs.operands,
-    )
-
-
-def _buffered_replicates(spec: Spec, buffer: Buffer, n_resamples: int) -> ByTerm:
-    layout, rows, kept = spec.layout, _buffered(spec, buffer), buffer.contents
-    computation, weights = layout.computation, layout.computation.weights(rows)
-    prepared = computation.prepare(rows, weights, layout.buffered_terms)
-    if not spec.draws_groups:
-        return poisson_replicates(
-            computation, prepared, units_of(weights, buffer.capacity), kept["ticket"], n_resamples
-        )
-    found: ByTerm = {}
-    for scope, name in layout.buffered_weights:  # Each of its observations has a ticket.
-        if own := {i: x for i, x in prepared.items() if computation.terms[i].scope == scope}:
-            tickets = kept[f"{name}_ticket"].reshape(-1, 2)
-            units = [Units(weights[scope], None, len(tickets))] * len(weights)
-            found |= poisson_replicates(computation, own, units, tickets, n_resamples)
-    return found
-
-
-def _sound(spec: Spec, state: State) -> list[Array]:
-    """For each output."""
-    void = (state.invalid | is_foreign(spec, state))[spec.slots]
-    if state.buffer:
-        void |= state.buffer.overflowed & jnp.array(spec.layout.needs_buffer)
-    return list(jnp.unstack(~void))
-
-
-# --------------------------------------------------------------------------------------------------
-# An accumulator's values for a logger, and the reasons why some are NaN.
+# Values for a logger, and why some are NaN
 # --------------------------------------------------------------------------------------------------
 
 
@@ -350,6 +374,7 @@ def as_scalars(
 
 
 def check_state(spec: Spec, state: State) -> None:
+    """Raise if any metric is NaN for a reason that the state records."""
     if is_traced(state):
         raise ValueError("check() raises on the host. Return the accumulator from jit first.")
     on_host = jax.device_get(state._replace(buffer=None, bootstrap=None))
@@ -365,13 +390,13 @@ def check_state(spec: Spec, state: State) -> None:
     for x in spec.tracked:
         output = layout.computation.outputs[x.output]
         sums = [on_host.sums[names[i]] for i in output.terms if i in names]
-        if on_host.invalid[x.slot] or any(np.isnan(own).any() for own in jax.tree.leaves(sums)):
+        if on_host.invalid[x.slot] or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(sums)):
             findings.setdefault(_likely_causes(spec, output), []).append(x.name)
         elif full and layout.needs_buffer[x.output]:
             cause = f"the buffer is full. Raise capacity, now {capacity:,}, to hold every row."
             findings.setdefault(cause, []).append(x.name)
     if findings:
-        lines = (f"{', '.join(map(repr, own))}: NaN because {x}" for x, own in findings.items())
+        lines = (f"{', '.join(map(repr, each))}: NaN because {x}" for x, each in findings.items())
         raise ValueError("\n".join(lines))
     check_groups(spec, state)
 
@@ -393,7 +418,7 @@ def check_groups(spec: Spec, state: State) -> None:
 def _likely_causes(spec: Spec, output: Output) -> str:
     """A state records only that a check failed, so this lists the checks that its readers make."""
     causes, data = [], spec.settings.examples.stand_ins()
-    for source in (spec.plan.inputs.each[i] for own in output.inputs for i in own):
+    for source in (spec.plan.inputs.each[i] for places in output.inputs for i in places):
         column, reader = data.column(source.source), source.reader
         checks, tail = Checks(column.name), reader.tail(column.shape)
         reader.apply(np.zeros((1, *tail), column.values.dtype), checks, source.operands)
@@ -410,7 +435,7 @@ def _likely_causes(spec: Spec, output: Output) -> str:
 
 
 # --------------------------------------------------------------------------------------------------
-# The intervals of an accumulator, and the paired comparison of several.
+# Intervals, and the paired comparison of several accumulators
 # --------------------------------------------------------------------------------------------------
 
 
@@ -424,8 +449,8 @@ def report(
         raise ValueError(
             "intervals needs replicates. Pass n_resamples= and key= to Accumulator.create."
         )
-    for own in accumulators:
-        check_groups(*own)
+    for accumulator in accumulators:
+        check_groups(*accumulator)
     rule = replace(
         rule,
         unit="groups" if spec.draws_groups else "rows",
@@ -435,9 +460,9 @@ def report(
     rules = tuple(rule.of_metric(traits) for traits in spec.traits)
 
     with jax.debug_nans(False):  # NaN marks what is undefined or unknown, and is no fault.
-        found = [run(evidence_and_replicates, *own) for own in accumulators]
+        computed = [run(evidence_and_replicates, *x) for x in accumulators]
     seen = [_seen(state) for _, state in accumulators]
-    evidence, replicates = on_host(_side_by_side, None, found, seen)
+    evidence, replicates = on_host(_side_by_side, None, computed, seen)
     return ReplicateTable(
         replicates,
         spec.settings.n_resamples,
@@ -453,22 +478,22 @@ def report(
 def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:
     """Refuse accumulators whose replicates are not paired, as far as the host can see."""
     (first, (spec, _)), *others = accumulators.items()
-    for name, (own_spec, _) in accumulators.items():
-        if not own_spec.draws_groups:
+    for name, (other, _) in accumulators.items():
+        if not other.draws_groups:
             raise ValueError(
                 f"Accumulator {name!r} is not grouped, so its replicates pair with no other's. "
                 "Create each with grouped=True, n_resamples= and the same key=, and pass each "
                 "example's index as groups=."
             )
-        check_alike(spec, own_spec, "compare", ignored=["capacity"])
-    seen = [_seen(own) for _, own in accumulators.values()]
+        check_alike(spec, other, "compare", ignored=["capacity"])
+    seen = [_seen(state) for _, state in accumulators.values()]
     if is_traced(seen):
         return
     (key, *ids), *of_others = jax.device_get(seen)
-    for (name, _), (own_key, *own_ids) in zip(others, of_others, strict=True):
-        if not np.array_equal(key, own_key):
+    for (name, _), (other_key, *other_ids) in zip(others, of_others, strict=True):
+        if not np.array_equal(key, other_key):
             raise ValueError(f"Accumulators {first!r} and {name!r} have different keys. {SAME_KEY}")
-        if not all(map(np.array_equal, ids, own_ids)):
+        if not all(map(np.array_equal, ids, other_ids)):
             raise ValueError(
                 f"Accumulators {first!r} and {name!r} saw different examples, so their difference "
                 "would not be paired. Update each with the same ids in groups=, as often each, in "
@@ -483,15 +508,17 @@ def _seen(state: State) -> tuple[Array, ...]:
 
 
 def _side_by_side(
-    _: None, found: Sequence[tuple[list[Evidence], AnyArray]], seen: Sequence[tuple[AnyArray, ...]]
+    _: None,
+    computed: Sequence[tuple[list[Evidence], AnyArray]],
+    seen: Sequence[tuple[AnyArray, ...]],
 ) -> tuple[list[Evidence], AnyArray]:
     """As the models of one study. If they saw different examples, all is NaN."""
-    evidence, replicates = zip(*found, strict=True)
-    if len(found) == 1:
-        return found[0]
+    evidence, replicates = zip(*computed, strict=True)
+    if len(computed) == 1:
+        return computed[0]
     xp = namespace(replicates[0])
     same = xp.stack(
-        [(xp.stack(own) == own[0][None]).all() for own in zip(*seen, strict=True)]
+        [(xp.stack(arrays) == arrays[0][None]).all() for arrays in zip(*seen, strict=True)]
     ).all()
     joined = jax.tree.map(lambda *x: xp.where(same, xp.concatenate(x), np.nan), *evidence)
     return joined, xp.where(same, xp.concatenate(replicates, axis=1), np.nan)
