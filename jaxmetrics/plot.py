@@ -69,7 +69,7 @@ def forest(
     alike = all(x == labels[0] for x in labels)
     rows = -(-len(groups) // _PANELS_IN_A_ROW) if alike else len(groups)
     columns = -(-len(groups) // rows)
-    letters = max(len(x) for own in labels for x in own)
+    letters = max(len(x) for of_panel in labels for x in of_panel)
     letters += columns * max(len(_remark(entry)) for entry in entries)
     width = (4.8 if columns == 1 else 3.2 * columns) + 0.07 * letters
     heights = [max(map(len, groups))] * rows if alike else list(map(len, groups))

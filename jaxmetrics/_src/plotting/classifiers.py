@@ -129,8 +129,8 @@ def _models(predictions: Any) -> dict[str, Data]:
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metrics' options, and the bootstrap's."""
-    own = {name: x for name, x in options.items() if name in _OF_METRICS}
-    return own, {name: x for name, x in options.items() if name not in own}
+    of_metrics = {name: x for name, x in options.items() if name in _OF_METRICS}
+    return of_metrics, {name: x for name, x in options.items() if name not in of_metrics}
 
 
 def _corners(y_true: Data, y_pred: Data, options: Mapping[str, Any]) -> np.ndarray:
@@ -147,17 +147,17 @@ def _intervals(
     y_pred: Data,
     options: Mapping[str, Any],
 ) -> tuple[Any, Any]:
-    own, shared = _split(options)
+    of_metrics, shared = _split(options)
     metrics = {
-        "curve": functools.partial(curve, **own),
-        "summary": functools.partial(summary, **own),
+        "curve": functools.partial(curve, **of_metrics),
+        "summary": functools.partial(summary, **of_metrics),
     }
-    found = bootstrap(key, metrics, y_true, y_pred, **shared)
-    return found["curve"], found["summary"]
+    intervals = bootstrap(key, metrics, y_true, y_pred, **shared)
+    return intervals["curve"], intervals["summary"]
 
 
-def _share(part: np.ndarray, whole: Any) -> np.ndarray:
-    return part / np.where(whole > 0, whole, np.nan)
+def _share(count: np.ndarray, whole: Any) -> np.ndarray:
+    return count / np.where(whole > 0, whole, np.nan)
 
 
 def _draw(

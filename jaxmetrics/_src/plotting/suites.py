@@ -49,11 +49,11 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
     axes = canvas.new_panels(
         (max(1.4 + 0.08 * letters + 3 * columns, _PAGE_WIDTH), rows * height), rows, columns
     )
-    for number, (entries, own) in enumerate(zip(panels, axes, strict=False)):
-        handles = _draw(entries, len(board.scores), own)
+    for number, (entries, panel) in enumerate(zip(panels, axes, strict=False)):
+        handles = _draw(entries, len(board.scores), panel)
         # A class that some tasks lack has other rows than the panel to its left.
         tasks, to_the_left = ([x.part.task for x in panels[i]] for i in (number, number - 1))
-        own.tick_params(labelleft=number % columns == 0 or tasks != to_the_left)
+        panel.tick_params(labelleft=number % columns == 0 or tasks != to_the_left)
     for unused in axes[len(panels) :]:
         unused.remove()
     _legend_above(axes[0].figure, handles, list(map(_label, board.scores)))  # type: ignore[arg-type]

@@ -1,4 +1,19 @@
-"""An estimate's replicates as a distribution, and the textbook intervals that follow from it."""
+"""An estimate's replicates as a distribution, and the textbook intervals that follow from it.
+
+`Distribution` sorts the replicates once, and `textbook_ends` reads an interval off it. With q(p)
+the p-quantile of the replicates and a tail of a on each side (Efron and Tibshirani 1993, "An
+Introduction to the Bootstrap"), the ends are
+
+    percentile   q(a)                    q(1 - a)
+    basic        2 estimate - q(1 - a)   2 estimate - q(a)
+    BCa          q at the shares that `bca_score` gives in place of a and 1 - a
+
+For the replicates 0 to 100, a = 0.05 and an estimate of 40, the first two are [5, 95] and
+[-15, 75]. The default interval is built on these, in `intervals`. The normal and Student's
+distributions, and a guard against false derivatives, come last here.
+
+The arithmetic is written for NumPy and JAX arrays alike, so that outside `jit` it compiles nothing.
+"""
 
 import math
 import statistics
@@ -19,115 +34,7 @@ from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.types import AnyArray, Tree
 
 # --------------------------------------------------------------------------------------------------
-# Numbers that have no derivative worth the name, and say so in place of giving a wrong one.
-# --------------------------------------------------------------------------------------------------
-
-
-def held_constant(tree: Tree) -> Tree:
-    return lax.stop_gradient(tree) if is_traced(tree) else tree
-
-
-def without_derivative(result: Tree, of: AnyArray) -> Tree:
-    """Arrays that depend on `of`, and are shaped like it. Their `grad` raises; their `jvp` is NaN.
-
-    A rule that raised at once would also refuse the gradient of an estimate, since JAX carries
-    tangents through all the results, whether or not they are used.
-    """
-    if not is_traced(of):
-        return result
-    return jax.tree.map(lambda x: _tied(lax.stop_gradient(x), jnp.asarray(of)), result)
-
-
-@jax.custom_jvp
-def _tied(x: Array, of: Array) -> Array:
-    return x
-
-
-@_tied.defjvp
-def _tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _tied(*primals), _refusal.bind(tangents[1])
-
-
-def _nan_like(x: Array) -> Array:
-    return x * jnp.nan
-
-
-def _refuse(cotangent: Array | ad.Zero, operand: object) -> list[Array | None]:
-    if isinstance(cotangent, ad.Zero):
-        return [None]
-    raise ValueError(
-        "A p-value, and the ends of an expanded or BCa interval, rest on counts of replicates, and "
-        'so have no derivative. The estimate, std_error and the ends by method="percentile" have.'
-    )
-
-
-_refusal = Primitive("no_derivative")
-_refusal.def_impl(_nan_like)
-_refusal.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_refusal, mlir.lower_fun(_nan_like, multiple_results=False))
-batching.defvectorized(_refusal)
-ad.deflinear2(_refusal, _refuse)
-
-
-# --------------------------------------------------------------------------------------------------
-# The normal and Student's distributions, for NumPy and JAX arrays alike.
-# --------------------------------------------------------------------------------------------------
-
-
-def normal_cdf(z: AnyArray) -> AnyArray:
-    if namespace(z) is jnp:
-        return jax.scipy.special.ndtr(z)
-    return _each(math.erfc, z / -math.sqrt(2)) / 2
-
-
-def normal_quantile(share: AnyArray) -> AnyArray:
-    """Of shares strictly between 0 and 1."""
-    if namespace(share) is jnp:
-        return jax.scipy.special.ndtri(share)
-    return _each(statistics.NormalDist().inv_cdf, share)
-
-
-def _each(function: Callable[[float], float], x: AnyArray) -> np.ndarray:
-    return np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
-
-
-def student_tail(t: np.ndarray, df: np.ndarray) -> np.ndarray:
-    """The chance of more than `t`, which is 0 or more. It inverts `student_quantile` by halving."""
-    z, step = np.zeros_like(t), 8.0
-    while (step := step / 2) > 1e-6:
-        z = np.where(student_quantile(z + step, df) <= t, z + step, z)
-    return np.where(np.isnan(t), np.nan, normal_cdf(-z))
-
-
-def student_quantile(z: AnyArray, df: AnyArray) -> AnyArray:
-    """The t that leaves as much in its tail as `z`, which is 0 or more, leaves in the normal's.
-
-    From 2 degrees of freedom it is Hill's (1970) algorithm 396. Below, it is interpolated towards
-    the exact value at 1.
-    """
-    xp, tails = namespace(df), 2 * normal_cdf(-z)
-    n = xp.maximum(df, 2)
-    a = 1 / (n - 0.5)
-    b = 48 / (a * a)
-    c = ((20700 * a / b - 98) * a - 16) * a + 96.36
-    d = ((94.5 / (b + c) - 3) / b + 1) * xp.sqrt(a * (math.pi / 2)) * n
-    y = (d * tails) ** (2 / n)
-    far = 1 / (((n + 6) / (n * y) - 0.089 * d - 0.822) * (n + 2) * 3) + 0.5 / (n + 4)
-    far = (far * y - 1) * (n + 1) / (n + 2) + 1 / y
-
-    c = c + xp.where(n < 5, 0.3 * (n - 4.5) * (0.6 - z), 0)
-    c = (((0.05 * d * z + 5) * z - 7) * z + 2) * z + b + c
-    square = z * z
-    near = ((((0.4 * square + 6.3) * square + 36) * square + 94.5) / c - square - 3) / b + 1
-    near = xp.expm1(a * square * near * near)
-
-    t = xp.sqrt(n * xp.where((y > 0.05 + a) | (tails > 0.5), near, far))
-    cauchy, share = abs(1 / xp.tan(tails * (math.pi / 2))), xp.clip(2 / df - 1, 0, 1)
-    return t ** (1 - share) * cauchy**share
-
-
-# --------------------------------------------------------------------------------------------------
-# An estimate with its replicates in order, for NumPy and JAX arrays alike.
+# The replicates in order
 # --------------------------------------------------------------------------------------------------
 
 
@@ -144,9 +51,9 @@ class Distribution(NamedTuple):
     estimate: AnyArray
     magnitude: AnyArray | float  # As for `agree`.
     defined: AnyArray  # How many replicates are not NaN, as a float.
-    mean: AnyArray
-    std_error: AnyArray
-    degenerate: AnyArray
+    mean: AnyArray  # Of those, as is the next.
+    std_error: AnyArray  # Their standard deviation.
+    degenerate: AnyArray  # They are all equal, but for rounding.
 
     @classmethod
     def of(
@@ -271,6 +178,9 @@ def bca_score(
 ) -> AnyArray:
     """The normal score of the replicates at which Efron's (1987) interval ends.
 
+    It is z0 + (z0 + z) / (1 - a (z0 + z)), where z is the score of the percentile interval's end,
+    a the `acceleration`, and the `bias` z0 the score of the share of replicates below the estimate.
+
     Near its pole the formula runs off to infinity, and past it would swap the two ends.
     `least_stretch` says how near it may come.
     """
@@ -303,7 +213,11 @@ def _bca_shares(drawn: Distribution, acceleration: AnyArray, z: AnyArray) -> Any
 
 
 def counted_p_value(drawn: Distribution, sides: tuple[int, ...]) -> AnyArray:
-    """From how many replicates of a difference lie at zero or beyond."""
+    """From how many replicates of a difference lie at zero or beyond.
+
+    For one side it is (1 + that count) / (1 + the defined replicates), and for two it is twice the
+    smaller. If 4 of 999 replicates are at or below zero, the two-sided p is 2 * 5 / 1000 = 0.01.
+    """
     xp, dtype = namespace(drawn.ordered), drawn.estimate.dtype
     against = [(side * drawn.replicates >= 0).sum(axis=0, dtype=dtype) for side in sides]
     p = xp.minimum(1, len(sides) * (1 + xp.stack(against).min(axis=0)) / (drawn.defined + 1))
@@ -348,3 +262,111 @@ def interval_arrays(
         for end, i in zip(ends, (-1, 1), strict=True)
     )
     return drawn.fields | {"low": low, "high": high}
+
+
+# --------------------------------------------------------------------------------------------------
+# The normal and Student's distributions
+# --------------------------------------------------------------------------------------------------
+
+
+def normal_cdf(z: AnyArray) -> AnyArray:
+    if namespace(z) is jnp:
+        return jax.scipy.special.ndtr(z)
+    return _each(math.erfc, z / -math.sqrt(2)) / 2
+
+
+def normal_quantile(share: AnyArray) -> AnyArray:
+    """Of shares strictly between 0 and 1."""
+    if namespace(share) is jnp:
+        return jax.scipy.special.ndtri(share)
+    return _each(statistics.NormalDist().inv_cdf, share)
+
+
+def _each(function: Callable[[float], float], x: AnyArray) -> np.ndarray:
+    return np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def student_tail(t: np.ndarray, df: np.ndarray) -> np.ndarray:
+    """The chance of more than `t`, which is 0 or more. It inverts `student_quantile` by halving."""
+    z, step = np.zeros_like(t), 8.0
+    while (step := step / 2) > 1e-6:
+        z = np.where(student_quantile(z + step, df) <= t, z + step, z)
+    return np.where(np.isnan(t), np.nan, normal_cdf(-z))
+
+
+def student_quantile(z: AnyArray, df: AnyArray) -> AnyArray:
+    """The t that leaves as much in its tail as `z`, which is 0 or more, leaves in the normal's.
+
+    From 2 degrees of freedom it is Hill's (1970) algorithm 396. Below, it is interpolated towards
+    the exact value at 1.
+    """
+    xp, tails = namespace(df), 2 * normal_cdf(-z)
+    n = xp.maximum(df, 2)
+    a = 1 / (n - 0.5)
+    b = 48 / (a * a)
+    c = ((20700 * a / b - 98) * a - 16) * a + 96.36
+    d = ((94.5 / (b + c) - 3) / b + 1) * xp.sqrt(a * (math.pi / 2)) * n
+    y = (d * tails) ** (2 / n)
+    far = 1 / (((n + 6) / (n * y) - 0.089 * d - 0.822) * (n + 2) * 3) + 0.5 / (n + 4)
+    far = (far * y - 1) * (n + 1) / (n + 2) + 1 / y
+
+    c = c + xp.where(n < 5, 0.3 * (n - 4.5) * (0.6 - z), 0)
+    c = (((0.05 * d * z + 5) * z - 7) * z + 2) * z + b + c
+    square = z * z
+    near = ((((0.4 * square + 6.3) * square + 36) * square + 94.5) / c - square - 3) / b + 1
+    near = xp.expm1(a * square * near * near)
+
+    t = xp.sqrt(n * xp.where((y > 0.05 + a) | (tails > 0.5), near, far))
+    cauchy, share = abs(1 / xp.tan(tails * (math.pi / 2))), xp.clip(2 / df - 1, 0, 1)
+    return t ** (1 - share) * cauchy**share
+
+
+# --------------------------------------------------------------------------------------------------
+# Numbers that have no derivative, and say so in place of giving a wrong one
+# --------------------------------------------------------------------------------------------------
+
+
+def held_constant(tree: Tree) -> Tree:
+    return lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def without_derivative(result: Tree, of: AnyArray) -> Tree:
+    """Arrays that depend on `of`, and are shaped like it. Their `grad` raises; their `jvp` is NaN.
+
+    A rule that raised at once would also refuse the gradient of an estimate, since JAX carries
+    tangents through all the results, whether or not they are used.
+    """
+    if not is_traced(of):
+        return result
+    return jax.tree.map(lambda x: _tied(lax.stop_gradient(x), jnp.asarray(of)), result)
+
+
+@jax.custom_jvp
+def _tied(x: Array, of: Array) -> Array:
+    return x
+
+
+@_tied.defjvp
+def _tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _tied(*primals), _refusal.bind(tangents[1])
+
+
+def _nan_like(x: Array) -> Array:
+    return x * jnp.nan
+
+
+def _refuse(cotangent: Array | ad.Zero, operand: object) -> list[Array | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None]
+    raise ValueError(
+        "A p-value, and the ends of an expanded or BCa interval, rest on counts of replicates, and "
+        'so have no derivative. The estimate, std_error and the ends by method="percentile" have.'
+    )
+
+
+_refusal = Primitive("no_derivative")
+_refusal.def_impl(_nan_like)
+_refusal.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_refusal, mlir.lower_fun(_nan_like, multiple_results=False))
+batching.defvectorized(_refusal)
+ad.deflinear2(_refusal, _refuse)

@@ -47,9 +47,9 @@ _MOST_INTERVALS_ACROSS = 3  # More go under their estimates.
 class TextColumn(NamedTuple):
     header: str
     cells: Sequence[str]
-    numeric: bool = False
+    numeric: bool = False  # It is set to the right.
     bold: Collection[int] = ()  # The rows whose first number stands out, in the formats that can.
-    underlined: Collection[int] = ()
+    underlined: Collection[int] = ()  # Likewise.
     of_scores: bool = False  # Each cell is an estimate, and after a space its uncertainty.
 
     @property

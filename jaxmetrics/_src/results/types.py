@@ -75,9 +75,9 @@ class Result(abc.ABC):
         entries = entries_of(self._parts())
         names = [entry.names for entry in entries]
         columns = {
-            header: [own.get(header) for own in names]
+            header: [row.get(header) for row in names]
             for header in ("task", "model", "versus", "metric", "entry")
-            if any(header in own for own in names)
+            if any(header in row for row in names)
         }
         # Beside a None, pandas would turn a model named 5 into 5.0.
         used = {
@@ -434,7 +434,7 @@ class Scores(Ordered[str, Intervals]):
     """The `Intervals` of each model, by name."""
 
     def _parts(self, most: int | None = None) -> list[Part]:
-        return [part for model, own in self.items() for part in _metric_parts(own, model)]
+        return [part for model, scores in self.items() for part in _metric_parts(scores, model)]
 
     def _tables(self, style: Style) -> list[Table]:
         if style.bold:
@@ -443,7 +443,7 @@ class Scores(Ordered[str, Intervals]):
 
     def to_dict(self) -> dict[str, Any]:
         """`{model: {metric: {field: value}}}`, in plain Python values."""
-        return {model: _metric_dicts(own) for model, own in self.items()}
+        return {model: _metric_dicts(scores) for model, scores in self.items()}
 
 
 Pair: TypeAlias = tuple[Any, Any]
@@ -495,11 +495,11 @@ class Differences(Ordered[Pair, Intervals]):
     def __getitem__(self, pair: Pair) -> Intervals:
         if pair in self._items or not isinstance(pair, tuple) or pair[::-1] not in self._items:
             return self._items[pair]
-        found = self._to_read(pair)
+        swapped = self._to_read(pair)
         return (
-            to_device(found, self._items.placement)
+            to_device(swapped, self._items.placement)
             if isinstance(self._items, PendingPairs)
-            else found
+            else swapped
         )
 
     def __getstate__(self) -> dict[str, Mapping[Pair, Intervals]]:
