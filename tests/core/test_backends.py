@@ -73,7 +73,7 @@ def test_cells_drawn_by_level_are_those_drawn_by_node_however_many_descents_it_t
     monkeypatch.setattr(categories, "_ATTEMPTS_AT_ONCE", 2)
     sizes = jnp.array([[500, 0, 3, 1497, 1], [0, 0, 0, 0, 0], [9, 20, 1, 0, 2]])
     keys = replicate_keys(jnp.array([7, 11], jnp.uint32), jnp.arange(200))
-    draw = jax.vmap(lambda key: categories.cell_counts(key, sizes))
+    draw = jax.vmap(lambda key: categories.category_counts(key, sizes))
     with backends.platform(backends.CPU):
         expected = jax.jit(draw)(keys)
     np.testing.assert_array_equal(on_accelerator(draw, keys), expected)

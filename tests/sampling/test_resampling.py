@@ -12,7 +12,7 @@ from scipy import stats
 from jaxmetrics._src.core.units import unpack
 from jaxmetrics._src.sampling import samplers
 from jaxmetrics._src.sampling.bits import below, key_words, replicate_keys, threefry
-from jaxmetrics._src.sampling.categories import binomial, cell_counts
+from jaxmetrics._src.sampling.categories import binomial, category_counts
 
 KEY = jnp.array([7, 11], jnp.uint32)
 
@@ -106,9 +106,9 @@ def test_binomial(trials, hits, misses):
     assert_follows(drawn, stats.binom(trials, hits / (hits + misses)))
 
 
-def test_cell_counts_are_multinomial_in_each_stratum():
+def test_category_counts_are_multinomial_in_each_stratum():
     sizes = np.array([[500, 0, 3, 1497], [0, 0, 0, 0], [0, 40, 0, 0], [9, 20, 1, 0]], np.int32)
-    draw = jax.vmap(lambda number: cell_counts(replicate_keys(KEY, number), jnp.array(sizes)))
+    draw = jax.vmap(lambda number: category_counts(replicate_keys(KEY, number), jnp.array(sizes)))
     counts = np.asarray(jax.jit(draw)(jnp.arange(20_000)))
     assert (counts.sum(axis=2) == sizes.sum(axis=1)).all()
     assert not counts[:, sizes == 0].any()

@@ -218,9 +218,9 @@ class OneSegment:
         """
         last = jnp.minimum(last, len(x) - 1)
         by_block = pad_rows(lax.stop_gradient(x), _BLOCK).reshape(-1, _BLOCK).max(axis=1)
-        so_far, own = lax.cummax(by_block), last // _BLOCK
-        best = jnp.searchsorted(so_far, take_weights(so_far, jnp.maximum(own - 1, 0)))
-        starts = _BLOCK * jnp.stack([best.astype(own.dtype), own], axis=-1)
+        so_far, block = lax.cummax(by_block), last // _BLOCK
+        best = jnp.searchsorted(so_far, take_weights(so_far, jnp.maximum(block - 1, 0)))
+        starts = _BLOCK * jnp.stack([best.astype(block.dtype), block], axis=-1)
         offsets = np.arange(_BLOCK, dtype=np.int32)
         rows = jax.vmap(lambda offset: jnp.minimum(starts + offset, last[..., None]))(offsets)
         return take_weights(x, rows).max(axis=(0, -1))
@@ -233,9 +233,11 @@ class OneSegment:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Segments:
+    """Each slice's stretch of sorted rows. `OneSegment` says what the shared methods give."""
+
     ids: Int[Array, " rows"]  # The segment of each row.
-    starts: Int[Array, " segments"]
-    ends: Int[Array, " segments"]
+    starts: Int[Array, " segments"]  # Its first row,
+    ends: Int[Array, " segments"]  # and one past its last.
     # Every segment starts and ends at a multiple of this.
     grain: int = field(default=1, metadata={"static": True})
 
@@ -276,8 +278,8 @@ class Segments:
 
     def at_end(self, x: Real[Array, "*k rows"], *, reverse: bool = False) -> Array:
         places = jnp.clip(self.starts if reverse else self.ends - 1, 0, x.shape[-1] - 1)
-        found = _take_last(x, places)
-        return jnp.where(jnp.broadcast_to(self.ends > self.starts, found.shape), found, 0)
+        entries = _take_last(x, places)
+        return jnp.where(jnp.broadcast_to(self.ends > self.starts, entries.shape), entries, 0)
 
     def spread(self, of_segments: Shaped[Array, "*k segments"]) -> Shaped[Array, "*k rows"]:
         return _take_last(of_segments, self.ids)
@@ -306,11 +308,11 @@ class Segments:
         starts, ends = (along_rows(x, limits) for x in (self.starts, self.ends))
         steps = len(rising).bit_length()
 
-        def halve(step: Array, found: Array) -> Array:
-            tried = found + (1 << steps - 1 - step)
+        def halve(step: Array, place: Array) -> Array:
+            tried = place + (1 << steps - 1 - step)
             value = take(rising, jnp.minimum(tried, len(rising)) - 1)
             passed = value <= limits if side == "right" else value < limits
-            return jnp.where((tried <= ends) & passed, tried, found)
+            return jnp.where((tried <= ends) & passed, tried, place)
 
         first = starts + jnp.zeros_like(limits, jnp.int32)
         return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, first)

@@ -1,4 +1,10 @@
-"""Sums, gathers and scatters along the rows, in forms that are accurate and quick anywhere."""
+"""Sums, gathers and scatters along the rows, in forms that are accurate and quick anywhere.
+
+Each stands for a one-line `jax.numpy` call, and can be read as that: `total` for `x.sum(-1)`,
+`segment_sums` for `jax.ops.segment_sum`, the `take`s for `x[indices]`, and `sums_before` for a
+`cumsum` that leaves out the row itself. Plain float32 sums would not do: added one after another,
+ones stop counting at 2**24.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""How a formula of confusion counts becomes a metric: averaged, and with zero denominators."""
+"""How a formula of confusion counts becomes a metric: averaged, and with zero denominators.
+
+A formula in `decisions.py` gives only a numerator and a denominator, such as `tp` and `tp + fp`.
+`averaged` makes the recipe of one that has a value for each class, and `overall` of one that takes
+all classes together. Both also tell the intervals how many trials the value rests on.
+"""
 
 import functools
 import math

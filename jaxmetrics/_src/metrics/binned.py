@@ -111,11 +111,11 @@ def _bins(x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
     return count_edges_below(_edges(from_logits), checks.numbers(scores))
 
 
-def _entries(labels: Array, found: Array, *, bins: int) -> Entries:
-    if found.ndim == 1:
-        return Entries((labels * bins + found)[:, None])
-    classes = jnp.arange(found.shape[1], dtype=jnp.int32)[None]
-    return Entries((2 * classes + indicators(labels, found.shape[1])) * bins + found)
+def _entries(labels: Array, places: Array, *, bins: int) -> Entries:
+    if places.ndim == 1:
+        return Entries((labels * bins + places)[:, None])
+    classes = jnp.arange(places.shape[1], dtype=jnp.int32)[None]
+    return Entries((2 * classes + indicators(labels, places.shape[1])) * bins + places)
 
 
 def _bounds(histogram: Float[Array, "*classes 2 bins"], *, over: ClassAverage) -> Bounds:

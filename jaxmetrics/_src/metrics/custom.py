@@ -97,8 +97,10 @@ class Defined(Metric):
 
     def recipe(self, arguments: Arguments) -> Recipe:
         arguments = arguments.by_leaf()
-        own = {k: x for k, x in self.options.items() if k not in ("pooled", "ignore_index")}
-        call = CallersCall(f"per_row of {self.name}", as_asked(self.per_row, arguments), (), own)
+        options = {k: x for k, x in self.options.items() if k not in ("pooled", "ignore_index")}
+        call = CallersCall(
+            f"per_row of {self.name}", as_asked(self.per_row, arguments), (), options
+        )
         data = arguments.columns
         # Or (n, 1) less (n,) would broadcast to (n, n).
         if arguments.structure is None and all(x.ndim <= 2 for x in data):

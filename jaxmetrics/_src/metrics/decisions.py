@@ -107,8 +107,8 @@ def _always(truth: Array, decision: Array) -> tuple[Array]:
 def _is_in_top(truth: Array, keys: SortKeys, *, k: int) -> tuple[Array]:
     ahead = jnp.arange(keys.words.shape[1], dtype=truth.dtype)[None] < truth[:, None]
     for word in jnp.unstack(keys.words, axis=-1)[::-1]:
-        own = jnp.take_along_axis(word, truth[:, None], axis=1)
-        ahead = (word > own) | ((word == own) & ahead)
+        of_truth = jnp.take_along_axis(word, truth[:, None], axis=1)
+        ahead = (word > of_truth) | ((word == of_truth) & ahead)
     return (ahead.sum(axis=1, dtype=jnp.int32) < k,)
 
 

@@ -172,7 +172,7 @@ def _quantile_edges(
         math.prod(weights.shape[scope.axes :]),
     )
     columns = zip(jax.device_get(p).reshape(shape).T, weights.reshape(shape).T, strict=True)
-    return tuple(edge for own in columns for edge in _inner_edges(*own, n_bins))
+    return tuple(edge for column in columns for edge in _inner_edges(*column, n_bins))
 
 
 def _inner_edges(p: np.ndarray, weights: np.ndarray, n_bins: int) -> list[float]:

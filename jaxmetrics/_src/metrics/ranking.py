@@ -1,4 +1,8 @@
-"""Metrics of how well scores rank the positive rows above the negative ones."""
+"""Metrics of how well scores rank the positive rows above the negative ones.
+
+The arithmetic of one column of scores is in `summaries/areas.py`, with a worked example of AUROC.
+Here it is applied to each class, and the classes' values are averaged.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -36,7 +40,7 @@ from jaxmetrics._src.summaries.ranking import Score
 from jaxmetrics._src.summaries.wrappers import OneVsRest, Pooled
 
 # --------------------------------------------------------------------------------------------------
-# How a summary of one column of scores becomes a metric of a task: each class against the rest.
+# How a summary of one column of scores becomes a metric: each class against the rest.
 # --------------------------------------------------------------------------------------------------
 
 
@@ -45,7 +49,7 @@ TrialShare: TypeAlias = Callable[[Array], Array]
 
 
 class ClassAverage(NamedTuple):
-    """How the values of a task's classes become the metric's."""
+    """How the values of a problem's classes become the metric's."""
 
     average: Average  # None leaves them as they are. "micro" has pooled them into one already.
     kept: tuple[int, ...] | None  # The classes that count, if one is ignored.

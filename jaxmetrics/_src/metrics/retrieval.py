@@ -68,8 +68,10 @@ def ndcg(
 
 
 def _ndcg(lists: Lists, k: int, *, averages_ties: bool) -> Array:
-    found = lists.leading_with_ties_averaged(k) if averages_ties else lists.leading(k)
-    gain, ideal = (x.total(x.grades * (1 / jnp.log2(x.ranks + 1))) for x in (found, lists.best(k)))
+    leading = lists.leading_with_ties_averaged(k) if averages_ties else lists.leading(k)
+    gain, ideal = (
+        x.total(x.grades * (1 / jnp.log2(x.ranks + 1))) for x in (leading, lists.best(k))
+    )
     return jnp.minimum(ratio(gain, ideal, 0), 1)
 
 

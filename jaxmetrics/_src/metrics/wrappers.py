@@ -227,17 +227,17 @@ class Per(_Splitting):
         return by_slice(self.parts[0], arguments, slicer, names)
 
     def _found_values(self, arguments: Arguments) -> tuple[Hashable, ...]:
-        found = arguments.facts.ask(slice_values, self.entry)
-        if found is None:
+        present = arguments.facts.ask(slice_values, self.entry)
+        if present is None:
             raise ValueError(
                 f"per cannot learn the values of {self.entry!r} from a JAX array, or in an "
                 "accumulator. List them: per(metric, name, values=[...])."
             )
-        if not found:
+        if not present:
             raise ValueError(
                 f"{self.entry!r} has no unmasked id, so there is no slice. Pass values=."
             )
-        return _checked_values(value for value, _ in found)
+        return _checked_values(value for value, _ in present)
 
 
 def by_slice(
@@ -388,8 +388,8 @@ def _check_one_weight_per_unit(
 
 def unit_entries(metric: Metric) -> list[Hashable]:
     """The entries that name the units of every `mean_over` in it."""
-    own = [metric.entry] if isinstance(metric, MeanOver) and metric.entry is not None else []
-    return own + [entry for part in metric.parts for entry in unit_entries(part)]
+    entries = [metric.entry] if isinstance(metric, MeanOver) and metric.entry is not None else []
+    return entries + [entry for part in metric.parts for entry in unit_entries(part)]
 
 
 def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:

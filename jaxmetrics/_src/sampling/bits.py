@@ -1,4 +1,9 @@
-"""Random bits addressed by a counter, so that a draw does not depend on how many are made."""
+"""Random bits addressed by a counter, so that a draw does not depend on how many are made.
+
+A cipher turns a key and a pair of counters into two random words. Replicate b gets its key from the
+caller's key and b, and its i-th draw comes from that key and i. So any draw of any replicate can be
+made alone, and more padding, more replicates or more devices change none of the others.
+"""
 
 import functools
 import numbers
@@ -87,7 +92,7 @@ def _high_word(a: Array, b: Array) -> Array:
 
 
 # --------------------------------------------------------------------------------------------------
-# One kind of PRNG key for whatever the caller passes.
+# The caller's key
 # --------------------------------------------------------------------------------------------------
 
 

@@ -1,4 +1,10 @@
-"""A resample of rows that take few distinct values, at a cost that does not grow with the rows."""
+"""A resample of rows that take few distinct values, at a cost that does not grow with the rows.
+
+A million rows of binary truths and decisions are of only four kinds, and a metric can tell no more
+of a resample than how many rows of each kind it has. Those four numbers are multinomial, with the
+kinds' shares of the data as their chances. So they are drawn directly (`category_counts`), as a few
+binomials (`binomial`), and one row of each kind is given its kind's count as a weight.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +38,7 @@ class CategorySampler(Sampler):
 
     strata: int  # No fewer than there are.
     kinds: int  # In each stratum.
-    packs_counts = False
+    packs_counts = False  # A count may be as large as the number of rows.
 
     @classmethod
     def if_quicker(cls, levels: Sequence[int | None], strata: int, rows: int) -> Self | None:
@@ -58,7 +64,7 @@ class CategorySampler(Sampler):
 
     def draw(self, frame: SamplingFrame, key: Array, numbers: Array) -> UnitCounts:
         keys = replicate_keys(key, numbers)
-        return UnitCounts(jax.vmap(lambda key: cell_counts(key, frame.details).ravel())(keys))
+        return UnitCounts(jax.vmap(lambda key: category_counts(key, frame.details).ravel())(keys))
 
     def observed(self, frame: SamplingFrame) -> Int[Array, " units"]:
         return frame.details.ravel()
@@ -71,16 +77,16 @@ class CategorySampler(Sampler):
         return jnp.repeat(x.reshape(self.strata, -1).sum(axis=1), self.kinds)
 
 
-def cell_counts(
-    key: UInt32[Array, " 2"], sizes: Int[Array, "strata cells"]
-) -> Int[Array, "strata cells"]:
-    """For each stratum, a multinomial draw of its size over its cells.
+def category_counts(
+    key: UInt32[Array, " 2"], sizes: Int[Array, "strata kinds"]
+) -> Int[Array, "strata kinds"]:
+    """For each stratum, a multinomial draw of its size over its kinds.
 
-    The cells are the leaves of a binary tree, and each node shares its draws between its children
+    The kinds are the leaves of a binary tree, and each node shares its draws between its children
     by a binomial. Nodes are numbered from 1 at the root, so that those of node i are 2i and 2i + 1.
     """
-    strata, cells = sizes.shape
-    leaves = 1 << (cells - 1).bit_length()
+    strata, kinds = sizes.shape
+    leaves = 1 << (kinds - 1).bit_length()
     # Made to depend on the key, so that the loops' types hold inside `shard_map`.
     levels = [pad_rows(sizes.T, leaves) + (key[0] * 0).astype(jnp.int32)]
     while len(levels[0]) > 1:
@@ -88,7 +94,7 @@ def cell_counts(
     tree = jnp.concatenate([levels[0], *levels])
     streams = jnp.arange(leaves * strata, dtype=jnp.int32).reshape(leaves, strata)
     counts = by_platform(key, streams, tree, cpu=_node_by_node, accelerator=_level_by_level)
-    return counts[:cells].T
+    return counts[:kinds].T
 
 
 def _node_by_node(key: Array, streams: Array, tree: Int[Array, "nodes strata"]) -> Array:
@@ -143,8 +149,8 @@ def binomial(
     propose = _proposals(key, stream, trials, hits, misses)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, found = carry
-        return number + 1, jnp.where(found < 0, propose(number), found)
+        number, accepted = carry
+        return number + 1, jnp.where(accepted < 0, propose(number), accepted)
 
     start = jnp.int32(0), jnp.full_like(trials, -1)
     return lax.while_loop(lambda carry: jnp.any(carry[1] < 0), attempt, start)[1]

@@ -1,4 +1,9 @@
-"""The areas under the ROC and precision-recall curves of one column of scores."""
+"""The areas under the ROC and precision-recall curves of one column of scores.
+
+Each summary is followed by its kernel, if it has one. Both read the `Ranking` that was made once,
+so a replicate takes time linear in the rows. `AreaUnderRoc` and `PackedAreaUnderRoc` work through
+the same resample of five rows.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -40,14 +45,39 @@ from jaxmetrics._src.summaries.thresholds import AtCuts, Thresholds
 
 
 class ScaledLabels(NamedTuple):
+    """What `AreaUnderRoc` prepares."""
+
     ranked: RankedLabels
-    # A pair's weight is a product of two, which very large or small weights would not survive.
+    # A factor for the weights. A pair's weight is a product of two, which would overflow or vanish
+    # if they were very large or small.
     unit: Float[Array, "*slices"]
     slices: Slicing
 
 
 @dataclass(frozen=True)
 class AreaUnderRoc(Summary[ScaledLabels, Score]):
+    """The chance that a positive row outscores a negative one, with a tie counting half.
+
+    That is the area under the ROC curve (Hanley and McNeil, 1982). A pair weighs the product of its
+    rows' weights w, so the pairs in the right order weigh
+
+        right = Σ over positive rows i of w[i] * (negative weight below i + half that tied with i)
+
+    The bracket is `Ranking.midranks` of the negative weights. `wrong` is the same with the classes
+    exchanged, and the area is right / (right + wrong).
+
+    Take the labels [0, 1, 1, 0, 1], the scores [0.2, 0.9, 0.4, 0.6, 0.6], and a resample with the
+    counts [1, 1, 0, 2, 1]. In the order of the scores:
+
+        score               0.2  0.4  0.6  0.6  0.9
+        negative weight       1    0    2    0    0
+        its midranks        0.5    1    2    2    3
+        positive weight       0    0    0    1    1     right = 1 * 2 + 1 * 3 = 5
+        its midranks          0    0  0.5  0.5  1.5     wrong = 1 * 0 + 2 * 0.5 = 1
+
+    So this replicate's area is 5 / 6.
+    """
+
     def prepare(
         self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
     ) -> ScaledLabels:
@@ -70,6 +100,7 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
         return PackedAreaUnderRoc.of(ranked, units, unit)
 
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Score:
+        """With no weights to bring into order, the labels ride along in a quicker sort."""
         labels, keys = inputs
         if keys.words.shape[1] > 1:
             return super().unweighted(weights, slices, *inputs)
@@ -86,9 +117,9 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
 
 
 class Pairs(NamedTuple):
-    """A tied pair counts half in each."""
+    """The weight of the positive-negative pairs in each order. A tied pair counts half in each."""
 
-    right: Float[Array, "*slices"]
+    right: Float[Array, "*slices"]  # The positive row has the higher score.
     wrong: Float[Array, "*slices"]
 
     @property
@@ -101,6 +132,7 @@ class Pairs(NamedTuple):
 def count_pairs(
     ranking: Ranking, positive: Float[Array, " rows"], weights: Float[Array, " rows"]
 ) -> Pairs:
+    """By the formula of `AreaUnderRoc`. `positive` and `weights` are in the ranking's order."""
     pairs, _ = _pairs_and_slopes(ranking, positive, weights)
     return pairs
 
@@ -116,13 +148,14 @@ def _tangents(
 
 
 def _pairs_and_slopes(ranking: Ranking, positive: Array, weights: Array) -> tuple[Pairs, Array]:
+    """The pairs, and the derivatives of `right` and of `wrong` by each row's weight."""
     members, segments = jnp.stack([positive, 1 - positive]), ranking.segments
-    own = members * weights[None]
-    others_below = jax.vmap(ranking.midranks)(own[::-1])
+    by_class = members * weights[None]
+    others_below = jax.vmap(ranking.midranks)(by_class[::-1])
     # A row's weight makes pairs of one kind with the other class below it, and of the other above.
-    others_above = segments.spread(segments.total(own)[::-1]) - others_below
+    others_above = segments.spread(segments.total(by_class)[::-1]) - others_below
     slopes = members * others_below + (members * others_above)[::-1]
-    return Pairs(*segments.total(own * others_below)), slopes
+    return Pairs(*segments.total(by_class * others_below)), slopes
 
 
 def count_sorted_pairs(
@@ -149,14 +182,29 @@ def count_sorted_pairs(
 
 
 class PackedAreaUnderRoc(NamedTuple):
-    """It counts the pairs that have one class, the upper, above the other.
+    """`AreaUnderRoc` from packed counts, by the steps that `packed.py` explains.
 
-    That class is the lowest row's, so that a ranking with no error either way counts exactly 0.
+    It sums only the pairs that have one class, the upper, above the other. All pairs together
+    weigh the product of the classes' totals, which gives the rest. The upper class is that of the
+    lowest row, so that for a perfect ranking, or a perfectly wrong one, the sum is exactly 0.
+
+    In the example of `AreaUnderRoc` the lowest row is negative, so the negatives are the upper
+    class. Words read from the right, and lists from the left:
+
+        the counts as drawn              0x00012011
+        in the order of the scores       0x00011201    `layout.weights`
+        of the upper class               0x00000201    `only`, with `upper` = 0x00000F0F
+        of the lower class               0x00011000
+        lower weight before each run     [0, 0, 0, 0, 1]
+        and by the end of each run       [0, 0, 1, 1, 2]
+
+    The last two add up to twice the midranks. So above = (1 * 0 + 2 * 1) / 2 = 1, which here is
+    `wrong`, and rest = 3 * 2 - 1 = 5, which is `right`. The area is 5 / 6 again.
     """
 
-    runs: Runs
-    layout: Layout
-    upper: UInt32[Array, " blocks"]
+    runs: Runs  # The ties of the ranking.
+    layout: Layout  # It brings the counts into the ranking's order.
+    upper: UInt32[Array, " blocks"]  # Selects the rows of the upper class.
     upper_is_positive: Bool[Array, ""]
     unit: Float[Array, "*slices"]  # What the weights were multiplied by.
 
@@ -193,6 +241,13 @@ class PackedAreaUnderRoc(NamedTuple):
 
 @dataclass(frozen=True)
 class AveragePrecision(Summary[RankedLabels, Score]):
+    """The mean, over the positive weight, of the precision at a threshold just below each row.
+
+    A row's precision is hits / (hits + misses), the positive and the negative weight at or above
+    its score. In the example of `AreaUnderRoc`, the positives at 0.9 and 0.6 have the precisions 1
+    / 1 and 2 / 4, so the value is 0.75. Nothing is interpolated.
+    """
+
     needs_negatives: bool = False  # With only positive rows it is then undefined, and not 1.
 
     def prepare(
@@ -207,8 +262,8 @@ class AveragePrecision(Summary[RankedLabels, Score]):
         hits, misses = jax.vmap(ranking.at_or_above)(jnp.stack([positives, weights - positives]))
         # Summing the shortfall makes a perfect ranking exactly 1.
         shares = ratio(jnp.stack([hits, misses]), (hits + misses)[None], 0)
-        found, shortfall = total(positives[None] * shares)
-        area, support = ratio(found, found + shortfall), total(positives)
+        attained, shortfall = total(positives[None] * shares)
+        area, support = ratio(attained, attained + shortfall), total(positives)
         if self.needs_negatives:
             area = jnp.where(total(weights - positives) > 0, area, jnp.nan)
         return Score(area, support, ratio(support, total(weights)))
@@ -229,9 +284,11 @@ class AveragePrecision(Summary[RankedLabels, Score]):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedAveragePrecision:
-    runs: Runs
-    layout: Layout
-    positive: UInt32[Array, " blocks"]
+    """`AveragePrecision` from packed counts: each class is swept from the highest score down."""
+
+    runs: Runs  # The ties of the ranking.
+    layout: Layout  # It brings the counts into the ranking's order.
+    positive: UInt32[Array, " blocks"]  # Selects the positive rows.
     needs_negatives: bool = field(metadata={"static": True})
 
     @classmethod
@@ -252,20 +309,20 @@ class PackedAveragePrecision:
         )
         right, wrong, positives = hits.after_ties(), misses.after_ties(), hits.weights.by_lane()
         admitted = [lax.max(x, tiny) for x in map(lax.add, right, wrong)]
-        found, shortfall = (
+        attained, shortfall = (
             block_totals(
                 self.runs.segments, add_up(map(lax.mul, positives, map(lax.div, x, admitted)))
             )
             for x in (right, wrong)
         )
-        area = ratio(found, found + shortfall)
+        area = ratio(attained, attained + shortfall)
         if self.needs_negatives:
             area = jnp.where(misses.total > 0, area, jnp.nan)
         return Score(area, hits.total)
 
 
 # --------------------------------------------------------------------------------------------------
-# Areas under a part of the ROC curve, and under the curves of each pair of classes.
+# A part of the ROC curve, and the curves of each pair of classes
 # --------------------------------------------------------------------------------------------------
 
 
@@ -330,9 +387,9 @@ class OneVsOne(Summary[ClassRankings, ClassPairs]):
         support = by_class.totals(weights)
         shares = weights * take_weights(ratio(1.0, support, 0), by_class.codes)
 
-        def against_each(ranking: Ranking, own: Array) -> Array:
+        def against_each(ranking: Ranking, label: Array) -> Array:
             arranged = ranking.arrange_weights(shares)
-            below = ranking.midranks(jnp.where(ranking.arrange(labels) == own, arranged, 0))
+            below = ranking.midranks(jnp.where(ranking.arrange(labels) == label, arranged, 0))
             return 1 - segment_sums(
                 arranged * below, ranking.arrange(by_class.codes), by_class.size
             )

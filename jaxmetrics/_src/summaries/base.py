@@ -1,4 +1,23 @@
-"""The protocol that every metric stands on: prepare once, then finish for any weights."""
+"""The protocol that every metric stands on: prepare once, then finish for any weights.
+
+A metric is a formula of a summary's statistics, and those depend on a resample only through the
+weights of the rows. So the work is split in two:
+
+    prepared = summary.prepare(weights, slices, *inputs)    once: for AUROC, the sort
+    statistics = summary.finish(prepared, weights)          for any weights: prefix sums
+
+The estimate is `finish` under the sample weights, a replicate is `finish` under those times a
+resample's counts, and a row's influence comes from the derivative of `finish` by its weight.
+
+Those two methods are all that a summary needs. It may also offer a `Kernel`, which gives the same
+statistics for a chunk of resamples at once, straight from their packed counts:
+
+    kernel = summary.for_replicates(prepared, units)        once
+    statistics = summary.replicates(kernel, drawn)          for each chunk
+
+Each kernel stands beside its summary, and is tested against `finish`. `areas.py` follows one
+replicate of AUROC both ways. A `Mergeable` summary can also be accumulated batch by batch.
+"""
 
 import abc
 from collections.abc import Hashable, Sequence
@@ -79,6 +98,7 @@ class Summary(abc.ABC, Generic[Prepared, Statistics]):
         return False
 
     def of(self, *inputs: Input, operands: tuple[AnyArray, ...] = ()) -> "Use":
+        """This summary applied to some inputs, for a recipe."""
         return Use(self, inputs[0].scope, inputs, operands)
 
     @abc.abstractmethod
@@ -94,6 +114,7 @@ class Summary(abc.ABC, Generic[Prepared, Statistics]):
         return self.finish(self.prepare(weights, slices, *inputs), weights)
 
     def for_replicates(self, prepared: Prepared, units: Units) -> Kernel | Reweighted:
+        """The quickest form for resamples of these units. By default it is `finish` itself."""
         return Reweighted(prepared, units)
 
     def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> Statistics:

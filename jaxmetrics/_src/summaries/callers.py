@@ -65,9 +65,9 @@ class WholeFunction(Summary[FunctionData, PyTree]):
         check_fits("The slices of your function", slices.size * len(weights), cure)
 
         def of_slice(code: Array) -> PyTree:
-            own = slices.by_observation == code
+            in_slice = slices.by_observation == code
             return self._value(
-                _with_stand_ins(data, counted & own), operands, jnp.where(own, weights, 0)
+                _with_stand_ins(data, counted & in_slice), operands, jnp.where(in_slice, weights, 0)
             )
 
         return lax.map(of_slice, jnp.arange(slices.size, dtype=jnp.int32))
@@ -183,16 +183,18 @@ class PythonFunction(Summary[PythonData, PyTree]):
         """Floats cross as bytes, since the callback's thread may not share our x64 mode."""
         (data, slices), dtype = prepared, weights.dtype
         shape = *counts.shape[:-1], *slices.shape, self.result.size
-        dtypes = [x.dtype if own is None else own for x, own in zip(data, self.dtypes, strict=True)]
+        dtypes = [
+            x.dtype if given is None else given for x, given in zip(data, self.dtypes, strict=True)
+        ]
         data = [
-            x if own is not None else x[..., None].view(np.uint8)
-            for x, own in zip(data, self.dtypes, strict=True)
+            x if given is not None else x[..., None].view(np.uint8)
+            for x, given in zip(data, self.dtypes, strict=True)
         ]
         codes = slices.by_observation if isinstance(slices, Slices) else None
 
         def on_host(*arrays: Array) -> np.ndarray:
             data, weights, counts, listed, codes = jax.tree.map(np.asarray, arrays)
-            data = [x.view(own)[..., 0] for x, own in zip(data, dtypes, strict=True)]
+            data = [x.view(given)[..., 0] for x, given in zip(data, dtypes, strict=True)]
             results = np.full(shape, np.nan, dtype)
             for i in np.ndindex(counts.shape[:-1]):
                 # Blocks must stay in the order in which they were drawn.
@@ -206,8 +208,8 @@ class PythonFunction(Summary[PythonData, PyTree]):
 
         arrays = data, lax.stop_gradient(weights).view(np.uint8), counts, listed, codes
         like = jax.ShapeDtypeStruct((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
-        found = jax.pure_callback(on_host, like, *arrays, vmap_method="sequential")
-        return self.result.unflatten(found.view(dtype))
+        as_bytes = jax.pure_callback(on_host, like, *arrays, vmap_method="sequential")
+        return self.result.unflatten(as_bytes.view(dtype))
 
     def _fill(
         self,
@@ -219,16 +221,18 @@ class PythonFunction(Summary[PythonData, PyTree]):
     ) -> None:
         """Write the function's value on these rows, or on each slice of them, into `results`."""
         rows = rows[weights[rows] > 0]
-        parts = [(results, rows)]
+        by_slice = [(results, rows)]
         if codes is not None:
             rows = rows[np.argsort(codes[rows], kind="stable")]
             present, starts = np.unique(codes[rows], return_index=True)
             pairs = zip(present, np.split(rows, starts[1:]), strict=False)
             # The last slice holds the rows that are in none.
-            parts = [(results[code], own) for code, own in pairs if code < len(results) - 1]
-        for result, own in (part for part in parts if len(part[1])):
+            by_slice = [
+                (results[code], members) for code, members in pairs if code < len(results) - 1
+            ]
+        for result, members in (pair for pair in by_slice if len(pair[1])):
             try:
-                values = self.result.structure.flatten_up_to(self.on_rows(data, weights, own))
+                values = self.result.structure.flatten_up_to(self.on_rows(data, weights, members))
                 for leaf, value in zip(self.result.split(result), values, strict=True):
                     leaf[...] = value
             except Exception as error:

@@ -26,7 +26,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, totals: Array, kind: str) -> "Counts":
-        """Read the statistics of `outcomes(task)`."""
+        """Read the statistics of `outcomes(problem)`."""
         if kind == "multiclass":
             tp, fn, fp = totals[0], totals[1], totals[2]
             # Subtracting from the smaller total keeps tn exactly 0 if either side is constant.

@@ -43,6 +43,13 @@ class TwoRankings(NamedTuple):
 
 @dataclass(frozen=True)
 class RankCorrelation(Summary[TwoRankings, Products]):
+    """Spearman's correlation: Pearson's, of the rows' midranks under the weights.
+
+    `Ranking.balance` is twice a midrank less the mean one, so it is centred already. With x and y
+    those of the two rankings, the correlation is Σ w x y / √(Σ w x² * Σ w y²). Three rows of weight
+    1 with the balances [-2, 0, 2] and [0, -2, 2] give 4 / 8.
+    """
+
     def prepare(self, weights: Array, slices: Slicing, x: SortKeys, y: SortKeys) -> TwoRankings:
         return TwoRankings(Ranking.of(x, slices), Ranking.of(y, slices), slices)
 
@@ -64,8 +71,14 @@ class RankCorrelation(Summary[TwoRankings, Products]):
 
 
 class PackedRankCorrelation(NamedTuple):
-    runs: list[Runs]
-    layouts: list[Layout]
+    """`RankCorrelation` from packed counts.
+
+    Each ranking is swept in its own order. One further gather, of floats, then brings the second's
+    balances into the first's order for their products.
+    """
+
+    runs: list[Runs]  # The ties of each ranking.
+    layouts: list[Layout]  # They bring the counts into the order of each.
     places: Int[Array, "lanes blocks"]  # Of the first ranking's rows in the second.
 
     @classmethod
@@ -100,89 +113,89 @@ class PackedRankCorrelation(NamedTuple):
 
 
 # --------------------------------------------------------------------------------------------------
-# The weight of the pairs that two rankings order differently, with no step over all pairs.
-#
-# The rows are cut by their second rank into a few equal parts, each part again, and so on. A pair
-# is counted at the level that parts it. There, tiles of neighbours in the first ranking are
-# compared inside by a matmul, and with one another by prefix sums of the weight that each has in
-# each part.
-#
-# Kendall's tau and Harrell's concordance index are both such counts, corrected for ties.
+# Kendall's tau and Harrell's index: counts of inversions, corrected for ties
 # --------------------------------------------------------------------------------------------------
 
 
 # Long tiles make few levels, but a level's table holds a tile and more for each row.
 _TILE, _SHORT_TILE, _MANY_ROWS = 64, 16, 2**17
-_MOST_PARTS = 16
+_MOST_BANDS = 16
 
 
 def _shape(rows: int) -> tuple[int, int, int]:
-    """The rows of a tile, the parts of a group, and how often groups are cut to fit in a tile."""
+    """The rows of a tile, the bands of a group, and how often groups are cut to fit in a tile."""
     tile = min(rows, _TILE if rows <= _MANY_ROWS else _SHORT_TILE)
     tiles = -(-rows // tile)
-    cuts = next(i for i in range(32) if _MOST_PARTS**i >= tiles)
-    return tile, next(x for x in range(1, _MOST_PARTS + 1) if x**cuts >= tiles), cuts
+    cuts = next(i for i in range(32) if _MOST_BANDS**i >= tiles)
+    return tile, next(x for x in range(1, _MOST_BANDS + 1) if x**cuts >= tiles), cuts
 
 
 class Level(NamedTuple):
     """Groups of rows of neighbouring rank. One past the last row stands for none."""
 
     rows: Int[Array, "groups tiles tile"]  # Each group's in rising order.
-    parts: Int[Array, "groups tiles tile"]
-    # If only some rows can be the earlier of a pair: their parts, and for the others 0, which is
-    # above no part.
-    leading_parts: Int[Array, "groups tiles tile"] | None
+    bands: Int[Array, "groups tiles tile"]
+    # If only some rows can be the earlier of a pair: their bands, and for the others 0, which is
+    # above no band.
+    leading_bands: Int[Array, "groups tiles tile"] | None
 
 
 def levels_of(by_rank: Int[Array, " rows"], leads: Bool[Array, " rows"] | None) -> list[Level]:
     size = len(by_rank)
-    tile, parts, cuts = _shape(size)
+    tile, bands, cuts = _shape(size)
     ranks = jnp.pad(invert(by_rank), (0, 1))
 
-    def level(group: int, part: int) -> Level:
+    def level(group: int, band: int) -> Level:
         length = min(group, size + -size % tile)
         rows = jnp.pad(by_rank, (0, -size % length), constant_values=size).reshape(-1, length)
         rows = lax.sort(rows, is_stable=False).reshape(len(rows), -1, tile)
-        parts = (take(ranks, rows) % group // part).astype(jnp.int8)
+        bands = (take(ranks, rows) % group // band).astype(jnp.int8)
         if leads is None:
-            return Level(rows, parts, None)
-        return Level(rows, parts, jnp.where(take(jnp.pad(leads, (0, 1)), rows), parts, 0))
+            return Level(rows, bands, None)
+        return Level(rows, bands, jnp.where(take(jnp.pad(leads, (0, 1)), rows), bands, 0))
 
-    sizes = [1, *(tile * parts**i for i in range(cuts + 1))]
-    return [level(group, part) for part, group in itertools.pairwise(sizes)]
+    sizes = [1, *(tile * bands**i for i in range(cuts + 1))]
+    return [level(group, band) for band, group in itertools.pairwise(sizes)]
 
 
 def inversions(
     levels: list[Level], weights: Float[Array, " rows"], segments: Segmentation
 ) -> Array:
-    """The weight of the pairs in which the earlier row has the higher rank, in each segment."""
+    """The weight of the pairs in which the earlier row has the higher rank, in each segment.
+
+    The ranks [1, 2, 0] have two such pairs, which weigh w[0] w[2] + w[1] w[2]. No step here goes
+    over all pairs. The rows are cut by rank into a few equal bands, each band again, and so on. A
+    pair is counted at the level that separates it. There, tiles of neighbouring rows are compared
+    inside by a matmul, and with one another by prefix sums of the weight that each has in each
+    band.
+    """
     size = len(weights)
-    tile, n_parts, _ = _shape(size)
+    tile, n_bands, _ = _shape(size)
     weights, earlier = jnp.pad(weights, (0, 1)), ~np.tri(tile, dtype=bool)[None, None]
-    found = []
-    for rows, parts, leading_parts in levels:
-        own, spread = parts[..., None], take_weights(weights, rows)
-        leading = own if leading_parts is None else leading_parts[..., None]
-        each = np.arange(n_parts if rows.shape[1] > 1 else 0, dtype=np.int8)[None, None, None]
-        inverted = earlier & (leading > parts[:, :, None])
-        table = jnp.concatenate([inverted, own == each, leading > each], axis=-1)
+    by_level = []
+    for rows, bands, leading_bands in levels:
+        band, spread = bands[..., None], take_weights(weights, rows)
+        leading = band if leading_bands is None else leading_bands[..., None]
+        each = np.arange(n_bands if rows.shape[1] > 1 else 0, dtype=np.int8)[None, None, None]
+        inverted = earlier & (leading > bands[:, :, None])
+        table = jnp.concatenate([inverted, band == each, leading > each], axis=-1)
         sums = jnp.einsum(
             "gtr,gtrk->gtk", spread, table.astype(spread.dtype), precision=lax.Precision.HIGHEST
         )
-        inside, in_part, above_part = jnp.split(sums, [tile, tile + each.size], axis=-1)
-        in_earlier_tiles = jnp.cumsum(above_part[:, :-1], axis=1)
+        inside, in_band, above_band = jnp.split(sums, [tile, tile + each.size], axis=-1)
+        in_earlier_tiles = jnp.cumsum(above_band[:, :-1], axis=1)
         if isinstance(segments, OneSegment):
-            found += [
+            by_level += [
                 total((inside * spread).ravel()),
-                total((in_earlier_tiles * in_part[:, 1:]).ravel()),
+                total((in_earlier_tiles * in_band[:, 1:]).ravel()),
             ]
             continue
         if each.size:
-            by_part = jnp.pad(in_earlier_tiles, [(0, 0), (1, 0), (0, 0)])
-            inside += jnp.where(own == each, by_part[:, :, None], 0).sum(axis=-1)
+            by_band = jnp.pad(in_earlier_tiles, [(0, 0), (1, 0), (0, 0)])
+            inside += jnp.where(band == each, by_band[:, :, None], 0).sum(axis=-1)
         # Both rankings go slice by slice, so the rows of every level do too.
-        found.append((inside * spread).ravel()[:size])
-    added = functools.reduce(operator.add, found)
+        by_level.append((inside * spread).ravel()[:size])
+    added = functools.reduce(operator.add, by_level)
     return added if isinstance(segments, OneSegment) else segments.total(added)
 
 
@@ -228,6 +241,12 @@ class Crossed(NamedTuple):
 
 @dataclass(frozen=True)
 class KendallTau(Summary[Crossed, Products]):
+    """Tau-b: (concordant - discordant) / √(pairs untied in x * pairs untied in y).
+
+    The discordant pairs are the `inversions`, and the concordant ones are the rest of those that
+    tie in neither ranking.
+    """
+
     def prepare(
         self, weights: Array, slices: Slicing, first: SortKeys, second: SortKeys
     ) -> Crossed:

@@ -1,4 +1,10 @@
-"""Ranked lists of candidates, such as the documents that are retrieved for a query."""
+"""Ranked lists of candidates, such as the documents that are retrieved for a query.
+
+A metric of lists reads only a `Head`: the grades of relevance of the first k candidates, by falling
+score. Lists come in two forms, `PaddedLists` and `FlatLists`. Both have the same methods, so that a
+metric is written once. The functions that come first find the head of a padded list without sorting
+all of it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -29,8 +35,8 @@ from jaxmetrics._src.summaries.ranking import in_order, run_starts, sorted_in_sl
 
 
 _HIGHEST = np.uint32(2**32 - 1)
-# XLA's top-k kernel for a GPU takes lists this long and a k this small. Otherwise XLA sorts.
-_KERNEL_LEAST_CANDIDATES, _KERNEL_MOST_K = 1024, 16
+# XLA's own top-k for a GPU takes lists this long and a k this small. Otherwise XLA sorts.
+_TOP_K_LEAST_CANDIDATES, _TOP_K_LARGEST = 1024, 16
 
 
 @exportable
@@ -72,7 +78,7 @@ def leading_grades(
 
 def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array, "rows k"]:
     """The relevance of the first `k` candidates in the best possible order."""
-    if grades.dtype == jnp.float64 and _fits_kernel(grades, k):  # Its own `top_k` would sort.
+    if grades.dtype == jnp.float64 and _fits_top_k(grades, k):  # Its own `top_k` would sort.
         words = jnp.unstack(dtype_keys(lax.stop_gradient(grades)).words, axis=-1)
         # Equal grades need no tie-break, but selecting needs a last word that is never 0.
         chosen = _select([*words, jnp.ones(grades.shape, jnp.uint32)], k)
@@ -81,8 +87,8 @@ def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array,
     return best
 
 
-def _fits_kernel(lists: Shaped[Array, "rows candidates"], k: int) -> bool:
-    return lists.shape[1] >= _KERNEL_LEAST_CANDIDATES and k <= _KERNEL_MOST_K
+def _fits_top_k(lists: Shaped[Array, "rows candidates"], k: int) -> bool:
+    return lists.shape[1] >= _TOP_K_LEAST_CANDIDATES and k <= _TOP_K_LARGEST
 
 
 def _select(words: list[Array], k: int) -> Int[Array, "rows k"]:
@@ -95,11 +101,11 @@ def _select(words: list[Array], k: int) -> Int[Array, "rows k"]:
 
 
 def _select_on_accelerator(words: list[Array], k: int) -> Int[Array, "rows k"]:
-    """A GPU's kernel takes float32 but misorders NaNs, so it cannot be given a word's own bits.
+    """A GPU's top-k takes float32 but misorders NaNs, so it cannot be given a word's own bits.
 
     Half a word is a whole number that float32 holds exactly.
     """
-    if not _fits_kernel(words[0], k):
+    if not _fits_top_k(words[0], k):
         return _select_by_word(words, k, comparable=lambda x: x)
     # Adding 1 keeps the last half from being 0, which stands for a candidate that is out.
     halves = [half for word in words for half in (word >> 16, (word & 0xFFFF) + 1)]
@@ -144,9 +150,7 @@ def first_relevant_rank(
 
 
 # --------------------------------------------------------------------------------------------------
-# Ranked lists of candidates, in the two forms that they come in: padded, and as flat rows.
-#
-# Both have the same methods, so that a metric of lists is written once.
+# The two forms of lists
 # --------------------------------------------------------------------------------------------------
 
 
@@ -196,9 +200,9 @@ class PaddedLists(NamedTuple):
 
     def first_hit(self, k: int) -> Float[Array, " lists"]:
         """The rank of the first relevant candidate, or 0 if none is among the first `k`."""
-        rank, found = first_relevant_rank(self.present, self.grades > 0, self.keys)
-        found &= (self.grades > 0).any(axis=1) & (rank <= k)
-        return jnp.where(found, rank, 0).astype(self.grades.dtype)
+        rank, is_hit = first_relevant_rank(self.present, self.grades > 0, self.keys)
+        is_hit &= (self.grades > 0).any(axis=1) & (rank <= k)
+        return jnp.where(is_hit, rank, 0).astype(self.grades.dtype)
 
     def _head(self, grades: Float[Array, "lists k"]) -> Head:
         return Head(
@@ -245,9 +249,9 @@ class FlatLists(NamedTuple):
         words = jnp.where(absent, ~np.uint32(0), ~self.keys.words)
         keys = jnp.concatenate([words, jnp.where(absent, ~np.uint32(0), self._grade_bits)], axis=1)
         order, segments = sorted_in_slices(SortKeys(keys), self.slices)
-        found = jnp.where(retrieved(self.keys.words[:, 0], self.keys), self.grades, 0)
+        grades = jnp.where(retrieved(self.keys.words[:, 0], self.keys), self.grades, 0)
         ties = jnp.concatenate([words, absent.astype(words.dtype)], axis=1)
-        return self._head(found, order, segments), in_order(ties, order)
+        return self._head(grades, order, segments), in_order(ties, order)
 
     @property
     def _grade_bits(self) -> UInt32[Array, "rows 1"]:

@@ -1,4 +1,13 @@
-"""Means and centred sums of squares, free of cancellation."""
+"""Means and centred sums of squares, free of cancellation, and the errors of a regression.
+
+A variance taken as `Σ w x² - (Σ w x)² / Σ w` loses its digits if the mean is large beside the
+spread. So the values are first taken about a centre c that is nearly their mean. With d = x - c:
+
+    mean = c + Σ w d / Σ w        sum of squares = Σ w d² - (Σ w d)² / Σ w
+
+The last term is then small. These are plain sums, so replicates can share the full data's centre
+and use the kernels of `sums.py`. Values are also divided by a scale, so that squares stay in range.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -65,8 +74,10 @@ class Moments(NamedTuple):
 
 
 class ScaledValues(NamedTuple):
+    """What `CentredMoments` prepares."""
+
     values: Digits  # (rows, variables, columns)
-    scale: Float[Array, "*slices variables columns"]
+    scale: Float[Array, "*slices variables columns"]  # What they were divided by.
     slices: Slicing
 
     def sums(self, weights: Array, x: Array) -> Array:
@@ -134,10 +145,10 @@ class _MomentsKernel(NamedTuple):
     In a training step, an accelerator does them all by the row, and does not stop to ask which.
     """
 
-    scaled: ScaledValues
+    scaled: ScaledValues  # With `units`, for the replicates that are done by the row.
     units: Units
-    centre: Digits
-    features: Features
+    centre: Digits  # Of the full data.
+    features: Features  # It sums the weight, the deviations from `centre`, and their products.
 
     @property
     def cost(self) -> KernelCost:
@@ -180,17 +191,17 @@ class _MomentsKernel(NamedTuple):
         units, start = self.units, jnp.argmax(pending)
         at_once = min(len(pending), max(budget().chunk // len(units.weights), 1))
 
-        def part(x: Array) -> Array:
+        def window(x: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, start, at_once)
 
         # Unpacked only here, so that no array of all the counts is made for a rare case.
-        packed, lost = drawn.packed, part(pending)
-        counts = part(drawn.counts) if packed is None else unpack(part(packed), units.size)
+        packed, lost = drawn.packed, window(pending)
+        counts = window(drawn.counts) if packed is None else unpack(window(packed), units.size)
         counts = jnp.where(lost[:, None], counts, 0)  # Or the compiler lifts it from the loop.
         afresh = self._by_row(counts)
 
         def updated(old: Array, new: Array) -> Array:
-            new = jnp.where(along_rows(lost, new), new, part(old))
+            new = jnp.where(along_rows(lost, new), new, window(old))
             return lax.dynamic_update_slice_in_dim(old, new, start, 0)
 
         return jax.tree.map(updated, (pending, moments), (jnp.zeros_like(lost), afresh))

@@ -1,4 +1,22 @@
-"""Weighted sums and ranks under resamples whose counts are packed, eight to a word."""
+"""What the kernels are built of: weights, ranks and sums, straight from packed counts.
+
+`core/units.py` packs the counts of a *block* of 8 units into one word, a *lane* each. On a CPU the
+slow steps of a replicate are gathers and prefix sums, which are not vectorised. Here they run once
+for each word, where the plain summaries run them once for each row. What lies inside a block is a
+Python loop over its 8 lanes, which compiles to one vectorised pass with the metric's arithmetic.
+So a number for each row is held as `ByLane`: 8 arrays, of which the i-th has row i of every block.
+
+A kernel of ranks takes these steps. Each has its plain counterpart:
+
+    `Layout.weights`        the counts in sorted order       `Ranking.arrange_weights`
+    `PackedWeights.only`    those of one class               `weights * positive`
+    `Runs.sweep`            the weight below each row        `Ranking.midranks`
+    `block_totals`          the sum over each slice          `segments.total`
+
+`Blocking` first moves the rows so that no block holds two slices, and does nothing if there are no
+slices. `Tally` is the packed `RunningTotals`. The last section serves the kernels of `sums.py`. The
+kernels themselves stand beside their summaries: start with `PackedAreaUnderRoc` in `areas.py`.
+"""
 
 import functools
 import itertools
@@ -30,34 +48,21 @@ from jaxmetrics._src.summaries.base import KernelCost
 from jaxmetrics._src.summaries.ranking import Ranking
 
 # --------------------------------------------------------------------------------------------------
-# Features of the units in blocks of 8, to be summed under the counts of many resamples.
-#
-# A sum over the lanes of a block is unrolled. It compiles to one vectorised pass that also unpacks
-# the counts, which are drawn in blocks of the same size, so no array of all the weights is made.
+# The weights of sorted rows
 # --------------------------------------------------------------------------------------------------
 
 
-def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:
-    """Padded to an odd number of cache lines, or lanes read together would evict one another."""
-    by_lane, line = in_blocks(x.T).transpose(2, 0, 1), 64 // x.dtype.itemsize
-    return jnp.pad(by_lane, [(0, 0), (0, 0), (0, (line - by_lane.shape[-1]) % (2 * line))])
+ByLane: TypeAlias = list[Float[Array, "replicates blocks"]]
+_GRAIN = 32  # So many blocks of a long slice are added by a plain sum, before the scan.
 
 
-def dot(
-    counts: list[Float[Array, "replicates 1 blocks"]], features: Float[Array, "lanes k more_blocks"]
-) -> Float[Array, "replicates k blocks"]:
-    """The sum over the lanes of counts times `staggered` features."""
-    return add_up(map(lax.mul, counts, jnp.split(features[..., : counts[0].shape[2]], LANES)))
-
-
-def counts_by_lane(drawn: UnitCounts) -> list[Float[Array, "replicates 1 blocks"]]:
-    if drawn.packed is not None:
-        return unpacked(drawn.packed[:, None])
-    counts = in_blocks(drawn.counts.astype(working_float())).swapaxes(1, 2)
-    return jnp.split(counts, LANES, axis=1)
+def selection(chosen: Bool[Array, "*k rows"]) -> UInt32[Array, "*k blocks"]:
+    """Words with the lanes of the chosen rows full: [1, 0, 1] gives 0x00000F0F."""
+    return pack(chosen) * FULL
 
 
 def unpacked(counts: UInt32[Array, "*k"]) -> list[Float[Array, "*k"]]:
+    """The 8 lanes of the words, as floats."""
     # Through a signed integer, which a CPU converts in one step.
     signed = (lax.convert_element_type(lane(counts, i), np.int32) for i in range(LANES))
     return [lax.convert_element_type(x, working_float()) for x in signed]
@@ -67,23 +72,10 @@ def add_up(by_lane: Iterable[Array]) -> Array:
     return functools.reduce(lax.add, by_lane)
 
 
-# --------------------------------------------------------------------------------------------------
-# Sorted rows in blocks of 8, and the weights that each resample gives them.
-# --------------------------------------------------------------------------------------------------
-
-
-ByLane: TypeAlias = list[Float[Array, "replicates blocks"]]
-_GRAIN = 32
-
-
-def selection(chosen: Bool[Array, "*k rows"]) -> UInt32[Array, "*k blocks"]:
-    """For `Weights.only`."""
-    return pack(chosen) * FULL
-
-
 def block_totals(
     segments: Segmentation, by_block: Float[Array, "replicates *k blocks"]
 ) -> Float[Array, "replicates ..."]:
+    """The sum over the blocks of each slice, as a last axis if there are slices."""
     by_block = materialised(by_block)
     if isinstance(segments, OneSegment):
         return segments.total(by_block)
@@ -94,41 +86,60 @@ def block_totals(
 
 
 class PackedWeights(NamedTuple):
-    """Of each row in each replicate: its packed count, times its own weight if it has one."""
+    """The weight of each row in each replicate: its packed count, times any sample weight."""
 
     counts: UInt32[Array, "replicates blocks"]
-    own: Float[Array, "lanes blocks"] | None
+    sample_weights: Float[Array, "lanes blocks"] | None  # None if they are all 1.
 
     def only(self, rows: UInt32[Array, " blocks"]) -> Self:
+        """With a count of 0 outside a `selection` of rows."""
         return self._replace(counts=self.counts & rows[None])
 
     def by_lane(self) -> ByLane:
         floats = unpacked(self.counts)
-        return floats if self.own is None else [*map(lax.mul, floats, jnp.split(self.own, LANES))]
+        return (
+            floats
+            if self.sample_weights is None
+            else [*map(lax.mul, floats, jnp.split(self.sample_weights, LANES))]
+        )
 
     def by_block(self) -> Float[Array, "replicates blocks"]:
-        if self.own is None:
+        """The total weight of each block. Without sample weights, nothing is unpacked."""
+        if self.sample_weights is None:
             return lane_total(self.counts).astype(working_float())
         return add_up(self.by_lane())
 
 
 class Layout(NamedTuple):
-    """`Units` for rows in blocks."""
+    """How counts of units become `PackedWeights` of rows, in the order that a kernel wants.
 
-    counted: UInt32[Array, " blocks"] | None
+    Sorted rows lie anywhere among the units, so their counts must be gathered. The gather reads
+    `UnitCounts.by_unit`, in which a word holds one unit's counts in 8 replicates, and so serves all
+    8. `crossed` then turns the words of 8 neighbouring rows into one word for each replicate:
+
+                     gathered                    crossed
+        row 0        0x......31     replicate 0  0x.....201
+        row 1        0x......10     replicate 1  0x.....013
+        row 2        0x......02
+
+    If the rows are the units and stay in their order, the sampler's words serve as they are.
+    """
+
+    # These two are None if nothing need be gathered.
+    counted: UInt32[Array, " blocks"] | None  # Selects the rows that are not masked or fillers.
     places: Int[Array, "lanes blocks"] | None  # Of each row's unit in `UnitCounts.by_unit`.
-    own: Float[Array, "lanes blocks"] | None
+    sample_weights: Float[Array, "lanes blocks"] | None  # None if they are all 1.
 
     @classmethod
     def of(cls, units: Units, order: Int[Array, " rows"] | None) -> Self:
         if order is None and units.positions > 1:
             order = jnp.arange(len(units.weights), dtype=jnp.int32)
         units = units.arranged(order)
-        own = in_blocks(units.weights).T if units.weighted else None
+        sample_weights = in_blocks(units.weights).T if units.weighted else None
         if units.of_row is None:
-            return cls(None, None, own)
+            return cls(None, None, sample_weights)
         places = lane_major(in_blocks(units.of_row).T, units.size)
-        return cls(selection(units.weights > 0), places, own)
+        return cls(selection(units.weights > 0), places, sample_weights)
 
     @property
     def cost(self) -> KernelCost:
@@ -137,15 +148,19 @@ class Layout(NamedTuple):
     def weights(self, drawn: UnitCounts) -> PackedWeights:
         assert drawn.packed is not None and drawn.by_unit is not None
         if self.places is None or self.counted is None:
-            return PackedWeights(drawn.packed, self.own)
+            return PackedWeights(drawn.packed, self.sample_weights)
         # One gather serves the 8 replicates that share a word.
         gathered = materialised(take_along_rows(drawn.by_unit, self.places))
         counts = lax.collapse(crossed(gathered), 0, 2)[: len(drawn.packed)]
-        return PackedWeights(materialised(counts & self.counted[None]), self.own)
+        return PackedWeights(materialised(counts & self.counted[None]), self.sample_weights)
 
 
 class Blocking(NamedTuple):
-    """Where sorted rows go if no block is to hold rows of two slices. Fillers have no weight."""
+    """Where sorted rows go if no block is to hold rows of two slices.
+
+    Slices of 3 and 9 rows take the places 0 to 2 and 8 to 16. The other places hold fillers, which
+    have no weight. A sum over a slice is then a sum over whole blocks.
+    """
 
     places: Int[Array, " rows"] | None  # None if there is one slice, so that no row moves.
     segments: Segmentation  # Of the blocks.
@@ -159,9 +174,9 @@ class Blocking(NamedTuple):
         grain = _GRAIN if rows >= 8 * size * LANES * _GRAIN else 1
         step = LANES * grain
         blocks = grain * -(-(rows + (step - 1) * size) // step)  # Enough, whatever their sizes.
-        own_blocks = grain * ((segments.ends - segments.starts + step - 1) // step)
-        ends = jnp.cumsum(own_blocks, dtype=jnp.int32)
-        starts = ends - own_blocks
+        slice_blocks = grain * ((segments.ends - segments.starts + step - 1) // step)
+        ends = jnp.cumsum(slice_blocks, dtype=jnp.int32)
+        starts = ends - slice_blocks
         places = jnp.arange(rows, dtype=jnp.int32) + segments.spread(
             LANES * starts - segments.starts
         )
@@ -200,23 +215,28 @@ def lane_major(rows: Int[Array, "*k"], length: int) -> Int[Array, "*k"]:
 
 
 # --------------------------------------------------------------------------------------------------
-# Ranks under the weights of many resamples, with the slow steps once for each block of 8 rows.
-#
-# A prefix sum and a gather are not vectorised. Here they find only what lies outside a block. What
-# lies inside is unrolled over its lanes, and compiles to one vectorised pass with the metric's own
-# arithmetic. `Ranking` has the plain versions.
+# Ranks
 # --------------------------------------------------------------------------------------------------
 
 
-_EXACT = 2**24
+_EXACT = 2**24  # Up to here, float32 holds every whole number.
 
 
 class Runs(NamedTuple):
-    """The runs of ties of a ranking. Each array has a row for their beginnings and one for ends."""
+    """The runs of ties of a ranking, as a sweep over blocks needs them.
+
+    Each array has one row for the runs' beginnings and one for their ends. If rows 6 to 9 of 16 tie
+    and no others do, then for the two blocks:
+
+                  beginnings                  ends
+        bounds    0x0FFFFFFF  0xFFFFFF00      0x00FFFFFF  0xFFFFFFF0
+        open      0x00000000  0x000000FF      0xFF000000  0x00000000
+        edges     0           0               1           1
+    """
 
     bounds: UInt32[Array, "2 blocks"]  # Selects the rows that are first in their run, or last.
     open: UInt32[Array, "2 blocks"]  # Selects those whose run begins, or ends, in another block.
-    edges: Int[Array, "2 blocks"]  # Which block that is.
+    edges: Int[Array, "2 blocks"]  # Where a block's first run begins, and its last one ends.
     segments: Segmentation  # Of the blocks.
 
     @classmethod
@@ -231,6 +251,7 @@ class Runs(NamedTuple):
         )
 
     def sweep(self, weights: PackedWeights, *, downward: bool = False) -> "BlockSweep":
+        """Running totals: a prefix sum over the blocks' totals, and then 8 additions in each."""
         by_block = materialised(weights.by_block())
         before = materialised(self.segments.sums_before(by_block, reverse=downward))
         by_lane = weights.by_lane()[:: -1 if downward else 1]
@@ -242,7 +263,7 @@ class Runs(NamedTuple):
         upward = self.sweep(weights)
         whole = self.segments.spread(upward.total)
         # Small whole numbers cannot cancel, so they need only one sweep.
-        if weights.own is None and weights.counts.shape[1] * LANES * FULL < _EXACT:
+        if weights.sample_weights is None and weights.counts.shape[1] * LANES * FULL < _EXACT:
             above = [lax.sub(whole, x) for x in upward.after_ties()]
         else:
             above = self.sweep(weights, downward=True).before_ties()
@@ -251,11 +272,23 @@ class Runs(NamedTuple):
 
 
 class BlockSweep(NamedTuple):
-    """The weight met on the way from the lowest row up, or from the highest down."""
+    """The weight met on the way from the lowest row up, or from the highest down.
+
+    Tied rows must all get the running total from one bound of their run. `Ranking` gathers it for
+    each row. Here it is handed on from lane to lane, and replaced wherever a new run begins:
+
+        weight            1  0  2  1  1
+        first in its run  y  y  y  n  y
+        running           0  1  1  3  4  5
+        before_ties       0  1  1  1  4
+        after_ties        1  1  4  4  5      handed on in the other direction
+
+    Only a run that reaches into another block needs a gather, and that is one for each block.
+    """
 
     runs: Runs
-    weights: PackedWeights
-    by_block: Float[Array, "replicates blocks"]
+    weights: PackedWeights  # What is swept.
+    by_block: Float[Array, "replicates blocks"]  # The total of each block.
     running: ByLane  # On meeting each lane in turn, and at the block's end.
     downward: bool
 
@@ -278,37 +311,40 @@ class BlockSweep(NamedTuple):
         """Give each row the value at one bound of its run. `at_bounds` starts from that side.
 
         A block's `passed` rows are those met before the bound of a run that it shares with others.
+        So each block can offer the total at that bound, and takes the offer of the block in which
+        its outermost run has its bound. That value holds until a lane is a bound itself.
         """
         offered = materialised(self.running[0] + self.weights.only(passed).by_block())
         value = materialised(take_along_rows(offered, self.runs.edges[side]))
-        # No value is negative, but without this the compiler gives each lane's test its own kernel.
+        # No value is negative, but without this the compiler gives each lane's test its own pass.
         bounds = jnp.where(value < 0, 0, self.runs.bounds[side][None])
         spread, step = [], -1 if side else 1
-        for number, own in zip(range(LANES)[::step], at_bounds, strict=True):
+        for number, at_bound in zip(range(LANES)[::step], at_bounds, strict=True):
             is_bound = lax.ne(lax.bitwise_and(bounds, np.uint32(FULL << 4 * number)), np.uint32(0))
-            spread.append(value := lax.select(is_bound, own, value))
+            spread.append(value := lax.select(is_bound, at_bound, value))
         return spread[::step]
 
 
 # --------------------------------------------------------------------------------------------------
-# Running totals of many resamples, kept for each block of 8 rows and read at a few places.
-#
-# Only the blocks that are asked for are unpacked. `RunningTotals` is the plain version.
+# Running totals, read at a few places
 # --------------------------------------------------------------------------------------------------
 
 
 class Tally(NamedTuple):
-    """A place counts the rows that were passed so far, with any that fill up a block.
+    """`RunningTotals` of many resamples, kept for each block and read at a few places.
 
-    Places and limits have an axis of replicates, then any of slices, and then any of targets.
-    Blocks are numbered in the order in which they are passed.
+    A search first finds its block among the totals in `before`, and unpacks only that block.
+
+    A place counts the rows that were passed so far, with any that fill up a block. Places and
+    limits have an axis of replicates, then any of slices, and then any of targets. Blocks are
+    numbered in the order in which they are passed.
     """
 
     weights: PackedWeights
-    before: Float[Array, "replicates blocks"]
+    before: Float[Array, "replicates blocks"]  # The weight passed on reaching each block.
     total: Float[Array, "replicates *slices"]
-    segments: Segmentation
-    falling: bool
+    segments: Segmentation  # Of the blocks, in the order in which they are passed.
+    falling: bool  # Whether the rows are passed from the highest down.
 
     @classmethod
     def of(cls, weights: PackedWeights, segments: Segmentation, *, falling: bool) -> Self:
@@ -320,12 +356,14 @@ class Tally(NamedTuple):
         return cls(weights, before, total, segments.reversed() if falling else segments, falling)
 
     def at(self, places: Int[Array, "replicates *k"]) -> Float[Array, "replicates *k"]:
+        """The weight passed at these places."""
         block = jnp.minimum(places // LANES, self._bounds(places)[1])
         passed = places - LANES * block
         start, *by_lane = self._opened(block)
         return start + add_up(jnp.where(passed > i, x, 0) for i, x in enumerate(by_lane))
 
     def last_within(self, limits: Float[Array, "replicates *k"]) -> Int[Array, "replicates *k"]:
+        """The last place at which the weight passed is at most each limit."""
         (first, last), steps = self._bounds(limits), self.before.shape[1].bit_length()
 
         def halve(step: Array, block: Array) -> Array:
@@ -349,8 +387,8 @@ class Tally(NamedTuple):
             [self._read(x, block) for x in (self.before, self.weights.counts)]
         )
         by_lane = unpacked(counts)
-        if (own := self.weights.own) is not None:
-            by_lane = [x * take(own[i], self._stored(block)) for i, x in enumerate(by_lane)]
+        if (factors := self.weights.sample_weights) is not None:
+            by_lane = [x * take(factors[i], self._stored(block)) for i, x in enumerate(by_lane)]
         return [start, *by_lane[:: -1 if self.falling else 1]]
 
     def _read(self, x: Array, block: Array) -> Array:
@@ -359,3 +397,34 @@ class Tally(NamedTuple):
 
     def _stored(self, block: Array) -> Array:
         return self.before.shape[1] - 1 - block if self.falling else block
+
+
+# --------------------------------------------------------------------------------------------------
+# Sums of features
+# --------------------------------------------------------------------------------------------------
+
+
+def staggered(x: Shaped[Array, "units k"]) -> Shaped[Array, "lanes k more_blocks"]:
+    """Features laid out by lane, for `dot`.
+
+    They are padded to an odd number of cache lines, or lanes read together would evict one another.
+    """
+    by_lane, line = in_blocks(x.T).transpose(2, 0, 1), 64 // x.dtype.itemsize
+    return jnp.pad(by_lane, [(0, 0), (0, 0), (0, (line - by_lane.shape[-1]) % (2 * line))])
+
+
+def dot(
+    counts: list[Float[Array, "replicates 1 blocks"]], features: Float[Array, "lanes k more_blocks"]
+) -> Float[Array, "replicates k blocks"]:
+    """The sum over the lanes of counts times `staggered` features.
+
+    It compiles to one pass that also unpacks the counts, so no array of all the weights is made.
+    """
+    return add_up(map(lax.mul, counts, jnp.split(features[..., : counts[0].shape[2]], LANES)))
+
+
+def counts_by_lane(drawn: UnitCounts) -> list[Float[Array, "replicates 1 blocks"]]:
+    if drawn.packed is not None:
+        return unpacked(drawn.packed[:, None])
+    counts = in_blocks(drawn.counts.astype(working_float())).swapaxes(1, 2)
+    return jnp.split(counts, LANES, axis=1)

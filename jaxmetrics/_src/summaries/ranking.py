@@ -1,4 +1,24 @@
-"""Rows sorted once, so that ranks under any weights are prefix sums."""
+"""Rows sorted once, so that ranks under any weights are prefix sums.
+
+A resample changes the rows' weights but not their order. A `Ranking` keeps that order, and where
+each run of tied scores begins and ends. For the scores [0.2, 0.9, 0.4, 0.6, 0.6]:
+
+    sorted score    0.2  0.4  0.6  0.6  0.9
+    order             0    2    3    4    1     the row that stands here
+    first             0    1    2    2    4
+    last              0    1    3    3    4
+
+Under the counts [1, 1, 0, 2, 1], the weight below a row is a prefix sum read at `first`, and the
+weight up to the end of its ties is one read at `last`:
+
+    sorted weight     1    0    2    1    1
+    below             0    1    1    1    4
+    through ties      1    1    4    4    5
+    midrank         0.5    1  2.5  2.5  4.5     the mean of those two
+
+With slices, the rows are sorted by slice first, and every sum starts afresh in each slice's
+segment. After `Ranking` come `RunningTotals`, for searching by weight, and the sorts themselves.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
@@ -25,6 +45,127 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys
 
 Shares: TypeAlias = float | Sequence[float] | np.ndarray
+
+
+class Ranking(NamedTuple):
+    """Rows in ascending order of a score, slice by slice. Methods take and give that order."""
+
+    order: Int[Array, " rows"] | None  # None if the rows came sorted.
+    first: Int[Array, " rows"]  # Where each row's run of ties begins,
+    last: Int[Array, " rows"]  # and where it ends.
+    segments: Segmentation  # Where each slice lies among the sorted rows.
+
+    @classmethod
+    def of(cls, keys: SortKeys, slices: Slicing = WHOLE) -> Self:
+        order, segments = sorted_in_slices(keys, slices)
+        starts = tie_starts(in_order(keys.words, order), segments)
+        return cls(order, *run_bounds(starts), segments)
+
+    def arrange(self, x: Shaped[Array, " rows"]) -> Shaped[Array, " rows"]:
+        """Bring `x` from the rows' own order into this one."""
+        return in_order(x, self.order)
+
+    def arrange_weights(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        return weights if self.order is None else take_weights(weights, self.order)
+
+    def answering_by_row(self) -> Self:
+        """The ranking whose methods still take sorted weights, but answer in the rows' order."""
+        if self.order is None:
+            return self
+        places = invert(self.order)
+        return self._replace(first=take(self.first, places), last=take(self.last, places))
+
+    def midranks(self, weights: Real[Array, " rows"]) -> Float[Array, " rows"]:
+        """The weight below each row, plus half the weight that ties with it, its own included."""
+        before = self.segments.sums_before(weights)
+        return (take_weights(before, self.first) + take_weights(before + weights, self.last)) / 2
+
+    def balance(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """The weight below each row less that above it: twice its midrank about their mean.
+
+        The weight of its own run plays no part, so however large that is, nothing cancels.
+        """
+        below = self.segments.sums_before(weights)
+        above = self.segments.sums_before(weights, reverse=True)
+        return take_weights(below, self.first) - take_weights(above, self.last)
+
+    def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """The weight of the rows whose score is at least that of each row."""
+        return take_weights(self.segments.sums_before(weights, reverse=True) + weights, self.first)
+
+
+class RankedLabels(NamedTuple):
+    """What a metric of binary labels and one column of scores prepares."""
+
+    ranking: Ranking
+    positive: Float[Array, " rows"]  # 1 or 0, in the ranking's order.
+
+    @classmethod
+    def of(cls, labels: Int[Array, " rows"], keys: SortKeys, slices: Slicing) -> Self:
+        ranking = Ranking.of(keys, slices)
+        return cls(ranking, ranking.arrange(labels).astype(working_float()))
+
+
+class Score(NamedTuple):
+    """One class's value, and the weight of its positive rows."""
+
+    value: Float[Array, "*classes"]
+    support: Float[Array, "*classes"]
+    prevalence: Float[Array, "*classes"] | None = None  # Their share. Only `finish` gives it.
+
+
+class RunningTotals(NamedTuple):
+    """The weight of sorted rows up to any place. Place i lies just before row i."""
+
+    through: Float[Array, " rows"]  # Up to and with each row, from the start of its segment.
+    segments: Segmentation
+
+    @classmethod
+    def of(cls, weights: Float[Array, " rows"], segments: Segmentation) -> Self:
+        return cls(segments.sums_before(weights) + weights, segments)
+
+    @property
+    def total(self) -> Float[Array, "*slices"]:
+        return self.segments.at_end(self.through)
+
+    def at(self, places: Int[Array, "*slices_and_targets"]) -> Array:
+        starts, _ = self.segments.bounds(len(self.through))
+        return self._at(places, along_rows(starts, places))
+
+    def at_each_row(self, places: Int[Array, " rows"]) -> Float[Array, " rows"]:
+        """`at`, for a place in each row's own segment."""
+        starts, _ = self.segments.bounds(len(self.through))
+        return self._at(places, self.segments.spread(starts))
+
+    def last_within(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
+        """The last place at which the total is at most each share of the whole, up to rounding."""
+        return self.segments.search(self.through, outer(self.total, lenient(shares)), "right")
+
+    def row_reaching(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
+        """The first row with which the total reaches each share of the whole."""
+        limits = outer(self.total, np.asarray(shares, working_float()))
+        _, ends = self.segments.bounds(len(self.through))
+        rows = self.segments.search(self.through, limits, "left")
+        return jnp.maximum(jnp.minimum(rows, along_rows(ends, rows) - 1), 0)
+
+    def _at(self, places: Array, starts: Array) -> Array:
+        return jnp.where(places > starts, take_weights(self.through, jnp.maximum(places - 1, 0)), 0)
+
+
+def lenient(shares: Shares) -> np.ndarray:
+    """The shares plus a few roundings, so that 3 of 10 counts as within 0.3."""
+    return np.asarray(np.asarray(shares, working_float()) * (1 + 4 * np.finfo(working_float()).eps))
+
+
+def outer(of_slices: Array, targets: np.ndarray) -> Array:
+    """Each of the first times each of the second."""
+    first = of_slices.reshape(of_slices.shape + (1,) * targets.ndim)
+    return first * np.broadcast_to(targets, (1,) * of_slices.ndim + targets.shape)
+
+
+# --------------------------------------------------------------------------------------------------
+# Sorting, and runs of ties
+# --------------------------------------------------------------------------------------------------
 
 
 def sort_order(words: UInt32[AnyArray, "rows words"]) -> Int[Array, " rows"]:
@@ -152,115 +293,3 @@ def in_order(
 ) -> Shaped[Array, "rows *k"]:
     """None stands for the order that the rows are in."""
     return jnp.asarray(x) if order is None else take(jnp.asarray(x), order)
-
-
-class Ranking(NamedTuple):
-    """Rows in ascending order of a score, slice by slice. Methods take and give that order."""
-
-    order: Int[Array, " rows"] | None  # None if the rows came sorted.
-    first: Int[Array, " rows"]  # Where each row's run of ties begins,
-    last: Int[Array, " rows"]  # and where it ends.
-    segments: Segmentation
-
-    @classmethod
-    def of(cls, keys: SortKeys, slices: Slicing = WHOLE) -> Self:
-        order, segments = sorted_in_slices(keys, slices)
-        starts = tie_starts(in_order(keys.words, order), segments)
-        return cls(order, *run_bounds(starts), segments)
-
-    def arrange(self, x: Shaped[Array, " rows"]) -> Shaped[Array, " rows"]:
-        """Bring `x` from the rows' own order into this one."""
-        return in_order(x, self.order)
-
-    def arrange_weights(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        return weights if self.order is None else take_weights(weights, self.order)
-
-    def answering_by_row(self) -> Self:
-        """The ranking whose methods still take sorted weights, but answer in the rows' order."""
-        if self.order is None:
-            return self
-        places = invert(self.order)
-        return self._replace(first=take(self.first, places), last=take(self.last, places))
-
-    def midranks(self, weights: Real[Array, " rows"]) -> Float[Array, " rows"]:
-        """The weight below each row, plus half the weight that ties with it, its own included."""
-        before = self.segments.sums_before(weights)
-        return (take_weights(before, self.first) + take_weights(before + weights, self.last)) / 2
-
-    def balance(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        """The weight below each row less that above it: twice its midrank about their mean.
-
-        The weight of its own run plays no part, so however large that is, nothing cancels.
-        """
-        below = self.segments.sums_before(weights)
-        above = self.segments.sums_before(weights, reverse=True)
-        return take_weights(below, self.first) - take_weights(above, self.last)
-
-    def at_or_above(self, weights: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        return take_weights(self.segments.sums_before(weights, reverse=True) + weights, self.first)
-
-
-class RankedLabels(NamedTuple):
-    ranking: Ranking
-    positive: Float[Array, " rows"]  # In the ranking's order.
-
-    @classmethod
-    def of(cls, labels: Int[Array, " rows"], keys: SortKeys, slices: Slicing) -> Self:
-        ranking = Ranking.of(keys, slices)
-        return cls(ranking, ranking.arrange(labels).astype(working_float()))
-
-
-class Score(NamedTuple):
-    """One class's value, and the weight of its positive rows."""
-
-    value: Float[Array, "*classes"]
-    support: Float[Array, "*classes"]
-    prevalence: Float[Array, "*classes"] | None = None  # Their share. Only `finish` gives it.
-
-
-class RunningTotals(NamedTuple):
-    """The weight of sorted rows up to any place. Place i lies just before row i."""
-
-    through: Float[Array, " rows"]  # Up to and with each row, from the start of its segment.
-    segments: Segmentation
-
-    @classmethod
-    def of(cls, weights: Float[Array, " rows"], segments: Segmentation) -> Self:
-        return cls(segments.sums_before(weights) + weights, segments)
-
-    @property
-    def total(self) -> Float[Array, "*slices"]:
-        return self.segments.at_end(self.through)
-
-    def at(self, places: Int[Array, "*slices_and_targets"]) -> Array:
-        starts, _ = self.segments.bounds(len(self.through))
-        return self._at(places, along_rows(starts, places))
-
-    def at_each_row(self, places: Int[Array, " rows"]) -> Float[Array, " rows"]:
-        """`at`, for a place in each row's own segment."""
-        starts, _ = self.segments.bounds(len(self.through))
-        return self._at(places, self.segments.spread(starts))
-
-    def last_within(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
-        """The last place at which the total is at most each share of the whole, up to rounding."""
-        return self.segments.search(self.through, outer(self.total, lenient(shares)), "right")
-
-    def row_reaching(self, shares: Shares) -> Int[Array, "*slices_and_targets"]:
-        """The first row with which the total reaches each share of the whole."""
-        limits = outer(self.total, np.asarray(shares, working_float()))
-        _, ends = self.segments.bounds(len(self.through))
-        rows = self.segments.search(self.through, limits, "left")
-        return jnp.maximum(jnp.minimum(rows, along_rows(ends, rows) - 1), 0)
-
-    def _at(self, places: Array, starts: Array) -> Array:
-        return jnp.where(places > starts, take_weights(self.through, jnp.maximum(places - 1, 0)), 0)
-
-
-def lenient(shares: Shares) -> np.ndarray:
-    return np.asarray(np.asarray(shares, working_float()) * (1 + 4 * np.finfo(working_float()).eps))
-
-
-def outer(of_slices: Array, targets: np.ndarray) -> Array:
-    """Each of the first times each of the second."""
-    first = of_slices.reshape(of_slices.shape + (1,) * targets.ndim)
-    return first * np.broadcast_to(targets, (1,) * of_slices.ndim + targets.shape)

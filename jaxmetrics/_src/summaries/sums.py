@@ -1,4 +1,13 @@
-"""Summaries that are weighted sums over the rows, in one resample or in many at once."""
+"""Summaries that are weighted sums over the rows, in one resample or in many at once.
+
+Most metrics are formulas of `Σ weight * features`. Accuracy's features are 1 and whether the row is
+right. A resample only changes the weights, so with each unit's features added up beforehand, a
+chunk of replicates is one product: counts (replicates, units) times a table (units, features).
+
+The summaries come first: `Sums`, and `Histogram` for features that are nearly all zero. Then come
+their kernels, among which `features_of` chooses. `UnitFeatures` is that product, `SlicedFeatures`
+serves many slices, and `Indicators` adds counts without unpacking them.
+"""
 
 import abc
 import math
@@ -47,21 +56,184 @@ from jaxmetrics._src.summaries.packed import (
 )
 from jaxmetrics._src.summaries.ranking import sort_order
 
+# With fewer rows in all, or for each bin, a histogram's scatter is as quick as sorting them.
+_ROWS_WORTH_SORTING, _ROWS_PER_BIN = 4096, 16
+
+
+class Terms(NamedTuple):
+    """What each row adds to its slice's sums, for each unit of its weight."""
+
+    features: Float[Array, "rows *k"]
+    slices: Slicing
+
+    def sums(self, weights: Float[Array, "rows *columns"]) -> Float[Array, "..."]:
+        return self.slices.totals(self.features * along_rows(weights, self.features))
+
+
+@dataclass(frozen=True)
+class Sums(Mergeable[Terms, Array]):
+    """A subclass says which features of each row are summed."""
+
+    @abc.abstractmethod
+    def terms(self, weights: Array, /, *inputs: Any, **_: Any) -> Shaped[Array, "rows *k"]: ...
+
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Terms:
+        return Terms(self.terms(weights, *inputs).astype(weights.dtype), slices)
+
+    def finish(self, prepared: Terms, weights: Array) -> Array:
+        return prepared.sums(weights)
+
+    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
+        return features_of(units, prepared.slices, prepared.features)
+
+
+@dataclass(frozen=True)
+class FeatureSums(Sums):
+    """`Sums` of whatever a function makes of the inputs."""
+
+    features: Callable[..., Array]
+
+    def terms(self, weights: Array, /, *inputs: PyTree) -> Shaped[Array, "rows *k"]:
+        return self.features(*inputs)
+
+
+@dataclass(frozen=True)
+class ColumnWeights(Sums):
+    """The total weight, or that of each column if their cells have weights of their own."""
+
+    def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows *k"]:
+        return jnp.ones_like(weights)
+
+
+@dataclass(frozen=True)
+class TotalWeight(Mergeable[Slicing, Array]):
+    """Of a scope, or of each of its columns. Where it is 0, every metric is undefined."""
+
+    def prepare(self, weights: Array, slices: Slicing) -> Slicing:
+        return slices
+
+    def finish(self, prepared: Slicing, weights: Array) -> Array:
+        return prepared.totals(weights)
+
+    def for_replicates(self, prepared: Slicing, units: Units) -> Kernel:
+        if units.weighted or prepared.shape:
+            return features_of(units, prepared, jnp.ones_like(units.weights))
+        return _NeverEmpty()
+
+    def basis(self, prepared: Slicing, units: Units) -> Basis:
+        return Basis(units, prepared)
+
+    def to_state(self, statistics: Array) -> DoubleFloat:
+        return DoubleFloat.of(statistics.sum() if statistics.ndim else statistics)
+
+
+class Entries(NamedTuple):
+    """Where each row adds to a histogram, and how much for each unit of its weight."""
+
+    bins: Int[Array, "rows *entries"]  # Flat indices into the histogram.
+    amounts: Float[Array, "rows *entries"] | None = None  # None if they are all 1.
+
+    def in_tables(self, tables: Int[Array, " rows"], size: int) -> Self:
+        """For several tables of this size laid end to end, of which each row adds to one."""
+        return self._replace(bins=self.bins + size * along_rows(tables, self.bins))
+
+    def sums(self, weights: Array, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+        added = jnp.broadcast_to(along_rows(weights, self.bins), self.bins.shape)
+        added = added if self.amounts is None else added * self.amounts
+        return segment_sums(added.ravel(), self.bins.ravel(), math.prod(shape)).reshape(shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Binned:
+    """What a `Histogram` prepares."""
+
+    entries: Entries
+    shape: tuple[int, ...] = field(metadata={"static": True})  # With any axis of slices.
+
+
+@dataclass(frozen=True)
+class Histogram(Mergeable[Binned, Array]):
+    """`Sums` for features that are nearly all zero. `entries` gives flat indices into `shape`."""
+
+    entries: Callable[..., Entries]
+    shape: tuple[int, ...]
+
+    @property
+    def table_size(self) -> int:
+        return math.prod(self.shape)
+
+    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Binned:
+        entries = self.entries(*inputs)
+        if isinstance(slices, Slices):
+            entries = entries.in_tables(slices.by_observation, self.table_size)
+        return Binned(entries, slices.shape + self.shape)
+
+    def finish(self, prepared: Binned, weights: Array) -> Array:
+        return prepared.entries.sums(weights, prepared.shape)
+
+    def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Array:
+        """Integers count exactly, so they need no blocks."""
+        prepared = self.prepare(weights, slices, *inputs)
+        (bins, amounts), shape = prepared.entries, prepared.shape
+        if amounts is not None or bins.size >= 2**31:
+            return self.finish(prepared, weights)
+        added = jnp.broadcast_to(along_rows(weights > 0, bins), bins.shape).astype(jnp.int32)
+        counts = add_at(jnp.zeros(math.prod(shape), jnp.int32), bins.ravel(), added.ravel())
+        return counts.astype(weights.dtype).reshape(shape)
+
+    def for_replicates(self, prepared: Binned, units: Units) -> Kernel | Reweighted:
+        """A group or a sequence gets a table of its own, so that a replicate costs by the unit.
+
+        Many rows in few bins are sorted by bin, so that a replicate needs no scatter.
+        """
+        size, entries = math.prod(prepared.shape), prepared.entries
+        if units.size < len(units.weights) and table_by_unit_pays(
+            units.size * size, entries.bins.size
+        ):
+            by_unit = entries.in_tables(units.counts(jnp.arange(units.size, dtype=jnp.int32)), size)
+            return UnitFeatures.of(by_unit.sums(units.weights, (units.size, *prepared.shape)))
+        worth_sorting = len(units.weights) >= max(_ROWS_WORTH_SORTING, _ROWS_PER_BIN * size)
+        if not (
+            worth_sorting and units.packed and entries.amounts is None and units.weights.ndim == 1
+        ):
+            return super().for_replicates(prepared, units)
+        each = count_numbers(entries.bins, axis=1)
+        weights = repeated(units.weights, each)
+        of_entries = replace(units, weights=weights, positions=units.positions * each)
+        by_bin = Slices(entries.bins.ravel(), size)
+        sums = features_of(of_entries, by_bin, jnp.ones_like(weights))
+        return Converted(sums, bind(_as_tables, shape=prepared.shape))
+
+
+def _as_tables(sums: Array, *, shape: tuple[int, ...]) -> Array:
+    return sums.reshape(-1, *shape)
+
+
+def rescalings(
+    first: Array, second: Array, first_used: Array, second_used: Array
+) -> tuple[Array, Array, Array]:
+    """The larger of two scales, and the factor that takes each to it. Zeros fit any scale."""
+    first, second = jnp.where(first_used, first, 0), jnp.where(second_used, second, 0)
+    common = jnp.maximum(first, second)
+    return jnp.where(common == 0, 1, common), ratio(first, common, 0), ratio(second, common, 0)
+
+
 # --------------------------------------------------------------------------------------------------
-# Weighted sums of the rows' features, in many resamples at once.
+# Kernels
 # --------------------------------------------------------------------------------------------------
 
 
 # Beyond these, a matmul repays the cost of writing out the weights.
 _FEW_FEATURES = 16
-# A matmul passes over this many cells of a table in less time than a gather takes for one entry.
-_CELLS_PER_ENTRY = 8
-_MOST_CELLS = 2**24
+# A matmul passes over this many numbers of a table in less time than a gather takes for one entry.
+_NUMBERS_PER_ENTRY = 8
+_MOST_NUMBERS = 2**24
 
 
-def table_by_unit_pays(cells: int, entries: int) -> bool:
-    """Whether a table of so many cells, mostly zeros, is quicker than its entries one by one."""
-    return cells <= min(_CELLS_PER_ENTRY * entries, _MOST_CELLS)
+def table_by_unit_pays(numbers: int, entries: int) -> bool:
+    """Whether a table of so many numbers, mostly zeros, is quicker than its entries one by one."""
+    return numbers <= min(_NUMBERS_PER_ENTRY * entries, _MOST_NUMBERS)
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +243,7 @@ class UnitFeatures:
 
     table: Array  # (lanes, features, more blocks) if they are few, and else (units, features).
     shape: TreeShape = field(metadata={"static": True})
-    # A first part, of ones, is left out of the table, since its sum is that of the counts.
+    # A first feature, of ones, is left out of the table, since its sum is that of the counts.
     counts_first: bool = field(default=False, metadata={"static": True})
 
     @classmethod
@@ -146,10 +318,14 @@ class SlicedFeatures:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Indicators:
-    """Features that are 0 or 1, of rows that all weigh 1. Their counts add up while packed."""
+    """Features that are 0 or 1, of rows that all weigh 1. Their counts add up while packed.
 
-    selections: UInt32[Array, "features blocks"]
-    shape: tuple[int, ...] = field(metadata={"static": True})
+    Under the counts 0x00012011, a feature of rows 1 and 3 has the digit sum of
+    `0x00012011 & 0x0000F0F0 = 0x00002010`, which is 3.
+    """
+
+    selections: UInt32[Array, "features blocks"]  # Of the rows in which each feature is 1.
+    shape: tuple[int, ...] = field(metadata={"static": True})  # Of one row's features.
 
     @classmethod
     def if_possible(cls, units: Units, slices: Slicing, features: Array) -> Self | None:
@@ -166,6 +342,17 @@ class Indicators:
         assert drawn.packed is not None
         counts = total_count(drawn.packed[:, None] & self.selections[None])
         return counts.astype(working_float()).reshape(-1, *self.shape)
+
+
+class _NeverEmpty(NamedTuple):
+    """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
+
+    @property
+    def cost(self) -> KernelCost:
+        return "units"
+
+    def statistics(self, drawn: UnitCounts) -> Float[Array, " replicates"]:
+        return jnp.ones(len(drawn.counts), working_float())
 
 
 Features: TypeAlias = UnitFeatures | SlicedFeatures
@@ -213,178 +400,3 @@ def _are_plain_rows(units: Units, slices: Slicing) -> bool:
     """Whether each unit is one observation of weight 1, and all are summed together."""
     one_each = units.of_row is None and units.weights.shape == (units.size,)
     return one_each and not units.weighted and isinstance(slices, Whole)
-
-
-# --------------------------------------------------------------------------------------------------
-# Summaries that are weighted sums over the rows.
-# --------------------------------------------------------------------------------------------------
-
-
-# With fewer rows in all, or for each cell, a histogram's scatter is as quick as sorting them.
-_ROWS_WORTH_SORTING, _ROWS_PER_CELL = 4096, 16
-
-
-class Terms(NamedTuple):
-    """What each row adds to its slice's sums, for each unit of its weight."""
-
-    features: Float[Array, "rows *k"]
-    slices: Slicing
-
-    def sums(self, weights: Float[Array, "rows *columns"]) -> Float[Array, "..."]:
-        return self.slices.totals(self.features * along_rows(weights, self.features))
-
-
-@dataclass(frozen=True)
-class Sums(Mergeable[Terms, Array]):
-    """A subclass says which features of each row are summed."""
-
-    @abc.abstractmethod
-    def terms(self, weights: Array, /, *inputs: Any, **_: Any) -> Shaped[Array, "rows *k"]: ...
-
-    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Terms:
-        return Terms(self.terms(weights, *inputs).astype(weights.dtype), slices)
-
-    def finish(self, prepared: Terms, weights: Array) -> Array:
-        return prepared.sums(weights)
-
-    def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
-        return features_of(units, prepared.slices, prepared.features)
-
-
-@dataclass(frozen=True)
-class FeatureSums(Sums):
-    features: Callable[..., Array]
-
-    def terms(self, weights: Array, /, *inputs: PyTree) -> Shaped[Array, "rows *k"]:
-        return self.features(*inputs)
-
-
-@dataclass(frozen=True)
-class ColumnWeights(Sums):
-    """The total weight, or that of each column if their cells have weights of their own."""
-
-    def terms(self, weights: Array, /, *inputs: PyTree) -> Float[Array, "rows *k"]:
-        return jnp.ones_like(weights)
-
-
-class _NeverEmpty(NamedTuple):
-    """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
-
-    @property
-    def cost(self) -> KernelCost:
-        return "units"
-
-    def statistics(self, drawn: UnitCounts) -> Float[Array, " replicates"]:
-        return jnp.ones(len(drawn.counts), working_float())
-
-
-@dataclass(frozen=True)
-class TotalWeight(Mergeable[Slicing, Array]):
-    """Of a scope, or of each of its columns. Where it is 0, every metric is undefined."""
-
-    def prepare(self, weights: Array, slices: Slicing) -> Slicing:
-        return slices
-
-    def finish(self, prepared: Slicing, weights: Array) -> Array:
-        return prepared.totals(weights)
-
-    def for_replicates(self, prepared: Slicing, units: Units) -> Kernel:
-        if units.weighted or prepared.shape:
-            return features_of(units, prepared, jnp.ones_like(units.weights))
-        return _NeverEmpty()
-
-    def basis(self, prepared: Slicing, units: Units) -> Basis:
-        return Basis(units, prepared)
-
-    def to_state(self, statistics: Array) -> DoubleFloat:
-        return DoubleFloat.of(statistics.sum() if statistics.ndim else statistics)
-
-
-class Entries(NamedTuple):
-    """Where each row adds to a histogram, and how much for each unit of its weight."""
-
-    cells: Int[Array, "rows *entries"]
-    amounts: Float[Array, "rows *entries"] | None = None
-
-    def in_tables(self, tables: Int[Array, " rows"], size: int) -> Self:
-        """For several tables of this size laid end to end, of which each row adds to one."""
-        return self._replace(cells=self.cells + size * along_rows(tables, self.cells))
-
-    def sums(self, weights: Array, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
-        added = jnp.broadcast_to(along_rows(weights, self.cells), self.cells.shape)
-        added = added if self.amounts is None else added * self.amounts
-        return segment_sums(added.ravel(), self.cells.ravel(), math.prod(shape)).reshape(shape)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Binned:
-    entries: Entries
-    shape: tuple[int, ...] = field(metadata={"static": True})  # With any axis of slices.
-
-
-@dataclass(frozen=True)
-class Histogram(Mergeable[Binned, Array]):
-    """`Sums` for features that are nearly all zero. `entries` gives flat indices into `shape`."""
-
-    entries: Callable[..., Entries]
-    shape: tuple[int, ...]
-
-    @property
-    def table_size(self) -> int:
-        return math.prod(self.shape)
-
-    def prepare(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Binned:
-        entries = self.entries(*inputs)
-        if isinstance(slices, Slices):
-            entries = entries.in_tables(slices.by_observation, self.table_size)
-        return Binned(entries, slices.shape + self.shape)
-
-    def finish(self, prepared: Binned, weights: Array) -> Array:
-        return prepared.entries.sums(weights, prepared.shape)
-
-    def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Array:
-        """Integers count exactly, so they need no blocks."""
-        prepared = self.prepare(weights, slices, *inputs)
-        (cells, amounts), shape = prepared.entries, prepared.shape
-        if amounts is not None or cells.size >= 2**31:
-            return self.finish(prepared, weights)
-        added = jnp.broadcast_to(along_rows(weights > 0, cells), cells.shape).astype(jnp.int32)
-        counts = add_at(jnp.zeros(math.prod(shape), jnp.int32), cells.ravel(), added.ravel())
-        return counts.astype(weights.dtype).reshape(shape)
-
-    def for_replicates(self, prepared: Binned, units: Units) -> Kernel | Reweighted:
-        """A group or a sequence gets a table of its own, so that a replicate costs by the unit.
-
-        Many rows in few cells are sorted by cell, so that a replicate needs no scatter.
-        """
-        size, entries = math.prod(prepared.shape), prepared.entries
-        if units.size < len(units.weights) and table_by_unit_pays(
-            units.size * size, entries.cells.size
-        ):
-            by_unit = entries.in_tables(units.counts(jnp.arange(units.size, dtype=jnp.int32)), size)
-            return UnitFeatures.of(by_unit.sums(units.weights, (units.size, *prepared.shape)))
-        worth_sorting = len(units.weights) >= max(_ROWS_WORTH_SORTING, _ROWS_PER_CELL * size)
-        if not (
-            worth_sorting and units.packed and entries.amounts is None and units.weights.ndim == 1
-        ):
-            return super().for_replicates(prepared, units)
-        each = count_numbers(entries.cells, axis=1)
-        weights = repeated(units.weights, each)
-        of_entries = replace(units, weights=weights, positions=units.positions * each)
-        by_cell = Slices(entries.cells.ravel(), size)
-        sums = features_of(of_entries, by_cell, jnp.ones_like(weights))
-        return Converted(sums, bind(_as_tables, shape=prepared.shape))
-
-
-def _as_tables(sums: Array, *, shape: tuple[int, ...]) -> Array:
-    return sums.reshape(-1, *shape)
-
-
-def rescalings(
-    first: Array, second: Array, first_used: Array, second_used: Array
-) -> tuple[Array, Array, Array]:
-    """The larger of two scales, and the factor that takes each to it. Zeros fit any scale."""
-    first, second = jnp.where(first_used, first, 0), jnp.where(second_used, second, 0)
-    common = jnp.maximum(first, second)
-    return jnp.where(common == 0, 1, common), ratio(first, common, 0), ratio(second, common, 0)

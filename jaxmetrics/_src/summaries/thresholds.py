@@ -1,4 +1,18 @@
-"""The threshold that meets a target, and the rates at it."""
+"""The threshold that meets a target, and the rates at it.
+
+A threshold that moves through the sorted rows passes their weight, so every rate is a running
+total over a class's whole weight, and meeting a target is a search in those totals. A threshold
+cannot stop inside a run of ties. Place i lies just before row i, and `cuts` takes each place back
+to the last one at which it can stop. For a falling threshold:
+
+    score             0.9  0.6  0.6  0.4  0.2
+    cuts              0    1    1    3    4    5
+    positives passed  0    1    2    2    3    3      for the labels 1, 1, 0, 1, 0
+    negatives passed  0    0    0    1    1    2
+
+If no negative may be passed, the search ends at place 2, inside the tie. The cut is at place 1, so
+the recall at a specificity of 1 is 1 / 3.
+"""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +48,7 @@ from jaxmetrics._src.summaries.ranking import (
 )
 
 # --------------------------------------------------------------------------------------------------
-# The places where a threshold can cut one column of scores, which is never inside a tie.
+# Where a threshold can cut
 # --------------------------------------------------------------------------------------------------
 
 
@@ -47,9 +61,9 @@ def cuts_of(ranking: Ranking, falling: bool) -> Int[Array, " places"]:
 class Thresholds(NamedTuple):
     """The rows in the order in which a threshold passes them."""
 
-    positives: Float[Array, " rows"]  # Their weights.
+    positives: Float[Array, " rows"]  # The weight of each row if it is positive, and else 0.
     negatives: Float[Array, " rows"]
-    cuts: Int[Array, " places"]
+    cuts: Int[Array, " places"]  # From `cuts_of`.
     segments: Segmentation
 
     @classmethod
@@ -120,6 +134,8 @@ def for_each_target(
 
 @dataclass(frozen=True)
 class AtCuts(Summary[RankedLabels, Score]):
+    """The base of the summaries whose `finish` reads `Thresholds`."""
+
     def prepare(
         self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
     ) -> RankedLabels:
@@ -157,9 +173,11 @@ class RocPoints(AtCuts):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedRocPoints:
-    layout: Layout
-    segments: Segmentation
-    positive: UInt32[Array, " blocks"]
+    """`RocPoints` from packed counts: the same search, with a `Tally` for each class."""
+
+    layout: Layout  # It brings the counts into the ranking's order.
+    segments: Segmentation  # Of the blocks.
+    positive: UInt32[Array, " blocks"]  # Selects the positive rows.
     cuts: Int[Array, " places"]  # As in `Thresholds`, with the fillers counted.
     allowed: float | tuple[float, ...] = field(metadata={"static": True})
     falling: bool = field(metadata={"static": True})
@@ -242,12 +260,12 @@ class Enrichment(AtCuts):
         start = take(cuts, seen.row_reaching(self.fraction))
         end = jnp.searchsorted(cuts, start, side="right").astype(start.dtype)
         share = ratio(self.fraction * seen.total - seen.at(start), seen.at(end) - seen.at(start), 0)
-        found = hits.at(start) + (hits.at(end) - hits.at(start)) * share
-        return Score(ratio(found, hits.total) / self.fraction, hits.total)
+        in_top = hits.at(start) + (hits.at(end) - hits.at(start)) * share
+        return Score(ratio(in_top, hits.total) / self.fraction, hits.total)
 
 
 # --------------------------------------------------------------------------------------------------
-# The threshold itself that meets a target. A row is admitted if its score is above it.
+# The threshold itself
 # --------------------------------------------------------------------------------------------------
 
 
@@ -274,13 +292,13 @@ class _Rows(NamedTuple):
     def highest(self, chosen: Bool[Array, " rows"]) -> Float[Array, "*slices"]:
         """It is NaN if no row is chosen."""
         from_the_start = jnp.arange(1, len(chosen) + 1, dtype=jnp.int32)
-        found = self.rising.segments.greatest(jnp.where(chosen, from_the_start, 0))
-        return jnp.where(found > 0, take(self.scores, jnp.maximum(found, 1) - 1), jnp.nan)
+        place = self.rising.segments.greatest(jnp.where(chosen, from_the_start, 0))
+        return jnp.where(place > 0, take(self.scores, jnp.maximum(place, 1) - 1), jnp.nan)
 
     def lowest(self, chosen: Bool[Array, " rows"]) -> Float[Array, "*slices"]:
         from_the_end = jnp.arange(len(chosen), 0, -1, dtype=jnp.int32)
-        found = self.rising.segments.greatest(jnp.where(chosen, from_the_end, 0))
-        return jnp.where(found > 0, take(self.scores, len(chosen) - jnp.maximum(found, 1)), jnp.nan)
+        place = self.rising.segments.greatest(jnp.where(chosen, from_the_end, 0))
+        return jnp.where(place > 0, take(self.scores, len(chosen) - jnp.maximum(place, 1)), jnp.nan)
 
     def admitting(self, score: Float[Array, "*slices"]) -> Float[Array, "*slices"]:
         """The threshold just below this score. For NaN it admits no row."""
@@ -295,7 +313,10 @@ class _Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class ChosenThreshold(Summary[RankedScores, Array]):
-    """Of the thresholds that do equally well by the goal, it takes the one with fewest mistakes."""
+    """Of the thresholds that do equally well by the goal, the one with the fewest mistakes.
+
+    A row is admitted if its score is above the threshold.
+    """
 
     goal: Goal
     allowed: float | tuple[float, ...]  # What each target leaves of 1.

@@ -63,10 +63,10 @@ class EachColumn(Summary[Columns, PyTree]):
 
     def finish(self, prepared: Columns, weights: Array) -> PyTree:
         if weights.ndim > 1:
-            found = lax.map(lambda both: self.column.finish(*both), (prepared.each, weights.T))
+            by_column = lax.map(lambda both: self.column.finish(*both), (prepared.each, weights.T))
         else:
-            found = lax.map(lambda one: self.column.finish(one, weights), prepared.each)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, prepared.slice_axes), found)
+            by_column = lax.map(lambda one: self.column.finish(one, weights), prepared.each)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, prepared.slice_axes), by_column)
 
     def for_replicates(self, prepared: Columns, units: Units) -> Any:
         def of_column(prepared: PyTree, weights: Array) -> Kernel | Reweighted:
