@@ -6,6 +6,7 @@ Each estimate, and a few replicates, must be what a plain loop over the oracles 
 
 import jax
 import numpy as np
+import pytest
 
 import jaxmetrics as jm
 from tests.helpers.combinations import SLICES, Combination
@@ -21,6 +22,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", metafunc.config.getoption("seeds") or SEEDS)
 
 
+@pytest.mark.slow
 def test_combination(seed):
     entry_points = call, jit, bootstrap, compare, subgroups, benchmark, accumulator
     entry_point = entry_points[seed % len(entry_points)]

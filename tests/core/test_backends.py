@@ -69,6 +69,7 @@ def test_an_accelerator_s_branch_gives_the_same_intervals(metrics, options, monk
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-6), intervals(), expected)
 
 
+@pytest.mark.slow
 def test_cells_drawn_by_level_are_those_drawn_by_node_however_many_descents_it_takes(monkeypatch):
     monkeypatch.setattr(categories, "_ATTEMPTS_AT_ONCE", 2)
     sizes = jnp.array([[500, 0, 3, 1497, 1], [0, 0, 0, 0, 0], [9, 20, 1, 0, 2]])
@@ -176,6 +177,7 @@ def test_threads_follow_the_affinity():
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.plumbing
 def test_a_mesh_takes_data_that_is_committed_elsewhere():
     devices, values = jax.devices(), jnp.arange(40.0)
     mesh, other = (jax.sharding.Mesh(x, "rows") for x in (devices[:2], devices[2:]))

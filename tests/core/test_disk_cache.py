@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -22,6 +23,19 @@ from tests.helpers.entry_points import ENTRY_POINTS
 
 Y, P = np.random.default_rng(0).random((2, 50))
 MSE = pytest.approx(np.mean((Y - P) ** 2))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_jax_s_own_cache():
+    """A developer may have it on, and a program that came from it is not stored again."""
+    folder = jax.config.jax_compilation_cache_dir
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+        jax.config.update("jax_compilation_cache_dir", None)
+        compilation_cache.reset_cache()
+        yield
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -34,8 +34,9 @@ print(json.dumps(found))
 @pytest.fixture(scope="module")
 def two_processes(tmp_path_factory):
     command = [sys.executable, "-c", README_EXAMPLE, tmp_path_factory.mktemp("cache")]
-    own = "XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"
-    settings = {k: v for k, v in os.environ.items() if k not in own} | {"JAX_PLATFORMS": "cpu"}
+    ours = "XLA_FLAGS", "JAX_DISABLE_MOST_OPT", "JAX_COMPILATION_CACHE", "JAX_PERSISTENT_CACHE"
+    settings = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+    settings["JAX_PLATFORMS"] = "cpu"
     root = Path(__file__).parents[2]
     return [json.loads(subprocess.check_output(command, cwd=root, env=settings)) for _ in range(2)]
 

@@ -77,6 +77,7 @@ def test_lowering_for_accelerators(entry, name):
         assert dtype.endswith("i32") or "return" in combination, "a compare-and-swap loop"
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_replicates_or_classes_squared():
     def temporary_bytes(metrics, data, n_resamples):
         call = jax.jit(lambda *x: jm.bootstrap(0, metrics, *x, n_resamples=n_resamples, batch=8))

@@ -93,6 +93,7 @@ def test_a_mode_changes_no_result(name, mode):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_x64_of_one_thread_gives_float64(name):
     expected = flat(CALLS[name](Y, P, Q, IDS))
     with jax.enable_x64(True):
@@ -182,6 +183,7 @@ threading.Thread(target=outlive).start()
 """
 
 
+@pytest.mark.slow
 def test_a_bootstrap_runs_after_the_main_thread_and_clearing_caches_frees_its_programs():
     printed = subprocess.check_output(
         [sys.executable, "-c", AT_THE_END], cwd=Path(__file__).parents[2]

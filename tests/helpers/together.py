@@ -1,4 +1,8 @@
-"""Many metrics as one compiled program, because compiling each apart would take minutes."""
+"""Many metrics as one compiled program, because compiling each apart would take minutes.
+
+No public call does this. Under one `jax.jit`, host data is neither checked, padded nor read in
+float64, and those are part of what is tested. `derive` would put a wrapper around every value.
+"""
 
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import call_data

@@ -131,6 +131,7 @@ def test_refusals(predictions, options, message):
         jm.compare(0, jm.confusion_matrix, Y, predictions, **options)
 
 
+@pytest.mark.plumbing
 def test_each_model_may_bring_its_own_mask():
     scores = {"score": np.array([1.0, 1.0, 1.0, 5.0]), "site": np.array([0, 1, 2, 3])}
     models = {name: scores | {"done": np.arange(4) < n} for name, n in [("all", 4), ("half", 2)]}

@@ -30,6 +30,7 @@ def test_each_replicate_is_the_metric_on_the_subgroup_s_part_of_one_resample(gro
         np.testing.assert_allclose([auroc.estimate, *auroc.replicates], expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_subgroup_s_interval_is_that_of_its_rows_alone():
     y, by = np.tile(Y, 10), np.arange(10 * ROWS) % 3 == 0
     decided = np.where(by & (rng.random(len(y)) < 0.3), ~y, np.tile(P, 10) > 0.5)
@@ -45,6 +46,7 @@ def test_a_subgroup_s_interval_is_that_of_its_rows_alone():
     np.testing.assert_allclose(found.differences[True, False]["mcc"].std_error, spread, 0.04)
 
 
+@pytest.mark.plumbing
 def test_one_class_or_one_row_is_marked_and_the_rest_stands():
     by = np.where(np.arange(ROWS) == 0, "lone", np.where(Y & (SITE == "d"), "ill", "rest"))
     table = pd.DataFrame({"y": Y, "p": P, "by": pd.Categorical(by, ["rest", "lone", "ill"])})
@@ -80,6 +82,7 @@ def test_a_python_function_is_given_the_subgroup_s_drawn_rows():
         np.testing.assert_allclose(*(x.replicates for x in scores.values()), atol=1e-6)
 
 
+@pytest.mark.plumbing
 def test_the_programs_do_not_grow_with_the_values():
     def programs(values):
         with compilations() as seen:

@@ -104,6 +104,7 @@ def test_small_strata_get_welchs_interval():
     np.testing.assert_allclose(ends(found) - 15, [-half, half], rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_calibrated_model_may_have_no_calibration_error():
     interval = functools.partial(jm.bootstrap, 0, jm.calibration_error, n_resamples=199)
     rng, at_zero, held = np.random.default_rng(2), 0, 0
@@ -215,6 +216,7 @@ def test_a_table_of_scores_is_ranked():
         jm.compare(0, jm.mean, None, SCORES, "a").ranks  # noqa: B018
 
 
+@pytest.mark.plumbing
 def test_traced_and_strict_calls_give_what_a_plain_one_does():
     truth, key = jnp.array(NORMAL[:, 0] > 0.5), jax.random.key(0)
     scores = jax.nn.sigmoid(jnp.array(NORMAL[:, 1:3] + NORMAL[:, :1], "f")).T

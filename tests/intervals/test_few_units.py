@@ -44,6 +44,7 @@ def test_a_few_disagreements_get_about_mcnemar_s_mid_p(wins, losses):
     assert p_of_accuracy(wins, losses) == pytest.approx(mid_p(wins, losses), rel=0.35, abs=0.015)
 
 
+@pytest.mark.slow
 def test_equal_models_are_seldom_told_apart():
     """The chance is summed over all outcomes. Those with too many to try count as findings."""
     outcomes = [(wins, losses) for wins in range(17) for losses in range(min(wins, 17 - wins))]

@@ -37,6 +37,7 @@ def test_one_sparse_column_costs_no_replicate_and_moves_a_mean_only_by_its_share
 
 
 @pytest.mark.parametrize("design", ["rows", "equal groups", "weights", "slices"])
+@pytest.mark.slow
 def test_an_accumulated_total_varies_as_in_a_sample_of_fixed_size(design):
     table = {"x": VALUES, "w": rng.gamma(4, size=400), "half": np.arange(400) % 2}
     total = jm.on(jm.total, "x", sample_weight="w" if design == "weights" else None)

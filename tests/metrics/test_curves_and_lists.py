@@ -117,6 +117,7 @@ def test_the_head_of_a_list_is_found_without_sorting_it():
 
 @pytest.mark.parametrize("platform", [backends.CPU, backends.ACCELERATOR])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_long_lists_keep_every_bit_and_tie_on_each_platform(platform, dtype, monkeypatch):
     rng = np.random.default_rng(0)
     relevance = rng.choice(4, (40, 1024), p=[0.4, 0.2, 0.2, 0.2])

@@ -71,6 +71,7 @@ def test_one_large_value_among_zeros(place):
     assert jm.mean(x) == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_constant_prediction_of_a_rare_event_explains_nothing():
     truth = np.arange(ROWS) % 100 == 0
     assert jm.r2(truth[:30_000], np.full(30_000, 0.01)) == pytest.approx(0, abs=2e-6)

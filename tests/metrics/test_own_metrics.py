@@ -45,6 +45,7 @@ def test_options_reach_per_row_and_arrays_among_them_compile_nothing():
     assert acc.compute()["power"] == pytest.approx(2 * np.mean(abs(Y - P)))
 
 
+@pytest.mark.plumbing
 def test_a_value_that_a_function_reads_from_outside_is_read_afresh():
     defined = jm.define_metric("scaled", lambda x: factor * x, lambda mean: mean + factor)
     derived = jm.derive("scaled", lambda mean: factor * mean, jm.mean)
@@ -70,6 +71,7 @@ def test_a_derived_metric_may_join_metrics_of_different_entries():
     np.testing.assert_allclose(jm.influence(gap, table), expected, atol=1e-6)
 
 
+@pytest.mark.plumbing
 def test_a_container_of_values_gives_that_container_of_intervals():
     metrics = {
         "plain": lambda y, p: Spread(y.mean(), (y.min(), y.max())),
@@ -97,6 +99,7 @@ def test_a_container_of_values_gives_that_container_of_intervals():
     ],
     ids=["strata", "groups"],
 )
+@pytest.mark.plumbing
 def test_a_python_function_gets_the_drawn_rows_at_full_precision(options):
     def tau(y, p, sample_weight):
         assert y.dtype == np.float64
@@ -126,6 +129,7 @@ print(json.dumps(acc.update(case.Y[25:], case.P[25:]).scalars()))
 """
 
 
+@pytest.mark.plumbing
 def test_a_defined_metric_resumes_from_a_checkpoint_in_another_process(tmp_path):
     checkpointing.save(tmp_path / "saved", jm.Accumulator.create(WAPE, Y, P).update(Y[:25], P[:25]))
     command = [sys.executable, "-c", RESUME, tmp_path / "saved"]

@@ -312,6 +312,7 @@ def test_a_frame_may_list_the_slice_of_each_token(cell):
     assert_array_equal(jm.per(jm.on(jm.mean, "x", pooled=True), "g")(frame), [1, 4])
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_metric_that_joins_slices_rests_on_its_own_rows():
     """Only one sex is read by the first part, and the sum is the plain mean."""
     first = jm.derive("first", lambda x, whole: 0 * x[0] + whole, jm.per(MEAN, "sex", [0]), MEAN)

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import jaxmetrics as jm
-from tests.helpers.breadth import LONG, every_task
+from tests.helpers.breadth import LONG, every_task, sampled
 from tests.helpers.catalogue import TASKS
 from tests.helpers.together import together
 
@@ -70,9 +70,10 @@ def test_an_integer_weight_is_repetition(task, drawing):
     )
 
 
-@every_task
+@sampled(*(TASKS[name] for name in ("binary", "regression", "robust", "survival", "units")))
 @given(st.data())
 def test_row_order_does_not_matter(task, drawing):
+    """For those that sort. The rows that every task matches its oracle on are in any order too."""
     data, weights = drawing.draw(rows_of(task))
     order = drawing.draw(st.permutations(range(len(weights))))
     assert_same(

@@ -4,6 +4,7 @@ Resamples of `bootstrap` may differ between versions, so they are compared as di
 of an accumulator may not: a restored one must go on with the draws that it has stored.
 """
 
+import functools
 import json
 import pickle
 import re
@@ -15,6 +16,8 @@ import pytest
 
 from tests.released import record, record_studies, record_tables
 
+pytestmark = pytest.mark.plumbing
+
 RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/values.json"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
@@ -25,6 +28,11 @@ def recorded(release):
 
 def unpickled(release):
     return pickle.loads((release / "results.pickle").read_bytes())
+
+
+@functools.cache
+def results_now(program):
+    return program.results()
 
 
 def assert_finishes_its_epoch(program, name, release, expected):
@@ -70,7 +78,7 @@ def test_pickled_results_open_whole(release):
 
 @every_release
 def test_the_same_program_gives_the_same_results(release):
-    then, now = unpickled(release), record.results()
+    then, now = unpickled(release), results_now(record)
     for name in ("delong", "bounds"):
         np.testing.assert_allclose(*(jax.tree.leaves(x[name]) for x in (now, then)), 1e-5)
     before, after = (x["comparison"].to_pandas() for x in (then, now))
@@ -105,7 +113,7 @@ def test_pickled_ranks_subgroups_and_bands_open_whole(release):
 @since_tables
 def test_the_same_program_of_subgroups_and_bands_gives_the_same_results(release):
     then = pickle.loads((release / "tables.pickle").read_bytes())
-    for name, result in record_tables.results().items():
+    for name, result in results_now(record_tables).items():
         before, after = then[name].to_pandas(), result.to_pandas()
         assert list(after.columns) == list(before.columns)
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
@@ -139,7 +147,7 @@ def test_pickled_benchmarks_and_slices_open_whole(release):
 @since_studies
 def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(release):
     then = pickle.loads((release / "studies.pickle").read_bytes())
-    for name, result in record_studies.results().items():
+    for name, result in results_now(record_studies).items():
         before, after = then[name].to_pandas(), result.to_pandas()
         assert list(after.columns) == list(before.columns)
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)

@@ -37,6 +37,7 @@ def test_units_are_multinomial_within_strata(strata, groups):
         assert_multinomial(drawn[:, first[stratum == one]])
 
 
+@pytest.mark.slow
 def test_sorted_weighted_rows_get_their_own_group_s_counts_also_under_jit():
     task = TASKS["binary"].core().where(lambda case: case.metric in (jm.auroc, jm.log_loss))
     data = task.data(ROWS)

@@ -208,6 +208,7 @@ class TestPytree:
         with pytest.raises(ValueError, match="stack"):
             stack.compute()
 
+    @pytest.mark.plumbing
     def test_it_rides_along_as_the_aux_of_a_gradient(self):
         acc = create([jm.r2, jm.spearman], P, P, capacity=6, n_resamples=4, key=0)
         gradient, acc = jax.grad(lambda p: (p.sum(), acc.update(Y, p)), has_aux=True)(P)

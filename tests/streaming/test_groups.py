@@ -66,6 +66,7 @@ def test_ids_past_32_bits_stay_distinct_and_their_dtype_does_not_matter(ids):
     np.testing.assert_array_equal(narrow.replicates, wide.replicates)
 
 
+@pytest.mark.slow
 def test_groups_are_counted_exactly_up_to_1023_and_then_nearly():
     acc, batch = created(), {"loss": LOSS[:BATCH]}
     for start in range(0, 6000, BATCH):

@@ -61,6 +61,7 @@ def test_a_bad_cell_voids_its_own_column_for_good():
         acc.check()
 
 
+@pytest.mark.slow
 def test_sums_do_not_drift_over_a_million_steps():
     x = np.random.default_rng(0).normal(1000, 0.1, (10**6, 1)).astype(np.float32)
     found = jax.jit(scanned)(create(FIVE[:3], x[0]), x).scalars()

@@ -47,6 +47,7 @@ def spread(x, places):
     "slices",
     "units",
 )
+@pytest.mark.plumbing
 def test_padded_batches_on_four_devices_match_the_oracle(task):
     rows = 80
     data = task.data(rows)

@@ -70,6 +70,7 @@ def work_as(process, port):
     print(json.dumps(jax.tree.map(lambda x: x.tolist(), results)))
 
 
+@pytest.mark.slow
 def test_both_processes_get_the_results_of_one():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -112,6 +112,7 @@ def test_ranks_in_blocks_within_slices(summary, distinct):
 
 
 @pytest.mark.parametrize("summary", [AreaUnderRoc(), AveragePrecision(), RankCorrelation()])
+@pytest.mark.slow
 def test_long_slices_are_summed_by_the_grain(summary):
     rng = np.random.default_rng(0)
     slices = Slices((rng.random(ROWS) < 0.9).astype(np.int32), 2)
