@@ -1,7 +1,8 @@
 """Many metrics as one compiled program, because compiling each apart would take minutes.
 
-No public call does this. Under one `jax.jit`, host data is neither checked, padded nor read in
-float64, and those are part of what is tested. `derive` would put a wrapper around every value.
+No public call does it as well. Under one `jax.jit`, host data is neither checked, padded nor read
+in float64, which is part of what is tested. A `derive` of them all traces its formula at each call,
+which makes the thousands of calls in the property tests some thirty times slower.
 """
 
 from jaxmetrics._src.engine.callers import named_metrics
