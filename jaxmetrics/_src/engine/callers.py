@@ -1,4 +1,12 @@
-"""From the functions that a caller passes to `Metric`s."""
+"""From the functions that a caller passes as metrics to `Metric`s.
+
+`as_metric` knows the package's own functions, also inside a `functools.partial`. Any other becomes
+a `PlainFunction`, which is given the whole data.
+
+A caller's function may read a global or a closure that has changed since the last call. So
+`CallersCall` makes its trace a question of the plan: it is traced at every call, and a kept plan is
+used only if the trace is the same. The last section adapts a function to how the engine calls it.
+"""
 
 import functools
 import inspect
@@ -23,21 +31,85 @@ from jaxmetrics._src.inputs.columns import is_text
 from jaxmetrics._src.inputs.readers import Checks, as_given, widened
 from jaxmetrics._src.summaries.callers import WholeFunction
 
+
+def as_metric(function: object) -> Metric:
+    """The `Metric` of any function, with the keywords of any partials as its options."""
+    if not callable(function):
+        raise ValueError(f"A metric must be a function, such as jaxmetrics.f1; got {function!r}.")
+    args: tuple[object, ...] = ()
+    options: dict[str, object] = {}
+    while isinstance(function, functools.partial):
+        args, options = function.args + args, function.keywords | options
+        function = function.func
+    for name in ROW_OPTIONS:
+        if name in options:
+            raise ValueError(
+                f"{name} is bound in a partial, where it would not follow the rows. "
+                f"Pass {name}= beside the data instead, or name its entry with jaxmetrics.on."
+            )
+    known = function if isinstance(function, Metric) else builtin(function)
+    if known is None:
+        return PlainFunction(name_of(function), function, args, options=options)
+    if args:
+        raise ValueError(f"Bind only options of {known.name} in a partial, and pass it no data.")
+    return known.bound(options)
+
+
+def named_metrics(metrics: Metrics) -> dict[str, Metric]:
+    """Name the metrics of one function, a list or a dict, in the caller's order."""
+    if isinstance(metrics, Mapping):
+        named = {name: as_metric(function) for name, function in metrics.items()}
+    else:
+        named = {}
+        listed: Any = metrics if isinstance(metrics, Sequence) else [metrics]
+        for each in map(as_metric, [metrics] if isinstance(metrics, str) else listed):
+            if each.name in named:
+                raise ValueError(
+                    f"Two metrics are both named {each.name!r}. Name them in a dict instead."
+                )
+            named[each.name] = each
+    if not named:
+        raise ValueError("metrics is empty. Pass at least one function.")
+    return named
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlainFunction(Metric):
+    """A JAX function of the whole data, of which nothing more is known."""
+
+    function: Function
+    args: tuple[object, ...]  # Those that a partial puts before the data.
+
+    def recipe(self, arguments: Arguments) -> Recipe:
+        arguments = arguments.by_leaf()
+        scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
+        rows = 1 if arguments.each_row_alone else arguments.facts.ask(rows_of, data[0].source) or 1
+        weighted = "sample_weight" in inspect.signature(self.function).parameters
+        asked = as_asked(self.function, arguments)
+        call = CallersCall(self.name, asked, self.args, self.options, weighted)
+        trace = call.traced_on_rows(arguments, data, rows)
+        function, operands = call.bound()
+        inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
+        use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
+        return Recipe.of(unchanged, use, fills_in=True)
+
+
 # --------------------------------------------------------------------------------------------------
-# Planning with the caller's own JAX functions, whose traces are asked for at every call.
+# Tracing a caller's function
 # --------------------------------------------------------------------------------------------------
 
 
 class CallersCall(NamedTuple):
     """A function of the caller's, with what is bound to it."""
 
-    name: str
+    name: str  # What errors call it.
     function: Callable[..., object]
-    args: tuple[object, ...] = ()
+    args: tuple[object, ...] = ()  # They come before the data.
     options: Mapping[str, object] = MappingProxyType({})
     weighted: bool = False  # It is given `sample_weight` too.
 
     def bound(self) -> tuple[BoundFunction, tuple[AnyArray, ...]]:
+        """The function, and apart from it the arrays that it is given as operands."""
         return BoundFunction.of(self.function, self.args, self.options, self.weighted)
 
     def traced_on_rows(self, arguments: Arguments, data: Sequence[Argument], rows: int) -> Trace:
@@ -122,7 +194,7 @@ def check_functions(name: object, **functions: object) -> None:
 
 
 # --------------------------------------------------------------------------------------------------
-# A function of the caller's as the engine calls it: on leaves, or on a perfect prediction.
+# Calling it on leaves, or on a perfect prediction
 # --------------------------------------------------------------------------------------------------
 
 
@@ -136,6 +208,8 @@ def as_asked(function: Callable[..., PyTree], arguments: Arguments) -> Callable[
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _OfLeaves:
+    """A function of pytrees, as one of their leaves."""
+
     function: Callable[..., PyTree]
     structure: PyTreeDef = field(metadata={"static": True})
 
@@ -160,6 +234,8 @@ def _has_perfect_prediction(arguments: Arguments) -> bool:
 
 @dataclass(frozen=True)
 class _OfPerfectPrediction:
+    """A function of a truth and a prediction, which is given the truth for both."""
+
     function: Callable[..., PyTree]
 
     def __call__(self, *args: Any, **options: object) -> PyTree:
@@ -179,69 +255,3 @@ def _perfect(truth: Any, prediction: Any) -> Any:
         perfect = truth[..., None] == classes
     perfect = perfect.reshape(prediction.shape)
     return perfect if is_text(perfect) else perfect.astype(prediction.dtype)
-
-
-# --------------------------------------------------------------------------------------------------
-# From what a caller passes as metrics to `Metric`s.
-# --------------------------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class PlainFunction(Metric):
-    """A JAX function of the whole data, of which nothing more is known."""
-
-    function: Function
-    args: tuple[object, ...]
-
-    def recipe(self, arguments: Arguments) -> Recipe:
-        arguments = arguments.by_leaf()
-        scope, data = arguments.scope(), [x.with_nan() for x in arguments.columns]
-        rows = 1 if arguments.each_row_alone else arguments.facts.ask(rows_of, data[0].source) or 1
-        weighted = "sample_weight" in inspect.signature(self.function).parameters
-        asked = as_asked(self.function, arguments)
-        call = CallersCall(self.name, asked, self.args, self.options, weighted)
-        trace = call.traced_on_rows(arguments, data, rows)
-        function, operands = call.bound()
-        inputs = (x.by_row(scope).read(bind(as_given, allows_missing=True)) for x in data)
-        use = WholeFunction(trace, weighted, function).of(*inputs, operands=operands)
-        return Recipe.of(unchanged, use, fills_in=True)
-
-
-def as_metric(function: object) -> Metric:
-    if not callable(function):
-        raise ValueError(f"A metric must be a function, such as jaxmetrics.f1; got {function!r}.")
-    args: tuple[object, ...] = ()
-    options: dict[str, object] = {}
-    while isinstance(function, functools.partial):
-        args, options = function.args + args, function.keywords | options
-        function = function.func
-    for name in ROW_OPTIONS:
-        if name in options:
-            raise ValueError(
-                f"{name} is bound in a partial, where it would not follow the rows. "
-                f"Pass {name}= beside the data instead, or name its entry with jaxmetrics.on."
-            )
-    known = function if isinstance(function, Metric) else builtin(function)
-    if known is None:
-        return PlainFunction(name_of(function), function, args, options=options)
-    if args:
-        raise ValueError(f"Bind only options of {known.name} in a partial, and pass it no data.")
-    return known.bound(options)
-
-
-def named_metrics(metrics: Metrics) -> dict[str, Metric]:
-    """Name the metrics of one function, a list or a dict, in the caller's order."""
-    if isinstance(metrics, Mapping):
-        named = {name: as_metric(function) for name, function in metrics.items()}
-    else:
-        named = {}
-        listed: Any = metrics if isinstance(metrics, Sequence) else [metrics]
-        for each in map(as_metric, [metrics] if isinstance(metrics, str) else listed):
-            if each.name in named:
-                raise ValueError(
-                    f"Two metrics are both named {each.name!r}. Name them in a dict instead."
-                )
-            named[each.name] = each
-    if not named:
-        raise ValueError("metrics is empty. Pass at least one function.")
-    return named

@@ -1,4 +1,14 @@
-"""A metric as the engine sees it, and the decorator that makes the package's own."""
+"""A metric as the engine sees it, and the decorator that makes the package's own.
+
+A `Metric` is a name, some options and one method, `recipe`, which looks at the types of a call's
+arguments and says what to compute. Calling one plans it and runs the plan.
+
+The package's metrics are written as functions that return a `Recipe`. `@metric` turns such a
+function into the public one that takes data, and remembers the original, so that `builtin` can give
+the engine a `Metric` for it when it is passed to `bootstrap` or an accumulator.
+
+The last section writes a metric's options as the text that a checkpoint knows it by.
+"""
 
 import abc
 import functools
@@ -26,12 +36,15 @@ from jaxmetrics._src.inputs.arguments import (
 )
 from jaxmetrics._src.inputs.call import CallData, Shared
 
-# --------------------------------------------------------------------------------------------------
-# The key that a checkpoint knows a metric by.
-# --------------------------------------------------------------------------------------------------
+Function: TypeAlias = Callable[..., Any]
+Metrics: TypeAlias = Function | Sequence[Function] | Mapping[str, Function]
+
+ROW_OPTIONS = ("sample_weight", "mask")
 
 
 class MetricKey(NamedTuple):
+    """What a checkpoint knows a metric by."""
+
     text: str  # The same in every process and every release. It leaves out the caller's code.
     functions: tuple[Hashable, ...] = ()  # That code, which tells metrics of one text apart.
 
@@ -40,66 +53,12 @@ class MetricKey(NamedTuple):
         return MetricKey(text, (*self.functions, *functions))
 
 
-def options_text(
-    options: Mapping[str, object], defaults: Mapping[str, object] | None = None
-) -> str:
-    changed = changed_options(options, defaults or {})
-    return ", ".join(f"{name}={value!r}" for name, value in changed.items())
-
-
-def changed_options(
-    options: Mapping[str, object], defaults: Mapping[str, object]
-) -> dict[str, object]:
-    """Those that differ from their defaults, as plain values."""
-    given = {name: _plain(value) for name, value in sorted(options.items())}
-    return {
-        name: value
-        for name, value in given.items()
-        if name not in defaults or repr(value) != repr(_plain(defaults[name]))
-    }
-
-
-def callables(options: Mapping[str, object]) -> tuple[Hashable, ...]:
-    return tuple(by_value(x) for x in jax.tree.leaves(options) if callable(x))
-
-
-def name_of(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def _plain(value: object) -> object:
-    """Read back from JSON, so that a list, a tuple and an array are one, and so are 1 and 1.0."""
-
-    def number(text: str) -> float:
-        return int(float(text)) if float(text).is_integer() else float(text)
-
-    return json.loads(json.dumps(value, default=_for_json), parse_float=number)
-
-
-def _for_json(x: object) -> object:
-    if callable(x):
-        return name_of(x)
-    array = np.asarray(x)
-    return array.tolist() if array.ndim or array.dtype != object else repr(x)
-
-
-# --------------------------------------------------------------------------------------------------
-# A metric as the engine sees it, whoever wrote it: what gives a `Recipe` for a call's data.
-# --------------------------------------------------------------------------------------------------
-
-
-Function: TypeAlias = Callable[..., Any]
-Metrics: TypeAlias = Function | Sequence[Function] | Mapping[str, Function]
-
-ROW_OPTIONS = ("sample_weight", "mask")
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Metric(abc.ABC):
     """It is called as the package's own metrics are. Its fields are all that there is to it."""
 
-    name: str
-    options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    name: str  # What results and errors call it.
+    options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # Its bound keywords.
 
     @abc.abstractmethod
     def recipe(self, arguments: Arguments) -> Recipe:
@@ -149,6 +108,7 @@ class Metric(abc.ABC):
     ) -> Any:
         call = call_data([self], data, sample_weight, mask)
         plan = plan_for([self.bound(options)], call)
+        # A threshold chosen among float64 scores may be no float32 number.
         if plan.traits[0].needs_float64 and not (jax.enable_x64.value or backends.is_tracing()):
             with backends.in_float64():
                 wide = jax.device_get(plan_for([self.bound(options)], call).values(call)[0])
@@ -177,6 +137,7 @@ def call_data(
 
 
 def data_names(metrics: Iterable[Metric], count: int) -> Sequence[str]:
+    """What errors call so many data arguments: the names of the first metric that has as many."""
     if not count:
         raise ValueError("No data was given. Pass the metrics' arguments after the metrics.")
     return next((x.data_names for x in metrics if len(x.data_names) == count), ())
@@ -189,7 +150,7 @@ def _narrowed_if_exact(wide: np.ndarray) -> AnyArray:
 
 
 # --------------------------------------------------------------------------------------------------
-# The package's own metrics: plain functions to their callers, and `Metric`s to the engine.
+# The package's own metrics
 # --------------------------------------------------------------------------------------------------
 
 
@@ -198,8 +159,10 @@ Result = TypeVar("Result")
 
 
 class _Description(NamedTuple):
-    describe: Callable[..., Recipe]
-    data_names: tuple[str, ...]
+    """What `@metric` remembers of a function."""
+
+    describe: Callable[..., Recipe]  # The function as it was written.
+    data_names: tuple[str, ...]  # Its positional parameters.
     defaults: dict[str, object]  # Of every option. One that must be given has `Parameter.empty`.
 
 
@@ -208,7 +171,9 @@ _DESCRIPTIONS: dict[Function, _Description] = {}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Builtin(Metric):
-    function: Function
+    """One of the package's metrics."""
+
+    function: Function  # The public one, such as `jaxmetrics.f1`.
 
     @property
     def data_names(self) -> Sequence[str]:
@@ -224,6 +189,11 @@ class Builtin(Metric):
         return MetricKey(f"{self.name}({options_text(self.options, self.defaults)})")
 
     def recipe(self, arguments: Arguments) -> Recipe:
+        """Find which axes are observations, and give the arguments to the metric's function.
+
+        Its options say what family it is of. One with `multilabel` is a classifier's, whose scores
+        may have an axis of classes that the truth lacks. The others' arguments have one shape.
+        """
         describe, names, defaults = _DESCRIPTIONS[self.function]
         options = self.options
         if options.keys() & set(names):
@@ -314,9 +284,62 @@ def metric_returning(
 
 def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
     """As callers see it: with any data, and a parameter for each option in place of `**options`."""
-    *own, shared = signature.parameters.values()
-    own = [x.replace(annotation=Data) if x.kind is x.POSITIONAL_OR_KEYWORD else x for x in own]
+    *parameters, shared = signature.parameters.values()
+    parameters = [
+        x.replace(annotation=Data) if x.kind is x.POSITIONAL_OR_KEYWORD else x for x in parameters
+    ]
     for name, kind in get_args(shared.annotation)[0].__annotations__.items():
         default = False if name in FLAGS else None
-        own.append(inspect.Parameter(name, shared.KEYWORD_ONLY, default=default, annotation=kind))
-    return signature.replace(parameters=own)
+        parameters.append(
+            inspect.Parameter(name, shared.KEYWORD_ONLY, default=default, annotation=kind)
+        )
+    return signature.replace(parameters=parameters)
+
+
+# --------------------------------------------------------------------------------------------------
+# Options as text
+# --------------------------------------------------------------------------------------------------
+
+
+def options_text(
+    options: Mapping[str, object], defaults: Mapping[str, object] | None = None
+) -> str:
+    """Such as `average='macro', beta=2`. Checkpoints hold this text, so it must not change."""
+    changed = changed_options(options, defaults or {})
+    return ", ".join(f"{name}={value!r}" for name, value in changed.items())
+
+
+def changed_options(
+    options: Mapping[str, object], defaults: Mapping[str, object]
+) -> dict[str, object]:
+    """Those that differ from their defaults, as plain values."""
+    given = {name: _plain(value) for name, value in sorted(options.items())}
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in defaults or repr(value) != repr(_plain(defaults[name]))
+    }
+
+
+def callables(options: Mapping[str, object]) -> tuple[Hashable, ...]:
+    return tuple(by_value(x) for x in jax.tree.leaves(options) if callable(x))
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _plain(value: object) -> object:
+    """Read back from JSON, so that a list, a tuple and an array are one, and so are 1 and 1.0."""
+
+    def number(text: str) -> float:
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    return json.loads(json.dumps(value, default=_for_json), parse_float=number)
+
+
+def _for_json(x: object) -> object:
+    if callable(x):
+        return name_of(x)
+    array = np.asarray(x)
+    return array.tolist() if array.ndim or array.dtype != object else repr(x)

@@ -1,6 +1,14 @@
 """A plan joins the recipes of a call, so that each input is read, and each summary computed, once.
 
-Every entry point takes the same two steps: get the plan, and bind the call's columns to it.
+Every entry point takes the same two steps:
+
+    plan = plan_for(metrics, data)    # what to read and to compute, kept for later calls
+    batch = plan.batch_of(data)       # this call's arrays, checked and encoded
+
+For `[precision, recall]`, both recipes ask for the same labels, decisions and counts. So the plan
+has two inputs and one term of counts, to which two outputs apply their formulas.
+
+`Plan` comes first, then how it is built from recipes, then the cache in `plan_for`.
 """
 
 import functools
@@ -30,19 +38,21 @@ from jaxmetrics._src.summaries.sums import TotalWeight
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """What to read and compute for some metrics, on any data of the same types and classes."""
+
     inputs: Inputs  # What to read.
     computation: Computation  # What to compute of it.
     traits: tuple[Traits, ...]  # Of each metric.
-    data_checks: tuple[Question, ...] = ()
+    data_checks: tuple[Question, ...] = ()  # Run on every call's data. Each may raise or warn.
 
     @classmethod
     def of(cls, recipes: Sequence[Recipe], data_checks: Iterable[Question] = ()) -> Self:
-        places = _Places([x for recipe in recipes for x in recipe.inputs])
-        computation = places.computation(recipes)
+        builder = _PlanBuilder([x for recipe in recipes for x in recipe.inputs])
+        computation = builder.computation(recipes)
         problems = dict.fromkeys(
             problem for output in computation.outputs for problem in output.inputs
         )
-        inputs = Inputs(places.inputs, places.scopes, tuple(problems), tuple(places.operands))
+        inputs = Inputs(builder.inputs, builder.scopes, tuple(problems), tuple(builder.operands))
         return cls(
             inputs,
             computation,
@@ -51,6 +61,7 @@ class Plan:
         )
 
     def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
+        """The call's arrays, as `Inputs.batch_of` reads them, after the plan's checks."""
         self.inputs.check_mask_fits(data)
         batch = self.inputs.batch_of(data, by_cell=by_cell)
         # Only now, since an error about the data says more.
@@ -102,26 +113,8 @@ def row_needs(*, weights: bool, mask: bool) -> list[Need]:
     return [Need("weights", "sample_weight=")] * weights + [Need("fewer rows", "mask=")] * mask
 
 
-def value_types(recipes: Sequence[Recipe], arguments: Arguments) -> list[PyTree]:
-    """The shapes and dtypes of the recipes' values, for the metrics that are made of them."""
-    return [_value_type(Plan.of([recipe]), arguments) for recipe in recipes]
-
-
-def _value_type(plan: Plan, arguments: Arguments) -> PyTree:
-    def value(batch: Batch) -> PyTree:
-        if not arguments.each_row_alone:
-            return values_of(plan.computation, batch)[0]
-        rows, _ = batch.rows()
-        return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row()[0])
-
-    batch = plan.inputs.batch_of(arguments.facts.data)
-    batch = jax.tree.map(lambda x: abstract(x) if isinstance(x, AnyArray) else x, batch)
-    with backends.platform(backends.CPU), jax.disable_jit(False):
-        return jax.tree.map(abstract, jax.eval_shape(value, batch))
-
-
-class _Places:
-    """Numbers the inputs, scopes and operands of some recipes, each once."""
+class _PlanBuilder:
+    """Numbers the inputs, scopes and operands of some recipes, so that terms can refer to them."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         distinct = {x.identity: x for x in inputs}
@@ -131,14 +124,15 @@ class _Places:
         self.operands: list[Sequence[AnyArray]] = []
 
     def computation(self, recipes: Sequence[Recipe]) -> Computation:
+        """The first terms are the scopes' total weights. Equal terms are computed once."""
         weights = [Term(TotalWeight(), scope) for scope in range(len(self.scopes))]
         terms = {self._identity(term): term for term in weights}
         outputs = []
         for recipe in recipes:
-            own = [self._term(use) for use in recipe.uses]
-            for term in own:
+            used = [self._term(use) for use in recipe.uses]
+            for term in used:
                 terms.setdefault(self._identity(term), term)
-            places = tuple(list(terms).index(self._identity(term)) for term in own)
+            places = tuple(list(terms).index(self._identity(term)) for term in used)
             outputs.append(Output(recipe.formula, places, self._by_scope(recipe.inputs)))
         input_axes = tuple(x.reader.axes for x in self.inputs)
         scope_axes = tuple(scope.axes for scope in self.scopes)
@@ -164,12 +158,26 @@ class _Places:
         return tuple(tuple(i for i in places if self.inputs[i].scope == scope) for scope in scopes)
 
 
+def value_types(recipes: Sequence[Recipe], arguments: Arguments) -> list[PyTree]:
+    """The shapes and dtypes of the recipes' values, for the metrics that are made of them."""
+    return [_value_type(Plan.of([recipe]), arguments) for recipe in recipes]
+
+
+def _value_type(plan: Plan, arguments: Arguments) -> PyTree:
+    def value(batch: Batch) -> PyTree:
+        if not arguments.each_row_alone:
+            return values_of(plan.computation, batch)[0]
+        rows, _ = batch.rows()
+        return jax.tree.map(lambda x: x[0], OnRows(plan.computation, rows).of_each_row()[0])
+
+    batch = plan.inputs.batch_of(arguments.facts.data)
+    batch = jax.tree.map(lambda x: abstract(x) if isinstance(x, AnyArray) else x, batch)
+    with backends.platform(backends.CPU), jax.disable_jit(False):
+        return jax.tree.map(abstract, jax.eval_shape(value, batch))
+
+
 # --------------------------------------------------------------------------------------------------
-# Plans are kept, since planning takes longer than a small call does.
-#
-# A plan follows from its metrics and from the answers to the questions that planning asked of the
-# data. Those form a tree: each step holds the next question, or at last the plan. A later call asks
-# the same questions of its own data, and plans anew only where it leaves the known paths.
+# Plans are kept
 # --------------------------------------------------------------------------------------------------
 
 
@@ -177,21 +185,40 @@ _STEPS_KEPT = 1024
 
 
 class Plannable(Protocol):
+    """A `Metric`, whose module imports this one."""
+
     def recipe(self, arguments: Arguments) -> Recipe: ...
 
 
 @dataclass(eq=False)
 class _Step:
+    """A node of the tree in `plan_for`. It holds nothing until a plan has been made through it."""
+
     holds: Question | Plan | None = None
 
 
 @functools.lru_cache(maxsize=_STEPS_KEPT)
 def _step_after(previous: _Step | None, answer: Hashable) -> _Step:
+    """The cache of this function is the tree's edges, so those least used are dropped first."""
     return _Step()
 
 
 def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | None = None) -> Plan:
-    """A `key` stands for metrics that are fixed, and spares describing them."""
+    """The plan of these metrics for this data: one that was kept, or else a new one.
+
+    Planning takes longer than a small call does. A plan follows from its metrics, and from the
+    answers to the questions that their recipes asked of the data (see `Facts`). Which question
+    comes next depends on the answers so far, so the kept plans are the leaves of a decision tree:
+
+        type of y_true? -- int64 -- type of y_pred? -- int64 -- labels? -- (0, 1) ----- plan
+                                                                       `-- (0, 1, 2) -- plan
+
+    A call asks the questions of its own data, and plans anew only if it leaves the known paths.
+    A key made of dtypes and shapes would miss the labels, and one that held every possible answer
+    would search each column for what its metrics never ask.
+
+    A `key` stands for metrics that are fixed, and spares describing them.
+    """
     context = tuple(data.names), data.is_complete, data.learns_from_values, jax.enable_x64.value
     first = None
     if key is not None:
@@ -239,6 +266,7 @@ def _first_step(
 
 @functools.lru_cache(maxsize=_STEPS_KEPT)
 def _origin(key: Hashable, context: Hashable) -> list[Any]:
+    """A slot for what `_first_step` returns, which is empty at first."""
     return []
 
 

@@ -67,6 +67,8 @@ class _Kind(enum.IntEnum):
 
 
 class _Flow(NamedTuple):
+    """How an array of the jaxpr depends on the rows. The greater of two is the worse."""
+
     kind: _Kind = _Kind.PLAIN
     # Place i along the axis of rows belongs to row (i // stride) % rows. It is 0 if any will do.
     stride: int = 0
@@ -144,7 +146,9 @@ def _first_numbers(constant: Any, count: int) -> bytes:
 
 
 class _Walk(NamedTuple):
-    rows: int
+    """Follows a jaxpr's equations, and gives each result its flow from those of its inputs."""
+
+    rows: int  # The prime.
     known: set[Hashable]  # The operations and constants that the function has with fewer rows.
 
     def axes(self, x: Any) -> list[int]:
@@ -223,6 +227,7 @@ class _Walk(NamedTuple):
             flows[fixed : fixed + carried] = after
 
     def _result(self, equation: JaxprEqn, flows: list[_Flow], index: int) -> _Flow:
+        """The flow of one result of a primitive that holds no other jaxpr to follow."""
         name, inputs, result = equation.primitive.name, equation.invars, equation.outvars[index]
         flow, had_rows, axes = _met(flows), any(map(self.axes, inputs)), self.axes(result)
         if 0 in _shapes([result])[0]:
@@ -255,6 +260,7 @@ class _Walk(NamedTuple):
         return flow if had_rows and name != "conv_general_dilated" else flow._replace(stride=0)
 
     def _cut(self, equation: JaxprEqn, flow: _Flow, index: int) -> _Flow:
+        """A slice either keeps something of every row, or is a part of the rows."""
         params, (axis, *_) = equation.params, self.axes(equation.invars[0])
         if equation.primitive.name == "slice":
             start, step = params["start_indices"][axis], (params["strides"] or {axis: 1})[axis]

@@ -1,4 +1,16 @@
-"""A metric's arguments while it is planned: their types and axes, but not their values."""
+"""A metric's arguments while it is planned: their types and axes, but not their values.
+
+A metric's `recipe` is given `Arguments`, finds which axes are observations, and so gets an
+`Argument` for each column. That has a shape and a dtype to decide by, and `read` turns it into an
+`Input` of the plan. For a language model:
+
+    as given             labels (8, 128)    logits (8, 128, 50000)    class_axes gives 2
+    by_observation(2)    labels (1024,)     logits (1024, 50000)
+
+So a metric is written for flat observations, while a bootstrap still draws the 8 rows.
+
+The rules for the axes follow the two classes. Last come the keywords that metrics share.
+"""
 
 import math
 import numbers
@@ -113,7 +125,7 @@ class Arguments:
     """What a metric is to read. A wrapper such as `on` changes it for the metric inside."""
 
     facts: Facts
-    sources: tuple[Source, ...]
+    sources: tuple[Source, ...]  # Of its data arguments, in order.
     masks: tuple[Source, ...] = ()  # The metric's own, besides the call's.
     weights: tuple[Source, ...] = ()
     # The ids that the wrappers around the metric slice its data by, outermost first.
@@ -128,6 +140,7 @@ class Arguments:
 
     @cached_property
     def columns(self) -> list[Argument]:
+        """In the shapes that they were given in."""
         return [Argument.of(source, self.facts) for source in self.sources]
 
     def by_leaf(self) -> Self:
@@ -168,6 +181,7 @@ class Arguments:
         return replace(self, sources=entries(*keys), masks=masks, weights=weights)
 
     def scope(self, axes: int = 1, has_columns: bool = False, ignore_index: object = None) -> Scope:
+        """That of the first source, with the masks and weights that wrappers have added."""
         common_length([self.facts.data.column(source) for source in self.sources])
         ignored = _checked_ignore_index(ignore_index)
         return Scope(self.sources[0], axes, has_columns, self.masks, self.weights, ignored)
@@ -175,6 +189,7 @@ class Arguments:
     def by_observation(
         self, axes: int = 1, has_columns: bool = False, ignore_index: object = None
     ) -> list[Argument]:
+        """The columns in one scope, with their first `axes` axes laid end to end."""
         scope = self.scope(axes, has_columns, ignore_index)
         setting: dict[str, Any] = {
             "is_sliced": bool(self.sliced_by) or self.each_row_alone,
@@ -201,7 +216,7 @@ def _checked_ignore_index(given: Any) -> tuple[int, ...]:
 
 
 # --------------------------------------------------------------------------------------------------
-# Tell from the shapes of a metric's arguments which of their axes are observations.
+# Which axes are observations
 # --------------------------------------------------------------------------------------------------
 
 
@@ -259,7 +274,7 @@ def value_axes(columns: Sequence[Argument], pooled: bool) -> int:
 
 
 # --------------------------------------------------------------------------------------------------
-# The keywords that families of metrics share.
+# The keywords that families of metrics share
 # --------------------------------------------------------------------------------------------------
 
 

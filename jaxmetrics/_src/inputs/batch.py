@@ -1,4 +1,22 @@
-"""From the columns of a call to a `Batch`: the arrays that go into a compiled program."""
+"""From the columns of a call to a `Batch`: the arrays that go into a compiled program.
+
+Reading has two halves, since only the host can raise, and only a program can see a tracer.
+
+1. `Inputs.batch_of` runs outside the program. It reads host data at once, into an `Encoded`, and
+   raises at a bad value. A JAX array it leaves as a `Deferred`.
+2. `Batch.rows` runs inside the program. It reads what was deferred, multiplies the masks and the
+   weights, and zeroes what does not count. Bad values go into `Findings`, and make a result NaN.
+
+For a metric of decisions, on host data:
+
+                y_true       y_pred             mask
+    columns     [1, 0, 1]    [0.9, 0.7, nan]    [True, True, False]
+    Batch       [1, 0, 1]    [1, 1, 0]          [True, True, False]    the NaN is masked: no error
+    Rows        [1, 0, 0]    [1, 1, 0]          weights [1, 1, 0]
+
+From there on a mask is only a weight of 0, which is also how padding is left out. The file goes
+from one column to a `Batch`, then to the `Inputs` that make one, and ends with padding.
+"""
 
 import functools
 import operator
@@ -37,7 +55,7 @@ from jaxmetrics._src.inputs.readers import (
 )
 
 # --------------------------------------------------------------------------------------------------
-# One column on its way into a program: read on the host at once, or deferred to the device.
+# One column
 # --------------------------------------------------------------------------------------------------
 
 
@@ -45,8 +63,8 @@ class Encoded(NamedTuple):
     """A reader's result in the argument's own leading axes, with the checks still to settle."""
 
     value: PyTree
-    bad: AnyArray | None = None
-    negatives: Negatives | None = None
+    bad: AnyArray | None = None  # Where a check failed, unless the host has settled them all.
+    negatives: Negatives | None = None  # For binary labels.
 
     def resolve(self, mask: Array | None) -> "Encoded":
         return self
@@ -55,7 +73,7 @@ class Encoded(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Deferred:
-    """A JAX array that is still to be read."""
+    """A column that the program is to read. The fields are the arguments of `read_column`."""
 
     x: AnyArray
     operands: tuple[float | AnyArray, ...]
@@ -80,9 +98,10 @@ def read_column(
     *,
     streaming: bool = False,
 ) -> Incoming:
-    """`counted` is the column's mask, or None if only the device knows that.
+    """Read a column now if it is on the host, and raise at a bad value that counts.
 
-    With `streaming`, what is read stays comparable with other batches.
+    `counted` is the column's mask, or None if only the device knows that. With `streaming`, what
+    is read stays comparable with other batches.
     """
     column = column.with_nan() if reader.missing_as_nan else column
     if not column.on_host:
@@ -130,18 +149,18 @@ def _read(
 
 
 def _bad(faults: Sequence[Fault], depth: int) -> AnyArray | None:
-    found = [reduced(fault.entries, depth) for fault in faults]
-    return functools.reduce(operator.or_, aligned(found)) if found else None
+    flags = [reduced(fault.entries, depth) for fault in faults]
+    return functools.reduce(operator.or_, aligned(flags)) if flags else None
 
 
 def _raise_first_fault(column: Column, reader: Reader, checks: Checks, counted: np.ndarray) -> None:
     for entries, cause, cure, _ in checks.faults:
         if not entries.any():
             continue
-        found = np.logical_and(*aligned([reduced(entries, reader.depth), counted]))
-        found = reduced(found, reader.axes)
-        if found.any():
-            row, *position = (int(i) for i in np.unravel_index(found.argmax(), found.shape))
+        faulty = np.logical_and(*aligned([reduced(entries, reader.depth), counted]))
+        faulty = reduced(faulty, reader.axes)
+        if faulty.any():
+            row, *position = (int(i) for i in np.unravel_index(faulty.argmax(), faulty.shape))
             place = f"row {row}" + (f" at position {position}" if position else "")
             shown = np.array2string(np.asarray(column.values[row, *position]), threshold=6)
             place = place if cause == MISSING else f"{place} is {shown}"
@@ -180,12 +199,12 @@ def aligned(arrays: Sequence[AnyArray]) -> list[Any]:
 
 
 # --------------------------------------------------------------------------------------------------
-# The arrays that go into a compiled program, and the clean rows that it makes of them.
+# A batch, and the clean rows that a program makes of it
 # --------------------------------------------------------------------------------------------------
 
 
 class Rows(NamedTuple):
-    """What a kernel sees, with the rows on every array's first axis. What is masked is zero."""
+    """What summaries get, with the rows on every array's first axis. What is masked is zero."""
 
     values: tuple[PyTree, ...]  # One for each input.
     weights: tuple[Array, ...]  # For each scope: by observation, or else by cell.
@@ -208,13 +227,13 @@ class Findings(NamedTuple):
 
     def verdict(self, by_scope: Sequence[Sequence[int]]) -> tuple[Array, Array | np.int32]:
         """Whether a metric of these inputs is valid, and its negative label or else `NO_LABEL`."""
-        if len(by_scope) > 1:  # Each scope is a task of its own, with its own negative label.
+        if len(by_scope) > 1:  # Each scope is a problem of its own, with its own negative label.
             verdicts = (self.verdict([inputs]) for inputs in by_scope)
             return _all([valid.all() for valid, _ in verdicts]), np.int32(NO_LABEL)
         (inputs,) = by_scope
         flags = [self.intact[i] for i in inputs]
         label: Array | np.int32 = np.int32(NO_LABEL)
-        if ranges := [found for i in inputs if (found := self.negatives[i])]:
+        if ranges := [ends for i in inputs if (ends := self.negatives[i])]:
             leasts, greatests = zip(*ranges, strict=True)
             label = functools.reduce(jnp.maximum, greatests)
             flags.append(functools.reduce(jnp.minimum, leasts) >= label)
@@ -238,10 +257,10 @@ class _ResolvedFilter:
 class Filter:
     """The masks and weights of one scope."""
 
-    masks: tuple[Incoming, ...]
-    weights: tuple[Incoming, ...]
+    masks: tuple[Incoming, ...]  # An observation counts if all of them keep it.
+    weights: tuple[Incoming, ...]  # Its weight is their product.
     shape: tuple[int, ...] = field(metadata={"static": True})  # Of the weights of one row.
-    axes: int = field(metadata={"static": True})
+    axes: int = field(metadata={"static": True})  # As in `Scope`.
     # Whether every row of the call has weight 1 throughout.
     uniform: bool = field(metadata={"static": True})
     # Whether all the rows are copies of one scalar, of which only the first is to count.
@@ -273,21 +292,27 @@ class Filter:
 
 
 class Place(NamedTuple):
-    """How an input meets its mask."""
+    """How an input meets its mask.
 
-    scope: int
-    depth: int
+    A batch holds this and not the `Reader`, so that columns which the host has read in different
+    ways still share a program.
+    """
+
+    scope: int  # The place of its filter.
+    depth: int  # These two are its reader's.
     zeroed_where_masked: bool
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
-    inputs: tuple[Incoming, ...]
+    """All the data of a compiled program, as a pytree."""
+
+    inputs: tuple[Incoming, ...]  # One for each `Input` of the plan.
     filters: tuple[Filter, ...]  # One for each scope.
-    length: int = field(metadata={"static": True})
+    length: int = field(metadata={"static": True})  # The rows, with any padding.
     places: tuple[Place, ...] = field(metadata={"static": True})  # One for each input.
-    operands: Sequence[Sequence[AnyArray]] = ()
+    operands: Sequence[Sequence[AnyArray]] = ()  # As in `Inputs`.
 
     @property
     def incoming(self) -> list[Incoming]:
@@ -344,7 +369,7 @@ def _all(flags: Sequence[Array]) -> Array:
 def _cleaned(
     source: Incoming, mask: Array, masked: bool, zeroed: bool = True
 ) -> tuple[Encoded, Array | None]:
-    """It with zeros where it is masked or bad, and where it is bad and not masked."""
+    """The column with zeros where it is masked or bad, and the bad entries that are not masked."""
     encoded = source.resolve(mask if masked else None)
     kept, bad = mask, None
     if encoded.bad is not None:
@@ -356,10 +381,7 @@ def _cleaned(
 
 
 # --------------------------------------------------------------------------------------------------
-# Bind a call's columns to the inputs that a plan reads, which gives a `Batch`.
-#
-# This runs outside the compiled program. Host data is read and checked at once, so a bad value in
-# it raises. JAX arrays are left for `Batch.rows` to read.
+# What a plan reads, and the batch of one call
 # --------------------------------------------------------------------------------------------------
 
 
@@ -385,9 +407,9 @@ class Input:
 class Inputs:
     """All that a plan reads."""
 
-    each: tuple[Input, ...]
-    scopes: tuple[Scope, ...]
-    # The sets of inputs that make up one classification task, and so must agree on their labels.
+    each: tuple[Input, ...]  # No two have one identity.
+    scopes: tuple[Scope, ...]  # The distinct ones among theirs.
+    # The sets of inputs that make up one classification problem, and so must agree on their labels.
     problems: tuple[tuple[int, ...], ...]
     operands: Sequence[Sequence[AnyArray]] = ()  # The arrays in the caller's own functions.
 
@@ -441,10 +463,10 @@ class Inputs:
 
         ndim = min(scope.ndim, max([1, *(x.ndim for x in weights), *(x.ndim for x, _ in masks)]))
         shape = tuple(row_shape[: (scope.ndim if by_cell else max(ndim, scope.axes)) - 1])
-        own_mask = scope.masks or scope.ignored or not data.shared.same_mask
+        mask_differs = scope.masks or scope.ignored or not data.shared.same_mask
         once = self._counts_once(data, scope)
         varies_within_rows = ndim > 1 or len(shape) == scope.axes
-        varies_between_rows = bool(weights or own_mask or once)
+        varies_between_rows = bool(weights or mask_differs or once)
         uniform = not (varies_within_rows or varies_between_rows)
         empty = Filter((), (), shape, scope.axes, uniform=uniform, counts_once=once)
         if not length:
@@ -477,7 +499,7 @@ class Inputs:
             return False
         # Ids only say which slice a row is in.
         inputs = (x for x in self.each if x.scope == scope and x.reader.zeroed_where_masked)
-        read = {part for x in inputs for part in x.source.leaf_sources}
+        read = {leaf for x in inputs for leaf in x.source.leaf_sources}
         weighted = bool(scope.weights) and data.scalars.issuperset(scope.weights)
         return read <= data.scalars and (scope.scalar_counts_once or weighted)
 
@@ -503,17 +525,18 @@ def _one_row(column: Column) -> Column:
 
 
 def _check_two_classes(problem: Sequence[tuple[Column, Incoming]], counted: np.ndarray) -> None:
+    """The truth and the predictions of a binary problem must have one negative label in all."""
     binary = [
         (column, source.negatives.range(counted))
         for column, source in problem
         if isinstance(source, Encoded) and source.negatives is not None
     ]
     if binary and min(least for _, (least, _) in binary) < max(most for _, (_, most) in binary):
-        found = {
+        labels = {
             x.name: np.unique(x.values[np.broadcast_to(along_rows(counted, x.values), x.shape)])
             for x, _ in binary
         }
-        listing = " and ".join(f"{name} has labels {x[:6].tolist()}" for name, x in found.items())
+        listing = " and ".join(f"{name} has labels {x[:6].tolist()}" for name, x in labels.items())
         raise BadValueError(
             listing,
             "A binary task has pos_label (1 by default) and one other. Check pos_label. For more "
@@ -522,7 +545,7 @@ def _check_two_classes(problem: Sequence[tuple[Column, Incoming]], counted: np.n
 
 
 # --------------------------------------------------------------------------------------------------
-# Masked rows added to host data, so that nearby lengths share a compiled program.
+# Padding: masked rows added to host data, so that nearby lengths share a compiled program
 # --------------------------------------------------------------------------------------------------
 
 
@@ -534,11 +557,11 @@ _FREE_PADDING = 2**20  # So many numbers cost too little to matter.
 
 def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
     """Batches of one length, padded alike. Padding JAX arrays would compile for each length."""
-    found, structure = jax.tree.flatten(batches, lambda node: isinstance(node, Batch))
-    if any(isinstance(x, Deferred) for batch in found for x in batch.incoming):
+    listed, structure = jax.tree.flatten(batches, lambda node: isinstance(node, Batch))
+    if any(isinstance(x, Deferred) for batch in listed for x in batch.incoming):
         return batches
-    rows = found[0].length
-    width = max(count_numbers(batch.incoming, axis=1) for batch in found)
+    rows = listed[0].length
+    width = max(count_numbers(batch.incoming, axis=1) for batch in listed)
     length = (fine_bucket if width > _WIDE else bucket)(rows)
     if (length - rows) * width > max(_FREE_PADDING, rows * width // 4):
         return batches
@@ -549,7 +572,7 @@ def padded(batches: Batches, bucket: Callable[[int], int]) -> Batches:
         inputs, filters = jax.tree.map(lambda x: pad_rows(x, length), (batch.inputs, filters))
         return replace(batch, inputs=inputs, filters=filters, length=length)
 
-    return jax.tree.unflatten(structure, map(pad, found))
+    return jax.tree.unflatten(structure, map(pad, listed))
 
 
 def coarse_bucket(length: int) -> int:
@@ -561,8 +584,9 @@ def fine_bucket(length: int) -> int:
     """For work that passes over the rows many times, where padding costs time and saves programs.
 
     Up to 2,048 rows it may double the length, up to 16,384 add a quarter, and then an eighth.
+    So 1,000 rows become 1,024, and 5,000 become 5,120.
     """
     octave = 1 << (length - 1).bit_length()
-    parts = next((n for most, n in ((2048, 1), (4096, 4), (16384, 8)) if length <= most), 16)
-    step = max(octave // parts, 64)
+    steps = next((n for most, n in ((2048, 1), (4096, 4), (16384, 8)) if length <= most), 16)
+    step = max(octave // steps, 64)
     return -(-length // step) * step

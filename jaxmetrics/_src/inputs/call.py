@@ -1,4 +1,13 @@
-"""The data of one call: where each column is found, and what planning may know of it."""
+"""The data of one call: where each column is found, and what planning may know of it.
+
+A plan outlives the call that it was made for, so it holds no column. It holds a `Source`, which
+says where to look: in the second argument, in the entry "logits" of a table, or in a leaf of a
+pytree. `CallData` has the data of one call, and converts each source's column once. A `Scope` says
+which axes of a metric's columns are observations, and which masks and weights apply to them.
+
+After those come the sources in tables and in pytrees, and last `Facts`, through which a metric that
+is being planned asks about the data.
+"""
 
 import abc
 import dataclasses
@@ -26,8 +35,259 @@ from jaxmetrics._src.inputs.columns import (
 )
 from jaxmetrics._src.inputs.readers import reduced
 
+Result = TypeVar("Result")
+
+
+class Source(abc.ABC):
+    """Where a call's data holds a column. Subclasses are frozen dataclasses."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """What errors call the column."""
+
+    @abc.abstractmethod
+    def column(self, data: "CallData") -> Column: ...
+
+    def given(self, data: "CallData") -> Data:
+        """As the caller passed it, which may be a pytree."""
+        return self.column(data)
+
+    @property
+    def leaf_sources(self) -> tuple["Source", ...]:
+        """The arrays of the caller's that it is made of."""
+        return (self,)
+
+
+@dataclass(frozen=True)
+class Positional(Source):
+    """One of the data arguments."""
+
+    index: int
+    parameter: str  # Its name, such as "y_true".
+
+    @property
+    def name(self) -> str:
+        return self.parameter
+
+    def column(self, data: "CallData") -> Column:
+        return data.converted(self.name, self.given(data))
+
+    def given(self, data: "CallData") -> Data:
+        return data.given[self.index]
+
+
+@dataclass(frozen=True)
+class TableEntry(Source):
+    """An entry of the table that was passed as the data, as `entry` finds it."""
+
+    key: Hashable
+
+    @property
+    def name(self) -> str:
+        return repr(self.key)
+
+    def column(self, data: "CallData") -> Column:
+        return data.converted(self.name, self.given(data))
+
+    def given(self, data: "CallData") -> Data:
+        return entry(data.given, self.key)
+
+
+class Scope(NamedTuple):
+    """Which axes of a metric's data are observations, and which of those count.
+
+    The first axis is always the row, which is what a bootstrap draws. Further axes of the truth
+    are positions in the row, such as tokens, and a metric sees them all as one long axis of
+    observations. A last axis of labels or outputs makes columns, and one column of one
+    observation is a cell.
+
+        truth of shape            axes   has_columns   observations
+        (rows,)                   1      False         rows
+        (rows, tokens)            2      False         rows * tokens
+        (rows, labels)            1      True          rows
+    """
+
+    truth: Source  # The metric's first argument, whose shape this speaks of.
+    axes: int = 1  # How many leading axes of the truth are the row and its positions.
+    has_columns: bool = False
+    masks: tuple[Source, ...] = ()  # The metric's own, besides the call's.
+    weights: tuple[Source, ...] = ()
+    ignored: tuple[int, ...] = ()  # The labels of `ignore_index`.
+    # Whether a scalar counts once for its batch. Otherwise it counts once for each of its rows.
+    scalar_counts_once: bool = False
+
+    @property
+    def ndim(self) -> int:
+        """A mask or weights may have up to this many axes."""
+        return self.axes + self.has_columns
+
+
+class RowOrder:
+    """Notices pandas objects with the same rows in different orders, as `pivot` leaves them."""
+
+    def __init__(self) -> None:
+        self._first: tuple[str, Data] | None = None
+
+    def check(self, name: str, given: Data) -> None:
+        if not is_pandas(given):
+            return
+        index = given.index
+        first_name, first = self._first = self._first or (name, index)
+        if len(index) != len(first) or index.equals(first):
+            return
+        if index.isin(first).all() and first.isin(index).all():
+            warn(
+                f"{name} has the index labels of {first_name}, in another order. Rows are "
+                "matched by position, and not by label. Align them with .reindex, or pass "
+                ".to_numpy() if the positions are right."
+            )
+
+
+@dataclass
+class Shared:
+    """What the models of a comparison learn from one another's data."""
+
+    # The classes and the ids of slices that any model has shown so far, by what asked for them.
+    labels: dict[Hashable, set[Any]] = field(default_factory=dict)
+    row_order: RowOrder = field(default_factory=RowOrder)
+    # The slices that an entry point has found for itself, and that no table holds.
+    codes: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    same_mask: bool = True  # False if each model's table has a mask of its own.
+
+
+class CallData:
+    """The data arguments of a call, with its mask and weights."""
+
+    # Whether the values at hand are all there is. An accumulator's later batches may hold others.
+    is_complete = True
+    learns_from_values = True  # Whether classes may be taken from the labels at hand.
+    scalars: frozenset[Source] = frozenset()  # Those that were one number for the whole batch.
+    trees: Mapping[Source, Any] | None = None  # Those that are pytrees, if that is settled.
+    # The rows that a function of the caller's is traced on, if it will be given only some of them.
+    rows_at_once: int | None = None
+
+    def __init__(
+        self,
+        given: Sequence[Data],
+        names: Sequence[str] = (),
+        sample_weight: PerRow | None = None,
+        mask: PerRow | None = None,
+        shared: Shared | None = None,
+    ) -> None:
+        self.given, self.shared = given, shared or Shared()
+        self.names = names or [f"data[{i}]" for i in range(len(given))]
+        self._memo: dict[Hashable, Any] = {}  # Columns by source, and the results of `once`.
+        self.sample_weight = self._optional("sample_weight", sample_weight)
+        self.mask = self._optional("mask", mask)
+
+    @property
+    def positional(self) -> tuple[Source, ...]:
+        return tuple(Positional(i, name) for i, name in enumerate(self.names))
+
+    def column(self, source: Source) -> Column:
+        """The source's column, which is converted when it is first asked for."""
+        if (column := self._memo.get(source)) is None:
+            column = self._memo[source] = source.column(self)
+            if 0 in column.shape[1:]:
+                raise ValueError(
+                    f"{column.name} has shape {column.shape}. Only the axis of rows may be empty."
+                )
+        return column
+
+    def provide(self, source: Source, column: Column) -> None:
+        """Take a column that was converted already."""
+        self._memo[source] = column
+
+    def once(self, key: Hashable, find: Callable[[], Result]) -> Result:
+        """What `find` gives, which is looked for only once in a call."""
+        if key not in self._memo:
+            self._memo[key] = find()
+        return self._memo[key]
+
+    def converted(self, name: str, given: Data) -> Column:
+        self.shared.row_order.check(name, given)
+        return as_column(name, given)
+
+    def resolved(self, given: PerRow | None) -> PerRow | None:
+        """The value of an option such as `groups`, which may be the name of an entry."""
+        return entry(self.given, given) if isinstance(given, str) else given
+
+    def shape_of(self, scope: Scope) -> tuple[int, ...]:
+        """The rows, any positions and any columns."""
+        return self.column(scope.truth).shape[: scope.ndim]
+
+    def masks_of(self, scope: Scope) -> list[Column]:
+        masks = [self.fitted(scope, self.column(x)) for x in scope.masks]
+        return masks + ([self.fitted(scope, self.mask, longer=True)] if self.mask else [])
+
+    def weights_of(self, scope: Scope) -> list[Column]:
+        weights = (*map(self.column, scope.weights), self.sample_weight)
+        return [self.fitted(scope, x) for x in weights if x]
+
+    def fitted(self, scope: Scope, column: Column, *, longer: bool = False) -> Column:
+        """A mask or weights, checked. With `longer` it may go on past the scope's last axis."""
+        truth, shape = self.column(scope.truth), self.shape_of(scope)
+        common_length([truth, column])
+        if column.ndim > 1 and column.shape != shape[: column.ndim]:
+            column = column.squeezed(column.ndim)
+        depth = min(column.ndim, len(shape)) if longer else column.ndim
+        if column.shape[:depth] != shape[:depth]:
+            each = "one value per row" if len(shape) == 1 else "a leading part of that shape"
+            raise ValueError(
+                f"{column.name} has shape {column.shape}, but this metric sees {truth.name} "
+                f"as observations of shape {shape}. Pass {each}."
+            )
+        return column
+
+    def counted(self, scope: Scope) -> np.ndarray | None:
+        """Which observations no mask leaves out, or None if that is only known inside a trace."""
+        masks = [x.values for x in self.masks_of(scope)]
+        labels = [self.column(scope.truth).values] if scope.ignored else []
+        if is_traced((masks, labels)):
+            return None
+        counted = np.ones(self.shape_of(scope)[: scope.axes], bool)
+        masks, labels = jax.device_get((masks, labels))
+        for kept in [x != 0 for x in masks] + [~np.isin(x, scope.ignored) for x in labels]:
+            counted &= along_rows(reduced(kept, scope.axes), counted)
+        return counted
+
+    def host_weights(self, scope: Scope) -> np.ndarray | None:
+        """Of each cell, and 0 where it is masked. None if that is only known inside a trace."""
+        masks, weights = (
+            [x.values for x in columns]
+            for columns in (self.masks_of(scope), self.weights_of(scope))
+        )
+        if is_traced(weights) or (counted := self.counted(scope)) is None:
+            return None
+        masks, weights = jax.device_get((masks, weights))
+        product = np.ones(self.shape_of(scope))
+        for factor in [*weights, counted, *(reduced(x != 0, scope.ndim) for x in masks)]:
+            product = np.where(
+                along_rows(factor, product) > 0, product * along_rows(factor, product), 0
+            )
+        return product
+
+    def known_values(self, source: Source, scope: Scope) -> np.ndarray | None:
+        """The unmasked observations of host data, or None if the host cannot know them all."""
+        column = self.column(source)
+        if not (self.learns_from_values and isinstance(column.values, np.ndarray)):
+            return None
+        common_length([self.column(scope.truth), column])
+        values = column.values.reshape(-1, *column.shape[scope.axes :])
+        kept = None if column.missing is None else ~reduced(column.missing, scope.axes).ravel()
+        if self.mask or scope.masks or scope.ignored:
+            if (counted := self.counted(scope)) is None:
+                return None
+            kept = counted.ravel() if kept is None else counted.ravel() & kept
+        return values if kept is None else values[kept]
+
+    def _optional(self, name: str, given: PerRow | None) -> Column | None:
+        return None if given is None else self.converted(name, self.resolved(given))
+
+
 # --------------------------------------------------------------------------------------------------
-# Tables of named data: data frames, and dicts, named tuples and dataclasses, which may nest.
+# Tables: data frames, and dicts, named tuples and dataclasses, which may nest
 # --------------------------------------------------------------------------------------------------
 
 
@@ -118,253 +378,8 @@ def _paths(table: Data) -> Iterator[Hashable]:
         yield from inner or [name]
 
 
-class RowOrder:
-    """Notices pandas objects with the same rows in different orders, as `pivot` leaves them."""
-
-    def __init__(self) -> None:
-        self._first: tuple[str, Data] | None = None
-
-    def check(self, name: str, given: Data) -> None:
-        if not is_pandas(given):
-            return
-        index = given.index
-        first_name, first = self._first = self._first or (name, index)
-        if len(index) != len(first) or index.equals(first):
-            return
-        if index.isin(first).all() and first.isin(index).all():
-            warn(
-                f"{name} has the index labels of {first_name}, in another order. Rows are "
-                "matched by position, and not by label. Align them with .reindex, or pass "
-                ".to_numpy() if the positions are right."
-            )
-
-
 # --------------------------------------------------------------------------------------------------
-# The data of one call: converted once, and looked up by whatever reads it.
-# --------------------------------------------------------------------------------------------------
-
-
-Found = TypeVar("Found")
-
-
-class Source(abc.ABC):
-    """Where a call's data holds a column. Subclasses are frozen dataclasses."""
-
-    @property
-    @abc.abstractmethod
-    def name(self) -> str:
-        """What errors call the column."""
-
-    @abc.abstractmethod
-    def column(self, data: "CallData") -> Column: ...
-
-    def given(self, data: "CallData") -> Data:
-        """As the caller passed it, which may be a pytree."""
-        return self.column(data)
-
-    @property
-    def leaf_sources(self) -> tuple["Source", ...]:
-        """The arrays of the caller's that it is made of."""
-        return (self,)
-
-
-@dataclass(frozen=True)
-class Positional(Source):
-    """One of the data arguments."""
-
-    index: int
-    parameter: str
-
-    @property
-    def name(self) -> str:
-        return self.parameter
-
-    def column(self, data: "CallData") -> Column:
-        return data.converted(self.name, self.given(data))
-
-    def given(self, data: "CallData") -> Data:
-        return data.given[self.index]
-
-
-@dataclass(frozen=True)
-class TableEntry(Source):
-    key: Hashable
-
-    @property
-    def name(self) -> str:
-        return repr(self.key)
-
-    def column(self, data: "CallData") -> Column:
-        return data.converted(self.name, self.given(data))
-
-    def given(self, data: "CallData") -> Data:
-        return entry(data.given, self.key)
-
-
-class Scope(NamedTuple):
-    """Which axes of a metric's data are observations, and which of those count.
-
-    The first axis is always the row, which is what a bootstrap draws. Further axes of the truth
-    are positions in the row, such as tokens, and a metric sees them all as one long axis of
-    observations. A last axis of labels or outputs makes columns, and one column of one
-    observation is a cell.
-    """
-
-    truth: Source
-    axes: int = 1  # How many leading axes of the truth are the row and its positions.
-    has_columns: bool = False
-    masks: tuple[Source, ...] = ()  # The metric's own, besides the call's.
-    weights: tuple[Source, ...] = ()
-    ignored: tuple[int, ...] = ()  # The labels of `ignore_index`.
-    # Whether a scalar counts once for its batch. Otherwise it counts once for each of its rows.
-    scalar_counts_once: bool = False
-
-    @property
-    def ndim(self) -> int:
-        """A mask or weights may have up to this many axes."""
-        return self.axes + self.has_columns
-
-
-@dataclass
-class Shared:
-    """What the models of a comparison learn from one another's data."""
-
-    labels: dict[Hashable, set[Any]] = field(default_factory=dict)
-    row_order: RowOrder = field(default_factory=RowOrder)
-    # The slices that an entry point has found for itself, and that no table holds.
-    codes: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    same_mask: bool = True  # False if each model's table has a mask of its own.
-
-
-class CallData:
-    """The data arguments of a call, with its mask and weights."""
-
-    # Whether the values at hand are all there is. An accumulator's later batches may hold others.
-    is_complete = True
-    learns_from_values = True  # Whether classes may be taken from the labels at hand.
-    scalars: frozenset[Source] = frozenset()  # Those that were one number for the whole batch.
-    trees: Mapping[Source, Any] | None = None  # Those that are pytrees, if that is settled.
-    # The rows that a function of the caller's is traced on, if it will be given only some of them.
-    rows_at_once: int | None = None
-
-    def __init__(
-        self,
-        given: Sequence[Data],
-        names: Sequence[str] = (),
-        sample_weight: PerRow | None = None,
-        mask: PerRow | None = None,
-        shared: Shared | None = None,
-    ) -> None:
-        self.given, self.shared = given, shared or Shared()
-        self.names = names or [f"data[{i}]" for i in range(len(given))]
-        self._found: dict[Hashable, Any] = {}
-        self.sample_weight = self._optional("sample_weight", sample_weight)
-        self.mask = self._optional("mask", mask)
-
-    @property
-    def positional(self) -> tuple[Source, ...]:
-        return tuple(Positional(i, name) for i, name in enumerate(self.names))
-
-    def column(self, source: Source) -> Column:
-        if (column := self._found.get(source)) is None:
-            column = self._found[source] = source.column(self)
-            if 0 in column.shape[1:]:
-                raise ValueError(
-                    f"{column.name} has shape {column.shape}. Only the axis of rows may be empty."
-                )
-        return column
-
-    def provide(self, source: Source, column: Column) -> None:
-        """Take a column that was converted already."""
-        self._found[source] = column
-
-    def once(self, key: Hashable, find: Callable[[], Found]) -> Found:
-        """What `find` gives, which is looked for only once in a call."""
-        if key not in self._found:
-            self._found[key] = find()
-        return self._found[key]
-
-    def converted(self, name: str, given: Data) -> Column:
-        self.shared.row_order.check(name, given)
-        return as_column(name, given)
-
-    def resolved(self, given: PerRow | None) -> PerRow | None:
-        """The value of an option such as `groups`, which may be the name of an entry."""
-        return entry(self.given, given) if isinstance(given, str) else given
-
-    def shape_of(self, scope: Scope) -> tuple[int, ...]:
-        return self.column(scope.truth).shape[: scope.ndim]
-
-    def masks_of(self, scope: Scope) -> list[Column]:
-        masks = [self.fitted(scope, self.column(x)) for x in scope.masks]
-        return masks + ([self.fitted(scope, self.mask, longer=True)] if self.mask else [])
-
-    def weights_of(self, scope: Scope) -> list[Column]:
-        weights = (*map(self.column, scope.weights), self.sample_weight)
-        return [self.fitted(scope, x) for x in weights if x]
-
-    def fitted(self, scope: Scope, column: Column, *, longer: bool = False) -> Column:
-        """A mask or weights, checked. With `longer` it may go on past the scope's last axis."""
-        truth, shape = self.column(scope.truth), self.shape_of(scope)
-        common_length([truth, column])
-        if column.ndim > 1 and column.shape != shape[: column.ndim]:
-            column = column.squeezed(column.ndim)
-        depth = min(column.ndim, len(shape)) if longer else column.ndim
-        if column.shape[:depth] != shape[:depth]:
-            each = "one value per row" if len(shape) == 1 else "a leading part of that shape"
-            raise ValueError(
-                f"{column.name} has shape {column.shape}, but this metric sees {truth.name} "
-                f"as observations of shape {shape}. Pass {each}."
-            )
-        return column
-
-    def counted(self, scope: Scope) -> np.ndarray | None:
-        """Which observations no mask leaves out, or None if that is only known inside a trace."""
-        masks = [x.values for x in self.masks_of(scope)]
-        labels = [self.column(scope.truth).values] if scope.ignored else []
-        if is_traced((masks, labels)):
-            return None
-        counted = np.ones(self.shape_of(scope)[: scope.axes], bool)
-        masks, labels = jax.device_get((masks, labels))
-        for kept in [x != 0 for x in masks] + [~np.isin(x, scope.ignored) for x in labels]:
-            counted &= along_rows(reduced(kept, scope.axes), counted)
-        return counted
-
-    def host_weights(self, scope: Scope) -> np.ndarray | None:
-        """Of each cell, and 0 where it is masked. None if that is only known inside a trace."""
-        masks, weights = (
-            [x.values for x in own] for own in (self.masks_of(scope), self.weights_of(scope))
-        )
-        if is_traced(weights) or (counted := self.counted(scope)) is None:
-            return None
-        masks, weights = jax.device_get((masks, weights))
-        found = np.ones(self.shape_of(scope))
-        for factor in [*weights, counted, *(reduced(x != 0, scope.ndim) for x in masks)]:
-            found = np.where(along_rows(factor, found) > 0, found * along_rows(factor, found), 0)
-        return found
-
-    def known_values(self, source: Source, scope: Scope) -> np.ndarray | None:
-        """The unmasked observations of host data, or None if the host cannot know them all."""
-        column = self.column(source)
-        if not (self.learns_from_values and isinstance(column.values, np.ndarray)):
-            return None
-        common_length([self.column(scope.truth), column])
-        values = column.values.reshape(-1, *column.shape[scope.axes :])
-        kept = None if column.missing is None else ~reduced(column.missing, scope.axes).ravel()
-        if self.mask or scope.masks or scope.ignored:
-            if (counted := self.counted(scope)) is None:
-                return None
-            kept = counted.ravel() if kept is None else counted.ravel() & kept
-        return values if kept is None else values[kept]
-
-    def _optional(self, name: str, given: PerRow | None) -> Column | None:
-        return None if given is None else self.converted(name, self.resolved(given))
-
-
-# --------------------------------------------------------------------------------------------------
-# Data that is a pytree: a caller's function gets it whole, and a metric of values stacks it.
-#
-# Either way each leaf is read as a column of its own, so the rest of the package sees only arrays.
+# Pytrees: each leaf is a column of its own, so the rest of the package sees only arrays
 # --------------------------------------------------------------------------------------------------
 
 
@@ -427,9 +442,11 @@ def trees_of(
 
 @dataclass(frozen=True)
 class Leaf(Source):
-    whole: Source
+    """One array of a pytree. A caller's function is given the tree again, of its leaves."""
+
+    whole: Source  # Of the pytree.
     structure: PyTreeDef
-    index: int
+    index: int  # Among the flattened leaves.
     path: str
 
     @property
@@ -472,11 +489,7 @@ class Stacked(Source):
 
 
 # --------------------------------------------------------------------------------------------------
-# All that planning may know of a call's data.
-#
-# A plan is made from the answers to a few questions, such as an argument's dtype or the labels in
-# it. A later call that gives the same answers needs the same plan, and so gets the one that was
-# kept.
+# The questions that planning asks
 # --------------------------------------------------------------------------------------------------
 
 
@@ -493,14 +506,14 @@ class Facts:
     """Answers the questions of one round of planning, and remembers them.
 
     Whatever a recipe learns from the data must come through `ask`, or a kept plan would be used
-    for data that it does not fit. Encoded `data` itself is for the text of an error, and for what
-    every plan is kept by (see `plan_for`).
+    for data that it does not fit. Whatever it reads from `data` directly must follow from those
+    answers or from the context in `plan_for`, unless it only serves to raise an error.
     """
 
     def __init__(self, data: CallData) -> None:
         self.data = data
         self.asked: list[tuple[Question, Hashable]] = []  # In order, each with its answer.
-        self.data_checks: list[Question] = []
+        self.data_checks: list[Question] = []  # From `check_every_call`.
 
     def ask(self, function: Callable[[CallData, *Args], Answer], *args: *Args) -> Answer:
         """`function(data, *args)`, which a later call must find equal if it is to use this plan.
@@ -519,10 +532,10 @@ class Facts:
 
 
 class ColumnType(NamedTuple):
-    row_shape: tuple[int, ...]
+    row_shape: tuple[int, ...]  # All its axes but the first.
     dtype: np.dtype
     on_host: bool
-    has_missing: bool
+    has_missing: bool  # Whether it has `Column.missing`. A NaN does not count.
 
 
 def type_of(data: CallData, source: Source) -> ColumnType:

@@ -1,4 +1,18 @@
-"""What kind of classification a call asks for: its classes, and how its arguments are read."""
+"""What kind of classification a call asks for: its classes, and how its arguments are read.
+
+Every metric of a classifier begins with `classification_problem`, and then asks the problem for its
+inputs: `truth()`, and `decisions()` or `scores(reader)`. With no other options:
+
+    y_true             y_pred                    kind          y_pred is read as
+    0 or 1             floats, (rows,)           binary        the score of label 1
+    0 or 1             (rows, 2)                 binary        a score for each class
+    0 to 4             (rows, 5)                 multiclass    a score for each class
+    three strings      strings, (rows,)          multiclass    labels, by a metric of decisions
+    (rows, 5)          (rows, 5), multilabel=    multilabel    a score or a decision for each label
+
+Classes that neither an option nor a shape gives are found as scikit-learn finds them: they are the
+sorted labels that occur. Only host data can show them. The last section does that.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -17,92 +31,7 @@ from jaxmetrics._src.inputs.batch import Input
 from jaxmetrics._src.inputs.call import GLANCE, CallData, Scope, Source
 from jaxmetrics._src.inputs.columns import is_floating, is_text
 
-# --------------------------------------------------------------------------------------------------
-# Find the classes of host data as scikit-learn does: the sorted labels that occur.
-# --------------------------------------------------------------------------------------------------
-
-
 Classes: TypeAlias = tuple[Label, ...]
-
-
-def shared_classes(*arguments: Argument) -> Classes | None:
-    """The labels of unmasked observations, with those that other models of the call have shown.
-
-    It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
-    """
-    first = arguments[0]
-    return first.facts.ask(_shared_labels, tuple(x.source for x in arguments), first.scope)
-
-
-def _model_classes(argument: Argument) -> frozenset[Label] | None:
-    """`shared_classes`, of this model alone."""
-    return argument.facts.ask(_labels_in, argument.source, argument.scope)
-
-
-def _labels_in(data: CallData, source: Source, scope: Scope) -> frozenset[Label] | None:
-    return data.once(
-        (_labels_in, source, scope), lambda: _distinct(data.known_values(source, scope))
-    )
-
-
-def _shared_labels(data: CallData, sources: tuple[Source, ...], scope: Scope) -> Classes | None:
-    parts = [_labels_in(data, source, scope) for source in sources]
-    if None in parts:
-        return None
-    found = data.shared.labels.setdefault((sources, scope), set())
-    found.update(*filter(None, parts))
-    if len({isinstance(label, str) for label in found}) > 1:
-        names = " and ".join(source.name for source in sources)
-        raise ValueError(f"{names} mix strings and numbers. Give them one type.")
-    return tuple(sorted(found))
-
-
-def _distinct(values: np.ndarray | None) -> frozenset[Label] | None:
-    if values is None:
-        return None
-    x = values.ravel()
-    if is_floating(x):
-        with np.errstate(invalid="ignore"):
-            if any((part.astype(np.float64) % 1 != 0).any() for part in (x[:GLANCE], x)):
-                return None
-        return frozenset(int(label) for label in np.unique(x.astype(np.float64)))
-    # The two extremes are quicker to find than to sort, and usually they are all.
-    if len(x) and not is_text(x) and int(most := x.max()) - int(least := x.min()) <= 1:
-        return frozenset({least.item(), most.item()})
-    return frozenset(np.unique(x).tolist())
-
-
-def checked_labels(labels: Data | None) -> Classes | None:
-    if labels is None:
-        return None
-    listed: Any = [] if isinstance(labels, str) or is_traced(labels) else np.asarray(labels, object)
-    classes = tuple(checked_label("Each of labels", label) for label in np.ravel(listed))
-    kinds = {type(label) is str for label in classes}
-    if len(kinds) != 1 or len(set(classes)) < len(classes) or np.ndim(listed) != 1:
-        raise ValueError(
-            "labels must list one or more different classes, all numbers or all strings, and be "
-            f"static under jit; got {labels!r}."
-        )
-    return classes
-
-
-def checked_label(name: str, label: object) -> Label:
-    if isinstance(label, np.generic):
-        label = label.item()
-    if isinstance(label, str):
-        return label
-    if isinstance(label, int | float) and float(label).is_integer():
-        return int(label)
-    raise ValueError(
-        f"{name} must be a whole number, a boolean or a string, and static under jit; "
-        f"got {label!r}."
-    )
-
-
-# --------------------------------------------------------------------------------------------------
-# Decide a classification task: its kind, its classes, and how its two arguments are read.
-# --------------------------------------------------------------------------------------------------
-
 
 _USUAL_PAIRS = ({0, 1}, {-1, 1})
 _TELLING_ROWS = 16  # So many rows with only labels 0 and 1 are seldom a batch of more classes.
@@ -110,21 +39,24 @@ _TELLING_ROWS = 16  # So many rows with only labels 0 and 1 are seldom a batch o
 
 @dataclass(frozen=True)
 class ClassificationProblem:
+    """What a classifier's two arguments hold, and the inputs that a metric can make of them."""
+
     y_true: Argument
     y_pred: Argument
     kind: Literal["binary", "multiclass", "multilabel"] = "binary"
     size: int = 2  # Classes, or labels if multilabel.
-    layout: scores.ScoreLayout = "each"
+    layout: scores.ScoreLayout = "each"  # What a row of y_pred holds, if it holds scores.
     from_logits: bool = False
-    threshold: object = None
+    threshold: object = None  # As the caller gave it. It may be traced.
     holds_labels: bool = False  # y_pred does, and not scores.
-    pos_label: Label | None = None
+    pos_label: Label | None = None  # None stands for 1, against 0 or -1.
     # In the order of per-class results, if they are known and not just numbered from 0. If they
     # are fewer than `size`, the last class is all the other labels.
     classes: Classes | None = None
     picked: tuple[int, ...] | None = None  # The classes that count, if not all in their order.
 
     def truth(self) -> Input:
+        """Each label as its class's number. Unless it is multiclass, the positive one is 1."""
         return self._labels(self.y_true)
 
     def soft_truth(self) -> Input:
@@ -134,10 +66,12 @@ class ClassificationProblem:
         )
 
     def scores(self, reader: Callable[..., PyTree], **options: Hashable) -> Input:
+        """`y_pred` through a reader of `scores.py`, which is told how to understand it."""
         bound = bind(reader, layout=self.layout, from_logits=self.from_logits, **options)
         return self.y_pred.read(self._guarded(bound))
 
     def decisions(self) -> Input:
+        """The predicted classes, numbered as in `truth`."""
         y_pred, threshold = self.y_pred, self.threshold
         if self.holds_labels:
             if threshold is not None or self.from_logits:
@@ -159,9 +93,9 @@ class ClassificationProblem:
         return y_pred.read(reader, levels=self._levels)
 
     def average(self, average: Average) -> Average:
-        """Check `average` against the task, and resolve `"auto"`."""
-        own = {"binary": ["binary"], "multiclass": [], "multilabel": ["samples"]}[self.kind]
-        choices = ["auto", *own, "micro", "macro", "weighted", None]
+        """Check `average` against the problem, and resolve `"auto"`."""
+        of_kind = {"binary": ["binary"], "multiclass": [], "multilabel": ["samples"]}[self.kind]
+        choices = ["auto", *of_kind, "micro", "macro", "weighted", None]
         check_choice(f"average, for a {self.kind} task,", average, choices)
         if average == "auto":
             return "binary" if self.kind == "binary" else "macro"
@@ -228,7 +162,7 @@ def classification_problem(
     average: Average = "macro",
     scores_label_1: bool = False,
 ) -> ClassificationProblem:
-    """The task of a metric with these options.
+    """The problem of a metric with these options.
 
     Args:
         decides: The metric needs only decisions, so y_pred may hold labels.
@@ -274,7 +208,7 @@ def classification_problem(
 def soft_label_problem(
     y_true: Argument, y_pred: Argument, options: Mapping[str, Any]
 ) -> ClassificationProblem:
-    """The task of a truth that holds probabilities. Its columns alone say what the classes are."""
+    """The problem of a truth that holds probabilities, whose classes are just its columns."""
     for name in ("pos_label", "labels", "ignore_index"):
         if options.get(name) is not None:
             raise ValueError(
@@ -330,6 +264,7 @@ def _of_labels(
     picks: bool,
     average: Average,
 ) -> ClassificationProblem:
+    """Where `y_pred` holds labels. `size` is `num_classes`, and `listed` the option `labels`."""
     if size and size > 2 and (listed is None or len(listed) != size):
         return _of_columns(problem, size, None)
     classes = listed or shared_classes(problem.y_true, problem.y_pred)
@@ -361,6 +296,7 @@ def _ignores_a_class(problem: ClassificationProblem, classes: Classes) -> bool:
 def _of_columns(
     problem: ClassificationProblem, size: int, listed: Classes | None
 ) -> ClassificationProblem:
+    """Where the columns of `y_pred`, or `num_classes`, say that there are more than two classes."""
     if problem.pos_label is not None:
         raise ValueError(
             f"pos_label does not apply to {size} classes. Pass average=None for one value each."
@@ -371,17 +307,21 @@ def _of_columns(
     problem = replace(problem, layout="classes")
     if listed and len(listed) == size:
         return replace(problem, classes=listed)
-    found = shared_classes(problem.y_true)
+    occurring = shared_classes(problem.y_true)
     # Labels that could be the columns' numbers are, even if some class is absent.
-    if found and len(found) == size and found != tuple(range(size)):
-        return replace(problem, classes=found)
+    if occurring and len(occurring) == size and occurring != tuple(range(size)):
+        return replace(problem, classes=occurring)
     return problem
 
 
 def _binary(
     problem: ClassificationProblem, pair: Classes | None, default: str | None
 ) -> ClassificationProblem:
-    """`pair` are the labels, as far as they are known, in the order of any score columns."""
+    """`pair` are the labels, as far as they are known, in the order of any score columns.
+
+    `default` says which of an unusual pair is positive without `pos_label`: "one" for label 1,
+    "greater" for the greater, or None if the caller must say.
+    """
     pair = pair if pair and len(pair) <= 2 else ()
     positive = problem.pos_label
     if positive is None and not _is_usual(pair):
@@ -411,6 +351,7 @@ def _is_usual(classes: Classes) -> bool:
 
 
 def _picking(problem: ClassificationProblem, listed: Classes, picks: bool) -> ClassificationProblem:
+    """With only the classes that `labels` lists, in its order."""
     places = {label: i for i, label in enumerate(problem.classes or range(problem.size))}
     if not places.keys() >= set(listed) or not (picks or len(listed) == problem.size):
         or_some = ", or some of those classes" if picks else ""
@@ -450,3 +391,82 @@ def _columns_are_no_classes(data: CallData, y_true: Source, y_pred: Source, scop
     # One batch of many classes may hold any two of them by chance.
     is_all = data.is_complete or column.shape[-1] == 2
     return len(labels) == 2 and (is_all or (labels == [0, 1] and len(places) >= _TELLING_ROWS))
+
+
+# --------------------------------------------------------------------------------------------------
+# The classes that occur in host data
+# --------------------------------------------------------------------------------------------------
+
+
+def shared_classes(*arguments: Argument) -> Classes | None:
+    """The labels of unmasked observations, with those that other models of the call have shown.
+
+    It is None if they may not be learnt, cannot be seen from the host, or are not all labels.
+    """
+    first = arguments[0]
+    return first.facts.ask(_shared_labels, tuple(x.source for x in arguments), first.scope)
+
+
+def _model_classes(argument: Argument) -> frozenset[Label] | None:
+    """`shared_classes`, of this model alone."""
+    return argument.facts.ask(_labels_in, argument.source, argument.scope)
+
+
+def _labels_in(data: CallData, source: Source, scope: Scope) -> frozenset[Label] | None:
+    return data.once(
+        (_labels_in, source, scope), lambda: _distinct(data.known_values(source, scope))
+    )
+
+
+def _shared_labels(data: CallData, sources: tuple[Source, ...], scope: Scope) -> Classes | None:
+    by_source = [_labels_in(data, source, scope) for source in sources]
+    if None in by_source:
+        return None
+    labels = data.shared.labels.setdefault((sources, scope), set())
+    labels.update(*filter(None, by_source))
+    if len({isinstance(label, str) for label in labels}) > 1:
+        names = " and ".join(source.name for source in sources)
+        raise ValueError(f"{names} mix strings and numbers. Give them one type.")
+    return tuple(sorted(labels))
+
+
+def _distinct(values: np.ndarray | None) -> frozenset[Label] | None:
+    if values is None:
+        return None
+    x = values.ravel()
+    if is_floating(x):
+        with np.errstate(invalid="ignore"):
+            if any((some.astype(np.float64) % 1 != 0).any() for some in (x[:GLANCE], x)):
+                return None
+        return frozenset(int(label) for label in np.unique(x.astype(np.float64)))
+    # The two extremes are quicker to find than to sort, and usually they are all.
+    if len(x) and not is_text(x) and int(most := x.max()) - int(least := x.min()) <= 1:
+        return frozenset({least.item(), most.item()})
+    return frozenset(np.unique(x).tolist())
+
+
+def checked_labels(labels: Data | None) -> Classes | None:
+    if labels is None:
+        return None
+    listed: Any = [] if isinstance(labels, str) or is_traced(labels) else np.asarray(labels, object)
+    classes = tuple(checked_label("Each of labels", label) for label in np.ravel(listed))
+    kinds = {type(label) is str for label in classes}
+    if len(kinds) != 1 or len(set(classes)) < len(classes) or np.ndim(listed) != 1:
+        raise ValueError(
+            "labels must list one or more different classes, all numbers or all strings, and be "
+            f"static under jit; got {labels!r}."
+        )
+    return classes
+
+
+def checked_label(name: str, label: object) -> Label:
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, str):
+        return label
+    if isinstance(label, int | float) and float(label).is_integer():
+        return int(label)
+    raise ValueError(
+        f"{name} must be a whole number, a boolean or a string, and static under jit; "
+        f"got {label!r}."
+    )

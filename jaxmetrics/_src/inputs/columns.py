@@ -1,4 +1,14 @@
-"""Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value."""
+"""Turn whatever a user holds into a NumPy or JAX array, losing no digit and no missing value.
+
+`as_column` is the way in. A JAX array stays on its device. All else becomes a NumPy array in its
+own precision, with the missing entries marked beside it, so that integers need not become floats:
+
+    [3, None, 5]    values [3, 0, 5]    missing [False, True, False]
+
+That matters since a metric reads integers as labels and floats as scores. The second half of the
+file handles the containers that `numpy.asarray` alone would misread. It knows pandas, polars, Arrow
+and PyTorch by their attributes, and imports none of them.
+"""
 
 import functools
 import itertools
@@ -98,6 +108,26 @@ def as_column(name: str, data: Data) -> Column:
     return column
 
 
+def per_row_column(name: str, data: PerRow | None) -> Column | None:
+    if data is None:
+        return None
+    column = as_column(name, data).squeezed()
+    if column.ndim != 1:
+        raise ValueError(f"{name} has shape {column.shape}. Pass one value per row.")
+    return column
+
+
+def common_length(columns: Sequence[Column]) -> int:
+    first = columns[0]
+    for column in columns:
+        if len(column.values) != len(first.values):
+            raise ValueError(
+                f"{column.name} has {len(column.values)} rows, but {first.name} has "
+                f"{len(first.values)}. Every argument needs one entry per row."
+            )
+    return len(first.values)
+
+
 def side_by_side(named: Mapping[str, Data]) -> AnyArray:
     """Like arrays, or scalars, stacked along a last axis. Any missing entries are masked."""
     columns = [as_column(name, x) for name, x in zip(named, as_rows(named.values()), strict=True)]
@@ -169,7 +199,13 @@ def _lists(data: Any, kind: type | tuple[type, ...]) -> bool:
     return any(isinstance(item, kind) for item in examples.values())
 
 
+# --------------------------------------------------------------------------------------------------
+# Host containers
+# --------------------------------------------------------------------------------------------------
+
+
 def _from_host(name: str, data: Any) -> Column:
+    """Nested columns go to their own readers, and the rest through NumPy, with care for gaps."""
     data = arrow_backing(data)
     if _is_tensors(data):
         return _from_tensors(name, data)
@@ -197,7 +233,7 @@ def _from_host(name: str, data: Any) -> Column:
         return _from_objects(name, np.asarray(data, dtype=object))
     if not isinstance(data, np.ndarray) and values.dtype.kind == "f" and np.isnan(values).any():
         # A series turns its integers into floats to make room for NaN, and floats are scores.
-        exact = _from_objects(name, _own_items(data, values.ndim))
+        exact = _from_objects(name, _as_objects(data, values.ndim))
         if not is_floating(exact.values):
             return exact
     if values.dtype.kind == "S":
@@ -356,7 +392,7 @@ def _with_gaps(known: Column, gaps: np.ndarray) -> Column:
     return Column(known.name, values, missing)
 
 
-def _own_items(data: Any, ndim: int) -> np.ndarray:
+def _as_objects(data: Any, ndim: int) -> np.ndarray:
     if ndim == 1 and isinstance(data, Iterable):
         return np.fromiter(data, object)
     if hasattr(data, "iter_rows"):  # polars
@@ -393,23 +429,3 @@ def is_missing(item: Any) -> bool:
         return item is None
     # NaN and NaT differ from themselves. So do NA and a masked entry, without saying so as a bool.
     return np.ndim(same) == 0 and same is not np.True_
-
-
-def per_row_column(name: str, data: PerRow | None) -> Column | None:
-    if data is None:
-        return None
-    column = as_column(name, data).squeezed()
-    if column.ndim != 1:
-        raise ValueError(f"{name} has shape {column.shape}. Pass one value per row.")
-    return column
-
-
-def common_length(columns: Sequence[Column]) -> int:
-    first = columns[0]
-    for column in columns:
-        if len(column.values) != len(first.values):
-            raise ValueError(
-                f"{column.name} has {len(column.values)} rows, but {first.name} has "
-                f"{len(first.values)}. Every argument needs one entry per row."
-            )
-    return len(first.values)

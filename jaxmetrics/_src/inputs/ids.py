@@ -3,6 +3,9 @@
 One id comes in many forms: a day as a `date` or a `datetime64` of any unit, and 7 as a NumPy
 integer or as the 7.0 that `pd.concat` left. Results call it by its `id_name`, which is nearly what
 the caller wrote. Whatever matches or hashes ids goes by its `identity`, which is the same for all.
+
+`HostIds` numbers a column's ids: ["b", "a", "b"] may become the codes [0, 1, 0] and the distinct
+ids ["b", "a"]. Ids in JAX arrays must be integers already, and `id_words` reads them.
 """
 
 import datetime
@@ -44,9 +47,9 @@ _FLOATS = float, np.floating
 class HostIds:
     """Ids on the host, each as its place among the distinct ones."""
 
-    name: str
+    name: str  # What errors call the column.
     codes: Int[np.ndarray, "rows *positions"]  # They mean nothing where an id is missing.
-    missing: np.ndarray | None
+    missing: np.ndarray | None  # True where an id is missing, or None if none is.
     distinct: Sequence[Hashable] | np.ndarray  # In no particular order.
     categories: Sequence[Hashable] = ()  # A categorical has an order of its own, as age bands do.
 
@@ -61,8 +64,8 @@ class HostIds:
         codes, distinct, missing = _factorised(name, ids)
         if codes.ndim > 1 and codes.shape[-1] == 1:
             codes, missing = codes[..., 0], missing[..., 0]
-        found = missing if missing.any() else None
-        return cls(name, codes.astype(np.int32, copy=False), found, distinct, _categories(ids))
+        gaps = missing if missing.any() else None
+        return cls(name, codes.astype(np.int32, copy=False), gaps, distinct, _categories(ids))
 
     @property
     def column(self) -> Column:
@@ -120,8 +123,8 @@ class HostIds:
         """The ids of the counted rows: sorted, or in a categorical's own order."""
         kept = np.ones(self.codes.shape, bool) if self.missing is None else ~self.missing
         codes = self.codes[kept if counted is None else kept & counted]
-        found = [self.value(code) for code in np.flatnonzero(np.bincount(codes)).tolist()]
-        return self._sorted(found)
+        names = [self.value(code) for code in np.flatnonzero(np.bincount(codes)).tolist()]
+        return self._sorted(names)
 
     def renumbered(self, kept: np.ndarray) -> Self:
         """The ids of these rows, with codes that follow the order of `in_order`."""
@@ -134,9 +137,9 @@ class HostIds:
             order = np.argsort(values)  # Items may be many, and NumPy sorts these at once.
             distinct: Sequence[Hashable] | np.ndarray = values[order]
         else:
-            found = {self.value(code): i for i, code in enumerate(present.tolist())}
-            distinct = self._sorted(found)
-            order = np.array([found[x] for x in distinct], np.intp)
+            places = {self.value(code): i for i, code in enumerate(present.tolist())}
+            distinct = self._sorted(places)
+            order = np.array([places[x] for x in distinct], np.intp)
         ranks = np.zeros(len(self.distinct), np.int32)
         ranks[present[order]] = np.arange(len(order))
         return replace(self, codes=ranks[codes], missing=None, distinct=distinct)
@@ -149,11 +152,9 @@ class HostIds:
 
     def check_none_missing(self, counted: np.ndarray | None, cure: str) -> None:
         if self.missing is not None:
-            found = self.missing if counted is None else self.missing & counted
-            if found.any():
-                raise ValueError(
-                    f"{self.name} has {MISSING}: row {reduced(found).argmax()}. {cure}"
-                )
+            gaps = self.missing if counted is None else self.missing & counted
+            if gaps.any():
+                raise ValueError(f"{self.name} has {MISSING}: row {reduced(gaps).argmax()}. {cure}")
 
     def _sorted(self, values: Iterable[Hashable]) -> tuple[Hashable, ...]:
         if not self.categories:
@@ -170,6 +171,11 @@ class HostIds:
     def rows(self, index: np.ndarray) -> Self:
         missing = None if self.missing is None else self.missing[index]
         return replace(self, codes=self.codes[index], missing=missing)
+
+
+# --------------------------------------------------------------------------------------------------
+# The forms of one id
+# --------------------------------------------------------------------------------------------------
 
 
 def id_name(x: Any) -> Hashable:
@@ -189,18 +195,18 @@ def identity(x: Any) -> Hashable:
     """The one form that an id has in every container and dtype. It is None for a missing one."""
     if type(x) in _PLAIN:
         return x
-    x = _part_identity(x)
+    x = _item_identity(x)
     if isinstance(x, float | decimal.Decimal) and abs(x) != np.inf and x == int(x):
         return int(x)
     return x.decode() if isinstance(x, bytes) and x.isascii() else x  # As NumPy's bytes are read.
 
 
-def _part_identity(x: Any) -> Any:
+def _item_identity(x: Any) -> Any:
     """Inside a tuple, Python's own numbers and bytes stay, since checkpoints hold their hashes."""
     if isinstance(x, tuple):
         if _PLAIN.issuperset(map(type, x)):
             return x
-        return getattr(x, "_make", tuple)(map(_part_identity, x))
+        return getattr(x, "_make", tuple)(map(_item_identity, x))
     if is_missing(x := id_name(x)):
         return None
     if isinstance(x, datetime.datetime | np.datetime64):
@@ -239,6 +245,21 @@ def id_kind(x: Any) -> str:
     return "strings" if isinstance(x, str) else "tuples" if isinstance(x, tuple) else "objects"
 
 
+def _sort_key(x: Any) -> tuple[Any, ...]:
+    """Numbers come before strings, also inside the tuples that name a crossing."""
+    if isinstance(x, tuple):
+        return 2, tuple(map(_sort_key, x))
+    if isinstance(x := identity(x), str):
+        return 1, x
+    if isinstance(x, datetime.date | np.datetime64):
+        return 3, np.datetime64(x)
+    if isinstance(x, datetime.timedelta | np.timedelta64):
+        return 4, np.timedelta64(x)
+    if isinstance(x, enum.Enum) and not isinstance(x, int):
+        return 5, list(type(x)).index(x)
+    return (6,) if x is None else (0, x)
+
+
 def _whole(name: str, floats: np.ndarray) -> np.ndarray:
     """As integers, with 0 for NaN."""
     wide = np.where(floats == floats, floats, 0).astype(np.float64)
@@ -250,6 +271,11 @@ def _whole(name: str, floats: np.ndarray) -> np.ndarray:
             "Load the ids as integers or strings."
         )
     return wide.astype(np.int64)
+
+
+# --------------------------------------------------------------------------------------------------
+# Ids as columns
+# --------------------------------------------------------------------------------------------------
 
 
 def id_column(name: str, ids: PerRow) -> Column:
@@ -287,19 +313,9 @@ def not_integers(name: str, kind: str) -> ValueError:
     )
 
 
-def _sort_key(x: Any) -> tuple[Any, ...]:
-    """Numbers come before strings, also inside the tuples that name a crossing."""
-    if isinstance(x, tuple):
-        return 2, tuple(map(_sort_key, x))
-    if isinstance(x := identity(x), str):
-        return 1, x
-    if isinstance(x, datetime.date | np.datetime64):
-        return 3, np.datetime64(x)
-    if isinstance(x, datetime.timedelta | np.timedelta64):
-        return 4, np.timedelta64(x)
-    if isinstance(x, enum.Enum) and not isinstance(x, int):
-        return 5, list(type(x)).index(x)
-    return (6,) if x is None else (0, x)
+# --------------------------------------------------------------------------------------------------
+# Numbering the ids in any container
+# --------------------------------------------------------------------------------------------------
 
 
 def _factorised(
@@ -311,8 +327,8 @@ def _factorised(
         ids = listed
     # pandas does it without making an object of every string.
     if hasattr(ids, "factorize") and not _holds_lists(ids):
-        codes, found = ids.factorize()
-        return *_merged(np.maximum(codes, 0), np.asarray(found)), codes < 0
+        codes, uniques = ids.factorize()
+        return *_merged(np.maximum(codes, 0), np.asarray(uniques)), codes < 0
     if (objects := _as_objects(ids)) is not None:
         return _factorised_objects(objects)
     if getattr(dates := _as_dates(ids), "ndim", 0):

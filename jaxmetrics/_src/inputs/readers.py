@@ -1,8 +1,17 @@
-"""The protocol for reading one argument: check its values and encode them for a summary.
+"""Readers: functions that check one argument's values and encode them for a summary.
 
 A reader is a function `(x, checks, *operands, **options)` that works row by row, written once
 against the array API. Host data is read on the host, in its own precision, before it is narrowed
-for the device. A JAX array is read inside the compiled program.
+for the device. A JAX array is read inside the compiled program. So a reader does not raise at a
+bad value, which it may not see and which may be masked. It marks it:
+
+    def counts(x, checks):
+        x = checks.numbers(x)
+        checks.reject(x < 0, "a negative count", "Counts must be 0 or more.")
+        return x
+
+`Checks` and `Reader` come first, then the readers of labels, of real values and of sort keys. Those
+of a classifier's scores are in `scores.py`, and `batch.py` applies them all.
 """
 
 import functools
@@ -45,7 +54,9 @@ class BadValueError(ValueError):
 
 
 class Fault(NamedTuple):
-    entries: AnyArray
+    """One check of a reader's. Its error reads "y_true has <cause>: row 3 is 7. <cure>"."""
+
+    entries: AnyArray  # True where the check fails, which may be nowhere.
     cause: str
     cure: str
     # Whether an accumulator, which records only that some check failed, names it among the causes.
@@ -56,8 +67,8 @@ class Fault(NamedTuple):
 class Negatives(NamedTuple):
     """The labels of a binary argument that are not the positive one. They must all be the same."""
 
-    where: AnyArray
-    codes: AnyArray
+    where: AnyArray  # True for an observation that is not positive.
+    codes: AnyArray  # Each label as an int32: itself, or the hash of a string.
 
     def range(self, mask: AnyArray) -> tuple[Any, Any]:
         """The least and the greatest of them under a mask. With none, the least is the greater."""
@@ -78,13 +89,13 @@ class Negatives(NamedTuple):
 class Checks:
     """What a reader found wrong. The caller raises it on the host, and makes it NaN elsewhere."""
 
-    name: str
+    name: str  # The column's.
     # Which observations count if not all, for a check of them together.
     counted: AnyArray | None = None
-    allows_missing: bool = False
+    allows_missing: bool = False  # The reader sets it, if a missing number is no fault.
     found_nan: bool = False  # The reader has looked for NaN itself, in a cheaper way.
     faults: list[Fault] = field(default_factory=list)
-    negatives: Negatives | None = None
+    negatives: Negatives | None = None  # A reader of binary labels sets it.
 
     def reject(self, entries: AnyArray, cause: str, cure: str, *, likely: bool = True) -> None:
         self.faults.append(Fault(entries, cause, cure, likely))
@@ -110,7 +121,7 @@ class Reader:
     axes: int = 1  # How many leading axes are laid end to end.
     depth: int = 1  # How many leading axes the column shares with its masks.
     squeezed: bool = False  # A last axis of length 1 is dropped.
-    missing_as_nan: bool = False
+    missing_as_nan: bool = False  # A missing number is handed to the function as NaN.
     # Ids keep their values where they are masked, so that every metric numbers them alike.
     zeroed_where_masked: bool = True
 
@@ -141,7 +152,7 @@ def shared_axes(shape: Sequence[int], other: Sequence[int]) -> int:
 
 
 # --------------------------------------------------------------------------------------------------
-# Readers of class labels.
+# Class labels
 # --------------------------------------------------------------------------------------------------
 
 
@@ -233,8 +244,8 @@ def class_places(
             None if is_text(x) else x.dtype,
         )
         nearest = xp.minimum(xp.searchsorted(table, x), len(known) - 1)
-        found = xp.asarray([i for _, i in known], np.int32)[nearest]
-        places = xp.where(table[nearest] == x, found, places)
+        nearest_place = xp.asarray([i for _, i in known], np.int32)[nearest]
+        places = xp.where(table[nearest] == x, nearest_place, places)
     if not allow_others:
         cure = "List every class in labels, and leave out padding with ignore_index= or mask=."
         checks.reject(places == len(classes), f"a label outside {list(classes[:6])}", cure)
@@ -301,7 +312,7 @@ def _fits(dtype: np.dtype, label: Label) -> bool:
 
 
 # --------------------------------------------------------------------------------------------------
-# Readers of real values, weights and masks.
+# Real values, weights and masks
 # --------------------------------------------------------------------------------------------------
 
 
@@ -315,7 +326,11 @@ def real_values(x: AnyArray, checks: Checks) -> DoubleFloat:
 
 
 def all_digits(x: AnyArray, checks: Checks, *, scale_free: bool = False) -> Digits:
-    """Finite values as `(rows, columns)`, exactly."""
+    """Finite values as `(rows, columns)`, exactly: as `high + low + rest` in the working precision.
+
+    Each is what rounding took from those before it, so in float32 2**24 + 1 is (2**24, 1, 0).
+    `scale_free` is for a metric that has no unit, to which tiny values matter as much as any.
+    """
     xp, dtype = namespace(x), working_float()
     fits = is_floating(x) and x.dtype.itemsize <= dtype.itemsize
     wide = x.astype(dtype) if fits else checks.numbers(x)
@@ -419,11 +434,7 @@ def as_bytes(x: AnyArray, checks: Checks) -> AnyArray:
 
 
 # --------------------------------------------------------------------------------------------------
-# Sort keys: unsigned words that order as the values they were made from.
-#
-# Being bits, they keep float64 scores apart with x64 off, and denormals on any device. A reader
-# asks for them by returning `Ranked` values. Which keys those become depends on what they will be
-# compared with, which the reader does not know.
+# Sort keys
 # --------------------------------------------------------------------------------------------------
 
 
@@ -440,8 +451,15 @@ class Ranked(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SortKeys:
+    """Unsigned words that order as the values they were made from.
+
+    Being bits, they keep float64 scores apart with x64 off, and denormals on any device. A reader
+    asks for them by returning `Ranked` values. Which keys those become depends on what they will be
+    compared with, which the reader does not know: see `with_sort_keys`.
+    """
+
     words: AnyArray  # uint32 of shape (rows, *columns, words), the most significant first.
-    presorted: bool = field(default=False, metadata={"static": True})
+    presorted: bool = field(default=False, metadata={"static": True})  # The rows are in order.
 
 
 def ranked(x: AnyArray, checks: Checks) -> Ranked:
@@ -468,7 +486,16 @@ def _shortest_keys(x: AnyArray) -> SortKeys:
 
 
 def dtype_keys(x: AnyArray) -> SortKeys:
-    """Keys that compare among arrays of this dtype."""
+    """Keys that compare among arrays of this dtype.
+
+    The bits of positive floats already order as their values do, and those of negative ones the
+    other way. So a positive float gets its top bit set, and a negative one has all its bits flipped
+    (Herf, "Radix Tricks", 2001). A signed integer has only its top bit flipped.
+
+        value    -1.0        0.0         1.0
+        bits     BF800000    00000000    3F800000
+        key      407FFFFF    80000000    BF800000
+    """
     xp = namespace(x)
     kind = "float" if is_floating(x) else "uint" if x.dtype.kind == "u" else "int"
     x = x.astype(f"{kind}{64 if x.dtype.itemsize > 4 else 32}")

@@ -38,8 +38,8 @@ class LogSoftmax(NamedTuple):
     """`(logits - top) - rest`, left undone, since a loss reads only one logit of a row."""
 
     logits: AnyArray
-    top: AnyArray
-    rest: AnyArray
+    top: AnyArray  # The greatest of each row.
+    rest: AnyArray  # log(1 + the sum of exp(logit - top) over the row's other classes).
 
 
 def top_class(x: AnyArray, checks: Checks, *, reverse: bool = False) -> AnyArray:
@@ -126,7 +126,7 @@ def least_rejecting_thresholds(
 def ranking_scores(
     x: AnyArray, checks: Checks, *, layout: ScoreLayout, from_logits: bool
 ) -> AnyArray:
-    """Scores that rise with each class's probability. Logits become log-odds, which never tie."""
+    """Scores that rise with each class's probability. Logits become log-odds."""
     if layout == "each":
         return x
     x = x[:, ::-1] if layout == "reversed pair" else x
@@ -249,7 +249,11 @@ def _logits(x: AnyArray, checks: Checks) -> AnyArray:
 
 
 def _log_odds(x: AnyArray, checks: Checks) -> AnyArray:
-    """Each class's logit less the log-sum-exp of the others."""
+    """log(p / (1 - p)) of each class: its logit less the log-sum-exp of the others.
+
+    Logits of (40, 0, 0) and (50, 0, 0) both give the first class a probability that rounds to 1,
+    but its log-odds are 39.3 and 49.3, so the rows still rank as they should.
+    """
     xp, (place, top) = namespace(x), _leader(x, checks)
     is_top = _is_at(place, x)
     shifted = xp.where(is_top, 0, x - top[:, None])

@@ -1,4 +1,15 @@
-"""Read which slice or which unit each observation belongs to, from an entry of a table."""
+"""Read which slice or which unit each observation belongs to, from an entry of a table.
+
+`per` reports a value for each slice, so its slices are listed when it is planned, and each id is
+read as its place in that list. `mean_over` reports only a mean, so its units need not be known.
+
+    ids                              ["b", "a", "c", "b"]
+    ListedSlices of ("a", "b")       [1, 0, 2, 1]            2 stands for no slice
+    UnitIds                          two words for each id, which are equal for equal ids
+
+A `Slicer` is a `Source` that also knows its reader. The two questions at the end tell a plan which
+slices, or how many units, the data has.
+"""
 
 import abc
 import re
@@ -43,7 +54,7 @@ def host_ids(data: CallData, key: Hashable) -> HostIds | None:
 class Slicer(Source):
     """The source of the ids that split a metric's observations."""
 
-    key: Hashable
+    key: Hashable  # The name of the entry.
 
     @property
     def name(self) -> str:
@@ -187,7 +198,7 @@ class NumberedUnits(UnitIds):
 class RowNumbers(Slicer):
     """An id for each row of another column."""
 
-    beside: Slicer
+    beside: Slicer  # That column.
     key: Hashable = "row"
 
     def column(self, data: CallData) -> Column:
@@ -208,13 +219,16 @@ def slice_values(data: CallData, key: Hashable) -> tuple[tuple[Hashable, type], 
         kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
         fits = kept.shape == ids.codes.shape[: kept.ndim]
         counted = along_rows(kept if fits else reduced(kept), ids.codes)
-    own, shared = ids.in_order(counted), data.shared.labels.setdefault((slice_values, key), set())
+    values, shared = (
+        ids.in_order(counted),
+        data.shared.labels.setdefault((slice_values, key), set()),
+    )
     known = set(map(identity, shared))
-    shared.update(x for x in own if not known or identity(x) not in known)
-    if shared != set(own):  # Another model's table has more ids, or other forms of them.
+    shared.update(x for x in values if not known or identity(x) not in known)
+    if shared != set(values):  # Another model's table has more ids, or other forms of them.
         every = replace(ids, codes=np.arange(len(shared)), missing=None, distinct=list(shared))
-        own = every.in_order()
-    return tuple((x, type(x)) for x in own)  # With the types, since 1 == True.
+        values = every.in_order()
+    return tuple((x, type(x)) for x in values)  # With the types, since 1 == True.
 
 
 def room_for_units(data: CallData, key: Hashable) -> int | None:
