@@ -1,4 +1,23 @@
-"""The metrics on the data itself, and the `Evidence` that their intervals need of the data."""
+"""The metrics on the data itself, and the `Evidence` that their intervals need of the data.
+
+A resample says how often each unit (a row, a group or a block) is counted, and a metric is a
+function of those counts. The central quantity is its derivative at the data's own counts:
+
+    influence[model, entry, unit] = ∂ value[model, entry] / ∂ count[unit]
+
+For the mean of [1, 2, 3, 10] it is (x - 4) / 4 = [-0.75, -0.5, -0.25, 1.5]. It is Jaeckel's (1972)
+infinitesimal jackknife, and takes a backward pass where the jackknife takes a call for each unit.
+An interval needs four of its moments over the units (`moments_of`). The influence on a difference
+is the difference of the influences, so a pair's moments are found here too.
+
+The whole array can be too large, so it is made and reduced a few backward passes at a time. One
+pass serves an entry of every slice and column, since those share no observation (see `Passes`).
+The code therefore holds `influence[model, pass, row, unit]`, where a row is a slice and a column,
+or just a column if no unit spans two slices (see `UnitShares`).
+
+`evidence_of` is the program. After it come the influence, the `Sizes`, the estimates, and the
+moments, with a function for each layout of what is compared.
+"""
 
 import functools
 import math
@@ -38,8 +57,53 @@ from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.sampling.samplers import Sampler, SamplingFrame
 from jaxmetrics._src.summaries.base import Basis
 
+
+def find_evidence(
+    design: Design,
+    prepared: Prepared,
+    rules: Sequence[IntervalRule],
+    pairs: Int[np.ndarray, "pairs 2"] | None,
+    *,
+    rows_are_slices: bool,
+) -> list[Evidence]:
+    """`evidence_of` as a program. Its key leaves out the rules' levels, which it does not read."""
+    with_influence = tuple(rule.needs_influence for rule in rules)
+    only_trials = tuple(rule.counts_only_trials for rule in rules)
+    static = design, with_influence, only_trials, rows_are_slices
+    return run(evidence_of, static, prepared, pairs, effort=Effort.SET_UP)
+
+
+def evidence_of(
+    static: tuple[Design, tuple[bool, ...], tuple[bool, ...], bool],
+    prepared: Prepared,
+    pairs: Int[Array, "pairs 2"] | None,
+) -> list[Evidence]:
+    """For each metric, inside a program.
+
+    `with_influence` says of each whether its method needs the units' influence, and `only_trials`
+    whether to count only the rows that are its trials. `pairs` holds the numbers of models, or
+    with `rows_are_slices` those of the one model's slices.
+    """
+    design, with_influence, only_trials, rows_are_slices = static
+    shares = [_shares(design, prepared, i) for i in range(len(with_influence))]
+    by_stack = [
+        in_turn(
+            functools.partial(_observe, computation, shares, with_influence, only_trials), stack
+        )
+        for computation, stack in zip(design.computations, prepared.stacks, strict=True)
+    ]
+    check_same_shapes([[x.value for x in stack] for stack in by_stack])
+    by_metric = list(zip(*by_stack, strict=True))
+    moments = _moments(design, prepared, shares, by_metric, pairs, rows_are_slices)
+    joined = (
+        jax.tree.map(lambda *x: jnp.concatenate(x), *((x.value, x.sizes) for x in stacks))
+        for stacks in by_metric
+    )
+    return [Evidence(value, sizes, *moments.get(i, ())) for i, (value, sizes) in enumerate(joined)]
+
+
 # --------------------------------------------------------------------------------------------------
-# What each unit contributes to each of a metric's slices and columns, and the sums of that.
+# From observations to units
 # --------------------------------------------------------------------------------------------------
 
 
@@ -47,15 +111,16 @@ class UnitShares(NamedTuple):
     """Turns numbers by observation into numbers by unit, and those into sums for each entry.
 
     Usually every slice gets a row over all the units. If no unit spans slices, one row serves them
-    all, and `of_unit` says which part of it is whose. Time is then linear in the units.
+    all, and `of_unit` says which slice each unit is in. Time is then linear in the units.
     """
 
     sampler: Sampler
     frame: SamplingFrame
-    of_unit: Slicing = WHOLE
+    of_unit: Slicing = WHOLE  # Each unit's slice, if one row serves them all.
 
     @property
     def counts(self) -> Float[Array, " units"]:
+        """How often the data itself has each unit."""
         return self.sampler.observed(self.frame).astype(working_float())
 
     def by_unit(self, basis: Basis, x: Array, *, by_column: bool) -> Float[Array, "rows units"]:
@@ -94,17 +159,16 @@ class UnitShares(NamedTuple):
         self, function: Callable[..., Array], *rows: Array
     ) -> Float[Array, "*k entries fields"]:
         """`function` takes one row of each, and gives `totals` with a last axis of fields."""
-        signature = ",".join(["(units)"] * len(rows)) + (
-            "->(slices,n)" if self.of_unit.shape else "->(n)"
-        )
-        found = jnp.vectorize(function, signature=signature)(*rows)
-        return (
-            lax.collapse(found[..., :-1, :].swapaxes(-2, -3), -3, -1)
-            if self.of_unit.shape
-            else found
-        )
+        takes = ",".join(["(units)"] * len(rows))
+        if not self.of_unit.shape:  # Each row is one entry.
+            return jnp.vectorize(function, signature=f"{takes}->(n)")(*rows)
+        # Each row is a column, with an entry for each slice, and a last for the units in none.
+        by_column = jnp.vectorize(function, signature=f"{takes}->(slices,n)")(*rows)
+        by_slice = by_column[..., :-1, :].swapaxes(-2, -3)
+        return lax.collapse(by_slice, -3, -1)
 
     def totals(self, *terms: Float[Array, " units"]) -> Sequence[Array]:
+        """The sum of each over the units: by slice, if one row serves them all."""
         return jnp.unstack(self.of_unit.totals(jnp.stack(terms).T), axis=-1)
 
     def in_safe_units(self, x: Float[Array, " units"]) -> Float[Array, " units"]:
@@ -123,6 +187,24 @@ class UnitShares(NamedTuple):
         return units.totals_by_slice(x, slices.of_length(len(x)))[:, :-1]
 
 
+def _shares(design: Design, prepared: Prepared, metric: int) -> UnitShares:
+    """With one row for all the metric's slices, where that is possible."""
+    shape = design.computations[0].outputs[metric].formula.slice_shape
+    if not (shape and design.units_within_slices):
+        return UnitShares(design.sampler, prepared.frame)
+
+    def of_model(computation: Computation, model: Stack) -> Array:
+        bases = bases_of(computation, computation.outputs[metric], model.prepared, model.units)
+        return jnp.stack([slices_of_units(x) for x in bases.values()]).min(axis=0)
+
+    stacks = zip(design.computations, prepared.stacks, strict=True)
+    codes = [
+        jax.vmap(functools.partial(of_model, computation))(stack) for computation, stack in stacks
+    ]
+    slices = Slices(jnp.concatenate(codes).min(axis=0), math.prod(shape) + 1)
+    return UnitShares(design.sampler, prepared.frame, slices)
+
+
 def slices_of_units(basis: Basis) -> Int[Array, " units"]:
     """For units that lie within slices. One that has no weight is in the last, which is none."""
     units, slices = basis
@@ -132,27 +214,6 @@ def slices_of_units(basis: Basis) -> Int[Array, " units"]:
     if units.of_row is None:
         return by_row
     return jnp.full(units.size, last, jnp.int32).at[units.of_row].min(by_row)
-
-
-def moments_of(shares: UnitShares, influence: Float[Array, " units"]) -> Float[Array, "*slices 4"]:
-    """The fields of `InfluenceMoments`, about each stratum's mean."""
-    counts = shares.counts
-    sizes = shares.stratum_totals(counts)
-    u = jnp.where(counts > 0, influence, 0)
-    u = jnp.where(counts > 0, u - ratio(shares.stratum_totals(u * counts), sizes, 0), 0)
-    u = jnp.where(jnp.isfinite(u), u, 0) if shares.of_unit.shape else u
-    u, counts, dependence = shares.sampler.independent(shares.frame, shares.in_safe_units(u))
-
-    squares, sizes = u * u * counts, shares.stratum_totals(counts)
-    df = jnp.maximum(sizes - 1, 1)
-    unbiased = squares * (sizes / df)
-    data_warning = unbiased * (shares.stratum_totals(unbiased) / df)
-    second, third, fourth, variance, its_variance = shares.totals(
-        squares, squares * u, squares * u * u, unbiased, data_warning
-    )
-    above = jnp.stack([third, fourth, variance * dependence, variance**2], axis=-1)
-    found = above / jnp.stack([6 * second**1.5, second**2, second, its_variance], axis=-1)
-    return jnp.where(jnp.isfinite(found), found, 0)
 
 
 def bases_of(
@@ -183,7 +244,7 @@ def _covering(first: Slices, second: Slices) -> Slices:
 
 
 # --------------------------------------------------------------------------------------------------
-# How many units, observations and trials each of a metric's numbers rests on.
+# Sizes: how many units, observations and trials each entry rests on
 # --------------------------------------------------------------------------------------------------
 
 
@@ -192,7 +253,10 @@ _NOISE = 1e-4
 
 
 class Counted(NamedTuple):
-    """Each field has an entry for each slice and column, or one for all."""
+    """The fields of `Sizes` that follow from the weights alone, whatever the metric's formula.
+
+    Each has an entry for each slice and column, or one for all.
+    """
 
     n_units: Array
     effective: Array
@@ -207,6 +271,7 @@ def is_plain(sampler: Sampler, units: Units) -> bool:
 
 
 def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
+    """Of the observations of a basis. Its columns are added together, unless `by_column`."""
     sampler, units, counts = shares.sampler, basis.units, shares.counts
     if is_plain(sampler, units) and not (sampler.is_stratified or basis.slices.shape):
         rows = total(counts)[None]
@@ -281,6 +346,7 @@ def for_each_output(x: Float[Array, "*k"], outputs: int) -> Float[Array, " outpu
 
 
 def sizes_of(counts: Counted, trials: TrialWeights | None, outputs: int) -> Sizes:
+    """For each of a metric's outputs, from the counts and from the trials that it declares."""
     n_units, effective, carrying, observations, varying = (
         for_each_output(x, outputs) for x in counts
     )
@@ -310,77 +376,18 @@ def are_independent(effective: Array, observations: Array) -> Array:
 
 
 # --------------------------------------------------------------------------------------------------
-# The metrics on the data itself, and the `Evidence` that their intervals need of the data.
+# The estimates
 # --------------------------------------------------------------------------------------------------
 
 
 class _Observed(NamedTuple):
     """One metric of one model."""
 
-    value: PyTree
+    value: PyTree  # The estimate.
     sizes: Float[Array, "outputs 9"]  # The fields of `Sizes`.
     slopes: WeightGradients | None  # Each metric has its own, so that a NaN slope cannot spread.
     units: tuple[Units, ...]  # These two are by scope.
     bases: dict[int, Basis]
-
-
-def find_evidence(
-    design: Design,
-    prepared: Prepared,
-    rules: Sequence[IntervalRule],
-    pairs: Int[np.ndarray, "pairs 2"] | None,
-    *,
-    rows_are_slices: bool,
-) -> list[Evidence]:
-    """`evidence_of` as a program. Its key leaves out the rules' levels, which it does not read."""
-    with_influence = tuple(rule.needs_influence for rule in rules)
-    only_trials = tuple(rule.counts_only_trials for rule in rules)
-    static = design, with_influence, only_trials, rows_are_slices
-    return run(evidence_of, static, prepared, pairs, effort=Effort.SET_UP)
-
-
-def evidence_of(
-    static: tuple[Design, tuple[bool, ...], tuple[bool, ...], bool],
-    prepared: Prepared,
-    pairs: Int[Array, "pairs 2"] | None,
-) -> list[Evidence]:
-    """For each metric, inside a program.
-
-    `with_influence` says of each whether its method needs the units' influence, and `only_trials`
-    whether to count only the rows that are its trials. `pairs` holds the numbers of models, or
-    with `rows_are_slices` those of the one model's slices.
-    """
-    design, with_influence, only_trials, rows_are_slices = static
-    shares = [_shares(design, prepared, i) for i in range(len(with_influence))]
-    by_stack = [
-        in_turn(
-            functools.partial(_observe, computation, shares, with_influence, only_trials), stack
-        )
-        for computation, stack in zip(design.computations, prepared.stacks, strict=True)
-    ]
-    check_same_shapes([[x.value for x in stack] for stack in by_stack])
-    by_metric = list(zip(*by_stack, strict=True))
-    moments = _moments(design, prepared, shares, by_metric, pairs, rows_are_slices)
-    joined = (
-        jax.tree.map(lambda *x: jnp.concatenate(x), *((x.value, x.sizes) for x in own))
-        for own in by_metric
-    )
-    return [Evidence(*found, *moments.get(i, ())) for i, found in enumerate(joined)]
-
-
-def _shares(design: Design, prepared: Prepared, metric: int) -> UnitShares:
-    shape = design.computations[0].outputs[metric].formula.slice_shape
-    if not (shape and design.units_within_slices):
-        return UnitShares(design.sampler, prepared.frame)
-
-    def of_model(computation: Computation, model: Stack) -> Array:
-        bases = bases_of(computation, computation.outputs[metric], model.prepared, model.units)
-        return jnp.stack([slices_of_units(x) for x in bases.values()]).min(axis=0)
-
-    stacks = zip(design.computations, prepared.stacks, strict=True)
-    codes = [jax.vmap(functools.partial(of_model, own))(stack) for own, stack in stacks]
-    slices = Slices(jnp.concatenate(codes).min(axis=0), math.prod(shape) + 1)
-    return UnitShares(design.sampler, prepared.frame, slices)
 
 
 def _observe(
@@ -390,13 +397,14 @@ def _observe(
     only_trials: Sequence[bool],
     model: Stack,
 ) -> list[_Observed]:
+    """Each metric of one model, with every unit counted as in the data."""
     sampler, frame, _ = shares[0]
     weights = [units.weigh(sampler.observed(frame)) for units in model.units]
     statistics = computation.finish(model.prepared, weights)
     values = computation.values(statistics, model.valid, "estimate")
 
     counts: dict[Hashable, Counted] = {}  # Metrics of the same observations share theirs.
-    found = []
+    observed = []
     for i, (output, value) in enumerate(zip(computation.outputs, values, strict=True)):
         formula, bases = output.formula, bases_of(computation, output, model.prepared, model.units)
         key = (
@@ -431,14 +439,52 @@ def _observe(
             slopes = WeightGradients.of_estimate(
                 computation, output, model.prepared, weights, value
             )
-        found.append(_Observed(value, jnp.stack(sizes, axis=-1), slopes, model.units, bases))
-    return found
+        observed.append(_Observed(value, jnp.stack(sizes, axis=-1), slopes, model.units, bases))
+    return observed
 
 
 def _weight_of_trials(formula: Formula, outputs: int, statistics: Statistics) -> Array:
     trials = formula.trials(statistics)
     assert trials is not None
     return for_each_output(trials.share * trials.weight, outputs)
+
+
+# --------------------------------------------------------------------------------------------------
+# The moments of the influence
+# --------------------------------------------------------------------------------------------------
+
+
+def moments_of(shares: UnitShares, influence: Float[Array, " units"]) -> Float[Array, "*slices 4"]:
+    """The fields of `InfluenceMoments`, from one row of the influence.
+
+    With u the influence less its stratum's mean, and sums over the units:
+
+        acceleration  = sum(u**3) / (6 * sum(u**2)**1.5)
+        concentration = sum(u**4) / sum(u**2)**2
+        widening      = sum(V) / sum(u**2)
+        df            = sum(V)**2 / sum(V**2 / (n - 1))
+
+    In the last two, V = n / (n - 1) * sum(u**2) is the unbiased variance that a stratum of n units
+    brings, and is summed over the strata. For blocks, `Sampler.independent` first turns u into the
+    totals of runs, and gives a further factor of the widening.
+    """
+    counts = shares.counts
+    sizes = shares.stratum_totals(counts)
+    u = jnp.where(counts > 0, influence, 0)
+    u = jnp.where(counts > 0, u - ratio(shares.stratum_totals(u * counts), sizes, 0), 0)
+    u = jnp.where(jnp.isfinite(u), u, 0) if shares.of_unit.shape else u
+    u, counts, dependence = shares.sampler.independent(shares.frame, shares.in_safe_units(u))
+
+    squares, sizes = u * u * counts, shares.stratum_totals(counts)
+    df = jnp.maximum(sizes - 1, 1)
+    unbiased = squares * (sizes / df)
+    variance_of_variance = unbiased * (shares.stratum_totals(unbiased) / df)
+    second, third, fourth, variance, its_variance = shares.totals(
+        squares, squares * u, squares * u * u, unbiased, variance_of_variance
+    )
+    numerators = jnp.stack([third, fourth, variance * dependence, variance**2], axis=-1)
+    moments = numerators / jnp.stack([6 * second**1.5, second**2, second, its_variance], axis=-1)
+    return jnp.where(jnp.isfinite(moments), moments, 0)
 
 
 def _moments(
@@ -450,77 +496,108 @@ def _moments(
     rows_are_slices: bool,
 ) -> dict[int, tuple[Array, Array | None]]:
     """`Evidence.moments` and `pair_moments`, of each metric that has slopes."""
-    passes = {i: own[0].slopes.passes for i, own in enumerate(by_metric) if own[0].slopes}
+    passes = {i: first.slopes.passes for i, (first, *_) in enumerate(by_metric) if first.slopes}
     formulas = [output.formula for output in design.computations[0].outputs]
-    found = {}
+    moments = {}
 
-    # The metrics that have one value share a pass, which then compiles once.
-    if single := [i for i in passes if passes[i].is_scalar and not formulas[i].slice_shape]:
-        first = jnp.zeros(1, jnp.int32)
-        together = jnp.concatenate(
-            [_influence(shares[i], by_metric[i], first) for i in single], axis=1
+    # The metrics that have one value are laid side by side, so that their moments compile once.
+    if scalars := [i for i in passes if passes[i].is_scalar and not formulas[i].slice_shape]:
+        only_pass = jnp.zeros(1, jnp.int32)
+        influence = jnp.concatenate(
+            [_influence(shares[i], by_metric[i], only_pass) for i in scalars], axis=1
         )
-        moments = _of_rows_and_pairs(shares[single[0]], together, pairs)
-        for place, i in enumerate(single):
-            found[i] = jax.tree.map(lambda x, place=place: x[:, place], moments)
+        together = _between_models(shares[scalars[0]], influence, pairs)
+        for place, i in enumerate(scalars):
+            moments[i] = jax.tree.map(lambda x, place=place: x[:, place], together)
 
-    observations = count_numbers(
-        [[units.weights for units in stack.units] for stack in prepared.stacks]
-    )
-    for i in (i for i in passes if i not in single):
-        rows = formulas[i].slice_shape[0] if rows_are_slices else None
-        of_passes = functools.partial(_moments_of_passes, shares[i], by_metric[i], pairs, rows)
-        width = passes[i].columns * (1 if shares[i].of_unit.shape else passes[i].slices)
-        by_pass = in_chunks(
-            of_passes, passes[i].each, backends.budget().chunk // (observations * width)
-        )
-        found[i] = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 2), 1, 3), by_pass)
-    return found
+    observations = count_numbers([[x.weights for x in stack.units] for stack in prepared.stacks])
+    for i in (i for i in passes if i not in scalars):
+        layout: Callable[..., tuple[Array, Array | None]]
+        if not rows_are_slices:
+            layout = _between_models
+        elif shares[i].of_unit.shape:
+            layout = _between_disjoint_slices
+        else:
+            layout = functools.partial(_between_overlapping_slices, formulas[i].slice_shape[0])
+        rows = passes[i].columns * (1 if shares[i].of_unit.shape else passes[i].slices)
+        at_once = backends.budget().chunk // (observations * rows)
+        moments[i] = _pass_by_pass(layout, shares[i], by_metric[i], pairs, passes[i].each, at_once)
+    return moments
+
+
+def _pass_by_pass(
+    layout: Callable[..., tuple[Array, Array | None]],
+    shares: UnitShares,
+    stacks: Sequence[_Observed],
+    pairs: Int[Array, "pairs 2"] | None,
+    n_passes: int,
+    at_once: int,
+) -> tuple[Array, Array | None]:
+    """One metric's moments by `layout`, from the influence of only so many passes at once."""
+
+    def of_passes(numbers: Int[Array, " passes"]) -> tuple[Array, Array | None]:
+        by_model = layout(shares, _influence(shares, stacks, numbers), pairs)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), by_model)
+
+    def in_order_of_outputs(x: Array) -> Array:
+        """From [pass, model, entry, field] to [model, output, field]. The pass varies fastest."""
+        return lax.collapse(jnp.moveaxis(x, 0, 2), 1, 3)
+
+    return jax.tree.map(in_order_of_outputs, in_chunks(of_passes, n_passes, at_once))
 
 
 def _influence(
     shares: UnitShares, stacks: Sequence[_Observed], numbers: Int[Array, " passes"]
 ) -> Float[Array, "models passes rows units"]:
+    """Of one metric, for the backward passes with these numbers."""
+
     def of_model(model: _Observed) -> Array:
         assert model.slopes
-        return jax.vmap(
-            functools.partial(shares.influence, model.slopes, model.units, model.bases)
-        )(numbers)
+        of_pass = functools.partial(shares.influence, model.slopes, model.units, model.bases)
+        return jax.vmap(of_pass)(numbers)
 
     return jnp.concatenate([in_turn(of_model, stack) for stack in stacks])
 
 
-def _moments_of_passes(
-    shares: UnitShares,
-    stacks: Sequence[_Observed],
-    pairs: Int[Array, "pairs 2"] | None,
-    compared_slices: int | None,
-    numbers: Int[Array, " passes"],
-) -> tuple[Array, Array | None]:
-    """As `(passes, models or pairs, entries, fields)`."""
-    influence = _influence(shares, stacks, numbers)
-    if compared_slices is None:
-        found = _of_rows_and_pairs(shares, influence, pairs)
-    elif shares.of_unit.shape:  # Slices that share no unit have no moments in common.
-        found = _of_rows_and_pairs(shares, influence, None)
-    else:
-        by_slice = influence[0].reshape(len(numbers), compared_slices, -1, influence.shape[-1])
-        own, paired = _of_rows_and_pairs(shares, by_slice.swapaxes(0, 1), pairs)
-        found = lax.collapse(own.swapaxes(0, 1), 1, 3)[None], paired
-    return jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+# The three layouts. Each takes influence[model, pass, row, unit], and gives the moments as
+# [model, pass, entry, field], and those of the differences as [pair, pass, entry, field] or None.
 
 
-def _of_rows_and_pairs(
+def _between_models(
     shares: UnitShares,
-    influence: Float[Array, "models *k units"],
+    influence: Float[Array, "models passes rows units"],
     pairs: Int[Array, "pairs 2"] | None,
 ) -> tuple[Array, Array | None]:
-    of = functools.partial(shares.for_each_entry, functools.partial(moments_of, shares))
+    """For `bootstrap` and `compare`: a pair is two models, whose influences are subtracted."""
+    moments = functools.partial(shares.for_each_entry, functools.partial(moments_of, shares))
     if pairs is None:
-        return of(influence), None
+        return moments(influence), None
 
     def of_pairs(numbers: Array) -> Array:
         first, second = pairs[numbers].T
-        return of(influence[first] - influence[second])
+        return moments(influence[first] - influence[second])
 
-    return of(influence), in_chunks(of_pairs, len(pairs), len(influence))
+    return moments(influence), in_chunks(of_pairs, len(pairs), len(influence))
+
+
+def _between_disjoint_slices(
+    shares: UnitShares,
+    influence: Float[Array, "1 passes rows units"],
+    pairs: Int[Array, "pairs 2"] | None,
+) -> tuple[Array, Array | None]:
+    """For `subgroups` that share no unit. `InfluenceMoments.of_sum` gives a pair's from theirs."""
+    return _between_models(shares, influence, None)
+
+
+def _between_overlapping_slices(
+    n_slices: int,
+    shares: UnitShares,
+    influence: Float[Array, "1 passes rows units"],
+    pairs: Int[Array, "pairs 2"] | None,
+) -> tuple[Array, Array | None]:
+    """For `subgroups` that a unit or a stratum may span. Each is treated as a model of its own."""
+    _, n_passes, _, n_units = influence.shape
+    as_models = influence[0].reshape(n_passes, n_slices, -1, n_units).swapaxes(0, 1)
+    by_slice, by_pair = _between_models(shares, as_models, pairs)
+    as_one_model = lax.collapse(by_slice.swapaxes(0, 1), 1, 3)[None]
+    return as_one_model, by_pair
