@@ -1,5 +1,16 @@
 """The engine: several metrics as one computation, in which each summary is computed once.
 
+A `Computation` lists the distinct summaries of a call, its `terms`, and the formulas that read
+them, its `outputs`. Metrics that need the same summary of the same columns share that term. Every
+entry point drives the same few steps, of which all but `values` call each term's summary:
+
+    a single call    prepare -> finish -> values
+    a bootstrap      prepare -> for_replicates, and then for each chunk: replicates -> values
+    the influence    prepare, and then the derivative of finish -> formula by the weights
+
+A scope is a set of observations with their weights. Metrics that read different ones, such as
+tokens and whole sequences, have different scopes.
+
 Everything here runs inside a compiled program, which a `Computation` is the key of.
 """
 
@@ -31,9 +42,9 @@ class Term(NamedTuple):
     """A summary, with the places of what it reads."""
 
     summary: Summary
-    scope: int
-    inputs: tuple[int, ...] = ()
-    operands: int | None = None
+    scope: int  # Whose weights it is given: a place in `Rows.weights`.
+    inputs: tuple[int, ...] = ()  # Places in `Rows.values`.
+    operands: int | None = None  # A place in `Rows.operands`, if it takes arrays that are not rows.
     part: "Computation | None" = None  # Metrics that the summary evaluates for itself.
 
 
@@ -41,7 +52,7 @@ class Output(NamedTuple):
     """One metric."""
 
     formula: Formula
-    terms: tuple[int, ...]
+    terms: tuple[int, ...]  # The places of those whose statistics the formula takes, in its order.
     inputs: tuple[tuple[int, ...], ...]  # All that it depends on, scope by scope.
 
     def flat(self, value: PyTree) -> Float[Array, " outputs"]:
@@ -66,6 +77,8 @@ Step: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Computation:
+    """What to compute, without any data. The methods take and give a `ByTerm`."""
+
     terms: tuple[Term, ...]  # The first are the total weights of the scopes, in their order.
     outputs: tuple[Output, ...]
     input_axes: tuple[int, ...]  # How many leading axes of each input are its observations.
@@ -96,12 +109,14 @@ class Computation:
     def prepare(
         self, rows: Rows, weights: Sequence[Array], terms: Iterable[int] | None = None
     ) -> ByTerm:
+        """The work that is done once, however the weights change later: a sort, for example."""
         given = {
             i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in self._chosen(terms)
         }
         return self.apply("prepare", given)
 
     def finish(self, prepared: ByTerm, weights: Sequence[Array]) -> ByTerm:
+        """The statistics under these weights."""
         return self.apply(
             "finish", {i: (prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)}
         )
@@ -119,19 +134,21 @@ class Computation:
         return self.apply("unweighted", given)
 
     def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:
+        """Each summary's kernel: what was prepared, in the form that is quickest to resample."""
         return self.apply(
             "for_replicates", {i: (prepared[i], units[x.scope]) for i, x in self._chosen(prepared)}
         )
 
-    def replicates(self, ready: ByTerm, drawn: UnitCounts) -> ByTerm:
-        return self.apply("replicates", {i: (own, drawn) for i, own in ready.items()})
+    def replicates(self, kernels: ByTerm, drawn: UnitCounts) -> ByTerm:
+        """The statistics of a chunk of resamples, along a first axis."""
+        return self.apply("replicates", {i: (kernel, drawn) for i, kernel in kernels.items()})
 
     def apply(self, method: Step, given: Mapping[int, tuple[PyTree, ...]]) -> ByTerm:
         """Call this method of each term's summary, with the arguments that are given for it."""
         each = alike_together if self.stacks_alike else each_apart
         items = [(self.terms[i].summary, arguments) for i, arguments in given.items()]
-        found = each(lambda summary, arguments: getattr(summary, method)(*arguments), items)
-        return dict(zip(given, found, strict=True))
+        results = each(lambda summary, arguments: getattr(summary, method)(*arguments), items)
+        return dict(zip(given, results, strict=True))
 
     def validity(self, findings: Findings) -> list[Array]:
         """For each metric, False if it met a bad value. It is by column if its data has columns."""
@@ -143,13 +160,13 @@ class Computation:
         """Of each metric: NaN where it is not `valid`, or has no data."""
         values = []
         for (formula, terms, _), sound in zip(self.outputs, valid, strict=True):
-            own = [statistics[i] for i in terms]
+            of_metric = [statistics[i] for i in terms]
             if sound.ndim and (formula.slice_shape or not formula.by_column):
                 sound = sound.all()
             # In a resample each slice sees to this for itself, in `Formula.strictly`.
             if not (stage == "replicate" and formula.slice_shape):
-                sound &= formula.has_data(own)
-            values.append(nan_unless(sound, formula.value(own, stage)))
+                sound &= formula.has_data(of_metric)
+            values.append(nan_unless(sound, formula.value(of_metric, stage)))
         return values
 
     def flat_replicates(
@@ -211,7 +228,7 @@ def _observations(tree: Tree, axes: int) -> Tree:
 
 
 def values_of(computation: Computation, batch: Batch) -> list[PyTree]:
-    """The kernel of a single call: each metric on all the rows."""
+    """The program of a single call: each metric on all the rows."""
     rows, findings = batch.rows()
     statistics = computation.statistics(rows, weighted=batch.is_weighted)
     return computation.values(statistics, computation.validity(findings))
@@ -234,8 +251,8 @@ class Passes(NamedTuple):
     Slices and columns share no observation, so one pass finds the derivatives of all of them.
     """
 
-    slices: int
-    columns: int
+    slices: int  # 1 if the metric has none.
+    columns: int  # 1 unless the metric goes by column.
     each: int  # The numbers of one column of one slice, each of which takes a pass.
 
     @classmethod
@@ -254,6 +271,7 @@ class Passes(NamedTuple):
 class WeightGradients:
     """The backward pass of some numbers, ready to run."""
 
+    # From a seed shaped as `passes` to the derivatives by each scope's weights.
     backward: Callable[[Array], tuple[dict[int, Array]]]
     passes: Passes = field(metadata={"static": True})
     # Those of a `shard_map` along which the numbers differ.
@@ -270,26 +288,26 @@ class WeightGradients:
         passes: Passes,
     ) -> Self:
         """`numbers` makes them of the output's statistics."""
-        own = {
+        varied = {
             scope: weights[scope] for scope in {computation.terms[i].scope for i in output.terms}
         }
         if output.formula.by_column:
-            own = {
+            varied = {
                 scope: jnp.broadcast_to(x.reshape(len(x), -1), (len(x), passes.columns))
-                for scope, x in own.items()
+                for scope, x in varied.items()
             }
 
-        def of_weights(own: dict[int, Array]) -> Array:
-            changed = [own.get(scope, x) for scope, x in enumerate(weights)]
+        def of_weights(varied: dict[int, Array]) -> Array:
+            changed = [varied.get(scope, x) for scope, x in enumerate(weights)]
             statistics = computation.finish({i: prepared[i] for i in output.terms}, changed)
             return numbers([statistics[i] for i in output.terms]).reshape(passes)
 
         # Weights that the devices of a `shard_map` shared would get the sum of all their slopes.
         axes = varying_axes((weights, [prepared[i] for i in output.terms]))
         with _naming_the_cure():
-            values, backward = jax.vjp(of_weights, varying_over(axes, own))
+            values, backward = jax.vjp(of_weights, varying_over(axes, varied))
             if more := varying_axes(values) - axes:  # The caller's formula reads such an array.
-                values, backward = jax.vjp(of_weights, varying_over(axes | more, own))
+                values, backward = jax.vjp(of_weights, varying_over(axes | more, varied))
         return cls(backward, passes, varying_axes(values))
 
     @classmethod

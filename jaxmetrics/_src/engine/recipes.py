@@ -1,4 +1,18 @@
-"""What a metric says of itself: a `Recipe`, which is a formula of summaries, with its traits."""
+"""What a metric says of itself: a `Recipe`, which is a formula of summaries, with its traits.
+
+A summary reduces the weighted rows to a few statistics, such as the counts of a confusion matrix.
+A formula turns those into the value, as tp / (tp + fn) does for recall. It never sees a row, so the
+same formula serves a single call, a replicate and an accumulator. Most metrics are just
+
+    Recipe.of(function, Use(summary, scope, inputs), traits=Traits(bounds, higher_is_better))
+
+The file has the three pieces in turn:
+
+- `Traits` are what intervals and tables need to know of a value, such as its bounds.
+- A `Formula` is `Direct` for a function of statistics. `Combined`, `BySlice` and `MeanOfUnits` are
+  for metrics that are made of others.
+- A `Recipe` joins a formula to the summaries that it reads.
+"""
 
 import abc
 import functools
@@ -26,7 +40,7 @@ from jaxmetrics._src.summaries.sums import TotalWeight
 from jaxmetrics._src.summaries.wrappers import Numbering, sliced
 
 # --------------------------------------------------------------------------------------------------
-# What a metric declares about its values, for those who put intervals and tables around them.
+# Traits
 # --------------------------------------------------------------------------------------------------
 
 
@@ -49,8 +63,10 @@ class Trials(NamedTuple):
 
 @dataclass(frozen=True)
 class Traits:
-    bounds: tuple[float, float] = (-math.inf, math.inf)
-    higher_is_better: bool | None = None
+    """What a metric declares about its values, for the intervals and tables around them."""
+
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # The least and the most that it can be.
+    higher_is_better: bool | None = None  # None if neither direction is better.
     # The classes that each axis of the value runs over, unless their indices name them.
     entry_names: tuple[Label, ...] | None = None
     # The slices along each of the value's first axes, and then any columns that have several
@@ -58,7 +74,7 @@ class Traits:
     slice_names: tuple[tuple[Hashable, ...], ...] = ()
     # The value's first axis is the data's columns, and each depends on no other's cells.
     by_column: bool = False
-    trials: Trials | None = None
+    trials: Trials | None = None  # None if it counts no mistakes, as a mean does not.
     # The value is a distance from an ideal, to which noise adds even when the truth is 0.
     is_distance: bool = False
     # The value is a sum over the rows, and so grows with their number.
@@ -139,16 +155,16 @@ def common_traits(by_model: Sequence[Traits]) -> Traits:
 
 
 # --------------------------------------------------------------------------------------------------
-# How the statistics of some summaries become a metric's value.
-#
-# A formula is given the statistics of its recipe's summaries, in their order. A metric that is made
-# of others has a formula that is made of theirs.
+# Formulas
 # --------------------------------------------------------------------------------------------------
 
 
-# "value" is what a call returns, and "estimate" the part of it that gets an interval. "strict" is
-# that part, but NaN where a call would give a stand-in such as 0 for 0 / 0. "replicate" is that in
-# a resample, where an average skips the classes or columns that the resample has lost.
+# Which form of a metric is wanted. For most metrics they are all the same.
+#   "value"       What a call returns.
+#   "estimate"    As much of the value as gets an interval.
+#   "strict"      The estimate, but NaN where a call would give a stand-in, such as 0 for 0 / 0.
+#   "replicate"   The strict form in a resample, where an average skips the classes or columns that
+#                 the resample has lost.
 Stage: TypeAlias = Literal["value", "estimate", "strict", "replicate"]
 Statistics: TypeAlias = Sequence[PyTree]
 
@@ -167,7 +183,10 @@ class TrialWeights(NamedTuple):
 
 
 class Formula(abc.ABC):
-    """Subclasses are frozen dataclasses, since they key the programs."""
+    """How the statistics of a recipe's summaries, in their order, become a metric's value.
+
+    Subclasses are frozen dataclasses, since they key the programs.
+    """
 
     @property
     @abc.abstractmethod
@@ -178,9 +197,11 @@ class Formula(abc.ABC):
     def value(self, statistics: Statistics, stage: Stage) -> PyTree: ...
 
     @abc.abstractmethod
-    def has_data(self, statistics: Statistics) -> Bool[Array, ""]: ...
+    def has_data(self, statistics: Statistics) -> Bool[Array, ""]:
+        """Whether any observation has weight. If none has, the metric is NaN."""
 
     def trials(self, statistics: Statistics) -> TrialWeights | None:
+        """Its trials in this data, if it declares any."""
         return None
 
     def remainder(self, statistics: Statistics) -> PyTree | None:
@@ -234,11 +255,13 @@ class Direct(Formula):
     """A function of statistics. The first is the total weight, which the function is not given."""
 
     function: Callable[..., PyTree]
-    n_summaries: int
+    n_summaries: int  # How many statistics it and each of the functions below are given.
+    # The function at the other `Stage`s. Each that is None falls back on the one before it.
     estimate: Callable[..., PyTree] | None = None
     strict: Callable[..., PyTree] | None = None
     replicate: Callable[..., PyTree] | None = None
-    trial_shares: Callable[..., Array] | None = None
+    trial_shares: Callable[..., Array] | None = None  # The `Trials.formula`.
+    # These three give `remainder`, `by_column` and `fills_in`.
     rounding: Callable[..., PyTree] | None = None
     of_columns: bool = False
     may_fill_in: bool = False
@@ -279,11 +302,11 @@ class Direct(Formula):
     def trials(self, statistics: Statistics) -> TrialWeights | None:
         if self.trial_shares is None:
             return None
-        weight, *own = statistics
-        found = self.trial_shares(*own).reshape(-1, 3)
+        weight, *others = statistics
+        declared = self.trial_shares(*others).reshape(-1, 3)
         weight = weight.ravel() if self.of_columns else weight.mean()[None]
-        size = max(len(found), len(weight))
-        share, part, rare = repeated(found, size // len(found)).T
+        size = max(len(declared), len(weight))
+        share, part, rare = repeated(declared, size // len(declared)).T
         return TrialWeights(share, part, rare, repeated(weight, size // len(weight)))
 
 
@@ -291,8 +314,8 @@ class Component(NamedTuple):
     """One of the metrics that a `Combined` formula is made of."""
 
     formula: Formula
-    bounds: tuple[float, float]
-    gives_trials: bool
+    bounds: tuple[float, float]  # Of its value.
+    gives_trials: bool  # Whether its trials count towards those of the whole.
 
 
 @dataclass(frozen=True)
@@ -301,7 +324,7 @@ class Combined(Formula):
 
     function: Callable[..., PyTree]
     parts: tuple[Component, ...]
-    span: float  # Of its own bounds.
+    span: float  # The distance between the bounds of the whole.
 
     @property
     def n_terms(self) -> int:
@@ -310,7 +333,7 @@ class Combined(Formula):
     @property
     def bases(self) -> tuple[int, ...]:
         places = self._split(range(self.n_terms))
-        return tuple(own[i] for formula, own in places for i in formula.bases)
+        return tuple(its_terms[i] for formula, its_terms in places for i in formula.bases)
 
     @property
     def fills_in(self) -> bool:
@@ -320,14 +343,14 @@ class Combined(Formula):
         return self.function(*self._values(statistics, stage))
 
     def has_data(self, statistics: Statistics) -> Bool[Array, ""]:
-        each = (formula.has_data(own) for formula, own in self._split(statistics))
+        each = (formula.has_data(its_terms) for formula, its_terms in self._split(statistics))
         return functools.reduce(operator.and_, each)
 
     def trials(self, statistics: Statistics) -> TrialWeights | None:
         """Those of the entry, of any part, in which one mistake moves the whole most."""
         by_part, weights = [], []
-        for place, (formula, own) in enumerate(self._split(statistics)):
-            if self.parts[place].gives_trials and (trials := formula.trials(own)):
+        for place, (formula, its_terms) in enumerate(self._split(statistics)):
+            if self.parts[place].gives_trials and (trials := formula.trials(its_terms)):
                 weights.append(trials.weight[..., 0].sum())  # Of all its slices.
                 of_all = ratio(trials.weight, weights[-1], 0) if formula.slice_shape else 1
                 fields = jnp.broadcast_arrays(trials.share * of_all, trials.part, trials.rare)
@@ -365,8 +388,8 @@ class Combined(Formula):
     def _values(self, statistics: Statistics, stage: Stage) -> list[PyTree]:
         """A part whose interval is of less than its value is still passed whole."""
         return [
-            formula.value(own, "value" if formula.has_own_estimate else stage)
-            for formula, own in self._split(statistics)
+            formula.value(its_terms, "value" if formula.has_own_estimate else stage)
+            for formula, its_terms in self._split(statistics)
         ]
 
     def _split(self, statistics: Sequence[Any]) -> list[tuple[Formula, Sequence[Any]]]:
@@ -380,7 +403,7 @@ class BySlice(Formula):
     """Another formula, for each entry of a first axis that all the statistics have."""
 
     inner: Formula
-    size: int
+    size: int  # The number of slices.
 
     @property
     def n_terms(self) -> int:
@@ -407,7 +430,7 @@ class BySlice(Formula):
         return self.inner.has_own_estimate
 
     def value(self, statistics: Statistics, stage: Stage) -> PyTree:
-        return jax.vmap(lambda own: self.inner.strictly(own, stage))(statistics)
+        return jax.vmap(lambda of_slice: self.inner.strictly(of_slice, stage))(statistics)
 
     def has_data(self, statistics: Statistics) -> Bool[Array, ""]:
         return jax.vmap(self.inner.has_data)(statistics).any()
@@ -443,12 +466,14 @@ class MeanOfUnits(Formula):
 
 
 # --------------------------------------------------------------------------------------------------
-# A metric for given shapes and options: a formula of the statistics of some summaries.
+# Recipes
 # --------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """A metric for given shapes and options: what to read, to summarise, and to compute."""
+
     formula: Formula
     uses: tuple[Use, ...]  # What the formula is given, in this order.
     traits: Traits
@@ -487,10 +512,10 @@ class Recipe:
 
     @property
     def inputs(self) -> list[Input]:
-        found = []
+        read = []
         for use in self.uses:
-            found += [*(x for part in use.parts for x in part.inputs), *use.inputs]
-        return [*found, *self.checks]
+            read += [*(x for part in use.parts for x in part.inputs), *use.inputs]
+        return [*read, *self.checks]
 
     def sliced(
         self, numbering: Numbering, ids: Callable[[Scope], Sequence[Input]]

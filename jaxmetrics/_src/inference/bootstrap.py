@@ -1,4 +1,30 @@
-"""`bootstrap`, `compare` and `subgroups`, which all take the same steps from data to intervals."""
+"""`bootstrap`, `compare` and `subgroups`, which all take the same steps from data to intervals.
+
+A resample is never built as rows. It is a count for each unit (a row, a group or a block), and a
+replicate is the metric with those counts as weights. For the mean of [1, 2, 3, 10]:
+
+    the data      counts [1, 1, 1, 1]    estimate   (1 + 2 + 3 + 10) / 4 = 4
+    a resample    counts [2, 0, 1, 1]    replicate  (2 + 0 + 3 + 10) / 4 = 3.75
+
+So whatever does not depend on the weights, such as the sort of an AUROC, is done only once. Each
+entry point checks its options and calls `resample`, which takes the first five of these steps:
+
+1. Plan (`planned_models`). Each metric states its summaries of the data, and its formula of them.
+   `rules_of` settles the method of each metric's interval.
+2. Read (`read_study`, in study.py). The columns are checked and padded, and a sampler is chosen.
+   The result is a `Study`.
+3. Prepare (`prepare`, in replicates.py). One program finds the units, does each summary's work that
+   needs no counts, and leaves it in the form that replicates take: its kernel.
+4. Estimate (`find_evidence`, in evidence.py). A second program gives each metric's `Evidence`: its
+   value on the data itself, how many units it rests on, and the moments of their influence.
+5. Replicate (`start_replicates`, in replicates.py). A third loops over chunks of resamples. It
+   draws their counts, gives them to the kernels, and applies the formulas.
+6. Report (intervals/reports.py). The `ReplicateTable` of steps 4 and 5 is small, so NumPy makes the
+   intervals from it, unless it is traced. The default method is in intervals/expanded.py.
+
+`compare` is the same with several models, all scored on each resample. `subgroups` has one model,
+whose metrics are computed by slice, and compares the slices.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +65,7 @@ from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 
 # --------------------------------------------------------------------------------------------------
-# The steps that `bootstrap`, `compare`, `subgroups` and `benchmark` share.
+# The steps that every entry point shares
 # --------------------------------------------------------------------------------------------------
 
 
@@ -146,7 +172,7 @@ def _check_same_entries(metric: str, by_model: Sequence[Traits]) -> None:
 
 
 # --------------------------------------------------------------------------------------------------
-# Bootstrap confidence intervals for any metrics of one data set.
+# One model
 # --------------------------------------------------------------------------------------------------
 
 
@@ -249,7 +275,7 @@ def bootstrap(
 
 
 # --------------------------------------------------------------------------------------------------
-# Paired comparison of several models on the same resamples.
+# Several models on the same resamples
 # --------------------------------------------------------------------------------------------------
 
 
@@ -322,7 +348,7 @@ def compare(
 
 
 # --------------------------------------------------------------------------------------------------
-# One model's metrics by subgroup, and the differences between the subgroups.
+# One model's subgroups
 # --------------------------------------------------------------------------------------------------
 
 
@@ -395,7 +421,7 @@ def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.
     joined = np.full(len(crossed), len(present), np.int32)
     joined[counted] = places.ravel()
     return tuple(
-        tuple(own[i] for own, i in zip(values, row, strict=True)) for row in present
+        tuple(of_entry[i] for of_entry, i in zip(values, row, strict=True)) for row in present
     ), joined
 
 
@@ -410,6 +436,7 @@ def _names_entries(call: CallData, by: PerRow) -> bool:
 
 
 def _coded(call: CallData, by: PerRow, name: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
+    """`_subgroups_of` for one column."""
     if by is None or is_traced(by):
         raise ValueError(
             "by must hold each row's subgroup on the host, since its values name the results. "
@@ -429,6 +456,7 @@ def _coded(call: CallData, by: PerRow, name: str) -> tuple[tuple[Hashable, ...],
 
 
 def _counted(call: CallData, by: Column) -> np.ndarray:
+    """Which rows the mask keeps, or all of them if it is traced."""
     if call.mask is None or is_traced(call.mask.values):
         return np.ones(len(by.values), bool)
     common_length([by, call.mask])

@@ -66,10 +66,10 @@ def _derivatives(computation: Computation, batch: Batch) -> PyTree:
     of_pass = functools.partial(shares.influence, slopes, units, bases)
     by_pass = lax.map(of_pass, jnp.arange(slopes.passes.each, dtype=jnp.int32))
 
-    found = jnp.where(jnp.isfinite(output.flat(value))[None], flat(by_pass.T, leading=1), jnp.nan)
+    by_row = jnp.where(jnp.isfinite(output.flat(value))[None], flat(by_pass.T, leading=1), jnp.nan)
     slice_shape = output.formula.slice_shape
     return TreeShape.of(value, len(slice_shape)).unflatten(
-        found.reshape(len(found), *slice_shape, -1)
+        by_row.reshape(len(by_row), *slice_shape, -1)
     )
 
 

@@ -1,4 +1,19 @@
-"""From a study to its replicates: prepare once, and then loop over chunks of resamples."""
+"""From a study to its replicates: prepare once, and then loop over chunks of resamples.
+
+`prepare` does all the work that needs no counts. What is left for each chunk of replicates is
+`_chunk`, at the end of this file:
+
+    counts      = sampler.draw(frame, key, numbers)    how often each resample has each unit
+    statistics  = summary.replicates(kernel, counts)   for each summary, of each model
+    replicates  = formula(statistics)                  for each metric
+
+Replicate r is drawn from the key and r alone. So the replicates can be divided in any way, and no
+resample changes. They are divided twice:
+
+- A *chunk* is computed at once. Its size, the batch, is set by the `Cost` of a replicate.
+- A *step* is one call of the compiled loop over chunks. Threads share the steps, and a progress bar
+  moves between them. With a mesh, each device takes an equal share of a step.
+"""
 
 import collections
 import functools
@@ -32,7 +47,7 @@ from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.samplers import Codes, SamplingFrame
 
 # --------------------------------------------------------------------------------------------------
-# What is done once for all replicates: find the units, arrange the rows, prepare the summaries.
+# What is done once for all the replicates
 # --------------------------------------------------------------------------------------------------
 
 
@@ -42,7 +57,7 @@ class Stack(NamedTuple):
     prepared: ByTerm  # What each summary's `finish` takes.
     units: tuple[Units, ...]  # Of each scope.
     kernels: ByTerm  # What each summary's `for_replicates` made of that.
-    valid: tuple[Array, ...]  # Of each metric.
+    valid: tuple[Array, ...]  # For each metric, False if it met a bad value or there is no row.
 
     @property
     def size(self) -> int:
@@ -50,11 +65,14 @@ class Stack(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    frame: SamplingFrame
+    """All that the estimates and the replicates read of the data. It stays on the device."""
+
+    frame: SamplingFrame  # The units that can be drawn.
     stacks: list[Stack]
 
 
 def prepare(study: Study) -> Prepared:
+    """Find the units, arrange the rows as the sampler wants them, and prepare each summary."""
     return run(_prepare, study.design, study.stacks, study.population, effort=Effort.SET_UP)
 
 
@@ -77,7 +95,7 @@ def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationDa
 
 
 def prepare_on(frame: SamplingFrame, design: Design, batch: Batch) -> Stack:
-    """Inside a program: one model's part of a stack, for units that are known already."""
+    """Inside a program: one model's arrays of a `Stack`, for units that are known already."""
     (computation,) = design.computations
     return _prepare_model(design, computation, batch.filters, frame, *_read(computation, batch))
 
@@ -89,6 +107,7 @@ def _read(computation: Computation, batch: Batch) -> tuple[Rows, list[Array]]:
 
 
 def _codes(design: Design, read: list[tuple[Rows, list[Array]]]) -> Codes:
+    """The inputs that say of which kind a row is, if the sampler draws kinds and not rows."""
     if not isinstance(design.sampler, CategorySampler):
         return ()
     return tuple(
@@ -137,7 +156,7 @@ def check_same_shapes(by_stack: Sequence[PyTree]) -> None:
 
 
 # --------------------------------------------------------------------------------------------------
-# Compute the replicates, in chunks, on one device or many.
+# The loop over replicates
 # --------------------------------------------------------------------------------------------------
 
 
@@ -149,10 +168,12 @@ _LONG_LOOP = 2**25
 
 @dataclass(frozen=True)
 class Schedule:
+    """How many replicates to compute, and how: those of a whole call, or of one step."""
+
     n_resamples: int
-    batch: int | None = None
-    mesh: Mesh | None = None
-    progress: bool = False
+    batch: int | None = None  # The most replicates in a chunk. None leaves it to `_batch_size`.
+    mesh: Mesh | None = None  # The devices that share the replicates.
+    progress: bool = False  # Whether to show a bar.
 
     @classmethod
     def checked(
@@ -257,22 +278,24 @@ def run_loops(
     threads = min(budget.threads, *(budget.memory // x.held or 1 for *_, x in loops))
     results = threaded_map(lambda step: (step[0], jax.device_get(step[1]())), steps, threads)
     shown = tqdm(results, total=len(steps), unit="step") if schedule.progress else results
-    for _, parts in itertools.groupby(shown, lambda result: result[0]):
-        yield np.concatenate([part for _, part in parts])[:total]
+    for _, of_loop in itertools.groupby(shown, lambda result: result[0]):
+        yield np.concatenate([of_step for _, of_step in of_loop])[:total]
 
 
 def _in_steps(
     program: Callable[..., PyTree], schedule: Schedule, count: int, threads: int
 ) -> PyTree:
+    """Call a program of `count` replicates until there are enough, and join them on the host."""
+
     def step(first: int) -> PyTree:
         return jax.device_get(program(np.int32(first)))
 
-    parts, total = [], schedule.n_resamples
+    by_step, total = [], schedule.n_resamples
     with tqdm(total=total, unit="replicate", disable=not schedule.progress) as bar:
-        for part in threaded_map(step, range(0, total, count), threads):
-            parts.append(part)
+        for of_step in threaded_map(step, range(0, total, count), threads):
+            by_step.append(of_step)
             bar.update(min(count, total - bar.n))
-    return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    return jax.tree.map(lambda *x: np.concatenate(x), *by_step)
 
 
 def _batch_size(cost: Cost, schedule: Schedule) -> int:
@@ -358,10 +381,15 @@ def _chunk(
 def score_drawn(
     design: Design, prepared: Prepared, drawn: UnitCounts
 ) -> Float[Array, "replicates models outputs"]:
-    def score(computation: Computation, ready: ByTerm, valid: tuple[Array, ...]) -> Array:
-        return computation.flat_replicates(computation.replicates(ready, drawn), valid)
+    """Every model's metrics under the counts of a chunk of resamples."""
+
+    def score(computation: Computation, kernels: ByTerm, valid: tuple[Array, ...]) -> Array:
+        return computation.flat_replicates(computation.replicates(kernels, drawn), valid)
 
     stacks = zip(design.computations, prepared.stacks, strict=True)
-    by_model = [in_turn(functools.partial(score, own), x.kernels, x.valid) for own, x in stacks]
+    by_model = [
+        in_turn(functools.partial(score, computation), x.kernels, x.valid)
+        for computation, x in stacks
+    ]
     check_same_shapes(by_model)
     return jnp.concatenate(by_model).swapaxes(0, 1)

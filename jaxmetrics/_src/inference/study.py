@@ -1,4 +1,14 @@
-"""A study is the models' data, read and checked, with the choice of how to resample it."""
+"""A study is the models' data, read and checked, with the choice of how to resample it.
+
+`planned_models` plans each model's metrics, and `read_study`, near the end of this file, makes a
+`Study` of the plans. It answers three questions, and each has a section:
+
+- What does a resample draw? Rows, groups or blocks, perhaps within strata. They depend on the rows'
+  ids and the mask, and on no prediction, which is why two calls with one key are paired.
+- Which rows of one model go with which of another? Those in the same position, unless the models'
+  tables hold ids of their own.
+- Which models can share compiled code? Those that differ only in their numbers form a stack.
+"""
 
 import contextlib
 import functools
@@ -49,7 +59,7 @@ from jaxmetrics._src.sampling.samplers import (
 from jaxmetrics._src.summaries.base import Need
 
 # --------------------------------------------------------------------------------------------------
-# What a resample draws: the ids of its units and strata, and the sampler that suits them.
+# What a resample draws
 # --------------------------------------------------------------------------------------------------
 
 
@@ -63,8 +73,8 @@ class PopulationData(NamedTuple):
     """All that a key's resamples depend on. No prediction is in it, and no metric's own mask."""
 
     n_rows: np.int32  # Any more are padding.
-    mask: Batch | None
-    ids: dict[str, Batch]
+    mask: Batch | None  # The rows that exist, or None for all.
+    ids: dict[str, Batch]  # Under the names that `sampling_ids` gives them.
 
     @classmethod
     def of(cls, n_rows: int, mask: Column | None, ids: Mapping[str, Column]) -> Self:
@@ -145,7 +155,7 @@ def units_within_slices(
     codes = by_model[0]
     if not codes or any(x.ndim > 1 for x in codes):
         return False
-    pairs = (pair for own in by_model[1:] for pair in zip(codes, own, strict=False))
+    pairs = (pair for of_model in by_model[1:] for pair in zip(codes, of_model, strict=False))
     if not all(
         a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b))
         for a, b in pairs
@@ -234,7 +244,10 @@ class CommonRows(NamedTuple):
         given = [x.values for x in masks if x]
         if not given:
             return None
-        kept = (reduced(x != 0)[own] & (own >= 0) for x, own in zip(given, self.rows, strict=True))
+        kept = (
+            reduced(x != 0)[places] & (places >= 0)
+            for x, places in zip(given, self.rows, strict=True)
+        )
         return Column("mask", functools.reduce(operator.or_, kept))
 
 
@@ -271,7 +284,7 @@ def paired_by_id(
     holder = (rows >= 0).argmax(axis=0)  # For each common row, a model that has it.
 
     def common(by_model: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack([x[own] for x, own in zip(by_model, rows, strict=True)])[
+        return np.stack([x[places] for x, places in zip(by_model, rows, strict=True)])[
             holder, np.arange(len(holder))
         ]
 
@@ -356,8 +369,8 @@ def _rows_in_common(groups: Sequence[np.ndarray]) -> Int[np.ndarray, "models row
     distinct, first_seen = np.unique(np.concatenate(slots), return_index=True)
     places = np.argsort(np.argsort(first_seen))
     rows = np.full((len(groups), len(distinct)), -1)
-    for of_model, own in zip(rows, slots, strict=True):
-        of_model[places[np.searchsorted(distinct, own)]] = np.arange(len(own))
+    for of_model, its_slots in zip(rows, slots, strict=True):
+        of_model[places[np.searchsorted(distinct, its_slots)]] = np.arange(len(its_slots))
     return rows[:, (distinct >= 0)[np.argsort(places)]]
 
 
@@ -376,7 +389,7 @@ def _void_unless_equal(batch: Batch, pairs: Sequence[tuple[Data, Data]]) -> Batc
 
 
 # --------------------------------------------------------------------------------------------------
-# A study is the models' data, read and checked, with the choice of how to resample it.
+# The study
 # --------------------------------------------------------------------------------------------------
 
 
@@ -407,19 +420,21 @@ Model: TypeAlias = tuple[CallData, Plan]  # One model's arguments, and what is c
 
 @dataclass(frozen=True)
 class Design:
-    """The static part of a study."""
+    """The static part of a study, which is the key of its programs."""
 
     computations: tuple[Computation, ...]  # One for each stack of models.
-    levels: tuple[tuple[int | None, ...], ...]  # Of each of their inputs.
+    levels: tuple[tuple[int | None, ...], ...]  # The `levels` of each of their inputs.
     sampler: Sampler
     # Whether no unit and no stratum spans two slices, so that each slice is a study of its own.
     units_within_slices: bool
 
 
 class Study(NamedTuple):
+    """All that the programs of a bootstrap are given, but for the key."""
+
     design: Design
-    stacks: list[list[Batch]]  # The models of one stack share their part of a program.
-    population: PopulationData
+    stacks: list[list[Batch]]  # A batch for each model. Those of a stack share compiled code.
+    population: PopulationData  # What the sampler draws from.
     places: list[int]  # Where each model stands when the stacks are laid end to end.
     paired_by_id: bool  # And not by position.
 
@@ -439,9 +454,9 @@ def planned_models(
             return data, plan_for(metrics, data)
 
     models, label_counts = {}, set()
-    for name, own in given.items():
+    for name, arguments in given.items():
         models[name] = planned(
-            name, call_data(metrics, own, options.sample_weight, options.mask, shared)
+            name, call_data(metrics, arguments, options.sample_weight, options.mask, shared)
         )
         label_counts.add(sum(map(len, shared.labels.values())))
     if len(label_counts) == 1:  # The classes did not grow after the first model.
@@ -451,6 +466,7 @@ def planned_models(
 
 
 def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
+    """Read each model's columns, pair their rows, choose the sampler, and stack the models."""
     batches = []
     for name, (data, plan) in models.items():
         with blaming(name):
@@ -472,6 +488,7 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
         and units_within_slices(list(models.values()), ids, population.host_mask)
     )
 
+    # Padding lets data of a similar length reuse the programs. A caller's function must not see it.
     plans, opaque = [x for _, x in models.values()], plan.computation.opaque
     if not opaque:
         batches, kept, bound = padded((batches, population.mask, population.ids), fine_bucket)
@@ -503,7 +520,7 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
 
 
 def _mask_of_any(masks: Sequence[Column | None]) -> Column:
-    """Of the rows that any model keeps a part of."""
+    """Of the rows that any model keeps, wholly or partly."""
     kept = (reduced(x.values != 0) for x in masks if x)
     return Column("mask", functools.reduce(operator.or_, kept))
 
@@ -547,15 +564,16 @@ def blaming(model: object) -> Iterator[None]:
 
 
 def _common_rows(models: Mapping[Any, Model]) -> int:
+    """The number of rows, which must be the same for all the models."""
     (first, rows), *others = (
         (name, len(data.column(plan.inputs.each[0].source).values))
         for name, (data, plan) in models.items()
     )
-    for name, own in others:
-        if own != rows:
+    for name, its_rows in others:
+        if its_rows != rows:
             raise ValueError(
-                f"Model {name!r} has {own} rows, but model {first!r} has {rows}. A comparison is "
-                "paired, so every model needs one entry for each of the same rows."
+                f"Model {name!r} has {its_rows} rows, but model {first!r} has {rows}. A comparison "
+                "is paired, so every model needs one entry for each of the same rows."
             )
     return rows
 

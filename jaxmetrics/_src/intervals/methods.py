@@ -1,4 +1,10 @@
-"""From replicates to confidence intervals and p-values, by the method that the caller asked for."""
+"""From replicates to confidence intervals and p-values, by the method that the caller asked for.
+
+An `IntervalRule` is what was asked for. `Inference` applies it to one metric's replicates: it takes
+the ends from expanded.py, or the textbook's from results/distributions.py, and withholds any that
+no resampling could support. A `Band` raises the level of intervals that must hold at once. All of
+it runs on NumPy and JAX arrays alike.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -26,7 +32,7 @@ from jaxmetrics._src.results.entries import FEW_UNITS
 from jaxmetrics._src.results.types import Interval
 
 # --------------------------------------------------------------------------------------------------
-# What kind of interval the caller asked for.
+# What the caller asked for
 # --------------------------------------------------------------------------------------------------
 
 
@@ -36,13 +42,15 @@ Alternative: TypeAlias = Literal["two-sided", "less", "greater"]
 
 @dataclass(frozen=True)
 class IntervalRule:
-    method: str
+    """How to make an interval: the caller's options, and then what is learnt of metric and data."""
+
+    method: str  # A `Method`. `of_metric` resolves "auto".
     level: float
-    correction: str | None = None
+    correction: str | None = None  # Of the p-values, over the pairs.
     alternative: str = "two-sided"
     simultaneous: bool = False
-    traits: Traits = field(default_factory=Traits)
-    unit: str = "rows"
+    traits: Traits = field(default_factory=Traits)  # The metric's.
+    unit: str = "rows"  # What a resample draws, as tables call it.
     shows_units: bool = False  # Tables state the number of rows, however many there are.
     estimates_units: bool = False  # Their number may be an estimate, as an accumulator's is.
     skew_from_replicates: bool = False  # And not from the units' influence, which is not at hand.
@@ -83,11 +91,12 @@ class IntervalRule:
 
     @property
     def sides(self) -> tuple[int, ...]:
+        """The ends that get a limit: -1 for the lower, and 1 for the upper."""
         return SIDES[self.alternative]
 
 
 # --------------------------------------------------------------------------------------------------
-# How much wider intervals must be for a whole family of them to hold at once.
+# Intervals that hold at once
 # --------------------------------------------------------------------------------------------------
 
 
@@ -97,6 +106,9 @@ _TAIL_Z = float(normal_quantile(np.array(1 - _TAIL)))
 
 class Band(NamedTuple):
     """The sup-t band: each replicate's greatest standardised deviation within a family.
+
+    The `level` quantile of those greatest deviations takes the place of z in every entry's interval
+    (Montiel Olea and Plagborg-Møller, 2019).
 
     It is never wider than Bonferroni's, which is also used for a small sample, since so few units
     cannot show how the entries go together.
@@ -146,7 +158,7 @@ class Band(NamedTuple):
 
 
 # --------------------------------------------------------------------------------------------------
-# From replicates to confidence intervals and p-values, for NumPy and JAX arrays alike.
+# Intervals and p-values
 # --------------------------------------------------------------------------------------------------
 
 
@@ -155,7 +167,7 @@ class Inference:
     """Of one metric, for a table of models or of pairs by outputs. Every array has that shape."""
 
     rule: IntervalRule
-    drawn: Distribution
+    drawn: Distribution  # The estimates and their replicates.
     sizes: Sizes
     moments: InfluenceMoments
     scores: tuple[AnyArray, AnyArray] | None = None  # For pairs, what they are the differences of.
@@ -178,6 +190,7 @@ class Inference:
             ends = textbook_ends(rule.method, drawn, self.moments.acceleration, tail[None], side)
 
         def limited(end: AnyArray, side: int, bound: float) -> AnyArray:
+            """The end, but the bound or NaN where the data cannot support one at this level."""
             if self.scores is not None:
                 end = xp.where(
                     self._sign_test > tail, bound if math.isfinite(bound) else np.nan, end
@@ -222,8 +235,9 @@ class Inference:
             return p
         p = self.band.p_values(p) if self.band else p
         # The search is good to several digits, which must not decide against the interval itself.
-        alpha, found = 1 - rule.level, (self.interval.low > 0) | (self.interval.high < 0)
-        return xp.where(found, xp.minimum(p, alpha * (1 - 1e-6)), xp.maximum(p, alpha * (1 + 1e-6)))
+        alpha, excludes_zero = 1 - rule.level, (self.interval.low > 0) | (self.interval.high < 0)
+        below, above = xp.minimum(p, alpha * (1 - 1e-6)), xp.maximum(p, alpha * (1 + 1e-6))
+        return xp.where(excludes_zero, below, above)
 
     def _inverted(self) -> AnyArray:
         """One less the level at which the interval just reaches zero."""
@@ -262,6 +276,7 @@ class Inference:
 
     @cached_property
     def _expanded(self) -> Expanded:
+        """With stand-ins for the moments where the influence is not at hand, or shows nothing."""
         moments = self.moments
         if self.rule.skew_from_replicates:
             skew = self.drawn.skew()

@@ -1,4 +1,14 @@
-"""From a study's replicates to the results that callers get, by model and metric."""
+"""From a study's replicates to the results that callers get, by model and metric.
+
+The programs leave one `ReplicateTable`, in which the numbers of all the metrics lie end to end. Two
+models, scored by AUROC and by the recall of three classes, give `replicates[9999, 2, 4]`. Then:
+
+1. It is cut into an `EntryTable` for each metric, here of 1 and of 3 columns, with a row for each
+   model. For `subgroups`, the one model's row is cut into a row for each slice.
+2. Each table gives its rows' intervals, and the differences of pairs of rows. The replicates of a
+   difference are the differences of the replicates, which is what makes a comparison paired.
+3. A `ValueLayout` gives each row the shape and the names of the metric's own value.
+"""
 
 import functools
 import itertools
@@ -31,7 +41,7 @@ from jaxmetrics._src.results.types import (
 )
 
 # --------------------------------------------------------------------------------------------------
-# One metric's numbers for every model, and their differences for every pair, as tables.
+# One metric's table
 # --------------------------------------------------------------------------------------------------
 
 
@@ -44,7 +54,7 @@ class EntryTable(NamedTuple):
 
     estimate: Float[AnyArray, "rows outputs"]
     replicates: Float[AnyArray, "n_resamples rows outputs"]
-    sizes: Sizes
+    sizes: Sizes  # The fields of these two have the estimate's shape.
     moments: InfluenceMoments
 
     @classmethod
@@ -94,8 +104,10 @@ class EntryTable(NamedTuple):
                 Band.of(x.drawn, x.sizes.n_units, rule.sides, 1) for x in map(inference, chunks)
             )
             band = functools.reduce(Band.joined, each)
-        found = [_tested(replace(inference(chunk), band=band)) for chunk in chunks]
-        return found[0] if len(found) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *found)
+        tested = [_tested(replace(inference(chunk), band=band)) for chunk in chunks]
+        return (
+            tested[0] if len(tested) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *tested)
+        )
 
     def _paired(self, rule: IntervalRule, pairs: AnyArray, moments: InfluenceMoments) -> Inference:
         xp, (first, second) = namespace(self.estimate), pairs.T
@@ -144,7 +156,11 @@ def _fields(x: AnyArray) -> AnyArray:
 
 
 def holm(p: Float[AnyArray, "pairs outputs"]) -> Float[AnyArray, "pairs outputs"]:
-    """Holm's (1979) step-down adjustment. A pair without a p-value was not tested."""
+    """Holm's (1979) step-down adjustment. A pair without a p-value was not tested.
+
+    The k-th smallest of n is multiplied by n - k + 1, and none may fall below an earlier one. So
+    0.01, 0.03 and 0.04 become 0.03, 0.06 and 0.06.
+    """
     xp = namespace(p)
     order = xp.argsort(p, axis=0)
     tested = (~xp.isnan(p)).sum(axis=0, dtype=p.dtype, keepdims=True)
@@ -154,7 +170,7 @@ def holm(p: Float[AnyArray, "pairs outputs"]) -> Float[AnyArray, "pairs outputs"
 
 
 # --------------------------------------------------------------------------------------------------
-# From tables of intervals to the results that callers get, by model and by metric.
+# The table of all the metrics, and the results
 # --------------------------------------------------------------------------------------------------
 
 
@@ -165,9 +181,9 @@ _LEAST_RESAMPLES = 50  # Pairs too many even for so few are refused before they 
 class ValueLayout:
     """How a row of a table becomes the container that the metric returns."""
 
-    slice_shape: tuple[int, ...]
+    slice_shape: tuple[int, ...]  # The value's first axes. Their slices vary slowest in a row.
     shape: TreeShape  # Of one slice's value.
-    slice_names: tuple[tuple[Hashable, ...], ...]
+    slice_names: tuple[tuple[Hashable, ...], ...]  # These two are the metric's `Traits`.
     entry_names: tuple[Hashable, ...] | None
 
     @classmethod
@@ -191,9 +207,12 @@ class ValueLayout:
     def shaped(self, row: Interval) -> PyTree[Interval]:
         """From an interval whose arrays all end in the axis of outputs."""
         arrays, structure = jax.tree.flatten(row)
-        parts = (self.shape.split(x.reshape(*x.shape[:-1], *self.slice_shape, -1)) for x in arrays)
+        by_field = (
+            self.shape.split(x.reshape(*x.shape[:-1], *self.slice_shape, -1)) for x in arrays
+        )
         intervals = [
-            self._named(jax.tree.unflatten(structure, own)) for own in zip(*parts, strict=True)
+            self._named(jax.tree.unflatten(structure, fields))
+            for fields in zip(*by_field, strict=True)
         ]
         return jax.tree.unflatten(self.shape.structure, intervals)
 
@@ -337,4 +356,5 @@ def pairs_of(names: Sequence[Hashable], baseline: Hashable, what: str) -> list[t
 
 
 def pair_rows(rows: Mapping[Any, int], pairs: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
+    """The two rows of each pair of names, or None if there is no pair."""
     return np.array([(rows[b], rows[a]) for b, a in pairs], np.int32) if pairs else None
