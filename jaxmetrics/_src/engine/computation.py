@@ -45,7 +45,7 @@ class Term(NamedTuple):
     scope: int  # Whose weights it is given: a place in `Rows.weights`.
     inputs: tuple[int, ...] = ()  # Places in `Rows.values`.
     operands: int | None = None  # A place in `Rows.operands`, if it takes arrays that are not rows.
-    part: "Computation | None" = None  # Metrics that the summary evaluates for itself.
+    inner: "Computation | None" = None  # Metrics that the summary evaluates for itself.
 
 
 class Output(NamedTuple):
@@ -95,7 +95,7 @@ class Computation:
     @cached_property
     def opaque(self) -> bool:
         """Whether the caller's function sees the rows, which must then stay as they are."""
-        return any(x.summary.opaque or (x.part and x.part.opaque) for x in self.terms)
+        return any(x.summary.opaque or (x.inner and x.inner.opaque) for x in self.terms)
 
     @property
     def slice_axes(self) -> tuple[int, ...]:
@@ -186,7 +186,7 @@ class Computation:
     def _inputs(self, term: Term, rows: Rows) -> list[PyTree]:
         inputs = [_observations(rows.values[i], self.input_axes[i]) for i in term.inputs]
         operands = () if term.operands is None else rows.operands[term.operands]
-        return [*inputs, *operands, *([OnRows(term.part, rows)] if term.part else [])]
+        return [*inputs, *operands, *([OnRows(term.inner, rows)] if term.inner else [])]
 
 
 @jax.tree_util.register_dataclass

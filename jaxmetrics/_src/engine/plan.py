@@ -99,9 +99,9 @@ class Plan:
                 of_scope = row_needs(weights=bool(scope.weights), mask=bool(scope.masks))
                 if reason := term.summary.refusal([*needs, *of_scope]):
                     raise ValueError(f"{name} {reason}")
-                if term.part:  # Evaluated once, on the data itself, and weighted within units.
+                if term.inner:  # Evaluated once, on the data itself, and weighted within units.
                     kinds = ("accumulating", "weights") if term.inputs else ("accumulating",)
-                    check(name, term.part.terms, [x for x in needs if x.kind in kinds])
+                    check(name, term.inner.terms, [x for x in needs if x.kind in kinds])
 
         if self.computation.opaque:
             for name, output in zip(names, self.computation.outputs, strict=True):

@@ -230,7 +230,7 @@ class Formula(abc.ABC):
 
     @property
     def has_own_estimate(self) -> bool:
-        """Whether only a part of the value gets an interval."""
+        """Whether less than the whole value gets an interval."""
         return False
 
     @property
@@ -323,12 +323,12 @@ class Combined(Formula):
     """A function of other metrics' values."""
 
     function: Callable[..., PyTree]
-    parts: tuple[Component, ...]
+    components: tuple[Component, ...]
     span: float  # The distance between the bounds of the whole.
 
     @property
     def n_terms(self) -> int:
-        return sum(part.formula.n_terms for part in self.parts)
+        return sum(x.formula.n_terms for x in self.components)
 
     @property
     def bases(self) -> tuple[int, ...]:
@@ -347,23 +347,25 @@ class Combined(Formula):
         return functools.reduce(operator.and_, each)
 
     def trials(self, statistics: Statistics) -> TrialWeights | None:
-        """Those of the entry, of any part, in which one mistake moves the whole most."""
-        by_part, weights = [], []
+        """Those of the entry, of any component, in which one mistake moves the whole most."""
+        by_component, weights = [], []
         for place, (formula, its_terms) in enumerate(self._split(statistics)):
-            if self.parts[place].gives_trials and (trials := formula.trials(its_terms)):
+            if self.components[place].gives_trials and (trials := formula.trials(its_terms)):
                 weights.append(trials.weight[..., 0].sum())  # Of all its slices.
                 of_all = ratio(trials.weight, weights[-1], 0) if formula.slice_shape else 1
                 fields = jnp.broadcast_arrays(trials.share * of_all, trials.part, trials.rare)
-                by_part.append(self._swayed(statistics, place, jnp.stack(fields).reshape(3, -1)))
-        if not by_part:
+                by_component.append(
+                    self._swayed(statistics, place, jnp.stack(fields).reshape(3, -1))
+                )
+        if not by_component:
             return None
-        share, part, rare = least_trials(*jnp.concatenate(by_part, axis=1)).T
+        share, part, rare = least_trials(*jnp.concatenate(by_component, axis=1)).T
         return TrialWeights(share, part, rare, jnp.broadcast_to(weights[0], share.shape))
 
     def _swayed(
         self, statistics: Statistics, place: int, trials: Float[Array, "3 sets"]
     ) -> Float[Array, "3 entries values"]:
-        """The `trials` of each entry of one part, as they bear on each value of the whole.
+        """The `trials` of each entry of one component, as they bear on each value of the whole.
 
         An entry decides as much of the whole as that moves when the entry goes from bound to bound.
         """
@@ -376,7 +378,9 @@ class Combined(Formula):
         _, entries = lax.top_k(costs, min(len(costs), _MOST_ENTRIES_MOVED))
 
         def sway(entry: Array) -> Array:
-            moved = (shape.unflatten(numbers.at[entry].set(x)) for x in self.parts[place].bounds)
+            moved = (
+                shape.unflatten(numbers.at[entry].set(x)) for x in self.components[place].bounds
+            )
             least, most = (
                 flat(self.function(*values[:place], x, *values[place + 1 :])) for x in moved
             )
@@ -386,7 +390,7 @@ class Combined(Formula):
         return jnp.stack(jnp.broadcast_arrays(share, part * jax.vmap(sway)(entries), rare))
 
     def _values(self, statistics: Statistics, stage: Stage) -> list[PyTree]:
-        """A part whose interval is of less than its value is still passed whole."""
+        """A component whose interval is of less than its value is still passed whole."""
         return [
             formula.value(its_terms, "value" if formula.has_own_estimate else stage)
             for formula, its_terms in self._split(statistics)
@@ -394,7 +398,7 @@ class Combined(Formula):
 
     def _split(self, statistics: Sequence[Any]) -> list[tuple[Formula, Sequence[Any]]]:
         remaining = iter(statistics)
-        formulas = (part.formula for part in self.parts)
+        formulas = (x.formula for x in self.components)
         return [(x, list(itertools.islice(remaining, x.n_terms))) for x in formulas]
 
 
@@ -532,7 +536,7 @@ class Recipe:
 def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) -> Recipe:
     """A hashable function of other metrics' values.
 
-    Its trials are those of the parts that count decisions, or failing any, of those that rank.
+    Its trials are those of the components that count decisions, or failing any, of those that rank.
     """
     trials = {
         i: x.traits.trials
@@ -546,10 +550,12 @@ def combined(function: Callable[..., PyTree], *recipes: Recipe, traits: Traits) 
         traits = replace(
             traits, trials=Trials("decisions" if decisions else "ranks", None, only_rows)
         )
-    parts = tuple(Component(x.formula, x.traits.bounds, i in chosen) for i, x in enumerate(recipes))
+    components = tuple(
+        Component(x.formula, x.traits.bounds, i in chosen) for i, x in enumerate(recipes)
+    )
     tails = [share for x in recipes for both in x.traits.tails for share in both]
     return Recipe(
-        Combined(function, parts, traits.bounds[1] - traits.bounds[0]),
+        Combined(function, components, traits.bounds[1] - traits.bounds[0]),
         tuple(use for x in recipes for use in x.uses),
         replace(
             traits,

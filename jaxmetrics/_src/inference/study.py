@@ -211,7 +211,7 @@ def sampler_of_kinds(
     """One that draws how many rows there are of each kind, if that is possible and quicker."""
     # One row can stand for all of its kind only if it is one observation, and they weigh the same.
     alike = all(x.uniform and x.axes == 1 for batch in batches for x in batch.filters)
-    if not alike or "groups" in ids or any(term.part for term in plans[0].computation.terms):
+    if not alike or "groups" in ids or any(term.inner for term in plans[0].computation.terms):
         return None
     levels = [x.levels for plan in plans for x in plan.inputs.each]
     strata = _room(ids["strata"], batches[0].length) if "strata" in ids else 1

@@ -344,7 +344,7 @@ class StoredLayout:
 
 def with_inner_terms(term: Term) -> list[Term]:
     """The term, and those of any metric that it wraps, as that of a `mean_over` does."""
-    inner = [term.part.terms[i] for i in term.part.outputs[0].terms] if term.part else []
+    inner = [term.inner.terms[i] for i in term.inner.outputs[0].terms] if term.inner else []
     return [term, *(x for each in inner for x in with_inner_terms(each))]
 
 
