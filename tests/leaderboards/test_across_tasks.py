@@ -98,6 +98,26 @@ def test_tasks_count_by_their_weights_and_each_in_its_own_direction():
     np.testing.assert_allclose(estimates(board.across_tasks("rating")), expected, 1e-6)
 
 
+@pytest.mark.plumbing
+@pytest.mark.parametrize("how", ["rank", "win_rate", "rating", "normalised", "relative"])
+def test_winning_every_copy_of_one_test_by_luck_is_no_finding(how):
+    """The second model leads by one standard error of the items, on all the tasks."""
+    lead = np.random.default_rng(0).normal(size=60)
+    lead = (lead - lead.mean()) / lead.std() + 60**-0.5
+    model, task, item = np.indices((2, TASKS, 60)).reshape(3, -1)
+    table = {"model": model, "task": task, "x": 9 + model * lead[item] * (1 + task / 100)}
+    ids = {"model": "model", "task": "task", "item": "id", "n_resamples": 499}
+    shared, apart = (
+        jm.benchmark(0, GAIN, table | {"id": x}, "x", **ids).across_tasks(how, baseline=0)
+        for x in (item, item + 60 * task)
+    )
+    gain = shared.differences[1, 0]["mean"]
+    assert gain.low < 0 < gain.high and gain.p_adjusted > 0.1
+    assert apart.differences[1, 0]["mean"].p_value < 0.05
+    assert gain.estimate == apart.differences[1, 0]["mean"].estimate
+    assert shared.scores[1]["mean"].std_error > 1.5 * apart.scores[1]["mean"].std_error
+
+
 def test_scores_that_differ_by_rounding_tie_and_tasks_without_a_spread_favour_nobody():
     x = np.ones((MODELS, TASKS), np.float32) / 3
     x[::2] = np.nextafter(x[::2], 1)

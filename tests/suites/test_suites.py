@@ -35,6 +35,10 @@ def is_dash(interval):
     return np.isnan(interval.estimate) and interval.n_units == 0
 
 
+def estimates(by_metric):
+    return [float(x.estimate) for x in by_metric.values()]
+
+
 def width(interval):
     return float(interval.high - interval.low)
 
@@ -193,6 +197,68 @@ def test_no_list_is_cut_where_two_retrieval_runs_found_other_documents(missing):
     assert [(x["mrr"].estimate, x["mrr"].n_units) for x in board.scores.values()] == [(0.5, 8)] * 2
 
 
+BESIDE_UNITS = {"plain": jm.on(jm.mean, "x"), "by": jm.mean_over(jm.on(jm.mean, "x"), "unit")}
+
+
+def in_units():
+    """Two equal models, with 12 items in 4 units."""
+    frame = answers(np.tile(np.arange(12.0), (2, 1, 1, 1)))
+    return frame.assign(unit=frame.id // 3)
+
+
+def test_a_mean_over_does_not_hide_the_rows_that_a_plain_mean_lacks():
+    frame = in_units().query("model == 0 or id % 3 > 0")
+    with pytest.raises(ValueError, match="Model 1 has no unmasked row like row 0"):
+        of_items(BESIDE_UNITS, frame)
+    for missing, of_first in ("drop", 6), ("keep", 5.5):
+        board = of_items(BESIDE_UNITS, frame, missing=missing, n_resamples=19)
+        assert estimates(board.scores[0]) == pytest.approx([of_first, 5.5])
+        assert estimates(board.differences[1, 0]) == pytest.approx([0, 0.5], abs=1e-5)
+    with pytest.warns(UserWarning, match="Model 1 has fewer rows.*'plain' scores them on diff"):
+        jm.compare(0, BESIDE_UNITS, None, dict(list(frame.groupby("model"))), n_resamples=19)
+
+
+def test_a_nan_costs_a_plain_mean_its_row_and_a_mean_over_its_unit():
+    frame = in_units()
+    frame.loc[23, "x"] = np.nan
+    scores = of_items(BESIDE_UNITS, frame, missing="keep", n_resamples=19).scores[1]
+    assert estimates(scores) == pytest.approx([5, 4])
+
+
+def test_tasks_are_weighed_by_their_items_and_not_by_their_units():
+    first = in_units()
+    frame = pd.concat([first, first.query("id < 4").assign(task=1, unit=lambda x: x.id, x=0.0)])
+    board = of_items(BESIDE_UNITS, frame, task_weight="items", n_resamples=19)
+    assert board.scores[0]["plain"].estimate == pytest.approx(5.5 * 12 / 16)
+
+
+@pytest.mark.parametrize("higher", [True, False])
+def test_failing_on_the_hard_items_does_not_make_a_beaten_model_the_best(higher):
+    values = np.arange(60) / 60 + np.array([0, -0.02, -0.3])[:, None, None, None]
+    values = values + np.random.default_rng(0).normal(0, 0.005, (3, 2, 1, 60))
+    values[1, ..., :30] = np.nan
+    metric = functools.partial(jm.mean, higher_is_better=higher)
+    frame = answers(values if higher else -values)
+    board = of_items(metric, frame, "x", run=None, missing="keep")
+    assert np.argmax([abs(x["mean"].estimate) for x in board.scores.values()]) == 1
+    for of_task in board, board.by_task[0]:
+        ranks = [x["mean"] for x in of_task.ranks.values()]
+        assert [(x.low, x.estimate, x.high) for x in ranks] == [(1, 1, 1), (2, 2, 2), (3, 3, 3)]
+    text = board.to_markdown(rows="models", sort=True, bold="best", differences=False)
+    rows = [(x.split("|")[2].strip(), x.count("**")) for x in text.splitlines()[2:5]]
+    assert rows == [("0", 6), ("1", 0), ("2", 0)]
+    with pytest.raises(ValueError, match=r"different items.*on 0, 1.*missing=.drop"):
+        board.across_tasks("rank")
+
+
+def test_a_lost_fold_stops_ranks_across_tasks_but_a_lost_seed_does_not():
+    scores, gain = SCORES.copy(), functools.partial(jm.mean, higher_is_better=True)
+    scores[1, 2, 0] = np.nan
+    assert len(of_scores(scores, gain, missing="keep").across_tasks("rank").scores) == 2
+    with pytest.raises(ValueError, match="different items or folds for 'm' on 2"):
+        of_scores(scores, gain, missing="keep", n_folds=5).across_tasks("rank")
+
+
 # Items and folds.
 
 
@@ -339,7 +405,7 @@ def test_outputs_are_dropped_only_where_truth_and_prediction_are_both_empty():
     error = functools.partial(of_items, jm.mse, task=None, run=None, n_resamples=9)
     found = error(frame, ["y", "y2"], ["pred", "pred2"]).scores["a"]["mse"]
     assert found.estimate == pytest.approx(np.mean((frame.y - frame.pred)[:40] ** 2))
-    with pytest.raises(ValueError, match=r"\['y', 'y2'\] has a missing value"):
+    with pytest.raises(ValueError, match=r"\['y', 'y2'\] has values in the columns \[0\], but"):
         error(frame, ["y", "y2"], ["pred", "guess"])
 
 
@@ -348,6 +414,52 @@ def test_columns_whose_classes_cannot_be_told_are_refused():
     table = three.assign(y=three.y // 2 * 2, empty=np.nan)
     with pytest.raises(ValueError, match=r"columns \[0, 2, 3\].*labels \[0, 2\]"):
         of_items(jm.brier, table, "y", ["p0", "empty", "p1", "p2"], task=None, run=None)
+
+
+def of_tables(metric, **tables):
+    return of_items({"m": metric}, tables, task=None, run=None, n_resamples=19)
+
+
+def test_the_columns_that_a_task_keeps_keep_their_names():
+    three, columns = mixed()["three"], ["p0", "p1", "p2"]
+    late, early = three.drop(columns="p0"), three.assign(p2=np.nan)
+    board = of_tables(jm.on(jm.mean, columns), late=late, early=early)
+    of_late = board.by_task["late"].scores["a"]["m"]
+    assert of_late.entry_names == (1, 2)
+    np.testing.assert_allclose(of_late.estimate, three[["p1", "p2"]][:40].mean(), 1e-5)
+    lone = of_tables(jm.on(jm.mean, ["p0", "p2"]), late=late, early=early)
+    for x in board, lone:
+        assert "m has no mean, since its classes or columns differ" in str(x)
+    with pytest.raises(ValueError, match=r"Task 'x'.*columns \[1, 2\], but .* in \[0, 1\]"):
+        crossing = early.assign(y0=np.nan, y1=1.0, y2=2.0)
+        of_tables(jm.on(jm.mae, ["y0", "y1", "y2"], columns), x=crossing)
+
+
+def test_labels_say_which_class_each_remaining_column_is():
+    two, columns = mixed()["two"], ["p0", "p1", "p2"]
+    late = two.assign(p0=np.nan, p1=two.p0, p2=two.p1, y=1)
+    with pytest.raises(ValueError, match=r"columns \[1, 2\].*labels \[1\].*Pass labels="):
+        of_tables(jm.on(jm.accuracy, "y", columns), x=late)
+    for labels in [0, 1, 2], ["z", "y", "x"]:
+        metric = jm.on(jm.accuracy, "y", columns, labels=labels)
+        board = of_tables(metric, x=late.assign(y=labels[1]))
+        assert board.scores["a"]["m"].estimate == pytest.approx((two.p0[:40] > 0.5).mean())
+        assert "another" not in str(board)
+
+
+def test_zeros_that_pad_soft_labels_are_no_class():
+    two = mixed()["two"].assign(y0=0.25, y1=0.75, y2=0.0, p2=0.0)
+    brier = jm.on(jm.brier, ["y0", "y1", "y2"], ["p0", "p1", "p2"], soft_labels=True)
+    expected = ((two.y1 - two.p1)[:40] ** 2).mean()
+    assert of_tables(brier, x=two).scores["a"]["m"].estimate == pytest.approx(expected, 1e-5)
+
+
+def test_a_name_that_no_task_has_and_a_table_with_no_row_are_refused():
+    two = mixed()["two"]
+    with pytest.raises(ValueError, match="No task's table has the entry 'p22'"):
+        of_tables(jm.on(jm.mean, ["p0", "p22"]), x=two, y=two)
+    with pytest.raises(ValueError, match="table of the task 'y' has no rows"):
+        of_tables(jm.on(jm.mean, "p0"), x=two, y=two[:0])
 
 
 def test_metrics_of_opposite_directions_have_no_mean():
@@ -440,7 +552,8 @@ def test_other_metrics_summarise_finished_scores():
 @pytest.mark.parametrize("random_tasks", [False, True])
 def test_the_interquartile_mean_is_of_all_scores_and_redraws_runs_or_tasks(random_tasks):
     scores, rng = SCORES[..., :4], np.random.default_rng(0)
-    board = of_scores(scores, jm.interquartile_mean, random_tasks=random_tasks)
+    trained_apart = {"run": ["task", "seed"], "random_tasks": random_tasks}
+    board = of_scores(scores, jm.interquartile_mean, **trained_apart)
     tasks = rng.integers(6, size=(2000, 6, 1)) if random_tasks else np.arange(6)[:, None]
     runs = np.arange(4) if random_tasks else rng.integers(4, size=(2000, 6, 4))
     replicates = stats.trim_mean(scores[:, tasks, runs].reshape(2, 2000, -1), 0.25, axis=2)
@@ -463,6 +576,48 @@ def test_a_summary_weighs_tasks_equally_and_holds_a_lone_baseline_fixed():
     assert np.isnan(board.scores[0]["m"].low)
     assert gain.std_error == pytest.approx(float(found.std_error), rel=1e-4)
     assert width(gain) == pytest.approx(width(found), rel=0.25)
+
+
+def test_a_metric_of_finished_rows_must_be_the_mean_of_theirs():
+    table = finished(SCORES[:, :1]) | {"zero": np.zeros(10)}
+    board = jm.benchmark(0, jm.mse, table, "zero", "score", **RUNS, n_resamples=19)
+    assert board.scores[0]["mse"].estimate == pytest.approx((SCORES[0, 0] ** 2).mean())
+    with pytest.raises(ValueError, match=r"rmse is not the mean of a value for each row.*item="):
+        jm.benchmark(0, jm.rmse, table, "zero", "score", **RUNS, n_resamples=19)
+
+
+def test_unequal_runs_leave_a_total_alone_and_need_a_function_that_takes_weights():
+    scores = np.exp(SCORES[..., :4])
+    scores[:, 0, 0] = np.nan
+    options = {"missing": "keep", "n_resamples": 19}
+    total = of_scores(scores, jm.total, **options).scores[0]["m"]
+    assert total.estimate == pytest.approx(np.nansum(scores[0]))
+    with pytest.raises(ValueError, match=r"m takes no weights.*differ in their numbers of runs"):
+        of_scores(scores, geometric_mean, **options)
+
+
+def test_a_summary_has_no_deviation_of_runs_to_show_beside_a_means():
+    both = [jm.mean, jm.interquartile_mean]
+    board = jm.benchmark(0, both, finished(SCORES[..., :4]), "score", **RUNS, n_resamples=999)
+    means, summaries = board.to_markdown(cell="sd", differences=False).split("\n\n")
+    assert (means.count("±"), summaries.count("±")) == (15, 1)
+
+
+def weighted_mean(x, sample_weight):
+    return jnp.average(x, weights=sample_weight)
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["apart", "one seed for all tasks"])
+@pytest.mark.parametrize("lone", [0, 3], ids=["all runs", "lone runs"])
+def test_a_summary_that_is_the_mean_varies_as_the_mean_does(shared, lone):
+    noise = np.random.default_rng(1).normal(size=(2, 1 if shared else 6, 40))
+    scores = 2 * noise + np.arange(6)[:, None]
+    scores[:, :lone, 1:] = np.nan
+    mean, summary = (
+        of_scores(scores, x, missing="keep", n_resamples=99) for x in (jm.mean, weighted_mean)
+    )
+    for of in lambda x: x.scores[0]["m"], lambda x: x.differences[1, 0]["m"]:
+        assert width(of(summary)) == pytest.approx(width(of(mean)), rel=0.25)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ from jaxmetrics._src.inference.study import (
     planned_models,
     read_study,
     warn_of_unequal_masks,
+    warn_of_unequal_rows,
 )
 from jaxmetrics._src.inputs.call import CallData, Shared, entry, entry_names, has_entry
 from jaxmetrics._src.inputs.columns import Column, common_length
@@ -111,6 +112,8 @@ def resample(
     rules = [replace(x, unit=design.sampler.unit) for x in rules]
     if slices is None and not study.paired_by_id and warn_of_unequal_masks(models):
         rules = [replace(x, shows_units=True) for x in rules]
+    if study.paired_by_id and options.groups is None:
+        warn_of_unequal_rows(models, metrics, int(study.population.n_rows))
     rows = dict(zip(names, study.places if slices is None else range(len(names)), strict=True))
 
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.

@@ -43,6 +43,7 @@ from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, id_column, on_device
 from jaxmetrics._src.inputs.readers import ranked, reduced, row_mask
 from jaxmetrics._src.inputs.slicers import ListedSlices, UnitIds
+from jaxmetrics._src.metrics.wrappers import reads_whole_units
 from jaxmetrics._src.sampling.categories import CategorySampler
 from jaxmetrics._src.sampling.samplers import (
     FEW_DRAWS,
@@ -576,6 +577,21 @@ def _common_rows(models: Mapping[Any, Model]) -> int:
                 "is paired, so every model needs one entry for each of the same rows."
             )
     return rows
+
+
+def warn_of_unequal_rows(
+    models: Mapping[Any, Model], metrics: Mapping[str, Metric], n_common_rows: int
+) -> None:
+    """A `mean_over` pairs tables by its units, which does not pair the rows of other metrics."""
+    by_row = [name for name, metric in metrics.items() if not reads_whole_units(metric)]
+    for name, (data, plan) in models.items() if by_row else ():
+        if len(data.column(plan.inputs.each[0].source).values) < n_common_rows:
+            warn(
+                f"Model {name!r} has fewer rows of some unit than another, so {by_row[0]!r} scores "
+                "them on different rows. Their difference then reflects which rows each has. To "
+                "compare like with like, give them the same rows, or take its mean_over too."
+            )
+            return
 
 
 def warn_of_unequal_masks(models: Mapping[Any, Model]) -> bool:

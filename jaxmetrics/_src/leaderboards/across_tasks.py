@@ -19,7 +19,8 @@ from jaxmetrics._src.core.limits import check_choice
 from jaxmetrics._src.inference.bootstrap import compare
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import holm, pairs_of
-from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
+from jaxmetrics._src.leaderboards.bradley_terry import POINTS, Votes, rate
+from jaxmetrics._src.leaderboards.shared_items import with_shared_items
 from jaxmetrics._src.metrics.custom import derive
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.results.benchmark import Benchmark, Leaderboard
@@ -59,6 +60,8 @@ class TaskScores(NamedTuple):
     signs: Int[np.ndarray, " tasks"]  # 1 where higher is better, and otherwise -1.
     weights: Float[np.ndarray, " tasks"] | None
     unscored: list[Hashable]  # The tasks on which no model has a score.
+    # The values under redrawn items, if some tasks share theirs.
+    replicates: Float[np.ndarray, "models resamples tasks"] | None = None
 
     @classmethod
     def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
@@ -81,6 +84,13 @@ class TaskScores(NamedTuple):
             estimates = board._task_estimates(metric)
             if estimates.shape[2] > 1:
                 continue
+            if unlike := [task for name, task in board._unlike_items if name == metric]:
+                raise ValueError(
+                    f"{asked} sets scores against each other, but gaps have left the models with "
+                    f"different items or folds for {metric!r} on {listed(unlike, repr)}. Pass "
+                    'missing="drop" to benchmark, which keeps those that all of them have.'
+                )
+            replicates = (board._task_replicates or {}).get(metric)
             is_unscored = np.isnan(estimates[..., 0]).all(axis=0)
             kept = np.flatnonzero(~is_unscored & (True if weights is None else weights > 0))
             if len(kept) < 2:
@@ -95,6 +105,7 @@ class TaskScores(NamedTuple):
                 np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
                 None if weights is None else weights[kept],
                 [tasks[i] for i in np.flatnonzero(is_unscored)],
+                None if replicates is None else np.asarray(replicates)[..., kept],
             )
         if not by_metric:
             raise ValueError(
@@ -146,6 +157,13 @@ class TaskScores(NamedTuple):
             )
         logs = np.log(np.abs(self.filled))
         return (logs - logs[baseline]) * (self.signs if (self.signs > 0).any() else 1)
+
+    def redrawn(self, positive: bool) -> Self:
+        """With the replicates as values. Gaps stay, and so does a score that must be `positive`."""
+        assert self.replicates is not None
+        values = self.values[:, None]
+        stays = np.isnan(values) | np.isnan(self.replicates) | (positive & (self.replicates <= 0))
+        return self._replace(values=np.where(stays, values, self.replicates))
 
     def votes(self) -> Votes:
         level, n_tasks = levels(self.merits), len(self.tasks)
@@ -212,6 +230,32 @@ def summed_up(
     board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
 ) -> Leaderboard:
     """One metric's summary, with the key and the options that the benchmark had."""
+    over_tasks = _over_tasks(board, metric, scores, how, baseline)
+    if scores.replicates is None:
+        return over_tasks
+    redrawn, last = scores.redrawn(positive=how == "relative"), len(scores.models)
+    bounds = {"rank": (1, last), "rating": (-np.inf, np.inf), "relative": (0, np.inf)}.get(
+        how, (0, 1)
+    )
+    if how == "relative":
+        by_task = redrawn.log_ratios(scores.models.index(baseline))
+    elif how == "normalised":
+        by_task = redrawn.normalised()
+    else:
+        by_task = redrawn.ranks() if how == "rank" else (last - redrawn.ranks()) / (last - 1)
+    if how == "rating":
+        # Among models that all meet, a rating rises with the win rate, and near 1/2 by this slope.
+        least = 4 * POINTS * (last - 1) / last
+        ratings = [float(x[metric].estimate) for x in over_tasks.scores.values()]
+        span = np.ptp(np.average(scores.ranks(), axis=1, weights=scores.weights)) / (last - 1)
+        by_task = by_task * max(np.ptp(ratings) / span if span > 1e-9 else 0, least)
+    return with_shared_items(over_tasks, metric, by_task, scores.weights, bounds, how == "relative")
+
+
+def _over_tasks(
+    board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
+) -> Leaderboard:
+    """As if each task had items of its own."""
     models, example = scores.models, board.scores._parts()[0].interval
     key = 0 if board._key is None else board._key  # Release 0.3 did not keep it.
     rule = IntervalRule(

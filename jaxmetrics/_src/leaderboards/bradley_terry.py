@@ -56,7 +56,7 @@ from jaxmetrics._src.results.types import (
 from jaxmetrics._src.sampling.bits import threefry
 
 _CENTRE = 1000
-_POINTS = 400 / math.log(10)  # For one unit of strength, so that 400 points are odds of 10 to 1.
+POINTS = 400 / math.log(10)  # For one unit of strength, so that 400 points are odds of 10 to 1.
 
 # A fit ends after a step this short. Newton's method is then off by about its square.
 _LAST_STEP, _LAST_STEP_OF_A_REPLICATE = 1e-6, 2e-2
@@ -136,7 +136,7 @@ def rate(
     covariance = _covariance(replicates) + inverse_hessian @ _laplacian(surprises) @ inverse_hessian
 
     origin = np.full(size, 1 / size) if anchor is None else np.eye(size)[anchor]
-    to_points = _POINTS * (np.eye(size) - origin)
+    to_points = POINTS * (np.eye(size) - origin)
     ratings = Ratings(
         _CENTRE + to_points @ strengths,
         _CENTRE + replicates @ to_points.T,

@@ -392,6 +392,13 @@ def unit_entries(metric: Metric) -> list[Hashable]:
     return entries + [entry for part in metric.parts for entry in unit_entries(part)]
 
 
+def reads_whole_units(metric: Metric) -> bool:
+    """Whether it sees its rows only through the named units of a `mean_over`."""
+    if isinstance(metric, MeanOver) and metric.entry is not None:
+        return True
+    return bool(metric.parts) and all(map(reads_whole_units, metric.parts))
+
+
 def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:
     inner = as_metric(metric)
     if not isinstance(name, str | int | tuple):

@@ -110,6 +110,15 @@ class Benchmark(Comparison):
         default=(), kw_only=True, metadata={"static": True}
     )
 
+    # Of the metrics whose tasks share items.
+    _task_replicates: Mapping[str, Float[AnyArray, "models _resamples tasks"]] | None = field(
+        default=None, kw_only=True
+    )
+    # Each metric and task on which gaps have left the models with different items.
+    _unlike_items: tuple[tuple[str, Hashable], ...] = field(
+        default=(), kw_only=True, metadata={"static": True}
+    )
+
     def across_tasks(
         self,
         how: Literal["rank", "win_rate", "rating", "normalised", "relative"],
@@ -120,7 +129,8 @@ class Benchmark(Comparison):
 
         The units are the tasks, so the intervals and tests are about other tasks like these. They
         use the benchmark's key, options and task weights. A model that lacks a task counts as the
-        worst there. The result has each metric that is one number and knows its direction.
+        worst there, and one that lacks a part of a task is an error. The result has each
+        metric that is one number and knows its direction.
 
         Args:
             how: What a model's score is. `"rank"`: its mean rank, where 1 is the best and ties

@@ -336,7 +336,7 @@ def _uncertainty(entry: Entry, low: float, high: float, style: Style) -> list[fl
         if (deviation := getattr(entry.part.interval, "_run_sd", None)) is None:
             raise ValueError(
                 'cell="sd" is for the scores of a benchmark with run=, made by release 0.4 or '
-                'later, and for the mean of runs. Pass cell="plus_minus" for half of the interval.'
+                'later. Pass cell="plus_minus" for half of the interval.'
             )
         spread = style.scale * np.asarray(deviation)[entry.index].item()
     else:

@@ -44,6 +44,12 @@ def levels(merits: Float[np.ndarray, "models *k"]) -> Int[np.ndarray, "models *k
     return np.take_along_axis(steps, np.argsort(order, axis=0), 0)
 
 
+def ordered_by(score: Any) -> Any:
+    """The numbers of an `Interval` that place its model among the others."""
+    standing = getattr(score, "_standing", None)
+    return score.estimate if standing is None else standing
+
+
 # Bold and underlined.
 
 
@@ -63,7 +69,7 @@ def marked(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
 
 def _marked_metric(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
     sign = 1 if parts[0].higher_is_better else -1
-    merits = sign * np.stack([np.asarray(part.interval.estimate) for part in parts])
+    merits = sign * np.stack([np.asarray(ordered_by(part.interval)) for part in parts])
     level, defined = levels(merits), ~np.isnan(merits)
 
     def is_beaten(model: int, rival: int) -> Any:
@@ -164,7 +170,7 @@ def _places(line: Line) -> list[float] | None:
     """One more than the models that are better, or NaN with no score. None with no direction."""
     if line[0].part.higher_is_better is None:
         return None
-    scores = np.array([np.asarray(x.part.interval.estimate)[x.index] for x in line])
+    scores = np.array([np.asarray(ordered_by(x.part.interval))[x.index] for x in line])
     level = levels(scores if line[0].part.higher_is_better else -scores)
     return np.where(np.isnan(scores), np.nan, 1 + np.searchsorted(np.sort(level), level)).tolist()
 

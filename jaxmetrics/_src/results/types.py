@@ -30,7 +30,7 @@ from jaxmetrics._src.results.entries import (
     entries_of,
     host_fields,
 )
-from jaxmetrics._src.results.standings import leaderboard, marked
+from jaxmetrics._src.results.standings import leaderboard, marked, ordered_by
 from jaxmetrics._src.results.tables import (
     Table,
     html_paragraph,
@@ -273,6 +273,8 @@ class Interval(Estimate):
     _shows_units: bool = field(default=False, metadata={"static": True})
     _units_estimated: Bool[Array, "*shape"] | None = None  # Only an accumulator's can be.
     _run_sd: Float[Array, "*shape"] | None = None  # The standard deviation of a benchmark's runs.
+    # What orders the models in place of their estimates, where those are of different data.
+    _standing: Float[Array, "*shape"] | None = None
 
     @classmethod
     def from_replicates(
@@ -684,8 +686,8 @@ def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
 def _rank(higher_is_better: bool, score: Interval, *rivals: Any) -> Rank:
     """`rivals` are the other models' scores, and then this one's difference from each."""
     others, gains = rivals[: len(rivals) // 2], rivals[len(rivals) // 2 :]
-    tested = [(x.estimate, y.estimate, y.p_adjusted) for x, y in zip(others, gains, strict=True)]
-    places = on_host(_places, (higher_is_better, score.confidence_level), score.estimate, tested)
+    tested = [(ordered_by(x), y.estimate, y.p_adjusted) for x, y in zip(others, gains, strict=True)]
+    places = on_host(_places, (higher_is_better, score.confidence_level), ordered_by(score), tested)
     return Rank(
         *to_device(places, placement_of(score)),
         score.confidence_level,
@@ -697,7 +699,7 @@ def _rank(higher_is_better: bool, score: Interval, *rivals: Any) -> Rank:
 def _places(
     static: tuple[bool, float], score: AnyArray, tested: list[tuple[AnyArray, AnyArray, AnyArray]]
 ) -> tuple[Any, Any, Any]:
-    """The scores give the order. A pair with gaps is tested on less, and may go the other way."""
+    """The scores give the order, and the tests say how sure it is."""
     (higher_is_better, level), xp = static, namespace(score)
     first = xp.where(xp.isnan(score), np.nan, xp.ones_like(score))
     place, low, high = first, first, first + len(tested)

@@ -40,7 +40,14 @@ from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.suites.cells import Scored, grid_of, score_cells
 from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
-from jaxmetrics._src.suites.gaps import all_listed, complete_part, notes_on_gaps, without_gaps
+from jaxmetrics._src.suites.gaps import (
+    all_listed,
+    by_matching,
+    complete_parts,
+    merged,
+    notes_on_gaps,
+    without_gaps,
+)
 from jaxmetrics._src.suites.long_table import (
     MASK,
     WEIGHT,
@@ -132,10 +139,11 @@ def benchmark(
     by_task = _metrics_of_tasks(usual, task_metrics or {}, long.tasks, names)
     tasks = long.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
     models, n_dropped, notes = long.models, 0, list[str]()
+    parts = by_matching(tasks)
     if missing == "drop":
-        n_dropped = sum(len(x.source) for x in tasks)
-        tasks, models, notes = complete_part(tasks, models, long.runs, has_tasks)
-        n_dropped -= sum(len(x.source) for x in tasks)
+        parts, models, n_dropped, notes = complete_parts(parts, models, long.runs, has_tasks)
+    tasks = parts[0][1]
+    notes += _notes_on_metrics(usual, tasks)
     _check_tasks(tasks, long, bool(random_tasks), n_folds)
     _warn_if_models_differ(tasks, models, masks=False)
 
@@ -151,7 +159,9 @@ def benchmark(
         runs_vary=run is not None,
         tasks_vary=bool(random_tasks),
     )
-    parts = without_gaps(tasks, list(usual)) if missing == "keep" else [(list(usual), tasks)]
+    if missing == "keep":
+        parts = [narrower for part in parts for narrower in without_gaps(*part)]
+    parts = merged(parts, len(models))
     task_names = [x.name for x in tasks] if has_tasks else []
     weights = suite.task_weights.astype(working_float())
     known: dict[str, Any] = {
@@ -165,7 +175,7 @@ def benchmark(
             **known,
             by_task=Tasks(dict.fromkeys(task_names, plain)),
             _undefined=(),
-            _notes=(*notes, *_notes_on_metrics(usual, tasks)),
+            _notes=tuple(notes),
         )
 
     scored = {name: x for part in parts for name, x in suite.score(*part).items()}
@@ -183,8 +193,22 @@ def benchmark(
             for i in x.undefined_tasks(estimates[name])
             if has_tasks
         ),
-        _notes=(*notes, *_notes_on_metrics(usual, tasks), *notes_on_gaps(scored, models)),
+        _notes=(*notes, *notes_on_gaps(scored, models)),
         _estimates=to_device(estimates, None),
+        _task_replicates=to_device(
+            {
+                name: x
+                for name, metric in scored.items()
+                if (x := metric.shared_replicates()) is not None
+            },
+            None,
+        ),
+        _unlike_items=tuple(
+            (name, task_names[i])
+            for name, x in scored.items()
+            for i in np.flatnonzero(x.grid.has_unlike_items)
+            if has_tasks
+        ),
         _directions_by_task=tuple(
             (name, tuple(rule.traits.higher_is_better for rule in x.rules))
             for name, x in scored.items()
@@ -259,7 +283,7 @@ class _Suite:
         }
 
     def _of_finished_scores(self, name: str, tasks: Sequence[TaskRows], grid: Grid) -> SuiteMetric:
-        metrics = [task.metrics[name] for task in tasks]
+        metrics = [task.given_metrics[name] for task in tasks]
         by_model = len(self.models) if any(map(is_summary, metrics)) else None
         scored, weights = score_rows(tasks, name, self.rule, by_model=by_model)
         cells = np.where(weights[grid.cells] > 0, grid.cells, -1)
@@ -268,7 +292,8 @@ class _Suite:
             return self._metric(name, tasks, scored, grid, self._means(scored, grid))
         estimates = scored.scores.estimates[:-1].reshape(len(tasks), by_model, -1)
         estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
-        summaries = Summaries(name, tasks, estimates, self.key, self.schedule)
+        is_sum = any(rule.traits.is_sum for rule in scored.rules if rule)
+        summaries = Summaries(name, tasks, grid, estimates, is_sum, self.key, self.schedule)
         metric = self._metric(name, tasks, scored, grid, summaries)
         if len(set(metrics)) == 1:
             return metric
@@ -286,7 +311,7 @@ class _Suite:
         One task's few values may all be 0 or 1 by chance. So the direction that those imply, and
         for finished scores the bounds, must hold in all the tasks that have the same metric.
         """
-        kinds = [task.metrics[name] for task in tasks]
+        kinds = [task.given_metrics[name] for task in tasks]
         alike: dict[Metric, list[int]] = {}
         for i in (i for i, rule in enumerate(scored.rules) if rule):
             alike.setdefault(kinds[i], []).append(i)
@@ -420,8 +445,8 @@ def _check_tasks(
     if random_tasks and len(tasks) < 2:
         raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
     for task in tasks if n_folds and long.has_items else ():
-        runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.item))
-        if runs > 1 and crossed(task.run, task.item).max() + 1 > _NO_FOLD * runs * items:
+        runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.match))
+        if runs > 1 and crossed(task.run, task.match).max() + 1 > _NO_FOLD * runs * items:
             raise ValueError(
                 f"n_folds says that the runs are folds, but every run"
                 f"{'' if task.name is None else f' of {task.name!r}'} has all the items. Give each "
@@ -490,11 +515,11 @@ def _notes_on_metrics(usual: Mapping[str, Metric], tasks: Sequence[TaskRows]) ->
     notes = []
     for name, metric in usual.items():
         others: dict[str, list[Hashable]] = {}
-        for task in (task for task in tasks if task.metrics[name] is not metric):
-            other = task.metrics[name].name
-            others.setdefault(f"another {other}" if other == metric.name else other, []).append(
-                task.name
-            )
+        for task in tasks:
+            if task.given_metrics[name] is not metric:
+                other = task.given_metrics[name].name
+                other = f"another {other}" if other == metric.name else other
+                others.setdefault(other, []).append(task.name)
         said = [f"{one_line(other)} on {all_listed(names)}" for other, names in others.items()]
         if sum(map(len, others.values())) < len(tasks):
             said.append(f"{one_line(metric.name)} on the other tasks")

@@ -18,6 +18,7 @@ from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ValueLayout, adjusted, difference
+from jaxmetrics._src.results.standings import levels
 from jaxmetrics._src.results.types import (
     Comparison,
     Difference,
@@ -34,6 +35,8 @@ class Estimator(Protocol):
     """How a model's cells make a score: by their `Means`, or by `Summaries` of them."""
 
     def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]: ...
+
+    def task_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None: ...
 
     def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval: ...
 
@@ -70,6 +73,14 @@ class SuiteMetric:
             if np.isnan(estimates[has_runs[task], task, : self.layouts[task].size]).any()
         ]
 
+    def shared_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None:
+        """Those that `across_tasks` needs, if it can rank by this metric and tasks share items."""
+        can_rank = all(x.traits.higher_is_better is not None for x in self.rules)
+        if can_rank and all(x.size == 1 for x in self.layouts) and (self.grid.unshared < 1).any():
+            with np.errstate(all="ignore"):
+                return self.estimator.task_replicates()
+        return None
+
     def on_task(self, task: int) -> "_Standing":
         return _Standing(
             self.estimator, self.grid.of_task(task), self.rules[task], self.layouts[task]
@@ -104,18 +115,29 @@ class _Standing:
     rule: IntervalRule
     layout: ValueLayout
 
-    def scores(self) -> list[PyTree[Interval]]:
-        sides = np.where(self.grid.lacks_a_task, -1, self.grid.cells)
+    def scores(self, pairs: Int[np.ndarray, "pairs 2"]) -> list[PyTree[Interval]]:
+        sides, higher = (
+            np.where(self.grid.lacks_a_task, -1, self.grid.cells),
+            self.rule.traits.higher_is_better,
+        )
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
             table = _blanked(self.estimator.scores(self.grid, sides, self.rule), sides)
+        if higher is not None and self.grid.cuts_a_pair(pairs):
+            standing = _standing(table, self._tested(pairs)[0], pairs, 1 if higher else -1)
+            table = replace(table, _standing=standing)  # type: ignore[arg-type]
         return [self._row(table, model) for model in range(sides.shape[1])]
 
-    def tests(self, pairs: Int[np.ndarray, "pairs 2"]) -> Callable[[int], PyTree[Difference]]:
-        """From a pair's place to its difference, whose replicates are found only then."""
+    def _tested(self, pairs: Int[np.ndarray, "pairs 2"]) -> tuple[Difference, AnyArray, np.ndarray]:
+        """The pairs' differences, the replicates of their sides, and each pair's two sides."""
         sides, pairs = self.grid.sides_of(pairs)
         with np.errstate(all="ignore"):
             table, replicates = self.estimator.differences(self.grid, sides, pairs, self.rule)
             table = adjusted(self.rule, _blanked(table, sides.max(axis=0)[None, pairs[:, 0]]))
+        return table, replicates, pairs
+
+    def tests(self, pairs: Int[np.ndarray, "pairs 2"]) -> Callable[[int], PyTree[Difference]]:
+        """From a pair's place to its difference, whose replicates are found only then."""
+        table, replicates, pairs = self._tested(pairs)
 
         def of_pair(place: int) -> PyTree[Difference]:
             with np.errstate(all="ignore"):
@@ -127,6 +149,30 @@ class _Standing:
 
     def _row(self, table: Interval, row: int) -> PyTree[Interval]:
         return self.layout.shaped(jax.tree.map(lambda x: x[..., row, : self.layout.size], table))
+
+
+def _standing(
+    scores: Interval, tests: Difference, pairs: Int[np.ndarray, "pairs 2"], sign: int
+) -> Float[np.ndarray, "models outputs"]:
+    """Numbers that order the models as their scores do, but never against a significant test.
+
+    A model that failed on the hard items has the best score, and may be worse on all the others.
+    So each next place goes to the best score among the models that none of the rest has beaten.
+    """
+    estimates, gains = np.asarray(scores.estimate), sign * np.asarray(tests.estimate)
+    level, (first, second) = levels(sign * estimates), pairs.T
+    is_sure = np.asarray(tests.p_adjusted) < 1 - tests.confidence_level
+    beats = np.zeros((len(level), *level.shape), bool)
+    beats[first, second], beats[second, first] = is_sure & (gains > 0), is_sure & (gains < 0)
+
+    standing, unplaced = np.full_like(estimates, np.nan), ~np.isnan(estimates)
+    for place in range(1, len(level) + 1):
+        # If the tests go round in a circle, the fewest defeats must do.
+        defeats = (beats & unplaced[:, None]).sum(axis=0)
+        order = np.where(unplaced, defeats * len(level) + level, np.inf)
+        is_next = unplaced & (order == order.min(axis=0))
+        standing[is_next], unplaced = -sign * place, unplaced & ~is_next
+    return standing
 
 
 def _blanked(table: AnyInterval, sides: Sides) -> AnyInterval:
@@ -148,7 +194,7 @@ def comparison_of(
         name: metric.on_the_mean() if task is None else metric.on_task(task)
         for name, metric in metrics.items()
     }
-    by_model = zip(*(x.scores() for x in standings.values()), strict=True)
+    by_model = zip(*(x.scores(numbered_pairs) for x in standings.values()), strict=True)
     scores = to_device([Intervals(dict(zip(standings, x, strict=True))) for x in by_model], None)
 
     @functools.cache

@@ -134,7 +134,7 @@ def grid_of(
 def _have_same_items(task: TaskRows, cells: Cells) -> bool:
     if len(set(map(len, cells))) > 1:
         return False
-    items = task.item.reshape(len(cells), -1) if cells else task.item
+    items = task.match.reshape(len(cells), -1) if cells else task.match
     return bool((items == items[:1]).all())
 
 
@@ -161,7 +161,7 @@ def _narrow(
     It gives the cell, the other model, and the number of that part, or None if it is empty. A cell
     meets the other model's run of the same id if their runs are paired, and else all of its runs.
     """
-    items = [np.unique(task.item[rows]) for rows in cells]
+    items = [np.unique(task.match[rows]) for rows in cells]
     kinds: dict[Hashable, int] = {}
     kind = np.array([kinds.setdefault(x.tobytes(), len(kinds)) for x in items] + [-1])
     numbers = np.maximum(numbers, -1)
@@ -175,7 +175,7 @@ def _narrow(
         of_any_run = np.concatenate([items[i] for i in theirs[theirs >= 0]])
         for cell, partner in zip(ours[ours >= 0], theirs[ours >= 0], strict=True):
             met = items[partner] if paired and partner >= 0 else of_any_run
-            shared = np.isin(task.item[cells[cell]], met)
+            shared = np.isin(task.match[cells[cell]], met)
             if shared.any() and not shared.all():
                 if (part := (cell, shared.tobytes())) not in parts:
                     parts[part] = len(cells)

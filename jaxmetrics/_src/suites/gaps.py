@@ -7,6 +7,7 @@ pair of models has in common. `missing="drop"` cuts all the models down to the s
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Bool
@@ -15,10 +16,30 @@ from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.suites.boards import SuiteMetric
 from jaxmetrics._src.suites.long_table import TaskRows
 
+# Some metrics' names, and the rows of each task that they are all scored on.
+Part: TypeAlias = tuple[list[str], list[TaskRows]]
 
-def without_gaps(
-    tasks: Sequence[TaskRows], names: Sequence[str]
-) -> list[tuple[list[str], list[TaskRows]]]:
+
+def by_matching(tasks: Sequence[TaskRows]) -> list[Part]:
+    """The metrics that match models in the same way. Any that go by item come first."""
+    alike: dict[tuple[tuple[Hashable, ...], ...], list[str]] = {}
+    for name in tasks[0].metrics:
+        alike.setdefault(tuple(task.match_entries(name) for task in tasks), []).append(name)
+    in_order = (alike[entries] for entries in sorted(alike, key=any))
+    return [(names, [task.matched_for(names[0]) for task in tasks]) for names in in_order]
+
+
+def merged(parts: Sequence[Part], n_models: int) -> list[Part]:
+    """Where the models have just the same rows, it is all one how they are matched."""
+    by_rows: dict[Hashable, Part] = {}
+    for number, (names, tasks) in enumerate(parts if parts[1:] else ()):
+        is_complete = all(task.is_complete(n_models) for task in tasks)
+        rows = tuple(task.source.tobytes() for task in tasks) if is_complete else number
+        by_rows.setdefault(rows, ([], tasks))[0].extend(names)
+    return list(by_rows.values() or parts)
+
+
+def without_gaps(names: Sequence[str], tasks: Sequence[TaskRows]) -> list[Part]:
     """The metrics that have the same gaps, with the rows that are left to them."""
     parts: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
     for name in names:
@@ -30,23 +51,34 @@ def without_gaps(
     ]
 
 
-def complete_part(
-    tasks: Sequence[TaskRows], models: Sequence[Hashable], runs: Sequence[Hashable], has_tasks: bool
-) -> tuple[list[TaskRows], list[Hashable], list[str]]:
-    """The tasks' rows that all the models have, those models, and notes that name what went.
+def complete_parts(
+    parts: Sequence[Part], models: Sequence[Hashable], runs: Sequence[Hashable], has_tasks: bool
+) -> tuple[list[Part], list[Hashable], int, list[str]]:
+    """The rows that all the models have, those models, how many rows went, and notes on them.
 
     A model that has no score at all goes itself, and does not take all the rows with it.
     """
-    scored = [x.where(~np.any([x.gaps(m) for m in x.metrics.values()], axis=0)) for x in tasks]
-    has_rows = np.bincount(np.concatenate([x.model for x in scored]), minlength=len(models)) > 0
+    scored = [
+        [x.where(~np.any([x.gaps(x.metrics[name]) for name in names], axis=0)) for x in tasks]
+        for names, tasks in parts
+    ]
+    has_rows = np.ones(len(models), bool)
+    for tasks in scored:
+        has_rows &= np.bincount(np.concatenate([x.model for x in tasks]), minlength=len(models)) > 0
     numbers = np.cumsum(has_rows, dtype=np.int32) - 1
-    left = [x.where(~x.lacking(has_rows.sum())) for x in scored]
-    if not any(len(x.source) for x in left):
+    scored = [[x.where(has_rows[x.model]) for x in tasks] for tasks in scored]
+    by_part = [[x.where(~x.lacking(has_rows.sum())) for x in tasks] for tasks in scored]
+    is_kept = np.all([[len(x.source) > 0 for x in tasks] for tasks in by_part], axis=0)
+    if not is_kept.any():
         raise ValueError(
             'missing="drop" leaves nothing, since the models share no row. Pass missing="keep" to '
             "score each model on what it has."
         )
 
+    # What is reported is what any metric has lost.
+    tasks = left = parts[0][1]
+    for rests in by_part:
+        left = [x.where(np.isin(x.source, y.source)) for x, y in zip(left, rests, strict=True)]
     lost_runs = [
         f"{all_listed(runs[i] for i in lost)}{f' of {one_line(task.name)}' * has_tasks}"
         for task, rest in zip(tasks, left, strict=True)
@@ -56,12 +88,19 @@ def complete_part(
         "Models dropped, since they have no score": all_listed(
             itertools.compress(models, ~has_rows)
         ),
-        "Tasks dropped": all_listed(x.name for x in left if not len(x.source)),
+        "Tasks dropped": all_listed(x.name for x in itertools.compress(tasks, ~is_kept)),
         "Runs dropped": "; ".join(lost_runs),
     }
     return (
-        [replace(x, model=numbers[x.model]) for x in left if len(x.source)],
+        [
+            (
+                names,
+                [replace(x, model=numbers[x.model]) for x in itertools.compress(rests, is_kept)],
+            )
+            for (names, _), rests in zip(parts, by_part, strict=True)
+        ],
         list(itertools.compress(models, has_rows)),
+        sum(len(x.source) - len(y.source) for x, y in zip(tasks, left, strict=True)),
         [f"{what}: {names}." for what, names in dropped.items() if names],
     )
 

@@ -2,17 +2,17 @@
 
 Each task becomes a small table of its own. Its rows are put in the order of their ids, so that the
 order in which they came has no effect, and the rows of one *cell*, which is one run of one model,
-stand together. Three codes then say how rows go together:
+stand together. Four codes then say how rows go together:
 
     place   the same for every model's row of one run and item: no model may have a place twice
-    item    what models are matched by: the item, or the unit of a `mean_over`, such as a query
+    item    the test item. Two queries may list one document, which is then an item of each
+    match   what models must both have: the item, or for a `mean_over` its unit, such as a query
     unit    what a resample draws: the item, or its group. It holds across tasks
 """
 
 import contextlib
 import functools
 import itertools
-import operator
 import re
 from collections.abc import (
     Callable,
@@ -45,7 +45,7 @@ from jaxmetrics._src.inputs.call import (
     has_entry,
     trees_among,
 )
-from jaxmetrics._src.inputs.columns import Column, as_column, is_floating, is_text
+from jaxmetrics._src.inputs.columns import Column, as_column
 from jaxmetrics._src.inputs.ids import HostIds, on_device
 from jaxmetrics._src.inputs.readers import (
     DROP_MISSING,
@@ -55,10 +55,10 @@ from jaxmetrics._src.inputs.readers import (
     reduced,
     row_mask,
 )
-from jaxmetrics._src.inputs.scores import SUM_TOLERANCE
 from jaxmetrics._src.inputs.slicers import slice_values
-from jaxmetrics._src.metrics.wrappers import On, selections, unit_entries
+from jaxmetrics._src.metrics.wrappers import reads_whole_units, selections, unit_entries
 from jaxmetrics._src.sampling.samplers import straying_rows
+from jaxmetrics._src.suites.task_columns import is_missing, with_used_columns
 
 Names: TypeAlias = Hashable | list[Hashable]
 
@@ -82,16 +82,29 @@ class TaskRows:
     """One task's metrics and its rows, which are model by model and then run by run."""
 
     name: Hashable
-    metrics: Mapping[str, Metric]
+    given_metrics: Mapping[str, Metric]  # The caller's, by which tasks are alike or not.
+    metrics: Mapping[str, Metric]  # The same, for the columns that this task uses.
     table: Mapping[Hashable, PyTree[Column | HostIds]]
     slices: Mapping[Hashable, Iterable[Hashable]]  # Those of each `per`, in the whole suite.
     unit_name: str
+    has_items: bool
     source: Int[np.ndarray, " rows"]  # Where each row is in the caller's table.
     model: Int[np.ndarray, " rows"]
     run: Int[np.ndarray, " rows"]
     place: Int[np.ndarray, " rows"]
     item: Int[np.ndarray, " rows"]
+    match: Int[np.ndarray, " rows"]
     unit: Int[np.ndarray, " rows"]
+
+    def match_entries(self, metric: str) -> tuple[Hashable, ...]:
+        """Those of the units by which this metric matches models. None, if it goes by item."""
+        if not (self.has_items and reads_whole_units(self.metrics[metric])):
+            return ()
+        return tuple(unit_entries(self.metrics[metric]))
+
+    def matched_for(self, metric: str) -> Self:
+        codes = [self.table[name].codes for name in self.match_entries(metric)]
+        return replace(self, match=crossed(*codes)) if codes else self
 
     def where(self, kept: Bool[np.ndarray, " rows"]) -> Self:
         if kept.all():
@@ -108,8 +121,9 @@ class TaskRows:
     def call_data(self, table: Mapping[Hashable, Data] | None = None) -> CallData:
         """Of all its rows, or of a `table` of some of them."""
         shared = Shared({(slice_values, name): set(x) for name, x in self.slices.items()})
-        weight, mask = (name if name in self.table else None for name in (WEIGHT, MASK))
-        return CallData([table or self.table], ["table"], weight, mask, shared)
+        table = table or self.table
+        weight, mask = (name if name in table else None for name in (WEIGHT, MASK))
+        return CallData([table], ["table"], weight, mask, shared)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -133,13 +147,13 @@ class TaskRows:
         gaps = np.zeros(len(self.source), bool)
         for read in selections(metric):
             columns = jax.tree.leaves([self.table[name] for name in read.names])
-            empty = np.any([~reduced(~_is_missing(x)) for x in columns], axis=0)
+            empty = np.any([~reduced(~is_missing(x)) for x in columns], axis=0)
             gaps |= (
                 empty if read.mask is None else empty & reduced(self.table[read.mask].values != 0)
             )
         if not gaps.any():
             return gaps
-        lists = crossed(self.model, self.run, self.item)
+        lists = crossed(self.model, self.run, self.match)
         return np.bincount(lists, gaps)[lists] > 0
 
     def is_complete(self, n_models: int) -> bool:
@@ -150,9 +164,9 @@ class TaskRows:
         """The rows whose run and item some model does not have."""
         if self.is_complete(n_models):
             return np.zeros(len(self.source), bool)
-        slots = crossed(self.run, self.item)
-        # A list's rows stand together, so each model is counted at the first of them.
-        return np.bincount(slots[_changes(self.model, slots)])[slots] < n_models
+        slots = crossed(self.run, self.match)
+        firsts = np.unique(crossed(self.model, slots), return_index=True)[1]
+        return np.bincount(slots[firsts])[slots] < n_models
 
     def disagreement(self, name: Hashable) -> tuple[int, int] | None:
         """Two models' rows of one place that differ in this entry, if there are any."""
@@ -160,7 +174,7 @@ class TaskRows:
         first[self.place[::-1]] = np.arange(len(self.place))[::-1]
         first = first[self.place]
         for column in jax.tree.leaves(self.table[name]):
-            known = ~_is_missing(column)
+            known = ~is_missing(column)
             differs = reduced((column.values != column.values[first]) & known & known[first])
             if differs.any():
                 return int(first[differs.argmax()]), int(differs.argmax())
@@ -190,6 +204,9 @@ class LongTable:
         first = entries.model[0] if isinstance(entries.model, list) else entries.model
         parts = table.values() if self.is_split else [table]
         self._parts = [_Part(part, len(entry([part], first)), self.is_split) for part in parts]
+        for task, part in zip(table, self._parts, strict=True) if self.is_split else ():
+            if not part.length:
+                raise ValueError(f"The table of the task {task!r} has no rows. Leave it out.")
         self._mask = self._option("mask", mask)
         self._kept = np.concatenate([part.unmasked(self._mask) for part in self._parts])
         if not self._kept.any():
@@ -216,6 +233,7 @@ class LongTable:
         refuses_gaps: bool,
     ) -> list[TaskRows]:
         """`metrics` has those of each task. A task whose rows are all masked is left out."""
+        self._check_listed_names(metrics)
         options = {WEIGHT: self._option("sample_weight", sample_weight), MASK: self._mask}
         group_ids = None if groups is None else self._numbered(self._option("groups", groups))
         unit_ids = functools.cache(lambda name: self._numbered(_Entry(repr(name), name), False))
@@ -237,18 +255,25 @@ class LongTable:
             task = TaskRows(
                 self.tasks[number],
                 metrics[number],
+                metrics[number],
                 table,
                 slices,
                 "groups" if group_ids or list_ids else "rows",
+                self.has_items,
                 source,
                 self._model.codes[rows],
                 self._run.codes[rows],
                 place,
                 item,
+                item,
                 unit,
             )
-            if refuses_gaps:
-                self._check_complete(task, rows)
+            with task.blamed():
+                table, narrowed = with_used_columns(table, task.metrics, options)
+            task = replace(task, table=table, metrics=narrowed)
+            if refuses_gaps and not task.is_complete(len(self.models)):
+                for name in task.metrics:
+                    self._check_complete(task.matched_for(name), rows)
             tasks.append(task)
         return tasks
 
@@ -259,6 +284,21 @@ class LongTable:
 
     def has_entry(self, name: Hashable) -> bool:
         return has_entry(self._parts[0].table, name)
+
+    def _check_listed_names(self, metrics: Sequence[Mapping[str, Metric]]) -> None:
+        """A task's own table may lack a name of a list, but if all do it is misspelt."""
+        entries = (name for by_name in metrics for x in by_name.values() for name in x.entries)
+        for listed in dict.fromkeys(
+            x for x in entries if self.is_split and isinstance(x, NameList)
+        ):
+            for name in listed.names:
+                if not any(
+                    has_entry(x.table, name) or has_entry(x.table, listed) for x in self._parts
+                ):
+                    raise ValueError(
+                        f"No task's table has the entry {name!r} of {listed}. Correct that name, "
+                        "or leave it out."
+                    )
 
     def _arranged(
         self, rows: np.ndarray, lists: Sequence[HostIds], groups: HostIds | None
@@ -282,9 +322,9 @@ class LongTable:
                 f"{self._described(first)}. Drop one, or name the entry that tells them apart as "
                 "item=, run= or task=."
             )
-        rows, item = rows[order], crossed(matched)[order]
+        rows, outermost = rows[order], crossed(matched)[order]
         nested = [(crossed(x.codes[rows]), widest) for x in lists if x is not widest]
-        for inner, outer in [*nested, (item, groups)]:
+        for inner, outer in [*nested, (outermost, groups)]:
             if outer and (strays := straying_rows(inner, outer.codes[rows], inner >= 0)):
                 first, second = self._source[rows[list(strays)]]
                 raise ValueError(
@@ -292,13 +332,14 @@ class LongTable:
                     f"differ in {outer.name}. It is drawn once for all models and runs, so give "
                     "it one id there."
                 )
+        item = crossed(matched, *within)[order] if widest else outermost
         return rows, place[order], item, (groups or widest or self._item).codes[rows]
 
     def _check_complete(self, task: TaskRows, rows: np.ndarray) -> None:
         if not (lacking := task.lacking(len(self.models))).any():
             return
         row = lacking.argmax()
-        having = task.model[(task.run == task.run[row]) & (task.item == task.item[row])]
+        having = task.model[(task.run == task.run[row]) & (task.match == task.match[row])]
         model = self.models[np.setdiff1d(np.arange(len(self.models)), having)[0]]
         raise ValueError(
             f"Model {model!r} has no unmasked row like row {task.source[row]}, of "
@@ -380,11 +421,6 @@ class _Part:
         table: dict[Hashable, Any] = {
             name: self.reader(_Entry(repr(name), name))(rows) for x in metrics for name in x.entries
         }
-        table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
-        if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
-            del table[MASK]
-        narrowed = [_without_empty_columns(table, read) for x in metrics for read in selections(x)]
-        table = functools.reduce(operator.or_, narrowed, table)
         for metric in metrics:
             for name in metric.id_entries:
                 ids = self.ids(_Entry(repr(name), name)).rows(rows)
@@ -393,16 +429,27 @@ class _Part:
                     ids.missing is None or not ids.missing.any()
                 )
                 table[name] = ids.renumbered(rows >= 0) if is_list else ids
+        table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
+        if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
+            del table[MASK]
         return table
 
     def _given(self, column: _Entry) -> Data:
-        key = column.key
-        if self._is_one_task and isinstance(key, NameList) and not has_entry(self.table, key):
-            # A task's own table need not have the columns of other tasks' classes.
-            key = NameList([x for x in key.names if has_entry(self.table, x)] or key.names)
-        given = entry([self.table], key) if column.passed is None else column.passed
+        absent = self._absent_columns(column.key) if self._is_one_task else {}
+        tables = [absent, self.table] if absent else [self.table]
+        given = entry(tables, column.key) if column.passed is None else column.passed
         self._row_order.check(column.name, given)
         return given
+
+    def _absent_columns(self, key: Hashable) -> dict[Hashable, Column]:
+        """Empty columns for the names of a list that only other tasks' tables have."""
+        names = key.names if isinstance(key, NameList) else ()
+        present = [name for name in names if has_entry(self.table, name)]
+        if len(present) in (0, len(names)):
+            return {}
+        like = as_column(repr(present[0]), entry([self.table], present[0]))
+        empty = replace(like, missing=np.ones(like.shape, bool))
+        return {name: empty for name in names if name not in present}
 
     def _ids(self, column: _Entry) -> HostIds:
         given = self._given(column)
@@ -512,63 +559,6 @@ def _changes(first: np.ndarray, second: np.ndarray) -> Bool[np.ndarray, " rows"]
 
 def _plain(item: Any) -> Any:
     return item.to_list() if hasattr(item, "to_list") else item  # A row of polars is a series.
-
-
-def _is_missing(column: Column) -> Bool[np.ndarray, "rows *k"]:
-    values = column.values
-    missing = values != values if is_floating(values) else np.zeros(values.shape, bool)
-    return missing if column.missing is None else missing | column.missing  # type: ignore[return-value]
-
-
-def _without_empty_columns(table: Mapping[Hashable, Any], read: On) -> dict[Hashable, Column]:
-    """A metric's arguments that have columns which are there only for the sake of other tasks."""
-    columns = [table[name] for name in read.names]
-    if not all(isinstance(x, Column) for x in columns):
-        return {}
-    truth, scores = columns[0], columns[-1]
-    if scores.ndim != 2 or is_text(scores.values):
-        return {}
-    if truth.ndim == 1:
-        used = _class_columns(truth, scores)
-    else:  # Labels or outputs. Where cells are masked, it is for the mask to say what is empty.
-        filters = (table.get(name) for name in (read.mask, read.sample_weight, MASK, WEIGHT))
-        if any(x.shape != scores.shape for x in columns) or any(x and x.ndim > 1 for x in filters):
-            return {}
-        used = np.flatnonzero(np.any([~_is_missing(x) for x in columns], axis=(0, 1)))
-        if len(columns) == 1:  # Each has a value of its own, which goes by its number.
-            used = np.arange(used.max(initial=-1) + 1)
-    if len(used) in (0, scores.shape[1]):
-        return {}
-
-    def narrowed(column: Column) -> Column:
-        missing = None if column.missing is None else column.missing[:, used]
-        return Column(column.name, column.values[:, used], missing).squeezed()
-
-    pairs = zip(read.names, columns, strict=True)
-    return {name: narrowed(x) for name, x in pairs if x.shape == scores.shape}
-
-
-def _class_columns(truth: Column, scores: Column) -> Int[np.ndarray, " classes"]:
-    """Those that hold any value, less the last ones that give no chance to an absent class."""
-    known = ~_is_missing(scores)
-    used = np.flatnonzero(known.any(axis=0))
-    if len(used) <= 2 or not is_floating(scores.values):
-        return used
-    values = np.asarray(scores.values)[known.any(axis=1)][:, used]
-    are_probabilities = np.all(abs(values.sum(axis=1) - 1) <= SUM_TOLERANCE)
-    possible = np.flatnonzero((values != (0 if are_probabilities else -np.inf)).any(axis=0))
-    labels = np.unique(np.asarray(truth.values)[~_is_missing(truth)])
-    are_numbers = not is_text(labels) and np.isin(labels, used).all()
-    greatest = int(labels.max(initial=0)) if are_numbers else 0
-    used = used[: max(possible.max(initial=0) + 1, len(labels), (used <= greatest).sum(), 2)]
-    # Labels that leave out a class would be read as places among the columns that are left.
-    if len(labels) < len(used) and (used <= greatest).sum() <= greatest > 0:
-        raise ValueError(
-            f"{scores.name} has values in the columns {used.tolist()}, and {truth.name} has the "
-            f"labels {labels.tolist()}. Number each task's classes from 0, and put their columns "
-            "first."
-        )
-    return used
 
 
 def _warn_of_spellings(what: str, names: Sequence[Hashable]) -> None:

@@ -103,6 +103,16 @@ class Means:
         means = np.where(grid.runs(grid.cells)[..., None] > 0, means, np.nan)
         return means.swapaxes(0, 1).astype(estimates.dtype)
 
+    def task_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None:
+        """Of a metric that is one number. A cell that is undefined stays at its estimate."""
+        if self.cells.replicates is None:
+            return None
+        grid, estimates = self.whole, self.cells.estimates
+        replicates = self.cells.replicates[:, :_REPLICATES_FOR_SPREADS, 0]
+        replicates = np.where(np.isnan(replicates), estimates, replicates)
+        means = grid.task_means(replicates[grid.cells], grid.cells)
+        return np.moveaxis(means, 0, -1).astype(estimates.dtype)
+
     def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
         """`sides` has one for each model."""
         table, rule = self._table(grid, sides), _rule_of_mean(grid, rule)

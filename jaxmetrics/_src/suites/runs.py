@@ -78,7 +78,32 @@ class Grid:
         present = self.cells >= 0
         return self.against is not None or bool((present != present[:, :1]).any())
 
+    @property
+    def has_unlike_items(self) -> Bool[np.ndarray, " tasks"]:
+        """Whether the models that have the task at all were tested on other items, or folds."""
+        present = self.cells >= 0
+        has_task = (self.runs(self.cells) > 0)[self.task_of_slot]
+        differs = np.zeros(len(self.cells), bool)
+        if self.n_folds:
+            differs |= (has_task & ~present).any(axis=1) & present.any(axis=1)
+        if self.against is not None:
+            is_cut = (self.against[:-1] != np.arange(len(self.against) - 1)[:, None]).any(axis=1)
+            differs |= (is_cut[self.cells] & present).any(axis=1)
+        return (self.task_sums(differs * 1) > 0) & (self.task_weights > 0)
+
     # Pairs.
+
+    def cuts_a_pair(self, pairs: Int[np.ndarray, "pairs 2"]) -> bool:
+        """Whether two models that have scores are compared on less than those are of."""
+        if self.against is None:
+            present = self.cells[:, ~self.lacks_a_task] >= 0
+            if (present == present[:, :1]).all():
+                return False
+        pairs = pairs[~self.lacks_a_task[pairs].any(axis=1)]
+        return any(
+            not np.array_equal(self._in_common(*pairs[i].T), self.cells.T[pairs[i].T].mT)
+            for i in chunks(len(pairs), len(self.cells))
+        )
 
     def sides_of(
         self, pairs: Int[np.ndarray, "pairs 2"]

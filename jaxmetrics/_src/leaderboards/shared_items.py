@@ -1,0 +1,134 @@
+"""Widen a summary across tasks for the test items that those tasks share.
+
+The spread of the tasks shows all the noise that is each one's alone, and none that they have in
+common: if ten translations of a test happen to suit a model, it wins all ten. The benchmark's
+replicates do show that. With v[t] a model's number on task t, such as its rank, and w[t] the task's
+share, the variance of the summary S = sum(w v) that is missing is
+
+    C = Var(S) - sum(w**2 Var(v))
+
+which is the covariances of the tasks. Each end of an interval moves out in quadrature for it.
+
+A rank that is 1 in most replicates has a small variance, and a long tail on one side. So each side
+has a deviation of its own: that of the narrowest normal which reaches as far from the median as the
+replicates of S do on that side, times sqrt(C / Var(S)).
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxmetrics._src.core.programs import to_device
+from jaxmetrics._src.intervals.reports import holm
+from jaxmetrics._src.results.benchmark import Leaderboard
+from jaxmetrics._src.results.distributions import normal_cdf, normal_quantile
+from jaxmetrics._src.results.types import (
+    Difference,
+    Differences,
+    Interval,
+    Intervals,
+    PendingPairs,
+    Scores,
+)
+
+AnyInterval = TypeVar("AnyInterval", bound=Interval)
+
+# The normal scores at which the replicates' reach is read. 512 of them show no further tail.
+_REACHES = np.array([1, 2, 2.5])
+
+
+def with_shared_items(
+    board: Leaderboard,
+    metric: str,
+    by_task: Float[np.ndarray, "models resamples tasks"],
+    task_weights: Float[np.ndarray, " tasks"] | None,
+    bounds: tuple[float, float],
+    is_geometric: bool,
+) -> Leaderboard:
+    """`by_task` is v under redrawn items. If `is_geometric`, a score is exp(S)."""
+    weights = np.ones(by_task.shape[2]) if task_weights is None else task_weights
+    terms = by_task * weights / weights.sum()
+    sums = terms.sum(axis=2)
+    replicates = np.exp(sums) if is_geometric else sums
+    centred = (terms - terms.mean(axis=1, keepdims=True)).reshape(len(terms), -1)
+    # The sum over the tasks of the covariance of two models' terms.
+    within_tasks = centred @ centred.T / terms.shape[1]
+    numbers = {model: i for i, model in enumerate(board.scores)}
+
+    def score(model: Any) -> Intervals:
+        i = numbers[model]
+        shared = _shared_part(sums[i], within_tasks[i, i])
+        return Intervals(
+            {metric: _widened(board.scores[model][metric], replicates[i], shared, bounds)}
+        )
+
+    def difference(pair: Sequence[Any]) -> Difference:
+        i, j = (numbers[model] for model in pair)
+        apart = within_tasks[i, i] + within_tasks[j, j] - 2 * within_tasks[i, j]
+        return _widened(
+            board.differences._to_read(tuple(pair))[metric],
+            replicates[i] - replicates[j],
+            _shared_part(sums[i] - sums[j], apart),
+            (bounds[0] - bounds[1], bounds[1] - bounds[0]),
+        )
+
+    @functools.cache
+    def differences() -> list[Intervals]:
+        tests = list(map(difference, board.differences))
+        p = np.array([[x.p_value] for x in tests])
+        adjusted = holm(p) if board.correction else p
+        return [
+            Intervals({metric: replace(x, p_adjusted=p.reshape(()))})
+            for x, p in zip(tests, adjusted, strict=True)
+        ]
+
+    scores = to_device([score(model) for model in numbers], None)
+    pending = PendingPairs(list(board.differences), lambda place: differences()[place], None)
+    return replace(
+        board,
+        scores=Scores(dict(zip(numbers, scores, strict=True))),
+        differences=Differences(pending),
+    )
+
+
+def _shared_part(sums: Float[np.ndarray, " resamples"], within_tasks: float) -> float:
+    """C / Var(S)."""
+    return float(np.clip(1 - within_tasks / sums.var(), 0, 1)) if np.ptp(sums) > 1e-9 else 0
+
+
+def _widened(
+    interval: AnyInterval,
+    replicates: Float[np.ndarray, " resamples"],
+    shared: float,
+    bounds: tuple[float, float],
+) -> AnyInterval:
+    old = jax.device_get(interval)
+    if not shared:
+        return old
+    median, tails = np.median(replicates), normal_cdf(-_REACHES)
+    below = ((median - np.quantile(replicates, tails)) / _REACHES).max() * shared**0.5
+    above = ((np.quantile(replicates, 1 - tails) - median) / _REACHES).max() * shared**0.5
+
+    n_ends = 2 if old.alternative == "two-sided" else 1
+    z = max(-float(normal_quantile(np.array((1 - old.confidence_level) / n_ends))), 1e-9)
+    down = np.hypot(old.estimate - old.low, z * below)
+    up = np.hypot(old.high - old.estimate, z * above)
+    changes = {
+        "low": np.maximum(old.estimate - down, bounds[0]),
+        "high": np.minimum(old.estimate + up, bounds[1]),
+        "std_error": np.sqrt(old.std_error**2 + shared * replicates.var()),
+        "degenerate": False,
+    }
+    if isinstance(old, Difference):
+        # It is below alpha just if the widened interval leaves out zero.
+        with np.errstate(all="ignore"):
+            reach_of_zero = z * np.abs(old.estimate) / (down if old.estimate > 0 else up)
+        changes["p_value"] = np.maximum(
+            old.p_value, n_ends * normal_cdf(np.asarray(-np.nan_to_num(reach_of_zero)))
+        )
+    return replace(old, **{k: np.asarray(x, vars(old)[k].dtype) for k, x in changes.items()})
