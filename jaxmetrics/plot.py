@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxmetrics._src.results import digits
 from jaxmetrics._src.results.benchmark import Benchmark
-from jaxmetrics._src.results.entries import Entry, Part, entries_of, host_fields
+from jaxmetrics._src.results.entries import Entry, NamedInterval, entries_of, host_fields
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Result, Scores
 
@@ -54,14 +54,14 @@ def forest(
     """
     if isinstance(result, Benchmark) and result.by_task:
         return suite_forest(result, metric, ax)
-    entries = entries_of(_parts(result, metric), _MOST_ROWS + 1)
+    entries = entries_of(_named_intervals(result, metric), _MOST_ROWS + 1)
     if len(entries) > _MOST_ROWS:
         raise ValueError(f"result has over {_MOST_ROWS} intervals. Choose a metric, or fewer.")
     if ax is not None:
         return _forest(entries, ax)
     by_metric: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        by_metric.setdefault(entry.part.metric, []).append(entry)
+        by_metric.setdefault(entry.source.metric, []).append(entry)
     # The names in a plain dict of intervals may be of models, which belong on one axis.
     of_metrics = isinstance(result, Result) or all(entry.who for entry in entries)
     groups = list(by_metric.values()) if of_metrics else [entries]
@@ -137,8 +137,8 @@ def replicates(
     >>> plot.replicates(jm.bootstrap(0, jm.mean, [1.0, 2.0, 4.0, 8.0])).get_ylabel()
     'replicates'
     """
-    entries = entries_of(_parts(result, metric), 1)
-    if not all(isinstance(entry.part.interval, Interval) for entry in entries):
+    entries = entries_of(_named_intervals(result, metric), 1)
+    if not all(isinstance(entry.source.interval, Interval) for entry in entries):
         raise ValueError("result has no replicates. Pass what bootstrap or compare returns.")
     if any(entry.index for entry in entries):
         raise ValueError(
@@ -149,7 +149,7 @@ def replicates(
     labels, subject = _labels(entries)
     handles, legend = [], []
     for entry, label in zip(entries, labels, strict=True):
-        values = np.asarray(entry.part.interval.replicates, float)
+        values = np.asarray(entry.source.interval.replicates, float)
         finite = values[np.isfinite(values)]
         (outline,) = ax.plot([], [], linewidth=6, alpha=0.4)
         color = outline.get_color()
@@ -217,7 +217,7 @@ def curves(
     return ax
 
 
-def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]:
+def _named_intervals(result: Result | Mapping[str, Any], metric: str | None) -> list[NamedInterval]:
     if hasattr(result, "_asdict"):
         result = result._asdict()
     titled = result._titled if isinstance(result, Comparison) else list
@@ -226,15 +226,15 @@ def _parts(result: Result | Mapping[str, Any], metric: str | None) -> list[Part]
     elif isinstance(result, Mapping) and not isinstance(result, Result):
         by_model = all(isinstance(value, Mapping) for value in result.values())
         result = Scores(result) if by_model else Intervals(result)
-    parts = result._parts() if isinstance(result, Result) else []
-    if not parts:
+    intervals = result._named_intervals() if isinstance(result, Result) else []
+    if not intervals:
         raise ValueError(
             f"result holds no interval: it is {result!r}. "
             "Pass what bootstrap, compare or delong returns, or a dict of such results."
         )
-    chosen = [part for part in parts if metric in (None, part.metric)]
+    chosen = [named for named in intervals if metric in (None, named.metric)]
     if not chosen:
-        names = list(dict.fromkeys(part.metric for part in parts if part.metric is not None))
+        names = list(dict.fromkeys(named.metric for named in intervals if named.metric is not None))
         raise ValueError(f"metric is {metric!r}, but result has {names}. Pass one, or none.")
     return titled(chosen)
 

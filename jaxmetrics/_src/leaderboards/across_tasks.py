@@ -256,7 +256,7 @@ def _over_tasks(
     board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
 ) -> Leaderboard:
     """As if each task had items of its own."""
-    models, example = scores.models, board.scores._parts()[0].interval
+    models, example = scores.models, board.scores._named_intervals()[0].interval
     key = 0 if board._key is None else board._key  # Release 0.3 did not keep it.
     rule = IntervalRule(
         "auto", example.confidence_level, board.correction, example.alternative, unit="tasks"

@@ -17,7 +17,7 @@ from jaxmetrics._src.metrics.probabilities import calibration_curve, calibration
 from jaxmetrics._src.metrics.ranking import auroc, average_precision
 from jaxmetrics._src.plotting import canvas
 from jaxmetrics._src.results import digits
-from jaxmetrics._src.results.entries import Part, entries_of
+from jaxmetrics._src.results.entries import NamedInterval, entries_of
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Interval
 
@@ -182,7 +182,7 @@ def _draw(
         band = np.array([curve.band_x, curve.band.low, curve.band.high])
         x, low, high = band[:, ~np.isnan(curve.band_x)]
         ax.fill_between(x, low, high, color=style["color"], alpha=0.17, linewidth=0)
-        (entry,) = entries_of([Part(curve.summary, None, ())])
+        (entry,) = entries_of([NamedInterval(curve.summary, None, ())])
         written = "{} [{}, {}]".format(
             *digits.rounded(entry.numbers, digits.last_place(entry.numbers))
         )

@@ -28,10 +28,12 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
             f"result has over {_MOST_TASKS} tasks or {_MOST_MODELS} models. Draw its scores, or "
             "one task."
         )
-    parts = board.by_task._parts() + (board.scores._parts() if len(board.by_task) > 1 else [])
-    panels = by_metric(entries_of(x for x in parts if metric in (None, x.metric)))
+    intervals = board.by_task._named_intervals() + (
+        board.scores._named_intervals() if len(board.by_task) > 1 else []
+    )
+    panels = by_metric(entries_of(x for x in intervals if metric in (None, x.metric)))
     if not panels or len(panels) > (1 if ax else 4 * _PANELS_IN_A_ROW):
-        names = list(dict.fromkeys(x.metric for x in parts))
+        names = list(dict.fromkeys(x.metric for x in intervals))
         raise ValueError(
             f"metric must name one of {names} that has few enough values to draw; got {metric!r}."
         )
@@ -52,7 +54,7 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
     for number, (entries, panel) in enumerate(zip(panels, axes, strict=False)):
         handles = _draw(entries, len(board.scores), panel)
         # A class that some tasks lack has other rows than the panel to its left.
-        tasks, to_the_left = ([x.part.task for x in panels[i]] for i in (number, number - 1))
+        tasks, to_the_left = ([x.source.task for x in panels[i]] for i in (number, number - 1))
         panel.tick_params(labelleft=number % columns == 0 or tasks != to_the_left)
     for unused in axes[len(panels) :]:
         unused.remove()
@@ -94,7 +96,7 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
     for row in rows[np.isnan(numbers[..., 0]).any(axis=1)].tolist():
         _mark_missing(entries[row * n_models : (row + 1) * n_models], row, ax)
-    tasks = [entry.part.task for entry in entries[::n_models]]
+    tasks = [entry.source.task for entry in entries[::n_models]]
     if not tasks[-1]:
         ax.axhline(len(tasks) - 1.5, color="0.3", linewidth=0.8)
     ax.set_yticks(rows, [_label(*task or [MEAN]) for task in tasks], **canvas.LITERAL)
@@ -168,7 +170,7 @@ def ranks(board: Benchmark, metric: str | None = None, *, ax: Axes | None = None
 def _diagram(board: Benchmark, metric: str, scores: TaskScores, ax: Axes) -> None:
     # The pairs with one model are enough, since only the scores are drawn.
     mean_ranks = summed_up(board, metric, scores, "rank", next(iter(board.scores)))
-    entries = entries_of(mean_ranks.scores._parts())
+    entries = entries_of(mean_ranks.scores._named_intervals())
     order = np.argsort([entry.numbers[0] for entry in entries], kind="stable")
     estimate, low, high = np.array([entries[i].numbers for i in order]).T
     rows, last = np.arange(len(order)), len(order)
@@ -189,7 +191,7 @@ def _diagram(board: Benchmark, metric: str, scores: TaskScores, ax: Axes) -> Non
     ticks = MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]).tick_values(1, last)
     ax.set_xticks([1, *(x for x in ticks if 1 < x <= last)])
     ax.set_xlim(1 - 0.03 * (last - 1), last + step * (len(bars) + 1.5))
-    ax.set_yticks(rows, [_label(*entries[i].part.models) for i in order], **canvas.LITERAL)
+    ax.set_yticks(rows, [_label(*entries[i].source.models) for i in order], **canvas.LITERAL)
     ax.set_ylim(last - 0.5, -0.5)
     ax.tick_params(labelsize="small")
     ax.tick_params(axis="y", length=0)

@@ -1,4 +1,7 @@
-"""What `benchmark` returns: a comparison of the means over tasks, and one for each task."""
+"""What `benchmark` returns: a comparison of the means over tasks, and one for each task.
+
+`Leaderboard`, at the end, is what `ratings` and `Benchmark.across_tasks` return.
+"""
 
 import functools
 import itertools
@@ -13,7 +16,7 @@ from jaxtyping import Array, Float, UInt32
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import flat
 from jaxmetrics._src.core.types import AnyArray
-from jaxmetrics._src.results.entries import Part, Style, entries_of
+from jaxmetrics._src.results.entries import NamedInterval, Style, entries_of
 from jaxmetrics._src.results.standings import task_tables
 from jaxmetrics._src.results.tables import Table, listed, one_line
 from jaxmetrics._src.results.types import ENTRIES_SHOWN, Comparison, Interval, Intervals, Ordered
@@ -53,16 +56,20 @@ class Tasks(Ordered[Hashable, Comparison]):
     def _all(self) -> Mapping[Hashable, Comparison]:
         return dict(self._items)
 
-    def _parts(self, most: int | None = None) -> list[Part]:
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
         shown = itertools.islice(self.items(), most)
-        return [part._replace(task=(task,)) for task, own in shown for part in own.scores._parts()]
+        return [
+            named._replace(task=(task,))
+            for task, x in shown
+            for named in x.scores._named_intervals()
+        ]
 
     def _tables(self, style: Style) -> list[Table]:
         if style.sort:
             raise ValueError("sort=True goes by the mean. Export the whole benchmark.")
         for task in self._shown(style) if style.bold else ():
             self[task]._check_directions(f"bold={style.bold!r}")
-        return task_tables(entries_of(self._score_parts(style), style.most), [], style)
+        return task_tables(entries_of(self._named_scores(style), style.most), [], style)
 
     def _shown(self, style: Style) -> Sequence[Hashable]:
         for task in style.tasks or ():
@@ -70,11 +77,11 @@ class Tasks(Ordered[Hashable, Comparison]):
                 raise ValueError(f"tasks has {task!r}, which is none of {listed([*self], repr)}.")
         return [*itertools.islice(self, style.most)] if style.tasks is None else style.tasks
 
-    def _score_parts(self, style: Style) -> list[Part]:
+    def _named_scores(self, style: Style) -> list[NamedInterval]:
         return [
-            part._replace(task=(task,))
+            named._replace(task=(task,))
             for task in self._shown(style)
-            for part in self[task]._score_parts(style)
+            for named in self[task]._named_scores(style)
         ]
 
     def _hidden(self) -> dict[str, int]:
@@ -82,7 +89,7 @@ class Tasks(Ordered[Hashable, Comparison]):
 
     def to_dict(self) -> dict[Hashable, Any]:
         """`Comparison.to_dict` of each task."""
-        return {task: own.to_dict() for task, own in self.items()}
+        return {task: comparison.to_dict() for task, comparison in self.items()}
 
 
 @exportable
@@ -129,7 +136,7 @@ class Benchmark(Comparison):
 
         The units are the tasks, so the intervals and tests are about other tasks like these. They
         use the benchmark's key, options and task weights. A model that lacks a task counts as the
-        worst there, and one that lacks a part of a task is an error. The result has each
+        worst there, and one that lacks a named of a task is an error. The result has each
         metric that is one number and knows its direction.
 
         Args:
@@ -170,13 +177,13 @@ class Benchmark(Comparison):
         everywhere = (dict(self._directions).get(metric),) * max(len(self.by_task), 1)
         return dict(self._directions_by_task).get(metric, everywhere)
 
-    def _parts(self, most: int | None = None) -> list[Part]:
-        return self.by_task._parts(most) + super()._parts(most)
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        return self.by_task._named_intervals(most) + super()._named_intervals(most)
 
     def _score_tables(self, style: Style) -> list[Table]:
         if not self.by_task:
             return super()._score_tables(style)
-        tasks, means = self.by_task._score_parts(style), self._score_parts(style)
+        tasks, means = self.by_task._named_scores(style), self._named_scores(style)
         by_task, overall = (entries_of(x, style.most) for x in (tasks, means))
         return task_tables(by_task, overall, style, len(self.by_task))
 
@@ -200,7 +207,10 @@ class Benchmark(Comparison):
         if not self.by_task or (fits(tasks=()) and fits(tasks=None)):
             return super()._printed()
         count = len(self.by_task)
-        if all(np.isnan(jax.device_get(x.interval.estimate)).all() for x in self.scores._parts()):
+        if all(
+            np.isnan(jax.device_get(x.interval.estimate)).all()
+            for x in self.scores._named_intervals()
+        ):
             tables = self._score_tables(Style(ENTRIES_SHOWN, rows="models", cell="estimate"))
             shown = "each task" if count <= ENTRIES_SHOWN else f"{ENTRIES_SHOWN} of {count:,} tasks"
             footer = (
@@ -230,11 +240,6 @@ class Benchmark(Comparison):
         return super().to_dict() | {"by_task": self.by_task.to_dict()}
 
 
-# --------------------------------------------------------------------------------------------------
-# What `ratings` and `Benchmark.across_tasks` return.
-# --------------------------------------------------------------------------------------------------
-
-
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -245,9 +250,9 @@ class Leaderboard(Comparison):
     # What a score is of its metric, such as "mean rank". Empty if the metric's name says it.
     _quantity: str = field(default="", kw_only=True, metadata={"static": True})
 
-    def _titled(self, parts: list[Part]) -> list[Part]:
+    def _titled(self, intervals: list[NamedInterval]) -> list[NamedInterval]:
         prefix = f"{self._quantity} in " if self._quantity else ""
-        return [part._replace(metric=f"{prefix}{part.metric}") for part in parts]
+        return [named._replace(metric=f"{prefix}{named.metric}") for named in intervals]
 
     def _printed(self) -> tuple[list[Table], list[str]]:
         tables, count = [self._printed_leaderboard()], len(self.differences)

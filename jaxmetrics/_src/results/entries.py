@@ -1,4 +1,10 @@
-"""Results on the host, one entry for each number, and their arrangement into tables."""
+"""Results on the host, one entry for each number, and their arrangement into tables.
+
+Every result is printed, exported and plotted by the same steps. It lists its intervals as
+`NamedInterval`s. `entries_of` takes those apart into an `Entry` for each number, so that a recall
+of three classes gives three. `as_table` sets entries out as text, in a `Style`, and the `Table`
+writes that for a terminal, HTML, Markdown or LaTeX.
+"""
 
 import dataclasses
 import itertools
@@ -69,7 +75,7 @@ class Style(NamedTuple):
         return {"interval": kind, "plus_minus": f"± {kind}", "sd": "± sd"}.get(self.cell, "")
 
 
-class Part(NamedTuple):
+class NamedInterval(NamedTuple):
     """An interval of any shape, with the names that it stands under."""
 
     interval: Any
@@ -84,11 +90,11 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One number of a part, with the other fields that belong to it as Python values."""
+    """One number of an interval, with the other fields that belong to it as Python values."""
 
-    part: Part
-    index: tuple[int, ...]
-    fields: dict[str, Any]
+    source: NamedInterval
+    index: tuple[int, ...]  # Its place in the interval's arrays.
+    fields: dict[str, Any]  # Those of `host_fields`, at that place.
 
     @property
     def numbers(self) -> tuple[float, float, float]:
@@ -101,20 +107,20 @@ class Entry:
 
     @property
     def who(self) -> str:
-        return " vs ".join(map(one_line, self.part.models))
+        return " vs ".join(map(one_line, self.source.models))
 
     @property
     def label(self) -> tuple[Hashable, ...]:
         """Its index, with the classes' names where the metric has them."""
-        if by_axis := getattr(self.part.interval, "_axis_names", None):
+        if by_axis := getattr(self.source.interval, "_axis_names", None):
             added_by_vmap = [None] * (len(self.index) - len(by_axis))
             named = [*added_by_vmap, *by_axis]
-            return tuple(own[i] if own else i for own, i in zip(named, self.index, strict=False))
+            return tuple(x[i] if x else i for x, i in zip(named, self.index, strict=False))
         names = self.fields.get("entry_names", ())
         if not names:
             return self.index
-        shape = np.shape(self.part.interval.estimate)
-        drawn = (0, *shape) if self.is_rank else np.shape(self.part.interval.replicates)
+        shape = np.shape(self.source.interval.estimate)
+        drawn = (0, *shape) if self.is_rank else np.shape(self.source.interval.replicates)
         # The axes that vmap has added stand before that of the replicates, and are not classes.
         mapped = next((i for i, size in enumerate(shape) if size != drawn[i]), len(shape))
         mapped = min(mapped, len(shape) - 1)
@@ -126,12 +132,12 @@ class Entry:
     @property
     def names(self) -> dict[str, Hashable]:
         """Those of its task, its model, the one it is set against, its metric and its entry."""
-        own = {"metric": self.part.metric, "entry": self.label or None}
-        models = dict(zip(("model", "versus"), self.part.models, strict=False))
+        what = {"metric": self.source.metric, "entry": self.label or None}
+        models = dict(zip(("model", "versus"), self.source.models, strict=False))
         return (
-            dict(zip(["task"], self.part.task, strict=False))
+            dict(zip(["task"], self.source.task, strict=False))
             | models
-            | {header: name for header, name in own.items() if name is not None}
+            | {header: name for header, name in what.items() if name is not None}
         )
 
     @property
@@ -146,7 +152,7 @@ class Entry:
 
     @property
     def what(self) -> str:
-        metric = "" if self.part.metric is None else one_line(self.part.metric)
+        metric = "" if self.source.metric is None else one_line(self.source.metric)
         return metric + (f"[{', '.join(map(one_line, self.label))}]" if self.index else "")
 
     @property
@@ -164,10 +170,10 @@ class Entry:
     def units(self) -> str:
         """How many independent units there are, where a reader could take them for more."""
         count, unit = self.fields.get("n_units"), self.fields.get("unit", "rows")
-        always = getattr(self.part.interval, "_shows_units", False)
+        always = getattr(self.source.interval, "_shows_units", False)
         if count is None or self.is_gap or (unit == "rows" and count >= FEW_UNITS and not always):
             return ""
-        estimated = getattr(self.part.interval, "_units_estimated", None)
+        estimated = getattr(self.source.interval, "_units_estimated", None)
         about = "about " if estimated is not None and np.asarray(estimated)[self.index] else ""
         return f"{about}{count:,} {unit.removesuffix('s') if count == 1 else unit}"
 
@@ -215,13 +221,15 @@ def host_fields(interval: Any) -> dict[str, Any]:
     return fields
 
 
-def entries_of(parts: Iterable[Part], most_of_each: int | None = None) -> list[Entry]:
+def entries_of(intervals: Iterable[NamedInterval], most_of_each: int | None = None) -> list[Entry]:
     entries = []
-    for part in parts:
-        fields = host_fields(part.interval)
+    for named in intervals:
+        fields = host_fields(named.interval)
         for index in itertools.islice(np.ndindex(fields["estimate"].shape), most_of_each):
-            own = {k: x.item(index) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
-            entries.append(Entry(part, index, own))
+            scalars = {
+                k: x.item(index) if isinstance(x, np.ndarray) else x for k, x in fields.items()
+            }
+            entries.append(Entry(named, index, scalars))
     return entries
 
 
@@ -233,7 +241,7 @@ def as_line(entry: Entry) -> str:
 
 def as_table(entries: Sequence[Entry], style: Style) -> Table:
     """A row for each model if these are a few scores of each, and otherwise one for each entry."""
-    scores = all(len(e.part.models) == 1 for e in entries)
+    scores = all(len(e.source.models) == 1 for e in entries)
     groups = by_metric(entries)
     models = [[entry.who for entry in group] for group in groups]
     few = 0 < len(groups) <= MOST_METRICS_ACROSS
@@ -245,8 +253,8 @@ def as_table(entries: Sequence[Entry], style: Style) -> Table:
 def _listing(entries: Sequence[Entry], style: Style) -> Table:
     kinds = [entry.kind for entry in entries]
     one_kind = len(set(kinds)) == 1
-    paired = any(len(entry.part.models) == 2 for entry in entries)
-    named = any(entry.part.metric is not None for entry in entries)
+    paired = any(len(entry.source.models) == 2 for entry in entries)
+    named = any(entry.source.metric is not None for entry in entries)
     cells = written(entries, style)
     p_values = [entry.p_values for entry in entries]
     return without_blank_columns(
@@ -304,7 +312,10 @@ def score_column(header: str, cells: Sequence[str], entries: Sequence[Entry]) ->
     def rows(flags: Iterable[np.ndarray | None]) -> list[int]:
         return [i for i, x in enumerate(flags) if x is not None and x[entries[i].index]]
 
-    bold, underlined = rows(x.part.bold for x in entries), rows(x.part.underlined for x in entries)
+    bold, underlined = (
+        rows(x.source.bold for x in entries),
+        rows(x.source.underlined for x in entries),
+    )
     return TextColumn(header, cells, True, bold, underlined, of_scores=True)
 
 
@@ -333,7 +344,7 @@ def _uncertainty(entry: Entry, low: float, high: float, style: Style) -> list[fl
             raise ValueError('A one-sided interval has no half-width. Pass cell="interval".')
         spread = high / 2 - low / 2
     elif style.cell == "sd" and not entry.is_gap:
-        if (deviation := getattr(entry.part.interval, "_run_sd", None)) is None:
+        if (deviation := getattr(entry.source.interval, "_run_sd", None)) is None:
             raise ValueError(
                 'cell="sd" is for the scores of a benchmark with run=, made by release 0.4 or '
                 'later. Pass cell="plus_minus" for half of the interval.'
@@ -356,7 +367,10 @@ def _last_places(
         0 if x.is_rank else digits.last_place(y) for x, y in zip(entries, scaled, strict=True)
     ]
     is_compact = style.is_leaderboard or style.cell != "interval"
-    keys = [(x.part.metric, x.part.task, x.index) if is_compact else x.part.metric for x in entries]
+    keys = [
+        (x.source.metric, x.source.task, x.index) if is_compact else x.source.metric
+        for x in entries
+    ]
     usable: dict[Hashable, list[int]] = {}
     for entry, key, place in zip(entries, keys, places, strict=True):
         if not entry.fields.get("degenerate") and np.isfinite(entry.numbers).all():

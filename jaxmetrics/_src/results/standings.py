@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxmetrics._src.results.distributions import agree
 from jaxmetrics._src.results.entries import (
     Entry,
-    Part,
+    NamedInterval,
     Style,
     by_metric,
     heading,
@@ -53,50 +53,54 @@ def ordered_by(score: Any) -> Any:
 # Bold and underlined.
 
 
-def marked(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
+def marked(
+    intervals: Sequence[NamedInterval], gains: Gains, only_best: bool
+) -> list[NamedInterval]:
     """The scores of a comparison, with the marks of `bold=True`, or of `bold="best"`."""
-    rivals: dict[Hashable, list[Part]] = {}
-    for part in parts:
-        if part.higher_is_better is not None:
-            rivals.setdefault(part.metric, []).append(part)
+    rivals: dict[Hashable, list[NamedInterval]] = {}
+    for named in intervals:
+        if named.higher_is_better is not None:
+            rivals.setdefault(named.metric, []).append(named)
     changed = {
-        (part.metric, part.models): part
+        (named.metric, named.models): named
         for of_metric in rivals.values()
-        for part in _marked_metric(of_metric, gains, only_best)
+        for named in _marked_metric(of_metric, gains, only_best)
     }
-    return [changed.get((part.metric, part.models), part) for part in parts]
+    return [changed.get((named.metric, named.models), named) for named in intervals]
 
 
-def _marked_metric(parts: Sequence[Part], gains: Gains, only_best: bool) -> list[Part]:
-    sign = 1 if parts[0].higher_is_better else -1
-    merits = sign * np.stack([np.asarray(ordered_by(part.interval)) for part in parts])
+def _marked_metric(
+    intervals: Sequence[NamedInterval], gains: Gains, only_best: bool
+) -> list[NamedInterval]:
+    sign = 1 if intervals[0].higher_is_better else -1
+    merits = sign * np.stack([np.asarray(ordered_by(named.interval)) for named in intervals])
     level, defined = levels(merits), ~np.isnan(merits)
 
     def is_beaten(model: int, rival: int) -> Any:
         """Significantly. Without a test nothing says that the worse score might be as good."""
         if not (is_worse := level[rival] < level[model]).any():
             return is_worse
-        gain = gains(*parts[model].models, *parts[rival].models)[parts[model].metric]
+        gain = gains(*intervals[model].models, *intervals[rival].models)[intervals[model].metric]
         # A pair with gaps is tested on less than its scores, and may go the other way there.
         p, behind = np.asarray(gain.p_adjusted), sign * np.asarray(gain.estimate) < 0
         return is_worse & (np.isnan(p) | (behind & (p < 1 - gain.confidence_level)))
 
     best = (level == 0) & defined
     # The strongest rivals come first, since one of them usually settles it.
-    strongest = np.argsort(level.reshape(len(parts), -1).sum(axis=1), kind="stable")
+    strongest = np.argsort(level.reshape(len(intervals), -1).sum(axis=1), kind="stable")
     if only_best:
-        strongest = np.flatnonzero(best.reshape(len(parts), -1).any(axis=1))
+        strongest = np.flatnonzero(best.reshape(len(intervals), -1).any(axis=1))
     changed = []
-    for model, part in enumerate(parts):
+    for model, named in enumerate(intervals):
         stands = defined[model]
         for rival in strongest:
             counts = best[rival] | (not only_best)
             if (stands & counts).any():
                 stands = stands & ~(is_beaten(model, rival) & counts)
         if only_best:
-            changed.append(part._replace(bold=best[model], underlined=stands & ~best[model]))
+            changed.append(named._replace(bold=best[model], underlined=stands & ~best[model]))
         else:
-            changed.append(part._replace(bold=stands))
+            changed.append(named._replace(bold=stands))
     return changed
 
 
@@ -109,8 +113,8 @@ def task_tables(
     """A table for each metric. The means are over `n_tasks`, and are left out beside a lone one."""
     tables = []
     for entries in by_metric([*by_task, *means]):
-        lines = [list(x) for _, x in itertools.groupby(entries, lambda entry: entry.part.task)]
-        mean = None if lines[-1][0].part.task else lines[-1]
+        lines = [list(x) for _, x in itertools.groupby(entries, lambda entry: entry.source.task)]
+        mean = None if lines[-1][0].source.task else lines[-1]
         if n_tasks == 1 and len(lines) > 1:
             lines.pop()
         places = _places(mean) if mean and style.sort else None
@@ -139,11 +143,11 @@ def _tasks_by_models(lines: Sequence[Line], places: Sequence[float] | None, styl
         TextColumn("units", [] if shared_units else units, True),
         TextColumn("note", list(map(_line_note, lines))),
     )
-    return table._replace(ends_in_total=not lines[-1][0].part.task)
+    return table._replace(ends_in_total=not lines[-1][0].source.task)
 
 
 def _task_name(line: Line) -> str:
-    return one_line(*line[0].part.task or [MEAN])
+    return one_line(*line[0].source.task or [MEAN])
 
 
 def _line_note(line: Line) -> str:
@@ -168,10 +172,10 @@ def leaderboard(lines: Sequence[Line], style: Style) -> Table:
 
 def _places(line: Line) -> list[float] | None:
     """One more than the models that are better, or NaN with no score. None with no direction."""
-    if line[0].part.higher_is_better is None:
+    if line[0].source.higher_is_better is None:
         return None
-    scores = np.array([np.asarray(ordered_by(x.part.interval))[x.index] for x in line])
-    level = levels(scores if line[0].part.higher_is_better else -scores)
+    scores = np.array([np.asarray(ordered_by(x.source.interval))[x.index] for x in line])
+    level = levels(scores if line[0].source.higher_is_better else -scores)
     return np.where(np.isnan(scores), np.nan, 1 + np.searchsorted(np.sort(level), level)).tolist()
 
 

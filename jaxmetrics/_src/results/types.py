@@ -21,8 +21,8 @@ from jaxmetrics._src.results.distributions import SIDES, agree, checked_replicat
 from jaxmetrics._src.results.entries import (
     MOST_METRICS_ACROSS,
     Cell,
+    NamedInterval,
     NoValuesError,
-    Part,
     Style,
     as_line,
     as_table,
@@ -57,7 +57,7 @@ class Result(abc.ABC):
     """Printing and exports, which every result has."""
 
     @abc.abstractmethod
-    def _parts(self, most: int | None = None) -> list[Part]:
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
         """The intervals inside, in the caller's order. Of pairs of models, the first `most`."""
 
     @abc.abstractmethod
@@ -72,7 +72,7 @@ class Result(abc.ABC):
         apply. The fields of `to_dict` follow.
         """
         pandas = import_for_tables("pandas")
-        entries = entries_of(self._parts())
+        entries = entries_of(self._named_intervals())
         names = [entry.names for entry in entries]
         columns = {
             header: [row.get(header) for row in names]
@@ -174,11 +174,11 @@ class Result(abc.ABC):
                 "sort=True needs to know which way is better. Export the whole comparison, with "
                 "differences=False for its scores alone."
             )
-        return _as_tables(self._parts(style.most), style)
+        return _as_tables(self._named_intervals(style.most), style)
 
     def _hidden(self) -> dict[str, int]:
         """How many of each thing a printed table leaves out, if that is above 0."""
-        sizes = (np.size(x.interval.estimate) for x in self._parts(ENTRIES_SHOWN))
+        sizes = (np.size(x.interval.estimate) for x in self._named_intervals(ENTRIES_SHOWN))
         return {"Rows": sum(max(size - ENTRIES_SHOWN, 0) for size in sizes)}
 
     def _remarks(self) -> list[str]:
@@ -195,8 +195,8 @@ class Result(abc.ABC):
 class Estimate(Result):
     """A dataclass of an estimate and its interval. A single number prints on one line."""
 
-    def _parts(self, most: int | None = None) -> list[Part]:
-        return [Part(self)]
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        return [NamedInterval(self)]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain Python values, with `n_resamples` in place of the replicates."""
@@ -206,7 +206,7 @@ class Estimate(Result):
 
     def __repr__(self) -> str:
         try:
-            first = entries_of(self._parts(), 1)
+            first = entries_of(self._named_intervals(), 1)
         except NoValuesError:
             return self._plain_repr()
         return as_line(first[0]) if first and not first[0].index else super().__repr__()
@@ -215,7 +215,9 @@ class Estimate(Result):
         """`f"{interval:.2f}"` gives the estimate and both ends, as in `0.84 [0.80, 0.88]`."""
         if not spec:
             return str(self)
-        return ", ".join(" ".join(entry.formatted(spec)) for entry in entries_of(self._parts()))
+        return ", ".join(
+            " ".join(entry.formatted(spec)) for entry in entries_of(self._named_intervals())
+        )
 
 
 @exportable
@@ -409,8 +411,8 @@ class Ordered(Result, Mapping[Name, Value], Generic[Name, Value]):
 class Intervals(Ordered[str, Any]):
     """The `Interval` of each metric, by name. A metric that returns a tree has a tree of them."""
 
-    def _parts(self, most: int | None = None) -> list[Part]:
-        return _metric_parts(self)
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        return _named_by_metric(self)
 
     def to_dict(self) -> dict[str, Any]:
         """`{metric: {field: value}}`, in plain Python values and without the replicates."""
@@ -423,8 +425,8 @@ class Intervals(Ordered[str, Any]):
         {'loss': 2.0, 'loss/low': 2.0, 'loss/high': 2.0}
         """
         scalars: dict[str, float] = {}
-        for entry in entries_of(_metric_parts(self, separator="/")):
-            name = "/".join(map(str, (entry.part.metric, *entry.label)))
+        for entry in entries_of(_named_by_metric(self, separator="/")):
+            name = "/".join(map(str, (entry.source.metric, *entry.label)))
             numbers = dict(zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True))
             if twice := numbers.keys() & scalars.keys():
                 raise ValueError(f"Two numbers would be logged as {min(twice)!r}. Rename a metric.")
@@ -435,8 +437,10 @@ class Intervals(Ordered[str, Any]):
 class Scores(Ordered[str, Intervals]):
     """The `Intervals` of each model, by name."""
 
-    def _parts(self, most: int | None = None) -> list[Part]:
-        return [part for model, scores in self.items() for part in _metric_parts(scores, model)]
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        return [
+            named for model, scores in self.items() for named in _named_by_metric(scores, model)
+        ]
 
     def _tables(self, style: Style) -> list[Table]:
         if style.bold:
@@ -522,12 +526,12 @@ class Differences(Ordered[Pair, Intervals]):
             else self._items[pair]
         )
 
-    def _parts(self, most: int | None = None) -> list[Part]:
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
         # Metric by metric, as the p-values are adjusted.
         by_pair = [
-            _metric_parts(self._to_read(pair), *pair) for pair in itertools.islice(self, most)
+            _named_by_metric(self._to_read(pair), *pair) for pair in itertools.islice(self, most)
         ]
-        return [part for of_metric in zip(*by_pair, strict=True) for part in of_metric]
+        return [named for of_metric in zip(*by_pair, strict=True) for named in of_metric]
 
     def _hidden(self) -> dict[str, int]:
         return super()._hidden() | {"Pairs": len(self) - ENTRIES_SHOWN}
@@ -579,7 +583,9 @@ class Comparison(Result):
     def _check_tests(self, asked: str) -> None:
         if len(self.differences) < len(self.scores) * (len(self.scores) - 1) // 2:
             raise ValueError(f"{asked} needs all pairs of models. Leave baseline= out.")
-        if any(part.interval.alternative != "two-sided" for part in self.scores._parts()):
+        if any(
+            named.interval.alternative != "two-sided" for named in self.scores._named_intervals()
+        ):
             raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
 
     def _ranks(self, asked: str) -> Scores:
@@ -605,31 +611,31 @@ class Comparison(Result):
 
         return Scores({model: of_model(model) for model in models})
 
-    def _parts(self, most: int | None = None) -> list[Part]:
-        return self.scores._parts() + self.differences._parts(most)
+    def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        return self.scores._named_intervals() + self.differences._named_intervals(most)
 
     def _hidden(self) -> dict[str, int]:
         return super()._hidden() | {"Pairs": len(self.differences) - ENTRIES_SHOWN}
 
-    def _score_parts(self, style: Style) -> list[Part]:
+    def _named_scores(self, style: Style) -> list[NamedInterval]:
         """With their directions, and the marks that the style asks for."""
         directions = dict(self._directions)
-        parts = [
-            part._replace(higher_is_better=directions.get(metric))
+        intervals = [
+            named._replace(higher_is_better=directions.get(metric))
             for model, scores in self.scores.items()
             for metric, tree in scores.items()
-            for part in _metric_parts({metric: tree}, model)
+            for named in _named_by_metric({metric: tree}, model)
         ]
         if not style.bold:
-            return self._titled(parts)
+            return self._titled(intervals)
         self._check_tests(f"bold={style.bold!r}")
 
         @functools.cache
         def gains(model: Hashable, other: Hashable) -> dict[Hashable, Difference]:
             pair = self.differences._to_read((model, other))
-            return {part.metric: part.interval for part in _metric_parts(pair)}
+            return {named.metric: named.interval for named in _named_by_metric(pair)}
 
-        return self._titled(marked(parts, gains, only_best=style.bold == "best"))
+        return self._titled(marked(intervals, gains, only_best=style.bold == "best"))
 
     def _tables(self, style: Style) -> list[Table]:
         if style.bold or style.sort:
@@ -637,20 +643,22 @@ class Comparison(Result):
         return self._score_tables(style) + self._pair_tables(style)
 
     def _pair_tables(self, style: Style) -> list[Table]:
-        parts = self._titled(self.differences._parts(style.most)) if style.differences else []
-        return _as_tables(parts, Style(style.most, style.digits, scale=style.scale))
+        intervals = (
+            self._titled(self.differences._named_intervals(style.most)) if style.differences else []
+        )
+        return _as_tables(intervals, Style(style.most, style.digits, scale=style.scale))
 
-    def _titled(self, parts: list[Part]) -> list[Part]:
+    def _titled(self, intervals: list[NamedInterval]) -> list[NamedInterval]:
         """With the metrics' names as tables and plots are to show them."""
-        return parts
+        return intervals
 
     def _score_tables(self, style: Style) -> list[Table]:
-        return _as_tables(self._score_parts(style), style)
+        return _as_tables(self._named_scores(style), style)
 
     def _printed_leaderboard(self) -> Table:
         """The scores alone, with the best first. It takes no test, and so no time for the pairs."""
         style = Style(ENTRIES_SHOWN, rows="models", sort=bool(self._directions))
-        entries = entries_of(self._score_parts(style), style.most)
+        entries = entries_of(self._named_scores(style), style.most)
         columns = by_metric(entries)
         if len(columns) > MOST_METRICS_ACROSS:
             return as_table(entries, Style(ENTRIES_SHOWN))
@@ -673,12 +681,12 @@ def no_direction(asked: str, metrics: Iterable[str]) -> ValueError:
     )
 
 
-def _as_tables(parts: Iterable[Part], style: Style) -> list[Table]:
+def _as_tables(intervals: Iterable[NamedInterval], style: Style) -> list[Table]:
     """Of a result that has no tasks."""
     if style.tasks is not None or style.rows == "tasks":
         raise ValueError("This result has no tasks. Leave tasks= and rows= out.")
-    entries = entries_of(parts, style.most)
-    if entries and style.is_leaderboard and all(len(x.part.models) == 1 for x in entries):
+    entries = entries_of(intervals, style.most)
+    if entries and style.is_leaderboard and all(len(x.source.models) == 1 for x in entries):
         return [leaderboard(by_metric(entries), style)]
     return [as_table(entries, style)] if entries else []
 
@@ -721,16 +729,20 @@ def _is_estimate(node: object) -> bool:
     return isinstance(node, Estimate)
 
 
-def _metric_parts(by_metric: Mapping[str, Any], *models: str, separator: str = ".") -> list[Part]:
-    parts = []
+def _named_by_metric(
+    by_metric: Mapping[str, Any], *models: str, separator: str = "."
+) -> list[NamedInterval]:
+    intervals = []
     for metric, tree in by_metric.items():
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_estimate):
             if not _is_estimate(leaf):
                 raise NoValuesError(f"{metric!r} holds {leaf!r}, where an Interval should be.")
             inner = jax.tree_util.keystr(path, simple=True, separator=separator)
-            parts.append(Part(leaf, f"{metric}{separator}{inner}" if path else metric, models))
-    return parts
+            intervals.append(
+                NamedInterval(leaf, f"{metric}{separator}{inner}" if path else metric, models)
+            )
+    return intervals
 
 
 def _metric_dicts(by_metric: Mapping[str, Any]) -> dict[Any, Any]:
-    return {part.metric: part.interval.to_dict() for part in _metric_parts(by_metric)}
+    return {named.metric: named.interval.to_dict() for named in _named_by_metric(by_metric)}
