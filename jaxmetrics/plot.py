@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from jaxmetrics._src.results import digits
 from jaxmetrics._src.results.benchmark import Benchmark
 from jaxmetrics._src.results.entries import Entry, NamedInterval, entries_of, host_fields
+from jaxmetrics._src.results.printing import Result
 from jaxmetrics._src.results.tables import one_line
-from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Result, Scores
+from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Scores
 
 try:
     from matplotlib.axes import Axes

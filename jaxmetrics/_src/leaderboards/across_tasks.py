@@ -24,10 +24,10 @@ from jaxmetrics._src.leaderboards.shared_items import with_shared_items
 from jaxmetrics._src.metrics.custom import derive
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.results.benchmark import Benchmark, Leaderboard
+from jaxmetrics._src.results.printing import ENTRIES_SHOWN
 from jaxmetrics._src.results.standings import levels
 from jaxmetrics._src.results.tables import listed, one_line
 from jaxmetrics._src.results.types import (
-    ENTRIES_SHOWN,
     Comparison,
     Differences,
     Interval,

@@ -17,9 +17,10 @@ from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import flat
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.results.entries import NamedInterval, Style, entries_of
+from jaxmetrics._src.results.printing import ENTRIES_SHOWN
 from jaxmetrics._src.results.standings import task_tables
 from jaxmetrics._src.results.tables import Table, listed, one_line
-from jaxmetrics._src.results.types import ENTRIES_SHOWN, Comparison, Interval, Intervals, Ordered
+from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Ordered
 
 _WIDEST_PRINTED = 120
 
