@@ -50,7 +50,7 @@ def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys
 
 @sampled("binary", only("regression", jm.mae, jm.r2, jm.spearman))
 def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
-    monkeypatch.setattr(replicates, "_CELLS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
+    monkeypatch.setattr(updating, "_NUMBERS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
     task = task.core()
     data = task.data(100)
     weights = np.random.default_rng(0).integers(1, 5, 100) / 2
