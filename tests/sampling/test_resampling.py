@@ -72,8 +72,8 @@ def test_counts_of_many_rows_have_the_right_tail():
 
 def test_repeated_attempts_bias_nothing(monkeypatch):
     """With little slack, most replicates need several attempts."""
-    monkeypatch.setattr(uniform, "_SLACK", 0.3)
-    monkeypatch.setattr(uniform, "_rates", samplers._rates.__wrapped__)
+    monkeypatch.setattr(samplers, "_SLACK", 0.3)
+    monkeypatch.setattr(samplers, "_rates", samplers._rates.__wrapped__)
     counts = np.asarray(uniform_draws(2100, 2100, 5000))  # No other test compiles these sizes.
     assert (counts.sum(axis=1) == 2100).all()
     assert_follows(counts[:, :700].sum(axis=1), stats.binom(2100, 1 / 3))

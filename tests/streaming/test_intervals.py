@@ -8,6 +8,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from jaxmetrics._src.sampling import poisson
+from jaxmetrics._src.streaming import updating
 from jaxmetrics._src.streaming.state import stream_of
 from tests.helpers.accumulating import stored
 from tests.helpers.breadth import only, sampled
