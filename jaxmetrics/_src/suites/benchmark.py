@@ -38,7 +38,7 @@ from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
-from jaxmetrics._src.suites.cells import Scored, grid_of, score_cells
+from jaxmetrics._src.suites.cells import Scored, score_cells
 from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
 from jaxmetrics._src.suites.gaps import (
     all_listed,
@@ -48,19 +48,10 @@ from jaxmetrics._src.suites.gaps import (
     notes_on_gaps,
     without_gaps,
 )
-from jaxmetrics._src.suites.long_table import (
-    MASK,
-    WEIGHT,
-    IdEntries,
-    LongTable,
-    Names,
-    TaskRows,
-    crossed,
-    is_table_of_tasks,
-    table_rows,
-)
+from jaxmetrics._src.suites.grid import Grid, grid_of
+from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names, is_table_of_tasks
 from jaxmetrics._src.suites.means import Means
-from jaxmetrics._src.suites.runs import Grid
+from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
 
 _NO_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
 

@@ -28,7 +28,8 @@ from jaxmetrics._src.results.types import (
     PendingPairs,
     Scores,
 )
-from jaxmetrics._src.suites.runs import AnyInterval, Grid, Sides, changed
+from jaxmetrics._src.suites.grid import Grid, Sides
+from jaxmetrics._src.suites.student import AnyInterval, changed
 
 
 class Estimator(Protocol):

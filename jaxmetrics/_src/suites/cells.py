@@ -17,7 +17,7 @@ import collections
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,14 +52,11 @@ from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import SamplingFrame
-from jaxmetrics._src.suites.long_table import TaskRows, crossed
+from jaxmetrics._src.suites.grid import Cells
 from jaxmetrics._src.suites.means import CellScores
-from jaxmetrics._src.suites.runs import Grid
+from jaxmetrics._src.suites.task_rows import TaskRows, crossed, distinct_codes
 from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
-
-# The rows of each cell of one task.
-Cells: TypeAlias = list[Int[np.ndarray, " _rows"]]
 
 _MOST_STACKED = 64  # Cells. More would hardly lower the share of the draws in a replicate's cost.
 _MANY_STACKS = 32  # Their set-up then runs often enough to repay the optimiser.
@@ -75,131 +72,6 @@ class Scored(NamedTuple):
     scores: CellScores
     rules: list[IntervalRule | None]
     layouts: list[ValueLayout | None]
-
-
-# Which cells there are.
-
-
-def grid_of(
-    tasks: Sequence[TaskRows],
-    n_models: int,
-    pairs: Int[np.ndarray, "pairs 2"],
-    task_weights: Float[np.ndarray, " tasks"],
-    n_folds: int | None,
-) -> tuple[Grid, list[Cells]]:
-    """The tasks' cells, and the grid that numbers them from the first task's to the last one's."""
-    cells_by_task, blocks, runs, turnovers, narrowed = [], [], [], [], {}
-    first = 0
-    for task in tasks:
-        starts = task.cell_starts
-        rows = np.arange(len(task.source))
-        cells = [rows[a:b] for a, b in itertools.pairwise([*starts.tolist(), len(rows)])]
-        model, run = task.model[starts], task.run[starts]
-        slot_runs, slot = np.unique(run, return_inverse=True)
-        block = np.full((max(len(slot_runs), 1), n_models), -1, np.int32)
-        block[slot, model] = first + np.arange(len(cells))
-        turnover = np.ones(len(cells))
-        if not _have_same_items(task, cells):
-            turnover = _turnover(task)[model]
-            for cell, other, place in _narrow(task, cells, block - first, pairs, n_folds):
-                narrowed[first + cell, other] = -1 if place is None else first + place
-                if place == len(turnover):
-                    turnover = np.append(turnover, turnover[cell])
-        cells_by_task.append(cells)
-        blocks.append(block)
-        first += len(cells)
-        runs.append(slot_runs if len(slot_runs) else [0])
-        turnovers.append(turnover)
-
-    turnover = np.concatenate([*turnovers, [0]])
-    against = None
-    if narrowed:
-        numbers = np.append(np.arange(len(turnover) - 1, dtype=np.int32), np.int32(-1))
-        against = np.repeat(numbers[:, None], n_models, axis=1)
-        against[tuple(np.transpose(list(narrowed)))] = list(narrowed.values())
-    grid = Grid(
-        np.repeat(np.arange(len(tasks)), list(map(len, runs))),
-        np.concatenate(runs),
-        np.concatenate(blocks),
-        against,
-        (turnover > 0).astype(float),
-        turnover,
-        task_weights,
-        _unshared(tasks),
-        n_folds,
-    )
-    return grid, cells_by_task
-
-
-def _have_same_items(task: TaskRows, cells: Cells) -> bool:
-    if len(set(map(len, cells))) > 1:
-        return False
-    items = task.match.reshape(len(cells), -1) if cells else task.match
-    return bool((items == items[:1]).all())
-
-
-def _turnover(task: TaskRows) -> Float[np.ndarray, " models"]:
-    """How many times as many units each model has as one of its runs."""
-
-    def units_by_model(*codes: np.ndarray) -> np.ndarray:
-        firsts = np.unique(crossed(task.model, *codes, task.unit), return_index=True)[1]
-        return np.bincount(task.model[firsts])
-
-    runs = np.bincount(task.model[task.cell_starts])
-    return units_by_model() * runs / np.maximum(units_by_model(task.run), 1)
-
-
-def _narrow(
-    task: TaskRows,
-    cells: Cells,
-    numbers: Int[np.ndarray, "runs models"],
-    pairs: Int[np.ndarray, "pairs 2"],
-    n_folds: int | None,
-) -> Iterator[tuple[int, int, int | None]]:
-    """Add to `cells` each one's part that another model has too, where that is not the whole.
-
-    It gives the cell, the other model, and the number of that part, or None if it is empty. A cell
-    meets the other model's run of the same id if their runs are paired, and else all of its runs.
-    """
-    items = [np.unique(task.match[rows]) for rows in cells]
-    kinds: dict[Hashable, int] = {}
-    kind = np.array([kinds.setdefault(x.tobytes(), len(kinds)) for x in items] + [-1])
-    numbers = np.maximum(numbers, -1)
-    designs = [kinds.setdefault(tuple(x), len(kinds)) for x in kind[numbers].T]
-    parts: dict[Hashable, int] = {}
-    for model, other in np.concatenate([pairs, pairs[:, ::-1]]).tolist():
-        if designs[model] == designs[other] or (numbers[:, other] < 0).all():
-            continue
-        ours, theirs = numbers[:, model], numbers[:, other]
-        paired = n_folds or (ours >= 0).sum() == (theirs >= 0).sum()
-        of_any_run = np.concatenate([items[i] for i in theirs[theirs >= 0]])
-        for cell, partner in zip(ours[ours >= 0], theirs[ours >= 0], strict=True):
-            met = items[partner] if paired and partner >= 0 else of_any_run
-            shared = np.isin(task.match[cells[cell]], met)
-            if shared.any() and not shared.all():
-                if (part := (cell, shared.tobytes())) not in parts:
-                    parts[part] = len(cells)
-                    cells.append(cells[cell][shared])
-                yield cell, other, parts[part]
-            elif not shared.any():
-                yield cell, other, None
-
-
-def _unshared(tasks: Sequence[TaskRows]) -> Float[np.ndarray, " tasks"]:
-    units = [_distinct(task.unit) for task in tasks]
-    tasks_of_unit = np.bincount(np.concatenate(units))
-    return np.array([np.mean(1 / tasks_of_unit[x]) if len(x) else 1 for x in units])
-
-
-def _distinct(codes: np.ndarray) -> np.ndarray:
-    """Sorted."""
-    local = crossed(codes)
-    distinct = np.empty(local.max(initial=-1) + 1, codes.dtype)
-    distinct[local] = codes
-    return distinct
-
-
-# Scoring them.
 
 
 @dataclass(frozen=True)
@@ -227,7 +99,7 @@ class _ReadTask:
         with task.blamed():
             plan.check_usable(names, [Need("fewer rows", "several tasks or runs, or gaps")])
             batch = plan.batch_of(data)
-        ids, unit_of_row = _distinct(task.unit), crossed(task.unit)
+        ids, unit_of_row = distinct_codes(task.unit), crossed(task.unit)
         in_order = np.arange(len(ids))
         if all(np.array_equal(unit_of_row[rows], in_order) for rows in cells):
             return cls(batch, plan, rules, cells, ids, None, task.unit_name)

@@ -36,7 +36,10 @@ from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.suites.cells import Scored, planned_task
-from jaxmetrics._src.suites.long_table import (
+from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
+from jaxmetrics._src.suites.means import CellScores, differences_of, moments_without_skew
+from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
+from jaxmetrics._src.suites.task_rows import (
     MASK,
     WEIGHT,
     TaskRows,
@@ -44,8 +47,6 @@ from jaxmetrics._src.suites.long_table import (
     joined_tables,
     table_rows,
 )
-from jaxmetrics._src.suites.means import CellScores, differences_of, moments_without_skew
-from jaxmetrics._src.suites.runs import AnyInterval, Grid, Sides, Variation, along, changed, chunks
 from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 

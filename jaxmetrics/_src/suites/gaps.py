@@ -14,7 +14,7 @@ from jaxtyping import Bool
 
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.suites.boards import SuiteMetric
-from jaxmetrics._src.suites.long_table import TaskRows
+from jaxmetrics._src.suites.task_rows import TaskRows
 
 # Some metrics' names, and the rows of each task that they are all scored on.
 Part: TypeAlias = tuple[list[str], list[TaskRows]]

@@ -22,7 +22,7 @@ of their spreads, as in Welch's test. Folds share their training data, for which
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -35,9 +35,8 @@ from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable, difference
 from jaxmetrics._src.results.types import Difference, Interval
-from jaxmetrics._src.suites.runs import Grid, Sides, Variation, along, changed, chunks
-
-AnyInterval = TypeVar("AnyInterval", bound=Interval)
+from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
+from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
 
 # B* is then known to a few percent, which is far better than B is.
 _REPLICATES_FOR_SPREADS = 512

@@ -1,34 +1,19 @@
 """A benchmark's runs: which each model has on each task, and Student's intervals over them."""
 
-import math
-from collections.abc import Iterator
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.results.distributions import normal_quantile, student_quantile, student_tail
-from jaxmetrics._src.results.types import Difference, Interval
-
-# --------------------------------------------------------------------------------------------------
-# Which runs each model of a benchmark has on each task, and what a pair of models has in common.
-#
-# A *cell* is one run of one model on one task, and a *slot* is a task and a run id. Each mean that
-# a benchmark reports is over a *side*: a column with a cell's number for each slot, or -1.
-#
-#     slot (task, run)    (0, 0)  (0, 1)  (1, 0)  (1, 1)
-#     model a                0       1       4       5
-#     model b                2       3      -1      -1      b failed on task 1
-#     a, against b           0       1      -1      -1
-#
-# Arrays of cells have one further entry at their end, of zeros, which -1 then picks.
-# --------------------------------------------------------------------------------------------------
-
+from jaxmetrics._src.suites.task_rows import TaskRows, crossed, distinct_codes
 
 Sides: TypeAlias = Int[np.ndarray, "slots sides"]
+# The rows of each cell of one task.
+Cells: TypeAlias = list[Int[np.ndarray, " _rows"]]
 
 _NUMBERS_AT_ONCE = 2**21
 
@@ -190,104 +175,115 @@ def _segment_sums(x: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.stack([part.sum(axis=0) for part in np.split(x, starts[1:])])
 
 
-# --------------------------------------------------------------------------------------------------
-# Student's intervals for a benchmark's scores and differences, over its runs or its tasks.
-# --------------------------------------------------------------------------------------------------
+# From the tasks' rows to their grid.
 
 
-AnyInterval = TypeVar("AnyInterval", bound=Interval)
+def grid_of(
+    tasks: Sequence[TaskRows],
+    n_models: int,
+    pairs: Int[np.ndarray, "pairs 2"],
+    task_weights: Float[np.ndarray, " tasks"],
+    n_folds: int | None,
+) -> tuple[Grid, list[Cells]]:
+    """The tasks' cells, and the grid that numbers them from the first task's to the last one's."""
+    cells_by_task, blocks, runs, turnovers, narrowed = [], [], [], [], {}
+    first = 0
+    for task in tasks:
+        starts = task.cell_starts
+        rows = np.arange(len(task.source))
+        cells = [rows[a:b] for a, b in itertools.pairwise([*starts.tolist(), len(rows)])]
+        model, run = task.model[starts], task.run[starts]
+        slot_runs, slot = np.unique(run, return_inverse=True)
+        block = np.full((max(len(slot_runs), 1), n_models), -1, np.int32)
+        block[slot, model] = first + np.arange(len(cells))
+        turnover = np.ones(len(cells))
+        if not _have_same_items(task, cells):
+            turnover = _turnover(task)[model]
+            for cell, other, place in _narrow(task, cells, block - first, pairs, n_folds):
+                narrowed[first + cell, other] = -1 if place is None else first + place
+                if place == len(turnover):
+                    turnover = np.append(turnover, turnover[cell])
+        cells_by_task.append(cells)
+        blocks.append(block)
+        first += len(cells)
+        runs.append(slot_runs if len(slot_runs) else [0])
+        turnovers.append(turnover)
 
-
-class Variation(NamedTuple):
-    """How an estimate varies when other runs, or other tasks, are drawn too."""
-
-    variance: Float[np.ndarray, "entries outputs"]  # NaN where they are held fixed.
-    df: Float[np.ndarray, "entries outputs"]
-    n_units: Int[np.ndarray, "entries 1"]
-
-    def alone(self, point: AnyInterval, rule: IntervalRule) -> AnyInterval:
-        """The interval of an estimate that varies in no other way.
-
-        A difference that is the same every time has only the sign test to speak for it.
-        """
-        found = self._around(point, rule)
-        if not isinstance(found, Difference):
-            return found
-        constant = found.degenerate & (found.estimate != 0)
-        sign_test = np.where(constant, np.minimum(1, len(rule.sides) * 0.5**self.n_units), 0)
-        undecided = sign_test > 1 - rule.level
-        least, most = _limits(rule, found, unbounded=np.nan)
-        p = np.maximum(found.p_value, sign_test)
-        return changed(
-            found,
-            low=np.where(undecided, least, found.low),
-            high=np.where(undecided, most, found.high),
-            p_value=p,
-            p_adjusted=p,
-        )
-
-    def wider_of(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
-        """The wider of this interval and one that held the runs or tasks fixed."""
-        own = self._around(found, rule)
-        changes = {
-            "low": np.minimum(found.low, own.low),
-            "high": np.maximum(found.high, own.high),
-            "std_error": np.fmax(found.std_error, own.std_error),
-            "degenerate": found.degenerate & own.degenerate,
-        }
-        if isinstance(found, Difference) and isinstance(own, Difference):
-            p = np.maximum(found.p_value, own.p_value)
-            changes |= {"p_value": p, "p_adjusted": p}
-        is_fixed = np.isnan(self.variance)
-        return changed(
-            found, **{k: np.where(is_fixed, vars(found)[k], x) for k, x in changes.items()}
-        )
-
-    def _around(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
-        """Student's interval, and test, at the estimate of `found`."""
-        estimate, error = np.asarray(found.estimate, float), np.sqrt(self.variance)
-        df = np.clip(np.nan_to_num(self.df, nan=1), 1, _MANY)
-        z = max(-float(normal_quantile(np.array((1 - rule.level) / len(rule.sides)))), 0)
-        reach = error * student_quantile(np.full_like(df, z), df)
-
-        least, most = _limits(rule, found, unbounded=np.inf)
-        # The open end of a one-sided interval is the limit, unless the estimate is undefined.
-        open_end = np.where(np.isnan(reach), np.nan, np.inf)
-        changes = {
-            "low": np.maximum(estimate - (reach if -1 in rule.sides else open_end), least),
-            "high": np.minimum(estimate + (reach if 1 in rule.sides else open_end), most),
-            "std_error": error,
-            "degenerate": error == 0,
-        }
-        if isinstance(found, Difference):
-            p = _p_value(np.where((estimate == 0) & (error == 0), 0, estimate / error), df, rule)
-            changes |= {"p_value": p, "p_adjusted": p}
-        return changed(found, **changes)
-
-
-_MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
-
-
-def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
-    tail = student_tail(np.abs(t), df)
-    if len(rule.sides) == 2:
-        return 2 * tail
-    return np.where(rule.sides[0] * t < 0, tail, 1 - tail)
-
-
-def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[float, float]:
-    """The least and the most that a score, or a difference, can be."""
-    least, most = rule.traits.bounds
-    if isinstance(found, Difference):
-        least, most = least - most, most - least
-    return (
-        least if math.isfinite(least) else -unbounded,
-        most if math.isfinite(most) else unbounded,
+    turnover = np.concatenate([*turnovers, [0]])
+    against = None
+    if narrowed:
+        numbers = np.append(np.arange(len(turnover) - 1, dtype=np.int32), np.int32(-1))
+        against = np.repeat(numbers[:, None], n_models, axis=1)
+        against[tuple(np.transpose(list(narrowed)))] = list(narrowed.values())
+    grid = Grid(
+        np.repeat(np.arange(len(tasks)), list(map(len, runs))),
+        np.concatenate(runs),
+        np.concatenate(blocks),
+        against,
+        (turnover > 0).astype(float),
+        turnover,
+        task_weights,
+        _unshared(tasks),
+        n_folds,
     )
+    return grid, cells_by_task
 
 
-def changed(found: AnyInterval, **changes: Any) -> AnyInterval:
-    """With other arrays, each of which keeps the dtype that it had."""
-    return replace(
-        found, **{name: x.astype(vars(found)[name].dtype) for name, x in changes.items()}
-    )
+def _have_same_items(task: TaskRows, cells: Cells) -> bool:
+    if len(set(map(len, cells))) > 1:
+        return False
+    items = task.match.reshape(len(cells), -1) if cells else task.match
+    return bool((items == items[:1]).all())
+
+
+def _turnover(task: TaskRows) -> Float[np.ndarray, " models"]:
+    """How many times as many units each model has as one of its runs."""
+
+    def units_by_model(*codes: np.ndarray) -> np.ndarray:
+        firsts = np.unique(crossed(task.model, *codes, task.unit), return_index=True)[1]
+        return np.bincount(task.model[firsts])
+
+    runs = np.bincount(task.model[task.cell_starts])
+    return units_by_model() * runs / np.maximum(units_by_model(task.run), 1)
+
+
+def _narrow(
+    task: TaskRows,
+    cells: Cells,
+    numbers: Int[np.ndarray, "runs models"],
+    pairs: Int[np.ndarray, "pairs 2"],
+    n_folds: int | None,
+) -> Iterator[tuple[int, int, int | None]]:
+    """Add to `cells` each one's part that another model has too, where that is not the whole.
+
+    It gives the cell, the other model, and the number of that part, or None if it is empty. A cell
+    meets the other model's run of the same id if their runs are paired, and else all of its runs.
+    """
+    items = [np.unique(task.match[rows]) for rows in cells]
+    kinds: dict[Hashable, int] = {}
+    kind = np.array([kinds.setdefault(x.tobytes(), len(kinds)) for x in items] + [-1])
+    numbers = np.maximum(numbers, -1)
+    designs = [kinds.setdefault(tuple(x), len(kinds)) for x in kind[numbers].T]
+    parts: dict[Hashable, int] = {}
+    for model, other in np.concatenate([pairs, pairs[:, ::-1]]).tolist():
+        if designs[model] == designs[other] or (numbers[:, other] < 0).all():
+            continue
+        ours, theirs = numbers[:, model], numbers[:, other]
+        paired = n_folds or (ours >= 0).sum() == (theirs >= 0).sum()
+        of_any_run = np.concatenate([items[i] for i in theirs[theirs >= 0]])
+        for cell, partner in zip(ours[ours >= 0], theirs[ours >= 0], strict=True):
+            met = items[partner] if paired and partner >= 0 else of_any_run
+            shared = np.isin(task.match[cells[cell]], met)
+            if shared.any() and not shared.all():
+                if (part := (cell, shared.tobytes())) not in parts:
+                    parts[part] = len(cells)
+                    cells.append(cells[cell][shared])
+                yield cell, other, parts[part]
+            elif not shared.any():
+                yield cell, other, None
+
+
+def _unshared(tasks: Sequence[TaskRows]) -> Float[np.ndarray, " tasks"]:
+    units = [distinct_codes(task.unit) for task in tasks]
+    tasks_of_unit = np.bincount(np.concatenate(units))
+    return np.array([np.mean(1 / tasks_of_unit[x]) if len(x) else 1 for x in units])

@@ -1,0 +1,109 @@
+"""Student's intervals for a benchmark's scores and differences, over its runs or its tasks."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.results.distributions import normal_quantile, student_quantile, student_tail
+from jaxmetrics._src.results.types import Difference, Interval
+
+AnyInterval = TypeVar("AnyInterval", bound=Interval)
+
+
+class Variation(NamedTuple):
+    """How an estimate varies when other runs, or other tasks, are drawn too."""
+
+    variance: Float[np.ndarray, "entries outputs"]  # NaN where they are held fixed.
+    df: Float[np.ndarray, "entries outputs"]
+    n_units: Int[np.ndarray, "entries 1"]
+
+    def alone(self, point: AnyInterval, rule: IntervalRule) -> AnyInterval:
+        """The interval of an estimate that varies in no other way.
+
+        A difference that is the same every time has only the sign test to speak for it.
+        """
+        found = self._around(point, rule)
+        if not isinstance(found, Difference):
+            return found
+        constant = found.degenerate & (found.estimate != 0)
+        sign_test = np.where(constant, np.minimum(1, len(rule.sides) * 0.5**self.n_units), 0)
+        undecided = sign_test > 1 - rule.level
+        least, most = _limits(rule, found, unbounded=np.nan)
+        p = np.maximum(found.p_value, sign_test)
+        return changed(
+            found,
+            low=np.where(undecided, least, found.low),
+            high=np.where(undecided, most, found.high),
+            p_value=p,
+            p_adjusted=p,
+        )
+
+    def wider_of(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
+        """The wider of this interval and one that held the runs or tasks fixed."""
+        own = self._around(found, rule)
+        changes = {
+            "low": np.minimum(found.low, own.low),
+            "high": np.maximum(found.high, own.high),
+            "std_error": np.fmax(found.std_error, own.std_error),
+            "degenerate": found.degenerate & own.degenerate,
+        }
+        if isinstance(found, Difference) and isinstance(own, Difference):
+            p = np.maximum(found.p_value, own.p_value)
+            changes |= {"p_value": p, "p_adjusted": p}
+        is_fixed = np.isnan(self.variance)
+        return changed(
+            found, **{k: np.where(is_fixed, vars(found)[k], x) for k, x in changes.items()}
+        )
+
+    def _around(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
+        """Student's interval, and test, at the estimate of `found`."""
+        estimate, error = np.asarray(found.estimate, float), np.sqrt(self.variance)
+        df = np.clip(np.nan_to_num(self.df, nan=1), 1, _MANY)
+        z = max(-float(normal_quantile(np.array((1 - rule.level) / len(rule.sides)))), 0)
+        reach = error * student_quantile(np.full_like(df, z), df)
+
+        least, most = _limits(rule, found, unbounded=np.inf)
+        # The open end of a one-sided interval is the limit, unless the estimate is undefined.
+        open_end = np.where(np.isnan(reach), np.nan, np.inf)
+        changes = {
+            "low": np.maximum(estimate - (reach if -1 in rule.sides else open_end), least),
+            "high": np.minimum(estimate + (reach if 1 in rule.sides else open_end), most),
+            "std_error": error,
+            "degenerate": error == 0,
+        }
+        if isinstance(found, Difference):
+            p = _p_value(np.where((estimate == 0) & (error == 0), 0, estimate / error), df, rule)
+            changes |= {"p_value": p, "p_adjusted": p}
+        return changed(found, **changes)
+
+
+_MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
+
+
+def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
+    tail = student_tail(np.abs(t), df)
+    if len(rule.sides) == 2:
+        return 2 * tail
+    return np.where(rule.sides[0] * t < 0, tail, 1 - tail)
+
+
+def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[float, float]:
+    """The least and the most that a score, or a difference, can be."""
+    least, most = rule.traits.bounds
+    if isinstance(found, Difference):
+        least, most = least - most, most - least
+    return (
+        least if math.isfinite(least) else -unbounded,
+        most if math.isfinite(most) else unbounded,
+    )
+
+
+def changed(found: AnyInterval, **changes: Any) -> AnyInterval:
+    """With other arrays, each of which keeps the dtype that it had."""
+    return replace(
+        found, **{name: x.astype(vars(found)[name].dtype) for name, x in changes.items()}
+    )
