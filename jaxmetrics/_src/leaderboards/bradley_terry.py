@@ -137,14 +137,20 @@ def rate(
 
     origin = np.full(size, 1 / size) if anchor is None else np.eye(size)[anchor]
     to_points = POINTS * (np.eye(size) - origin)
-    ratings = Ratings(
+    scores, differences = _student_intervals(
         _CENTRE + to_points @ strengths,
         _CENTRE + replicates @ to_points.T,
         to_points @ covariance @ to_points.T,
-        *_sample_sizes(votes, size),
+        votes,
+        models,
+        pairs,
+        metric,
+        rule,
+        anchor,
     )
     return Leaderboard(
-        *ratings.compared(models, pairs, metric, rule, anchor),
+        scores,
+        differences,
         rule.correction,
         _directions=((metric, True),),
         _notes=_one_sided_results(wins, tiers, models),
@@ -427,68 +433,27 @@ def _sample_sizes(votes: Votes, size: int) -> tuple[np.ndarray, np.ndarray, np.n
     return n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2))
 
 
-class Ratings(NamedTuple):
-    """In points. The last three fields are those of `_sample_sizes`."""
+def _student_intervals(
+    ratings: Float[np.ndarray, " models"],
+    replicates: Float[np.ndarray, "n_resamples models"],
+    covariance: ByPair,
+    votes: Votes,
+    models: Sequence[Hashable],
+    pairs: Sequence[tuple[Hashable, Hashable]],
+    metric: str,
+    rule: IntervalRule,
+    anchor: int | None,
+) -> tuple[Scores, Differences]:
+    """Of the ratings, which are in points, and of the pairs' gaps."""
+    from scipy.special import stdtr, stdtrit
 
-    estimate: Float[np.ndarray, " models"]
-    replicates: Float[np.ndarray, "n_resamples models"]
-    covariance: ByPair
-    n_units: Int[np.ndarray, " models"]
-    effective: Float[np.ndarray, " models"]
-    df: Float[np.ndarray, " models"]
+    sample_sizes = _sample_sizes(votes, len(models))
 
-    def compared(
-        self,
-        models: Sequence[Hashable],
-        pairs: Sequence[tuple[Hashable, Hashable]],
-        metric: str,
-        rule: IntervalRule,
-        anchor: int | None,
-    ) -> tuple[Scores, Differences]:
-        from scipy.special import stdtr
-
-        everyone, variances = np.arange(len(models)), np.diag(self.covariance)
-        origins = everyone if anchor is None else np.full_like(everyone, anchor)
-        fields, _ = self._student(self.estimate, variances, everyone, origins, rule)
-        scores = _in_working_precision(Interval(**fields))
-
-        rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
-        assert rows is not None
-        first, second = rows.T
-        gaps = self.estimate[first] - self.estimate[second]
-        variances = variances[first] + variances[second] - 2 * self.covariance[first, second]
-        fields, df = self._student(gaps, variances, first, second, rule)
-        t = gaps / fields["std_error"]
-        p = 2 * stdtr(df, -abs(t)) if len(rule.sides) == 2 else stdtr(df, rule.sides[0] * t)
-        tested = Difference(**fields, p_value=p[:, None], p_adjusted=p[:, None])
-        differences = _in_working_precision(adjusted(rule, tested))
-
-        def entry(table: Interval, row: int, replicates: np.ndarray) -> Intervals:
-            one = jax.tree.map(lambda x: x[row].reshape(()), table)
-            return Intervals({metric: replace(one, replicates=replicates.astype(working_float()))})
-
-        def of_pair(row: int) -> Intervals:
-            replicates = self.replicates[:, first[row]] - self.replicates[:, second[row]]
-            return entry(differences, row, replicates)
-
-        by_model = to_device([entry(scores, i, x) for i, x in enumerate(self.replicates.T)], None)
-        named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
-        return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
-
-    def _student(
-        self,
-        estimate: np.ndarray,
-        variance: np.ndarray,
-        first: np.ndarray,
-        second: np.ndarray,
-        rule: IntervalRule,
+    def fields_of(
+        estimate: np.ndarray, variance: np.ndarray, first: np.ndarray, second: np.ndarray
     ) -> tuple[dict[str, Any], np.ndarray]:
-        """The fields of intervals that each rest on two models, and their degrees of freedom."""
-        from scipy.special import stdtrit
-
-        n_units, effective, df = (
-            np.minimum(x[first], x[second]) for x in (self.n_units, self.effective, self.df)
-        )
+        """Those of intervals that each rest on two models, and their degrees of freedom."""
+        n_units, effective, df = (np.minimum(x[first], x[second]) for x in sample_sizes)
         # One unit cannot show how units vary, and n of them show (n - 1) / n of the variance.
         error = np.sqrt(np.where(n_units > 1, variance * effective / (effective - 1), np.nan))
         reach = error * stdtrit(df, 1 - (1 - rule.level) / len(rule.sides))
@@ -499,7 +464,7 @@ class Ratings(NamedTuple):
             "high": estimate + (reach if 1 in rule.sides else open_end),
             "std_error": error,
             "replicates": None,
-            "n_undefined": np.full(len(estimate), np.isnan(self.replicates[:, 0]).sum()),
+            "n_undefined": np.full(len(estimate), np.isnan(replicates[:, 0]).sum()),
             "degenerate": np.zeros(len(estimate), bool),
             "method": "student",
             "confidence_level": rule.level,
@@ -508,6 +473,33 @@ class Ratings(NamedTuple):
             "alternative": rule.alternative,
         }
         return fields, df
+
+    everyone, variances = np.arange(len(models)), np.diag(covariance)
+    origins = everyone if anchor is None else np.full_like(everyone, anchor)
+    fields, _ = fields_of(ratings, variances, everyone, origins)
+    scores = _in_working_precision(Interval(**fields))
+
+    rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
+    assert rows is not None
+    first, second = rows.T
+    gaps = ratings[first] - ratings[second]
+    variances = variances[first] + variances[second] - 2 * covariance[first, second]
+    fields, df = fields_of(gaps, variances, first, second)
+    t = gaps / fields["std_error"]
+    p = 2 * stdtr(df, -abs(t)) if len(rule.sides) == 2 else stdtr(df, rule.sides[0] * t)
+    tested = Difference(**fields, p_value=p[:, None], p_adjusted=p[:, None])
+    differences = _in_working_precision(adjusted(rule, tested))
+
+    def entry(table: Interval, row: int, of_row: np.ndarray) -> Intervals:
+        one = jax.tree.map(lambda x: x[row].reshape(()), table)
+        return Intervals({metric: replace(one, replicates=of_row.astype(working_float()))})
+
+    def of_pair(row: int) -> Intervals:
+        return entry(differences, row, replicates[:, first[row]] - replicates[:, second[row]])
+
+    by_model = to_device([entry(scores, i, x) for i, x in enumerate(replicates.T)], None)
+    named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
+    return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
 
 
 def _in_working_precision(interval: Interval) -> Interval:

@@ -38,7 +38,7 @@ from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
-from jaxmetrics._src.suites.cells import Scored, score_cells
+from jaxmetrics._src.suites.cells import CellScores, score_cells
 from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
 from jaxmetrics._src.suites.gaps import (
     all_listed,
@@ -281,7 +281,7 @@ class _Suite:
         grid = replace(grid, cells=cells, cell_weights=weights)
         if by_model is None:
             return self._metric(name, tasks, scored, grid, self._means(scored, grid))
-        estimates = scored.scores.estimates[:-1].reshape(len(tasks), by_model, -1)
+        estimates = scored.estimates[:-1].reshape(len(tasks), by_model, -1)
         estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
         is_sum = any(rule.traits.is_sum for rule in scored.rules if rule)
         summaries = Summaries(name, tasks, grid, estimates, is_sum, self.key, self.schedule)
@@ -290,12 +290,17 @@ class _Suite:
             return metric
         return replace(metric, obstacle="the tasks' scores are summarised in different ways")
 
-    def _means(self, scored: Scored, grid: Grid) -> Means:
+    def _means(self, scored: CellScores, grid: Grid) -> Means:
         seed = tuple(self.key.tolist())
-        return Means(scored.scores, grid, self.numbered_pairs, self.schedule.n_resamples, seed)
+        return Means(scored, grid, self.numbered_pairs, self.schedule.n_resamples, seed)
 
     def _metric(
-        self, name: str, tasks: Sequence[TaskRows], scored: Scored, grid: Grid, estimator: Estimator
+        self,
+        name: str,
+        tasks: Sequence[TaskRows],
+        scored: CellScores,
+        grid: Grid,
+        estimator: Estimator,
     ) -> SuiteMetric:
         """With the rule that it follows on each task.
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -28,22 +28,13 @@ from jaxmetrics._src.results.types import (
     PendingPairs,
     Scores,
 )
+from jaxmetrics._src.suites.finished import Summaries
 from jaxmetrics._src.suites.grid import Grid, Sides
+from jaxmetrics._src.suites.means import Means
 from jaxmetrics._src.suites.student import AnyInterval, changed
 
-
-class Estimator(Protocol):
-    """How a model's cells make a score: by their `Means`, or by `Summaries` of them."""
-
-    def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]: ...
-
-    def task_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None: ...
-
-    def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval: ...
-
-    def differences(
-        self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
-    ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]: ...
+# How a model's cells make a score. The two have the same methods.
+Estimator: TypeAlias = Means | Summaries
 
 
 @dataclass(frozen=True)

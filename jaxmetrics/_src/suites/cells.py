@@ -47,13 +47,12 @@ from jaxmetrics._src.inference.replicates import (
 )
 from jaxmetrics._src.inference.study import Design, Model, RowArguments
 from jaxmetrics._src.inputs.batch import Batch, Encoded, fine_bucket
-from jaxmetrics._src.intervals.expanded import Evidence
+from jaxmetrics._src.intervals.expanded import Evidence, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.intervals.reports import ValueLayout, tables_of
+from jaxmetrics._src.intervals.reports import EntryTable, ValueLayout, tables_of
 from jaxmetrics._src.sampling.poisson import SharedUnitSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import SamplingFrame
 from jaxmetrics._src.suites.grid import Cells
-from jaxmetrics._src.suites.means import CellScores
 from jaxmetrics._src.suites.task_rows import TaskRows, crossed, distinct_codes
 from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
@@ -66,12 +65,111 @@ _DRAW_COST = 2  # Drawing a unit costs about as much as scoring it in so many ce
 _NEVER_WORTH_COMPILING, _ALWAYS_WORTH_COMPILING = 2**25, 2**28
 
 
-class Scored(NamedTuple):
-    """One metric on all the cells. Each task has a rule and a layout, or None if it has no cell."""
+@dataclass(frozen=True)
+class CellScores:
+    """One metric on each cell of a `Grid`. A task that has fewer outputs leaves the rest NaN."""
 
-    scores: CellScores
+    estimates: Float[np.ndarray, "cells_and_none outputs"]
+    # These two are None if the cells are finished scores, whose items are not known.
+    replicates: Float[np.ndarray, "cells_and_none n_resamples outputs"] | None
+    sizes: Float[np.ndarray, "cells_and_none outputs fields"] | None
+    # One for each task, or None for a task that has no cell.
     rules: list[IntervalRule | None]
     layouts: list[ValueLayout | None]
+
+    @classmethod
+    def empty(cls, n_tasks: int, n_cells: int, outputs: int, n_resamples: int | None) -> Self:
+        def array(*shape: int) -> np.ndarray:
+            x = np.full((n_cells + 1, *shape), np.nan, working_float())
+            x[-1] = 0
+            return x
+
+        replicates = None if n_resamples is None else array(n_resamples, outputs)
+        sizes = None if n_resamples is None else array(outputs, len(Sizes._fields))
+        return cls(array(outputs), replicates, sizes, [None] * n_tasks, [None] * n_tasks)
+
+    def fill(self, first: int, count: int, table: EntryTable) -> None:
+        """So many cells from `first` on, with the first rows of the table."""
+        assert self.replicates is not None and self.sizes is not None
+        cells, outputs = slice(first, first + count), slice(table.estimate.shape[1])
+        self.estimates[cells, outputs] = table.estimate[:count]
+        self.replicates[cells, :, outputs] = table.replicates[:, :count].swapaxes(0, 1)
+        self.sizes[cells, outputs] = np.stack(table.sizes, axis=-1)[:count]
+
+    def in_float32(self) -> Self:
+        """Unless that would move a threshold past scores."""
+        arrays = self.estimates, self.replicates, self.sizes
+        estimates, replicates, sizes = jax.tree.map(lambda x: x.astype(np.float32), arrays)
+        is_exact = np.array_equal(estimates, self.estimates, equal_nan=True)
+        if not is_exact and any(rule.traits.needs_float64 for rule in self.rules if rule):
+            return self
+        return replace(self, estimates=estimates, replicates=replicates, sizes=sizes)
+
+
+def score_cells(
+    key: UInt32[AnyArray, " 2"],
+    tasks: Sequence[TaskRows],
+    cells: Sequence[Cells],
+    names: Sequence[str],
+    schedule: Schedule,
+    rule: IntervalRule,
+) -> dict[str, CellScores]:
+    """Each of these metrics on every cell, with its replicates."""
+    # The influence on a cell is not that on a mean over runs, so it is not asked for.
+    rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
+    planned = {i: planned_task(x, names, rule, longest) for i, x in enumerate(tasks) if cells[i]}
+    traits = (x for (_, plan), _ in planned.values() for x in plan.traits)
+    if not jax.enable_x64.value and any(x.needs_float64 for x in traits):
+        with backends.in_float64():
+            wide = score_cells(key, tasks, cells, names, schedule, rule)
+        return {name: scored.in_float32() for name, scored in wide.items()}
+
+    firsts, n_resamples = [0, *itertools.accumulate(map(len, cells))], schedule.n_resamples
+
+    def check_size(outputs: int) -> None:
+        cure = "Ask for fewer resamples or values."
+        check_fits("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
+
+    check_size(len(names))
+    read = {i: _ReadTask.of(tasks[i], cells[i], names, *x) for i, x in planned.items()}
+    stacks = list(_stacks(read, n_resamples))
+    # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
+    with jax.debug_nans(False), raising_callers_errors():
+        prepared, evidence = _set_up_all(key, stacks)
+        widths = np.array([[x.sizes.shape[1] for x in by_metric] for by_metric in evidence])
+        check_size(int(widths.max(axis=0).sum()))
+        scored = [
+            CellScores.empty(len(tasks), firsts[-1], n, n_resamples)
+            for n in widths.max(axis=0).tolist()
+        ]
+        sums = [np.repeat(read[x.task].are_sums, n) for x, n in zip(stacks, widths, strict=True)]
+        by_stack = _replicates(key, stacks, prepared, sums, schedule)
+        for stack, by_metric, replicates in zip(stacks, evidence, by_stack, strict=True):
+            task, first = read[stack.task], firsts[stack.task] + stack.first
+            axes = task.plan.computation.slice_axes
+            tables = tables_of(by_metric, axes, replicates[:n_resamples])
+            for i, scores in enumerate(scored):
+                scores.fill(first, stack.n_cells, tables[i])
+                scores.rules[stack.task] = task.rules[i]
+                scores.layouts[stack.task] = ValueLayout.of(
+                    by_metric[i].values, axes[i], task.plan.traits[i]
+                )
+    return dict(zip(names, scored, strict=True))
+
+
+# 1. Read each task.
+
+
+def planned_task(
+    task: TaskRows, names: Sequence[str], rule: IntervalRule, rows_at_once: int | None
+) -> tuple[Model, list[IntervalRule]]:
+    """Its data and plan for these metrics, and the rule of each."""
+    with task.blamed():
+        data = task.call_data()
+        data.rows_at_once = rows_at_once
+        plan = plan_for([task.metrics[name] for name in names], data)
+        options = RowArguments(data.sample_weight, data.mask)
+        return (data, plan), rules_of(names, [plan], options, replace(rule, unit=task.unit_name))
 
 
 @dataclass(frozen=True)
@@ -145,78 +243,7 @@ class _ReadTask:
         return batch, self.batch.operands, of_row, ids, np.int32(len(self.ids))
 
 
-def planned_task(
-    task: TaskRows, names: Sequence[str], rule: IntervalRule, rows_at_once: int | None
-) -> tuple[Model, list[IntervalRule]]:
-    """Its data and plan for these metrics, and the rule of each."""
-    with task.blamed():
-        data = task.call_data()
-        data.rows_at_once = rows_at_once
-        plan = plan_for([task.metrics[name] for name in names], data)
-        options = RowArguments(data.sample_weight, data.mask)
-        return (data, plan), rules_of(names, [plan], options, replace(rule, unit=task.unit_name))
-
-
-def score_cells(
-    key: UInt32[AnyArray, " 2"],
-    tasks: Sequence[TaskRows],
-    cells: Sequence[Cells],
-    names: Sequence[str],
-    schedule: Schedule,
-    rule: IntervalRule,
-) -> dict[str, Scored]:
-    """Each of these metrics on every cell, with its replicates."""
-    # The influence on a cell is not that on a mean over runs, so it is not asked for.
-    rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
-    planned = {i: planned_task(x, names, rule, longest) for i, x in enumerate(tasks) if cells[i]}
-    traits = (x for (_, plan), _ in planned.values() for x in plan.traits)
-    if not jax.enable_x64.value and any(x.needs_float64 for x in traits):
-        with backends.in_float64():
-            wide = score_cells(key, tasks, cells, names, schedule, rule)
-        return {name: _narrowed(scored) for name, scored in wide.items()}
-
-    firsts, n_resamples = [0, *itertools.accumulate(map(len, cells))], schedule.n_resamples
-
-    def check_size(outputs: int) -> None:
-        cure = "Ask for fewer resamples or values."
-        check_fits("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
-
-    check_size(len(names))
-    read = {i: _ReadTask.of(tasks[i], cells[i], names, *x) for i, x in planned.items()}
-    stacks = list(_stacks(read, n_resamples))
-    # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
-    with jax.debug_nans(False), raising_callers_errors():
-        prepared, evidence = _set_up_all(key, stacks)
-        widths = np.array([[x.sizes.shape[1] for x in by_metric] for by_metric in evidence])
-        check_size(int(widths.max(axis=0).sum()))
-        scored = [
-            Scored(
-                CellScores.empty(firsts[-1], width, working_float(), n_resamples),
-                [read[i].rules[place] if i in read else None for i in range(len(tasks))],
-                [None] * len(tasks),
-            )
-            for place, width in enumerate(widths.max(axis=0))
-        ]
-        sums = [np.repeat(read[x.task].are_sums, n) for x, n in zip(stacks, widths, strict=True)]
-        by_stack = _replicates(key, stacks, prepared, sums, schedule)
-        for stack, by_metric, replicates in zip(stacks, evidence, by_stack, strict=True):
-            task, first = read[stack.task], firsts[stack.task] + stack.first
-            axes = task.plan.computation.slice_axes
-            tables = tables_of(by_metric, axes, replicates[:n_resamples])
-            for i, (scores, _, layouts) in enumerate(scored):
-                scores.fill(first, stack.n_cells, tables[i])
-                layouts[stack.task] = ValueLayout.of(
-                    by_metric[i].values, axes[i], task.plan.traits[i]
-                )
-    return dict(zip(names, scored, strict=True))
-
-
-def _narrowed(scored: Scored) -> Scored:
-    """In float32, unless that would move a threshold past scores."""
-    narrow = jax.tree.map(lambda x: x.astype(np.float32), scored.scores)
-    is_exact = np.array_equal(narrow.estimates, scored.scores.estimates, equal_nan=True)
-    needs_float64 = any(x.traits.needs_float64 for x in scored.rules if x)
-    return scored if needs_float64 and not is_exact else scored._replace(scores=narrow)
+# 2. Stack its cells, in a few shapes.
 
 
 class _CellStack(NamedTuple):
@@ -281,6 +308,9 @@ def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tas
     return best[0][1][:-1]
 
 
+# 3. Prepare each stack, and find its estimates.
+
+
 def _set_up_all(
     key: UInt32[AnyArray, " 2"], stacks: Sequence[_CellStack]
 ) -> tuple[Sequence[Prepared], Sequence[list[Evidence]]]:
@@ -321,6 +351,9 @@ def _set_up(
     prepared = Prepared(frame, [in_turn(of_cell, batch, of_row)])
     with_influence = (False,) * len(only_trials)
     return prepared, evidence_of((design, with_influence, only_trials, False), prepared, None)
+
+
+# 4. Draw its replicates.
 
 
 def _replicates(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PyTree, UInt32
 
-from jaxmetrics._src.core.numerics import flat, working_float
+from jaxmetrics._src.core.numerics import flat
 from jaxmetrics._src.core.programs import run
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.computation import Computation, OnRows
@@ -35,9 +35,9 @@ from jaxmetrics._src.intervals.reports import EntryTable, ValueLayout
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.results.types import Difference, Interval
-from jaxmetrics._src.suites.cells import Scored, planned_task
+from jaxmetrics._src.suites.cells import CellScores, planned_task
 from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
-from jaxmetrics._src.suites.means import CellScores, differences_of, moments_without_skew
+from jaxmetrics._src.suites.means import differences_of, moments_without_skew
 from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
 from jaxmetrics._src.suites.task_rows import (
     MASK,
@@ -65,7 +65,7 @@ def _is_mean(metric: Metric) -> bool:
 
 def score_rows(
     tasks: Sequence[TaskRows], name: str, rule: IntervalRule, *, by_model: int | None
-) -> tuple[Scored, Float[np.ndarray, " rows_and_none"]]:
+) -> tuple[CellScores, Float[np.ndarray, " rows_and_none"]]:
     """The metric on each row, and the rows' weights.
 
     With `by_model`, the number of models, it is on each model's rows of each task instead.
@@ -80,8 +80,6 @@ def score_rows(
         ]
         together.setdefault(i if is_alone else (metric, MASK in task.table, *types), []).append(i)
 
-    rules: list[IntervalRule | None] = [None] * len(tasks)
-    layouts: list[ValueLayout | None] = [None] * len(tasks)
     row_starts = np.cumsum([0, *(len(task.source) for task in tasks)])
     starts = by_model * np.arange(len(tasks) + 1) if by_model else row_starts
     weights, by_call = np.zeros(row_starts[-1] + 1), []
@@ -96,16 +94,16 @@ def score_rows(
                 _scored(task, name, rule, by_model)
             raise
         weights[np.r_[tuple(slice(*row_starts[i : i + 2]) for i in members)]] = row_weights
-        by_call.append((np.r_[tuple(slice(*starts[i : i + 2]) for i in members)], values))
-        for i in members:
-            rules[i], layouts[i] = task_rule, layout
+        places = np.r_[tuple(slice(*starts[i : i + 2]) for i in members)]
+        by_call.append((members, places, values, task_rule, layout))
 
-    scores = CellScores.empty(
-        starts[-1], max(x.shape[1] for _, x in by_call), working_float(), None
-    )
-    for places, values in by_call:
+    outputs = max(values.shape[1] for _, _, values, _, _ in by_call)
+    scores = CellScores.empty(len(tasks), int(starts[-1]), outputs, None)
+    for members, places, values, task_rule, layout in by_call:
         scores.estimates[places, : values.shape[1]] = values
-    return Scored(scores, rules, layouts), weights
+        for i in members:
+            scores.rules[i], scores.layouts[i] = task_rule, layout
+    return scores, weights
 
 
 def _joined(tasks: Sequence[TaskRows], name: str) -> TaskRows:

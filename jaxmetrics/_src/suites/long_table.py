@@ -41,11 +41,7 @@ from jaxmetrics._src.inputs.call import (
 )
 from jaxmetrics._src.inputs.columns import Column, as_column
 from jaxmetrics._src.inputs.ids import HostIds, on_device
-from jaxmetrics._src.inputs.readers import (
-    MISSING,
-    Reader,
-    row_mask,
-)
+from jaxmetrics._src.inputs.readers import MISSING, Reader, row_mask
 from jaxmetrics._src.metrics.wrappers import unit_entries
 from jaxmetrics._src.sampling.samplers import straying_rows
 from jaxmetrics._src.suites.task_columns import with_used_columns

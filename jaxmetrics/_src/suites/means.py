@@ -22,11 +22,10 @@ of their spreads, as in Welch's test. Folds share their training data, for which
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxmetrics._src.core.limits import check_fits
@@ -35,39 +34,12 @@ from jaxmetrics._src.intervals.expanded import InfluenceMoments, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable, difference
 from jaxmetrics._src.results.types import Difference, Interval
+from jaxmetrics._src.suites.cells import CellScores
 from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
 from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
 
 # B* is then known to a few percent, which is far better than B is.
 _REPLICATES_FOR_SPREADS = 512
-
-
-class CellScores(NamedTuple):
-    """One metric on each cell of a `Grid`. A task that has fewer outputs leaves the rest NaN."""
-
-    estimates: Float[np.ndarray, "cells_and_none outputs"]
-    # These two are None if the cells are finished scores, whose items are not known.
-    replicates: Float[np.ndarray, "cells_and_none n_resamples outputs"] | None = None
-    sizes: Float[np.ndarray, "cells_and_none outputs fields"] | None = None
-
-    @classmethod
-    def empty(cls, cells: int, outputs: int, dtype: DTypeLike, n_resamples: int | None) -> Self:
-        def array(*shape: int) -> np.ndarray:
-            x = np.full((cells + 1, *shape), np.nan, dtype)
-            x[-1] = 0
-            return x
-
-        if n_resamples is None:
-            return cls(array(outputs))
-        return cls(array(outputs), array(n_resamples, outputs), array(outputs, len(Sizes._fields)))
-
-    def fill(self, first: int, count: int, table: EntryTable) -> None:
-        """So many cells from `first` on, with the first rows of the table."""
-        assert self.replicates is not None and self.sizes is not None
-        cells, outputs = slice(first, first + count), slice(table.estimate.shape[1])
-        self.estimates[cells, outputs] = table.estimate[:count]
-        self.replicates[cells, :, outputs] = table.replicates[:, :count].swapaxes(0, 1)
-        self.sizes[cells, outputs] = np.stack(table.sizes, axis=-1)[:count]
 
 
 class _Pool(NamedTuple):
