@@ -233,8 +233,8 @@ def summed_up(
     over_tasks = _over_tasks(board, metric, scores, how, baseline)
     if scores.replicates is None:
         return over_tasks
-    redrawn, last = scores.redrawn(positive=how == "relative"), len(scores.models)
-    bounds = {"rank": (1, last), "rating": (-np.inf, np.inf), "relative": (0, np.inf)}.get(
+    redrawn, n_models = scores.redrawn(positive=how == "relative"), len(scores.models)
+    bounds = {"rank": (1, n_models), "rating": (-np.inf, np.inf), "relative": (0, np.inf)}.get(
         how, (0, 1)
     )
     if how == "relative":
@@ -242,12 +242,14 @@ def summed_up(
     elif how == "normalised":
         by_task = redrawn.normalised()
     else:
-        by_task = redrawn.ranks() if how == "rank" else (last - redrawn.ranks()) / (last - 1)
+        by_task = (
+            redrawn.ranks() if how == "rank" else (n_models - redrawn.ranks()) / (n_models - 1)
+        )
     if how == "rating":
         # Among models that all meet, a rating rises with the win rate, and near 1/2 by this slope.
-        least = 4 * POINTS * (last - 1) / last
+        least = 4 * POINTS * (n_models - 1) / n_models
         ratings = [float(x[metric].estimate) for x in over_tasks.scores.values()]
-        span = np.ptp(np.average(scores.ranks(), axis=1, weights=scores.weights)) / (last - 1)
+        span = np.ptp(np.average(scores.ranks(), axis=1, weights=scores.weights)) / (n_models - 1)
         by_task = by_task * max(np.ptp(ratings) / span if span > 1e-9 else 0, least)
     return with_shared_items(over_tasks, metric, by_task, scores.weights, bounds, how == "relative")
 
@@ -267,13 +269,13 @@ def _over_tasks(
             key, scores.votes(), models, metric, rule, n_resamples=n_resamples, baseline=baseline
         )
 
-    last, fixed = len(models), None
+    n_models, fixed = len(models), None
     summary: Any = functools.partial(mean, bounds=(0, 1), higher_is_better=True)
     if how == "rank":
         values = scores.ranks()
-        summary = functools.partial(mean, bounds=(1, last), higher_is_better=False)
+        summary = functools.partial(mean, bounds=(1, n_models), higher_is_better=False)
     elif how == "win_rate":
-        values = (last - scores.ranks()) / (last - 1)
+        values = (n_models - scores.ranks()) / (n_models - 1)
     elif how == "normalised":
         values = scores.normalised()
     else:

@@ -105,22 +105,22 @@ def rate(
     """The models' ratings, named `metric`. `schedule` holds the options of `Resamples.map`."""
     from scipy.special import expit
 
-    size, pairs = len(models), pairs_of(models, baseline, "models")
-    check_fits("The tables of wins", 16 * size**2, "Rate fewer models.")
-    check_fits("The replicates", n_resamples * size, "Ask for fewer resamples.")
+    n_models, pairs = len(models), pairs_of(models, baseline, "models")
+    check_fits("The tables of wins", 16 * n_models**2, "Rate fewer models.")
+    check_fits("The replicates", n_resamples * n_models, "Ask for fewer resamples.")
     votes = votes.normalised()
-    wins = _by_pair(votes, votes.weight * votes.share, size)
-    wins += _by_pair(votes, votes.weight * (1 - votes.share), size).T
+    wins = _by_pair(votes, votes.weight * votes.share, n_models)
+    wins += _by_pair(votes, votes.weight * (1 - votes.share), n_models).T
     tiers = _tiers(wins, models)
     played, apart = wins + wins.T, tiers[:, None] != tiers
 
-    n_votes, n_units = _meetings(votes, size)
+    n_votes, n_units = _meetings(votes, n_models)
     # Where every unit went one way, what the sample lacks is a whole unit, and not one vote.
     tie_weight = played / np.maximum(np.where(apart, n_units, n_votes), 1)
     virtual_wins = _virtual_ties(n_units) / 2 * tie_weight
 
     with backends.in_float64():
-        guess = np.zeros(size), _inverse_laplacian(played)
+        guess = np.zeros(n_models), _inverse_laplacian(played)
         fitted = run(_fit, _LAST_STEP, wins + virtual_wins * apart, *guess, effort=Effort.SET_UP)
         strengths = np.asarray(fitted)
     chances = expit(strengths[:, None] - strengths)
@@ -129,14 +129,16 @@ def rate(
     refit = functools.partial(
         _refit, *(x.astype(working_float()) for x in (virtual_wins, strengths, inverse_hessian))
     )
-    replicates = np.asarray(_map_resamples(refit, key, votes, size, n_resamples, schedule), float)
+    replicates = np.asarray(
+        _map_resamples(refit, key, votes, n_models, n_resamples, schedule), float
+    )
 
     # The sandwich formula: a virtual win moves the gradient by its weight times its surprise.
     surprises = virtual_wins * tie_weight * (chances**2 + chances.T**2)
     covariance = _covariance(replicates) + inverse_hessian @ _laplacian(surprises) @ inverse_hessian
 
-    origin = np.full(size, 1 / size) if anchor is None else np.eye(size)[anchor]
-    to_points = POINTS * (np.eye(size) - origin)
+    origin = np.full(n_models, 1 / n_models) if anchor is None else np.eye(n_models)[anchor]
+    to_points = POINTS * (np.eye(n_models) - origin)
     scores, differences = _student_intervals(
         _CENTRE + to_points @ strengths,
         _CENTRE + replicates @ to_points.T,
@@ -160,24 +162,26 @@ def rate(
 # The table of wins.
 
 
-def _by_pair(votes: Votes, values: Float[np.ndarray, " votes"], size: int) -> ByPair:
+def _by_pair(votes: Votes, values: Float[np.ndarray, " votes"], n_models: int) -> ByPair:
     """The sum of the values for each first and second model."""
-    return np.bincount(votes.first * size + votes.second, values, size**2).reshape(size, size)
+    return np.bincount(votes.first * n_models + votes.second, values, n_models**2).reshape(
+        n_models, n_models
+    )
 
 
-def _by_pair_and_unit(votes: Votes, values: Float[np.ndarray, " votes"], size: int) -> Any:
+def _by_pair_and_unit(votes: Votes, values: Float[np.ndarray, " votes"], n_models: int) -> Any:
     """The sums of the values as a sparse matrix, which lists them pair by pair."""
     from scipy.sparse import csr_array
 
-    places = votes.first * size + votes.second, votes.unit
-    return csr_array((values, places), (size**2, votes.n_units))
+    places = votes.first * n_models + votes.second, votes.unit
+    return csr_array((values, places), (n_models**2, votes.n_units))
 
 
-def _meetings(votes: Votes, size: int) -> tuple[ByPair, ByPair]:
+def _meetings(votes: Votes, n_models: int) -> tuple[ByPair, ByPair]:
     """In how many votes, and in how many units, each pair has met."""
     ones = np.ones_like(votes.weight)
-    in_units = np.diff(_by_pair_and_unit(votes, ones, size).indptr).reshape(size, size)
-    in_votes = _by_pair(votes, ones, size)
+    in_units = np.diff(_by_pair_and_unit(votes, ones, n_models).indptr).reshape(n_models, n_models)
+    in_votes = _by_pair(votes, ones, n_models)
     return in_votes + in_votes.T, (in_units + in_units.T).astype(float)
 
 
@@ -194,9 +198,10 @@ class Tally(NamedTuple):
     pair: Int[AnyArray, " blocks"]  # `first * models + second`
 
     @classmethod
-    def of(cls, votes: Votes, size: int) -> Self:
+    def of(cls, votes: Votes, n_models: int) -> Self:
         won, lost = (
-            _by_pair_and_unit(votes, votes.weight * x, size) for x in (votes.share, 1 - votes.share)
+            _by_pair_and_unit(votes, votes.weight * x, n_models)
+            for x in (votes.share, 1 - votes.share)
         )
         entries = np.diff(won.indptr)
         length = min(1 << int(math.log2(entries[entries > 0].mean() / 2 + 1)), _LONGEST_BLOCK)
@@ -214,11 +219,11 @@ class Tally(NamedTuple):
             in_blocks(won.indices, np.int32),
             in_blocks(won.data, working_float()),
             in_blocks(lost.data, working_float()),
-            np.resize(np.repeat(np.arange(size**2, dtype=np.int32), blocks), n_blocks),
+            np.resize(np.repeat(np.arange(n_models**2, dtype=np.int32), blocks), n_blocks),
         )
 
     @functools.partial(jax.jit, static_argnums=2)
-    def wins(self, counts: Int[Array, " units"], size: int) -> Float[Array, "models models"]:
+    def wins(self, counts: Int[Array, " units"], n_models: int) -> Float[Array, "models models"]:
         """The table, if each unit is drawn so often."""
         # Each step is stored, since a CPU vectorises neither a gather nor a sum once they fuse.
         floats = backends.materialised(counts.astype(self.won.dtype))
@@ -227,7 +232,9 @@ class Tally(NamedTuple):
             [sum(x * y for x, y in zip(drawn, z, strict=True)) for z in (self.won, self.lost)]
         )
         pair = jnp.asarray(self.pair)
-        won, lost = (segment_sums(x, pair, size**2).reshape(size, size) for x in by_block)
+        won, lost = (
+            segment_sums(x, pair, n_models**2).reshape(n_models, n_models) for x in by_block
+        )
         return won + lost.T
 
 
@@ -238,7 +245,7 @@ def _map_resamples(
     function: Callable[[Float[Array, "models models"]], Array],
     key: Key,
     votes: Votes,
-    size: int,
+    n_models: int,
     n_resamples: int,
     schedule: dict[str, Any],
 ) -> Array:
@@ -248,23 +255,26 @@ def _map_resamples(
     a bundle of k like votes is drawn Poisson(k) times, which is the Poisson bootstrap of its votes.
     The number of votes then varies, which a rating ignores.
     """
-    bundled = _bundles(votes, size) if votes.n_units == len(votes.unit) else None
+    bundled = _bundles(votes, n_models) if votes.n_units == len(votes.unit) else None
     if bundled is None:
-        tally, draws = Tally.of(votes, size), resamples(key, votes.n_units, n_resamples=n_resamples)
-        return draws.map(lambda counts, _: function(tally.wins(counts, size)), **schedule)
-    tally, sizes = Tally.of(bundled[0], size), bundled[1]
+        tally, draws = (
+            Tally.of(votes, n_models),
+            resamples(key, votes.n_units, n_resamples=n_resamples),
+        )
+        return draws.map(lambda counts, _: function(tally.wins(counts, n_models)), **schedule)
+    tally, sizes = Tally.of(bundled[0], n_models), bundled[1]
     return resamples(key, 1, n_resamples=n_resamples).map(
-        lambda _, key: function(tally.wins(_poisson(key, sizes), size)), **schedule
+        lambda _, key: function(tally.wins(_poisson(key, sizes), n_models)), **schedule
     )
 
 
-def _bundles(votes: Votes, size: int) -> tuple[Votes, Int[np.ndarray, " bundles"]] | None:
+def _bundles(votes: Votes, n_models: int) -> tuple[Votes, Int[np.ndarray, " bundles"]] | None:
     """One vote for each bundle of like votes, and the bundles' sizes. None if few are alike."""
     shares, weights = np.unique(votes.share), np.unique(votes.weight)
     most_kinds = len(votes.unit) // _VOTES_PER_KIND
     if len(votes.unit) < _LEAST_BUNDLED or len(shares) * len(weights) > most_kinds:
         return None
-    shape = size, size, len(shares), len(weights)
+    shape = n_models, n_models, len(shares), len(weights)
     codes = np.searchsorted(shares, votes.share), np.searchsorted(weights, votes.weight)
     kind_of_vote = np.ravel_multi_index((votes.first, votes.second, *codes), shape)
     kinds, counts = np.unique(kind_of_vote, return_counts=True)
@@ -416,7 +426,7 @@ def _covariance(replicates: Float[np.ndarray, "n_resamples models"]) -> ByPair:
     return np.cov(defined.T) if len(defined) > 1 else np.full([replicates.shape[1]] * 2, np.nan)
 
 
-def _sample_sizes(votes: Votes, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _sample_sizes(votes: Votes, n_models: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each model: the units that it has votes in, Kish's count of them, and their freedom.
 
     These follow `Sizes` and `Expanded`, where a unit's weight is that of the model's votes in it.
@@ -424,7 +434,7 @@ def _sample_sizes(votes: Votes, size: int) -> tuple[np.ndarray, np.ndarray, np.n
     from scipy.sparse import csr_array
 
     places = np.concatenate([votes.first, votes.second]), np.tile(votes.unit, 2)
-    by_unit = csr_array((np.tile(votes.weight, 2), places), (size, votes.n_units))
+    by_unit = csr_array((np.tile(votes.weight, 2), places), (n_models, votes.n_units))
     starts, n_units = by_unit.indptr[:-1], np.diff(by_unit.indptr)
     shares = by_unit.data / np.repeat(np.add.reduceat(by_unit.data, starts), n_units)
     squares, cubes = (np.add.reduceat(shares**2 * x, starts) for x in (1, shares))

@@ -41,19 +41,20 @@ from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.suites.cells import CellScores, score_cells
 from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
 from jaxmetrics._src.suites.gaps import (
+    MetricGroup,
     all_listed,
-    by_matching,
-    complete_parts,
-    merged,
+    grouped_by_matching,
+    merged_groups,
     notes_on_gaps,
     without_gaps,
+    without_unshared_rows,
 )
 from jaxmetrics._src.suites.grid import Grid, grid_of
 from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names, is_table_of_tasks
 from jaxmetrics._src.suites.means import Means
 from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
 
-_NO_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
+_MOST_IN_A_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
 
 
 def benchmark(
@@ -117,32 +118,34 @@ def benchmark(
     >>> print(board.differences["b", "a"]["mean"])
     6.0 [3.5, 8.5] (95% Student, 3 runs, p 0.009, p adjusted 0.009)
     """
-    words, entries = jax.device_get(key_words(key)), IdEntries(model, task, run, item)
+    key_data, entries = jax.device_get(key_words(key)), IdEntries(model, task, run, item)
     schedule = Schedule.checked(n_resamples, None, None, progress)
     rule = IntervalRule.checked("auto", confidence_level, correction, alternative)
     check_choice("missing", missing, ("error", "keep", "drop"))
     has_tasks = _check_design(table, entries, random_tasks, n_folds, groups)
     if not has_tasks and (task_metrics or task_weight is not None):
         raise ValueError("task_metrics and task_weight need task=, or a dict of task to table.")
-    usual = _reading(metrics, names)
+    default_metrics = _reading_the_table(metrics, names)
 
-    long = LongTable(table, entries, mask)
-    by_task = _metrics_of_tasks(usual, task_metrics or {}, long.tasks, names)
-    tasks = long.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
-    models, n_dropped, notes = long.models, 0, list[str]()
-    parts = by_matching(tasks)
+    long_table = LongTable(table, entries, mask)
+    by_task = _metrics_of_tasks(default_metrics, task_metrics or {}, long_table.tasks, names)
+    tasks = long_table.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
+    models, n_dropped, notes = long_table.models, 0, list[str]()
+    metric_groups = grouped_by_matching(tasks)
     if missing == "drop":
-        parts, models, n_dropped, notes = complete_parts(parts, models, long.runs, has_tasks)
-    tasks = parts[0][1]
-    notes += _notes_on_metrics(usual, tasks)
-    _check_tasks(tasks, long, bool(random_tasks), n_folds)
+        metric_groups, models, n_dropped, notes = without_unshared_rows(
+            metric_groups, models, long_table.runs, has_tasks
+        )
+    tasks = metric_groups[0][1]
+    notes += _notes_on_metrics(default_metrics, tasks)
+    _check_tasks(tasks, long_table, bool(random_tasks), n_folds)
     _warn_if_models_differ(tasks, models, masks=False)
 
     suite = _Suite(
         models,
         pairs_of(models, baseline, "models"),
-        _task_weights(task_weight, tasks, long),
-        words,
+        _task_weights(task_weight, tasks, long_table),
+        key_data,
         schedule,
         rule,
         n_folds,
@@ -151,16 +154,16 @@ def benchmark(
         tasks_vary=bool(random_tasks),
     )
     if missing == "keep":
-        parts = [narrower for part in parts for narrower in without_gaps(*part)]
-    parts = merged(parts, len(models))
+        metric_groups = [narrower for group in metric_groups for narrower in without_gaps(*group)]
+    metric_groups = merged_groups(metric_groups, len(models))
     task_names = [x.name for x in tasks] if has_tasks else []
     weights = suite.task_weights.astype(working_float())
     known: dict[str, Any] = {
         "_n_dropped": n_dropped,
-        "_key": to_device(words, None),
+        "_key": to_device(key_data, None),
         "_task_weights": None if task_weight is None else to_device(weights, None),
     }
-    if plain := suite.plain_comparison(parts):
+    if plain := suite.plain_comparison(metric_groups):
         return Benchmark(
             **vars(plain),
             **known,
@@ -169,8 +172,8 @@ def benchmark(
             _notes=tuple(notes),
         )
 
-    scored = {name: x for part in parts for name, x in suite.score(*part).items()}
-    scored = {name: scored[name] for name in usual}
+    scored = {name: x for group in metric_groups for name, x in suite.score(*group).items()}
+    scored = {name: scored[name] for name in default_metrics}
     with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
         estimates = {name: x.estimator.task_estimates() for name, x in scored.items()}
     compare = functools.partial(comparison_of, scored, models, suite.pairs, suite.numbered_pairs)
@@ -227,12 +230,10 @@ class _Suite:
         places = {model: i for i, model in enumerate(self.models)}
         return np.array([places[x] for pair in self.pairs for x in pair], np.intp).reshape(-1, 2)
 
-    def plain_comparison(
-        self, parts: Sequence[tuple[list[str], list[TaskRows]]]
-    ) -> Comparison | None:
+    def plain_comparison(self, metric_groups: Sequence[MetricGroup]) -> Comparison | None:
         """One task with no runs and no gaps is a `compare`, which has the rows' influence too."""
-        (_, (task, *others)), *other_parts = parts
-        if others or other_parts or self.runs_vary or not len(task.source):
+        (_, (task, *others)), *other_groups = metric_groups
+        if others or other_groups or self.runs_vary or not len(task.source):
             return None
         if not task.is_complete(len(self.models)):
             return None
@@ -372,7 +373,7 @@ def _check_design(
     return has_tasks
 
 
-def _reading(metrics: Metrics, names: Sequence[Names]) -> dict[str, Metric]:
+def _reading_the_table(metrics: Metrics, names: Sequence[Names]) -> dict[str, Metric]:
     """The metrics by name, each of which reads a table."""
     by_name = named_metrics(metrics)
     if not names and (unread := [x.name for x in by_name.values() if not x.entries]):
@@ -384,42 +385,45 @@ def _reading(metrics: Metrics, names: Sequence[Names]) -> dict[str, Metric]:
 
 
 def _metrics_of_tasks(
-    usual: dict[str, Metric],
+    default_metrics: dict[str, Metric],
     replaced: Mapping[Hashable, Metrics],
     tasks: Sequence[Hashable],
     names: Sequence[Names],
 ) -> list[dict[str, Metric]]:
-    example = f"task_metrics={{{tasks[0]!r}: {{{next(iter(usual))!r}: metric}}}}"
+    example = f"task_metrics={{{tasks[0]!r}: {{{next(iter(default_metrics))!r}: metric}}}}"
     if not isinstance(replaced, Mapping):
         raise ValueError(f"task_metrics must be a dict of task to metrics, as in {example}.")
-    by_task = dict.fromkeys(map(identity, tasks), usual)
+    by_task = dict.fromkeys(map(identity, tasks), default_metrics)
     for task, metrics in replaced.items():
         if identity(task) not in by_task:
             raise ValueError(f"task_metrics has {task!r}, but the tasks are {list(tasks)}.")
-        if unknown := (others := _reading(metrics, names)).keys() - usual.keys():
+        if (
+            unknown := (others := _reading_the_table(metrics, names)).keys()
+            - default_metrics.keys()
+        ):
             raise ValueError(
                 f"task_metrics gives {task!r} the metric {min(unknown)!r}, which is none of "
-                f"{list(usual)}. Name the one that it replaces, as in {example}."
+                f"{list(default_metrics)}. Name the one that it replaces, as in {example}."
             )
-        by_task[identity(task)] = usual | others
+        by_task[identity(task)] = default_metrics | others
     return list(by_task.values())
 
 
 def _task_weights(
-    name: Hashable | None, tasks: Sequence[TaskRows], long: LongTable
+    name: Hashable | None, tasks: Sequence[TaskRows], long_table: LongTable
 ) -> Float[np.ndarray, " tasks"]:
     """They sum to 1."""
     if not isinstance(name, str | int | tuple | None):
         raise ValueError('task_weight takes the name of one of the table\'s entries, or "items".')
     if name is None:
         weights = np.ones(len(tasks))
-    elif name == "items" and not long.has_entry(name):
-        if not long.has_items:
+    elif name == "items" and not long_table.has_entry(name):
+        if not long_table.has_items:
             raise ValueError('task_weight="items" needs item=. Name an entry of their numbers.')
         weights = np.array([np.count_nonzero(np.bincount(task.item)) for task in tasks], float)
     else:
         weights = np.empty(len(tasks))
-        for i, column in enumerate(long.task_values(name, tasks)):
+        for i, column in enumerate(long_table.task_values(name, tasks)):
             values = np.asarray(column.with_nan().values)
             values = values[values == values] if (values == values).any() else values
             if is_text(values) or not np.ptp(values * 1.0) == 0 <= values.min() < np.inf:
@@ -435,14 +439,14 @@ def _task_weights(
 
 
 def _check_tasks(
-    tasks: Sequence[TaskRows], long: LongTable, random_tasks: bool, n_folds: int | None
+    tasks: Sequence[TaskRows], long_table: LongTable, random_tasks: bool, n_folds: int | None
 ) -> None:
     """Refuse the options that these rows would leave without effect."""
     if random_tasks and len(tasks) < 2:
         raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
-    for task in tasks if n_folds and long.has_items else ():
+    for task in tasks if n_folds and long_table.has_items else ():
         runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.match))
-        if runs > 1 and crossed(task.run, task.match).max() + 1 > _NO_FOLD * runs * items:
+        if runs > 1 and crossed(task.run, task.match).max() + 1 > _MOST_IN_A_FOLD * runs * items:
             raise ValueError(
                 f"n_folds says that the runs are folds, but every run"
                 f"{'' if task.name is None else f' of {task.name!r}'} has all the items. Give each "
@@ -455,7 +459,11 @@ def _check_tasks(
         if is_text(weights) or weights.ndim > 1:
             return True, set()
         known = weights == weights
-        model, run, weights = task.model[known], task.run[known] * long.has_items, weights[known]
+        model, run, weights = (
+            task.model[known],
+            task.run[known] * long_table.has_items,
+            weights[known],
+        )
         together = (np.diff(model) == 0) & (np.diff(run) == 0)
         return bool((together & (weights[1:] != weights[:-1])).any()), {
             *weights[:1],
@@ -469,7 +477,7 @@ def _check_tasks(
             not any(varies for varies, _ in spreads)
             and len({x for _, xs in spreads for x in xs}) > 1
         ):
-            weighed = "items within a run" if long.has_items else "runs within a task"
+            weighed = "items within a run" if long_table.has_items else "runs within a task"
             raise ValueError(
                 f"sample_weight weighs a model's {weighed}, but it is constant there, and so would "
                 "have no effect. To weigh the tasks, pass it as task_weight."
@@ -507,9 +515,11 @@ def _warn_if_models_differ(
     return False
 
 
-def _notes_on_metrics(usual: Mapping[str, Metric], tasks: Sequence[TaskRows]) -> list[str]:
+def _notes_on_metrics(
+    default_metrics: Mapping[str, Metric], tasks: Sequence[TaskRows]
+) -> list[str]:
     notes = []
-    for name, metric in usual.items():
+    for name, metric in default_metrics.items():
         others: dict[str, list[Hashable]] = {}
         for task in tasks:
             if task.given_metrics[name] is not metric:

@@ -73,12 +73,12 @@ class SuiteMetric:
                 return self.estimator.task_replicates()
         return None
 
-    def on_task(self, task: int) -> "_Standing":
-        return _Standing(
+    def on_task(self, task: int) -> "_MetricBoard":
+        return _MetricBoard(
             self.estimator, self.grid.of_task(task), self.rules[task], self.layouts[task]
         )
 
-    def on_the_mean(self) -> "_Standing":
+    def on_the_mean(self) -> "_MetricBoard":
         grid, rules = self.grid.of_weighted_tasks(), [self.rules[i] for i in self._counted]
         if self.why_no_mean:
             grid = replace(grid, cells=np.full_like(grid.cells, -1))
@@ -91,7 +91,7 @@ class SuiteMetric:
         )
         # A function of the caller's on one task leaves only its method for the mean.
         rule = replace(min(rules, key=lambda rule: rule.method == "expanded"), traits=traits)
-        return _Standing(self.estimator, grid, rule, self.layouts[self._counted[0]])
+        return _MetricBoard(self.estimator, grid, rule, self.layouts[self._counted[0]])
 
     @cached_property
     def _counted(self) -> list[int]:
@@ -99,7 +99,7 @@ class SuiteMetric:
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _MetricBoard:
     """One metric of all the models, on one task or on their mean."""
 
     estimator: Estimator
@@ -182,21 +182,21 @@ def comparison_of(
     task: int | None,
 ) -> Comparison:
     """That of one task, or for None that of the means."""
-    standings = {
+    boards = {
         name: metric.on_the_mean() if task is None else metric.on_task(task)
         for name, metric in metrics.items()
     }
-    by_model = zip(*(x.scores(numbered_pairs) for x in standings.values()), strict=True)
-    scores = to_device([Intervals(dict(zip(standings, x, strict=True))) for x in by_model], None)
+    by_model = zip(*(x.scores(numbered_pairs) for x in boards.values()), strict=True)
+    scores = to_device([Intervals(dict(zip(boards, x, strict=True))) for x in by_model], None)
 
     @functools.cache
     def tests() -> dict[str, Callable[[int], PyTree[Difference]]]:
-        return {name: x.tests(numbered_pairs) for name, x in standings.items()}
+        return {name: x.tests(numbered_pairs) for name, x in boards.items()}
 
     def of_pair(place: int) -> Intervals:
         return Intervals({name: test(place) for name, test in tests().items()})
 
-    rules = {name: x.rule for name, x in standings.items()}
+    rules = {name: x.rule for name, x in boards.items()}
     directions = ((name, rule.traits.higher_is_better) for name, rule in rules.items())
     return Comparison(
         Scores(dict(zip(models, scores, strict=True))),

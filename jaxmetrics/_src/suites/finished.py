@@ -199,7 +199,7 @@ class Summaries:
 
     name: str
     tasks: Sequence[TaskRows]  # Their rows, end to end, are the grid's cells.
-    whole: Grid
+    suite_grid: Grid  # The methods take this, or one task's part of it.
     estimates: Float[np.ndarray, "models tasks outputs"]
     is_sum: bool
     key: UInt32[AnyArray, " 2"]
@@ -249,7 +249,9 @@ class Summaries:
         """For what redrawing the runs within each task cannot show, by `_joint_replicates`."""
         runs, present = grid.runs(sides), sides >= 0
         models = self._model_of_cell[sides.max(axis=0)]
-        suite_runs = self.whole.runs(self.whole.cells)[:, models] if self._are_alike else runs
+        suite_runs = (
+            self.suite_grid.runs(self.suite_grid.cells)[:, models] if self._are_alike else runs
+        )
         shares_ids = (grid.run_sums(present * 1) > 1).any(axis=0)
         has_several = present.any(axis=0) & (suite_runs > 1).any(axis=0)
         if not (has_several & (shares_ids | (runs == 1).any(axis=0))).any():
@@ -318,7 +320,7 @@ class Summaries:
             rng = np.random.default_rng([*self.key.tolist(), model])
 
             def with_noise(values: np.ndarray, of_suite: Column) -> np.ndarray:
-                noise = _borrowed_noise(rng, self.whole, of_suite, model, run)
+                noise = _borrowed_noise(rng, self.suite_grid, of_suite, model, run)
                 return values + noise * along(is_lone[None], noise)
 
             for name in dict.fromkeys(read.names[0] for read in reads):

@@ -17,10 +17,10 @@ from jaxmetrics._src.suites.boards import SuiteMetric
 from jaxmetrics._src.suites.task_rows import TaskRows
 
 # Some metrics' names, and the rows of each task that they are all scored on.
-Part: TypeAlias = tuple[list[str], list[TaskRows]]
+MetricGroup: TypeAlias = tuple[list[str], list[TaskRows]]
 
 
-def by_matching(tasks: Sequence[TaskRows]) -> list[Part]:
+def grouped_by_matching(tasks: Sequence[TaskRows]) -> list[MetricGroup]:
     """The metrics that match models in the same way. Any that go by item come first."""
     alike: dict[tuple[tuple[Hashable, ...], ...], list[str]] = {}
     for name in tasks[0].metrics:
@@ -29,46 +29,49 @@ def by_matching(tasks: Sequence[TaskRows]) -> list[Part]:
     return [(names, [task.matched_for(names[0]) for task in tasks]) for names in in_order]
 
 
-def merged(parts: Sequence[Part], n_models: int) -> list[Part]:
+def merged_groups(groups: Sequence[MetricGroup], n_models: int) -> list[MetricGroup]:
     """Where the models have just the same rows, it is all one how they are matched."""
-    by_rows: dict[Hashable, Part] = {}
-    for number, (names, tasks) in enumerate(parts if parts[1:] else ()):
+    by_rows: dict[Hashable, MetricGroup] = {}
+    for number, (names, tasks) in enumerate(groups if groups[1:] else ()):
         is_complete = all(task.is_complete(n_models) for task in tasks)
         rows = tuple(task.source.tobytes() for task in tasks) if is_complete else number
         by_rows.setdefault(rows, ([], tasks))[0].extend(names)
-    return list(by_rows.values() or parts)
+    return list(by_rows.values() or groups)
 
 
-def without_gaps(names: Sequence[str], tasks: Sequence[TaskRows]) -> list[Part]:
+def without_gaps(names: Sequence[str], tasks: Sequence[TaskRows]) -> list[MetricGroup]:
     """The metrics that have the same gaps, with the rows that are left to them."""
-    parts: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
+    groups: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
     for name in names:
         gaps = [task.gaps(task.metrics[name]) for task in tasks]
-        parts.setdefault(np.concatenate(gaps).tobytes(), ([], gaps))[0].append(name)
+        groups.setdefault(np.concatenate(gaps).tobytes(), ([], gaps))[0].append(name)
     return [
         (alike, [task.where(~x) for task, x in zip(tasks, gaps, strict=True)])
-        for alike, gaps in parts.values()
+        for alike, gaps in groups.values()
     ]
 
 
-def complete_parts(
-    parts: Sequence[Part], models: Sequence[Hashable], runs: Sequence[Hashable], has_tasks: bool
-) -> tuple[list[Part], list[Hashable], int, list[str]]:
+def without_unshared_rows(
+    groups: Sequence[MetricGroup],
+    models: Sequence[Hashable],
+    runs: Sequence[Hashable],
+    has_tasks: bool,
+) -> tuple[list[MetricGroup], list[Hashable], int, list[str]]:
     """The rows that all the models have, those models, how many rows went, and notes on them.
 
     A model that has no score at all goes itself, and does not take all the rows with it.
     """
     scored = [
         [x.where(~np.any([x.gaps(x.metrics[name]) for name in names], axis=0)) for x in tasks]
-        for names, tasks in parts
+        for names, tasks in groups
     ]
     has_rows = np.ones(len(models), bool)
     for tasks in scored:
         has_rows &= np.bincount(np.concatenate([x.model for x in tasks]), minlength=len(models)) > 0
     numbers = np.cumsum(has_rows, dtype=np.int32) - 1
     scored = [[x.where(has_rows[x.model]) for x in tasks] for tasks in scored]
-    by_part = [[x.where(~x.lacking(has_rows.sum())) for x in tasks] for tasks in scored]
-    is_kept = np.all([[len(x.source) > 0 for x in tasks] for tasks in by_part], axis=0)
+    by_group = [[x.where(~x.lacking(has_rows.sum())) for x in tasks] for tasks in scored]
+    is_kept = np.all([[len(x.source) > 0 for x in tasks] for tasks in by_group], axis=0)
     if not is_kept.any():
         raise ValueError(
             'missing="drop" leaves nothing, since the models share no row. Pass missing="keep" to '
@@ -76,8 +79,8 @@ def complete_parts(
         )
 
     # What is reported is what any metric has lost.
-    tasks = left = parts[0][1]
-    for rests in by_part:
+    tasks = left = groups[0][1]
+    for rests in by_group:
         left = [x.where(np.isin(x.source, y.source)) for x, y in zip(left, rests, strict=True)]
     lost_runs = [
         f"{all_listed(runs[i] for i in lost)}{f' of {one_line(task.name)}' * has_tasks}"
@@ -97,7 +100,7 @@ def complete_parts(
                 names,
                 [replace(x, model=numbers[x.model]) for x in itertools.compress(rests, is_kept)],
             )
-            for (names, _), rests in zip(parts, by_part, strict=True)
+            for (names, _), rests in zip(groups, by_group, strict=True)
         ],
         list(itertools.compress(models, has_rows)),
         sum(len(x.source) - len(y.source) for x, y in zip(tasks, left, strict=True)),

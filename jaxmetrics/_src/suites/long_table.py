@@ -61,7 +61,7 @@ class IdEntries(NamedTuple):
     item: Names | None
 
 
-class Ids(NamedTuple):
+class RoleIds(NamedTuple):
     """Those of one role, for the unmasked rows. A list of names crosses its entries' ids."""
 
     codes: Int[np.ndarray, " rows"]  # They count from 0, in the ids' order.
@@ -82,16 +82,18 @@ class LongTable:
         self.is_split = is_table_of_tasks(table, entries)
         self.has_items = entries.item is not None
         first = entries.model[0] if isinstance(entries.model, list) else entries.model
-        parts = table.values() if self.is_split else [table]
-        self._parts = [_Part(part, len(entry([part], first)), self.is_split) for part in parts]
-        for task, part in zip(table, self._parts, strict=True) if self.is_split else ():
-            if not part.length:
+        tables = table.values() if self.is_split else [table]
+        self._tables = [_GivenTable(x, len(entry([x], first)), self.is_split) for x in tables]
+        for task, given_table in zip(table, self._tables, strict=True) if self.is_split else ():
+            if not given_table.length:
                 raise ValueError(f"The table of the task {task!r} has no rows. Leave it out.")
         self._mask = self._option("mask", mask)
-        self._kept = np.concatenate([part.unmasked(self._mask) for part in self._parts])
+        self._kept = np.concatenate(
+            [given_table.unmasked(self._mask) for given_table in self._tables]
+        )
         if not self._kept.any():
             raise ValueError("The table has no unmasked row, so there is no model to score.")
-        lengths = [part.length for part in self._parts]
+        lengths = [given_table.length for given_table in self._tables]
         self._source = np.concatenate(list(map(np.arange, lengths)))[self._kept]
 
         self._model, self._task, self._run, self._item = map(self._role_ids, entries)
@@ -100,7 +102,7 @@ class LongTable:
         )
         if self.is_split:
             codes = np.repeat(np.arange(len(table)), lengths)[self._kept]
-            self.tasks, self._task = list(table), Ids(codes)
+            self.tasks, self._task = list(table), RoleIds(codes)
         _warn_of_spellings("models", self.models)
         _warn_of_spellings("tasks", self.tasks)
 
@@ -127,8 +129,8 @@ class LongTable:
             lists = {x for metric in metrics[number].values() for x in unit_entries(metric)}
             list_ids = [unit_ids(name) for name in sorted(lists, key=repr) if self.has_items]
             rows, place, item, unit = self._arranged(rows, list_ids, group_ids)
-            part, source = self._parts[number * self.is_split], self._source[rows]
-            table = part.task_table(metrics[number].values(), options, source)
+            given_table, source = self._tables[number * self.is_split], self._source[rows]
+            table = given_table.task_table(metrics[number].values(), options, source)
             for name, ids in table.items():
                 if isinstance(ids, HostIds) and name not in lists:
                     slices.setdefault(name, set()).update(ids.without_floats().in_order())
@@ -159,11 +161,11 @@ class LongTable:
 
     def task_values(self, name: Hashable, tasks: Sequence[TaskRows]) -> list[Column]:
         """Each task's rows of an entry."""
-        parts = dict(zip(self.tasks, itertools.cycle(self._parts)))
-        return [parts[x.name].reader(_Entry(repr(name), name))(x.source) for x in tasks]
+        tables = dict(zip(self.tasks, itertools.cycle(self._tables)))
+        return [tables[x.name].reader(_Entry(repr(name), name))(x.source) for x in tasks]
 
     def has_entry(self, name: Hashable) -> bool:
-        return has_entry(self._parts[0].table, name)
+        return has_entry(self._tables[0].table, name)
 
     def _check_listed_names(self, metrics: Sequence[Mapping[str, Metric]]) -> None:
         """A task's own table may lack a name of a list, but if all do it is misspelt."""
@@ -173,7 +175,7 @@ class LongTable:
         ):
             for name in listed.names:
                 if not any(
-                    has_entry(x.table, name) or has_entry(x.table, listed) for x in self._parts
+                    has_entry(x.table, name) or has_entry(x.table, listed) for x in self._tables
                 ):
                     raise ValueError(
                         f"No task's table has the entry {name!r} of {listed}. Correct that name, "
@@ -241,23 +243,26 @@ class LongTable:
             raise ValueError(f"With a table for each task, {option} must be the name of an entry.")
         return _Entry(option, None, given)
 
-    def _role_ids(self, names: Names | None) -> Ids:
+    def _role_ids(self, names: Names | None) -> RoleIds:
         if names is None:
-            return Ids(np.zeros(len(self._source), np.int32))
+            return RoleIds(np.zeros(len(self._source), np.int32))
         listed = names if isinstance(names, list) else [names]
         entries = [self._numbered(_Entry(repr(name), name)) for name in listed]
         codes = crossed(*(x.codes for x in entries)) if entries[1:] else entries[0].codes
-        return Ids(codes, entries, isinstance(names, list))
+        return RoleIds(codes, entries, isinstance(names, list))
 
     def _numbered(self, column: Any, is_everywhere: bool = True) -> HostIds:
         """The ids of the unmasked rows, in order. Unless `is_everywhere`, a missing one is -1."""
         each = [
-            part.ids(column)
-            if is_everywhere or has_entry(part.table, column.key)
+            given_table.ids(column)
+            if is_everywhere or has_entry(given_table.table, column.key)
             else HostIds(
-                column.name, np.zeros(part.length, np.int32), np.ones(part.length, bool), [0]
+                column.name,
+                np.zeros(given_table.length, np.int32),
+                np.ones(given_table.length, bool),
+                [0],
             )
-            for part in self._parts
+            for given_table in self._tables
         ]
         if shapes := [x.codes.shape for x in each if x.codes.ndim > 1]:
             raise ValueError(f"{column.name} has shape {shapes[0]}. Pass one id for each row.")
@@ -279,7 +284,7 @@ class _Entry:
     passed: Data = field(default=None, compare=False)
 
 
-class _Part:
+class _GivenTable:
     """One of the caller's tables. It converts each entry once, however many tasks read it."""
 
     def __init__(self, table: Data, length: int, is_one_task: bool) -> None:

@@ -42,7 +42,7 @@ from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
 _REPLICATES_FOR_SPREADS = 512
 
 
-class _Pool(NamedTuple):
+class _PooledRuns(NamedTuple):
     """What the tasks that have several runs say of one run, apart from the noise of their items."""
 
     variance: Float[np.ndarray, "entries outputs"]
@@ -50,7 +50,7 @@ class _Pool(NamedTuple):
     df: Float[np.ndarray, "entries outputs"]  # 0 if there is no such task.
 
 
-class _Spread(NamedTuple):
+class _RunSpread(NamedTuple):
     """The variance of a mean that its runs show. Spreads of independent runs add up."""
 
     variance: Float[np.ndarray, "entries outputs"]  # B.
@@ -62,24 +62,24 @@ class _Spread(NamedTuple):
 class Means:
     """The intervals of one metric's means, on the whole grid of a suite or on one task's."""
 
-    cells: CellScores
-    whole: Grid
+    cell_scores: CellScores
+    suite_grid: Grid  # The methods take this, or one task's part of it.
     pairs: Int[np.ndarray, "pairs 2"]
     n_resamples: int
     seed: tuple[int, ...]
 
     def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]:
-        grid, estimates = self.whole, self.cells.estimates
+        grid, estimates = self.suite_grid, self.cell_scores.estimates
         means = grid.task_means(estimates[grid.cells], grid.cells)
         means = np.where(grid.runs(grid.cells)[..., None] > 0, means, np.nan)
         return means.swapaxes(0, 1).astype(estimates.dtype)
 
     def task_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None:
         """Of a metric that is one number. A cell that is undefined stays at its estimate."""
-        if self.cells.replicates is None:
+        if self.cell_scores.replicates is None:
             return None
-        grid, estimates = self.whole, self.cells.estimates
-        replicates = self.cells.replicates[:, :_REPLICATES_FOR_SPREADS, 0]
+        grid, estimates = self.suite_grid, self.cell_scores.estimates
+        replicates = self.cell_scores.replicates[:, :_REPLICATES_FOR_SPREADS, 0]
         replicates = np.where(np.isnan(replicates), estimates, replicates)
         means = grid.task_means(replicates[grid.cells], grid.cells)
         return np.moveaxis(means, 0, -1).astype(estimates.dtype)
@@ -87,7 +87,7 @@ class Means:
     def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
         """`sides` has one for each model."""
         table, rule = self._table(grid, sides), _rule_of_mean(grid, rule)
-        if self.cells.replicates is None:
+        if self.cell_scores.replicates is None:
             fixed = Interval(**_without_ends(table.estimate, rule, replicates=table.replicates))
         else:
             fixed = table.intervals(rule)
@@ -103,7 +103,7 @@ class Means:
     ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]:
         """Of these pairs of sides, without replicates or adjustment, and the sides' replicates."""
         table, rule = self._table(grid, sides), _rule_of_mean(grid, rule)
-        if self.cells.replicates is None:
+        if self.cell_scores.replicates is None:
             gain = difference(*table.estimate[pairs.T])
             unknown = np.full_like(gain, np.nan)
             more = {"replicates": None, "p_value": unknown, "p_adjusted": unknown}
@@ -118,7 +118,7 @@ class Means:
 
     def _table(self, grid: Grid, sides: Sides) -> EntryTable:
         """The mean of each side, as if it were one metric of all its items."""
-        estimates, has_items = self.cells.estimates, self.cells.replicates is not None
+        estimates, has_items = self.cell_scores.estimates, self.cell_scores.replicates is not None
         of_sides = self._of_items if has_items else self._of_finished_scores
         size = (len(sides) if has_items else 1) * self.n_resamples * estimates.shape[1]
         tables = [
@@ -135,8 +135,11 @@ class Means:
         lost with the chance q = exp(-P), and its replicates show a half of its variance at P = 2,
         four fifths at P = 3 and all of it from 5 on, which is close to 1 - 3.7 q.
         """
-        assert self.cells.replicates is not None and self.cells.sizes is not None
-        estimates, replicates = self.cells.estimates[sides], self.cells.replicates[sides]
+        assert self.cell_scores.replicates is not None and self.cell_scores.sizes is not None
+        estimates, replicates = (
+            self.cell_scores.estimates[sides],
+            self.cell_scores.replicates[sides],
+        )
         lost, shown = np.isnan(replicates), np.ones(estimates.shape)
         all_lost = np.zeros(replicates.shape[1:], bool)
         if lost.any():
@@ -147,7 +150,7 @@ class Means:
         by_task = shares[..., None] * grid.task_means(replicates, sides)
         mean, variances = by_task.sum(axis=0), by_task.var(axis=2)
 
-        sizes = Sizes(*np.moveaxis(grid.task_means(self.cells.sizes[sides], sides), -1, 0))
+        sizes = Sizes(*np.moveaxis(grid.task_means(self.cell_scores.sizes[sides], sides), -1, 0))
         sizes = sizes._replace(varying=sizes.varying * grid.task_means(shown, sides))
         turnover = grid.task_means(grid.turnover[sides], sides)[..., None]
         unshared = np.where((shares > 0).sum(axis=0) > 1, grid.unshared[:, None, None], 1)
@@ -164,7 +167,7 @@ class Means:
 
     def _of_finished_scores(self, grid: Grid, sides: Sides) -> EntryTable:
         """Their replicates, which no interval uses, are from redrawn tasks, or else run ids."""
-        scores, shares = self.cells.estimates[sides], grid.task_shares(sides)[..., None]
+        scores, shares = self.cell_scores.estimates[sides], grid.task_shares(sides)[..., None]
         by_task = grid.task_means(scores, sides)
         mean, counts = (shares * by_task).sum(axis=0), self._counts_of(grid)
         if grid.tasks_vary:
@@ -199,7 +202,7 @@ class Means:
         sides_of: Callable[[slice], Any],
     ) -> AnyInterval:
         """`sides_of` some entries are those that they add, and those that they take away."""
-        count, has_items = len(fixed.estimate), self.cells.replicates is not None
+        count, has_items = len(fixed.estimate), self.cell_scores.replicates is not None
         variations = []
         if grid.tasks_vary:
             variations.append(
@@ -210,7 +213,7 @@ class Means:
             of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * shown
 
             def over_runs(entries: slice) -> Variation:
-                def pools(which: int) -> _Pool:
+                def pools(which: int) -> _PooledRuns:
                     of_all = self._pools_of_pairs if isinstance(fixed, Difference) else self._pools
                     return jax.tree.map(lambda x: x[entries], of_all[which])
 
@@ -238,12 +241,12 @@ class Means:
         def by_task(x: np.ndarray) -> np.ndarray:
             return grid.task_means(x[first], first) - grid.task_means(x[second], second)
 
-        scores = by_task(self.cells.estimates)
+        scores = by_task(self.cell_scores.estimates)
         deviations = shares * (scores - (shares * scores).sum(axis=0))
         spread = self._unless_rounding((deviations**2 / (1 - shares)).sum(axis=0), first)
         variance = spread
-        if self.cells.replicates is not None and (grid.unshared < 1).any():
-            noise = shares[..., None] * by_task(self._noise)
+        if self.cell_scores.replicates is not None and (grid.unshared < 1).any():
+            noise = shares[..., None] * by_task(self._item_noise)
             covariance = (noise.sum(axis=0) ** 2 - (noise**2).sum(axis=0)).sum(axis=1)
             variance = spread + np.maximum(covariance, 0)
         df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
@@ -257,7 +260,7 @@ class Means:
         grid: Grid,
         first: Sides,
         second: Sides,
-        pools: Callable[[int], _Pool],
+        pools: Callable[[int], _PooledRuns],
         of_items: Float[np.ndarray, "entries outputs"],
         shown: Float[np.ndarray, "entries outputs"],
         rule: IntervalRule,
@@ -272,12 +275,12 @@ class Means:
             (np.where(paired, -1, second), none),
             (np.where(paired, first, -1), np.where(paired, second, -1)),
         ]
-        total, fewest = _Spread(*np.zeros((3, *of_items.shape))), np.full(len(paired), np.inf)
+        total, fewest = _RunSpread(*np.zeros((3, *of_items.shape))), np.full(len(paired), np.inf)
         for which, (plus, minus) in enumerate(series):
             if (plus < 0).all():
                 continue
             runs = grid.runs(plus)
-            has_lone = (runs == 1).any() and (self.whole.runs(self.whole.cells) > 1).any()
+            has_lone = (runs == 1).any() and (self.suite_grid.runs(self.suite_grid.cells) > 1).any()
             pool = pools(which) if has_lone else None
             spread = self._spread(grid, plus, minus, pool, rule)
             total = jax.tree.map(np.add, total, spread)
@@ -293,13 +296,15 @@ class Means:
         )
 
     def _spread(
-        self, grid: Grid, plus: Sides, minus: Sides, pool: _Pool | None, rule: IntervalRule
-    ) -> _Spread:
+        self, grid: Grid, plus: Sides, minus: Sides, pool: _PooledRuns | None, rule: IntervalRule
+    ) -> _RunSpread:
         """Of the sides `plus`, less the sides `minus`, which have the same runs or none."""
         runs, run_shares = grid.runs(plus), grid.run_shares(plus)
         shares = np.nan_to_num(grid.task_shares(plus))
         scales = shares * np.sqrt(1 + runs / (grid.n_folds - 1)) if grid.n_folds else shares
-        variance, by_task = _squares(grid, self.cells.estimates[:, None], plus, minus, scales)
+        variance, by_task = _run_variance(
+            grid, self.cell_scores.estimates[:, None], plus, minus, scales
+        )
         variance = self._unless_rounding(variance, plus)
         df = np.maximum(1 / grid.task_sums(run_shares**2) - 1, 1)[..., None]
         if (grid.run_sums((plus >= 0) * 1) > 1).any():  # The tasks' runs may be the same ones.
@@ -308,8 +313,8 @@ class Means:
             df_of_mean = by_task.sum(axis=0) ** 2 / (by_task**2 / df).sum(axis=0)
 
         of_replicates = np.zeros_like(variance)
-        if self.cells.replicates is not None:
-            of_replicates, _ = _squares(grid, self._noise, plus, minus, shares)
+        if self.cell_scores.replicates is not None:
+            of_replicates, _ = _run_variance(grid, self._item_noise, plus, minus, shares)
             if not grid.n_folds and (grid.turnover[plus] > 1).any():
                 variance = variance + (by_task * self._hidden_by_folds(grid, plus, rule)).sum(
                     axis=0
@@ -318,14 +323,14 @@ class Means:
         if pool is not None:
             coefficients = run_shares * shares[grid.task_of_slot]
             of_several = coefficients * (runs > 1)[grid.task_of_slot]
-            overlap = _overlap(grid, coefficients) - _overlap(grid, of_several)
+            overlap = _pairs_of_same_run(grid, coefficients) - _pairs_of_same_run(grid, of_several)
             lone = (scales**2 * (runs == 1)).sum(axis=0)
             borrowed = pool.variance * lone[:, None] + pool.covariance * overlap[:, None]
             variance, inverse_df = (
                 variance + borrowed,
                 inverse_df + borrowed / np.maximum(pool.df, 1),
             )
-        return _Spread(variance, variance * inverse_df, of_replicates)
+        return _RunSpread(variance, variance * inverse_df, of_replicates)
 
     def _hidden_by_folds(
         self, grid: Grid, sides: Sides, rule: IntervalRule
@@ -336,8 +341,8 @@ class Means:
         A replicate moves an item only against the P others of its kind in its fold. Those are
         others in each repeat, so only (1 - 1 / P)² (1 - exp(-P))² of that is left in their mean.
         """
-        assert self.cells.sizes is not None
-        sizes = Sizes(*np.moveaxis(grid.task_means(self.cells.sizes[sides], sides), -1, 0))
+        assert self.cell_scores.sizes is not None
+        sizes = Sizes(*np.moveaxis(grid.task_means(self.cell_scores.sizes[sides], sides), -1, 0))
         trials = rule.traits.trials
         for_each_row = 4 if trials and trials.kind == "ranks" else 1  # As in `roc_trials`.
         rare = np.maximum(np.fmin(sizes.effective, sizes.trials * sizes.part / for_each_row), 1)
@@ -348,24 +353,24 @@ class Means:
     # A lone run borrows from the other tasks. These are of the whole suite, and found only then.
 
     @cached_property
-    def _pools(self) -> tuple[_Pool]:
-        cells, none = self.whole.cells, np.full_like(self.whole.cells, -1)
+    def _pools(self) -> tuple[_PooledRuns]:
+        cells, none = self.suite_grid.cells, np.full_like(self.suite_grid.cells, -1)
         pool = self._in_chunks(
-            self.whole, len(cells.T), lambda i: self._pool(cells[:, i], none[:, i])
+            self.suite_grid, len(cells.T), lambda i: self._pool(cells[:, i], none[:, i])
         )
         return (pool,)
 
     @cached_property
-    def _pools_of_pairs(self) -> tuple[_Pool, _Pool, _Pool]:
+    def _pools_of_pairs(self) -> tuple[_PooledRuns, _PooledRuns, _PooledRuns]:
         first, second = (jax.tree.map(lambda x, i=i: x[i], self._pools[0]) for i in self.pairs.T)
-        sides, pairs = self.whole.sides_of(self.pairs)
+        sides, pairs = self.suite_grid.sides_of(self.pairs)
 
-        def of_differences(entries: slice) -> _Pool:
+        def of_differences(entries: slice) -> _PooledRuns:
             plus, minus = sides.T[pairs[entries].T].mT
             paired = ((plus >= 0) == (minus >= 0)).all(axis=0)
             return self._pool(np.where(paired, plus, -1), np.where(paired, minus, -1))
 
-        paired = self._in_chunks(self.whole, len(pairs), of_differences)
+        paired = self._in_chunks(self.suite_grid, len(pairs), of_differences)
         fewer = np.where(
             first.df * second.df > 0, np.minimum(first.df, second.df), first.df + second.df
         )
@@ -376,26 +381,28 @@ class Means:
             jax.tree.map(lambda x, y: np.where(paired.df > 0, x, y), paired, apart),
         )
 
-    def _pool(self, plus: Sides, minus: Sides) -> _Pool:
-        grid, run_shares = self.whole, self.whole.run_shares(plus)
+    def _pool(self, plus: Sides, minus: Sides) -> _PooledRuns:
+        grid, run_shares = self.suite_grid, self.suite_grid.run_shares(plus)
         has_several, squared_shares = grid.runs(plus) > 1, grid.task_sums(run_shares**2)[..., None]
-        overlap = _overlap(grid, run_shares * has_several[grid.task_of_slot])[:, None]
-        is_defined = np.isfinite(grid.task_means(self.cells.estimates[plus], plus))
+        overlap = _pairs_of_same_run(grid, run_shares * has_several[grid.task_of_slot])[:, None]
+        is_defined = np.isfinite(grid.task_means(self.cell_scores.estimates[plus], plus))
         df = np.where(has_several[..., None] & is_defined, 1 / squared_shares - 1, 0)
 
         def moments(values: np.ndarray) -> np.ndarray:
-            total, by_task = _squares(grid, values, plus, minus, has_several * 1.0)
+            total, by_task = _run_variance(grid, values, plus, minus, has_several * 1.0)
             variance = np.nansum(by_task / squared_shares * df, axis=0) / df.sum(axis=0)
             return np.stack([variance, (total - by_task.sum(axis=0)) / overlap])
 
-        pooled = moments(self.cells.estimates[:, None])
-        if self.cells.replicates is not None:
-            pooled = pooled - moments(self._noise)
+        pooled = moments(self.cell_scores.estimates[:, None])
+        if self.cell_scores.replicates is not None:
+            pooled = pooled - moments(self._item_noise)
         variance = np.where(df.sum(axis=0) > 0, np.maximum(pooled[0], 0), 0)
         # Where no two tasks can show how a run's scores go together, they may do so wholly.
         is_known = (overlap > 1e-9) & np.isfinite(pooled[1])
         covariance = np.where(is_known, np.clip(pooled[1], 0, variance), variance)
-        return _Pool(variance, covariance, np.where(overlap > 1e-9, df.max(axis=0), df.sum(axis=0)))
+        return _PooledRuns(
+            variance, covariance, np.where(overlap > 1e-9, df.max(axis=0), df.sum(axis=0))
+        )
 
     # What these share.
 
@@ -403,34 +410,34 @@ class Means:
         """The standard deviation of the runs' means over the tasks."""
         shares, none = grid.task_shares(sides), np.full_like(sides, -1)
         runs = np.where(shares > 0, 1 / grid.task_sums(grid.run_shares(sides) ** 2), 0)
-        variance, _ = _squares(
-            grid, self.cells.estimates[:, None], sides, none, shares * np.sqrt(runs)
+        variance, _ = _run_variance(
+            grid, self.cell_scores.estimates[:, None], sides, none, shares * np.sqrt(runs)
         )
         return np.where(grid.runs(sides).max(axis=0)[:, None] > 1, np.sqrt(variance), np.nan)
 
     @cached_property
-    def _noise(self) -> Float[np.ndarray, "cells_and_none replicates outputs"]:
+    def _item_noise(self) -> Float[np.ndarray, "cells_and_none replicates outputs"]:
         """Some replicates less their mean, scaled so that their squares sum to their variance."""
-        assert self.cells.replicates is not None
-        replicates = self.cells.replicates[:, :_REPLICATES_FOR_SPREADS]
-        replicates = np.where(np.isnan(replicates), self.cells.estimates[:, None], replicates)
+        assert self.cell_scores.replicates is not None
+        replicates = self.cell_scores.replicates[:, :_REPLICATES_FOR_SPREADS]
+        replicates = np.where(np.isnan(replicates), self.cell_scores.estimates[:, None], replicates)
         centred = replicates - replicates.mean(axis=1, keepdims=True, dtype=float)
         return centred / np.sqrt(max(centred.shape[1] - 1, 1))
 
     def _unless_rounding(self, variance: np.ndarray, sides: Sides) -> np.ndarray:
         """Scores that differ by the same amount every time must not seem to vary by rounding."""
-        estimates = self.cells.estimates
+        estimates = self.cell_scores.estimates
         size = np.abs(estimates[sides]).sum(axis=0, dtype=float) / (sides >= 0).sum(axis=0)[:, None]
         rounding = (np.finfo(estimates.dtype).eps / 2 + 4 * np.finfo(float).eps) * size
         return np.where(variance <= rounding**2, 0, variance)
 
     def _in_chunks(self, grid: Grid, entries: int, function: Callable[[slice], Tree]) -> Tree:
-        replicates = 1 if self.cells.replicates is None else _REPLICATES_FOR_SPREADS
-        size = len(grid.cells) * replicates * self.cells.estimates.shape[1]
+        replicates = 1 if self.cell_scores.replicates is None else _REPLICATES_FOR_SPREADS
+        size = len(grid.cells) * replicates * self.cell_scores.estimates.shape[1]
         return jax.tree.map(lambda *x: np.concatenate(x), *map(function, chunks(entries, size)))
 
 
-def _squares(
+def _run_variance(
     grid: Grid,
     values: Float[np.ndarray, "cells_and_none k outputs"],
     plus: Sides,
@@ -452,7 +459,7 @@ def _squares(
     return (grid.run_sums(both) ** 2).sum(axis=(0, 2)), grid.task_sums((both**2).sum(axis=2))
 
 
-def _overlap(grid: Grid, coefficients: Float[np.ndarray, "slots entries"]) -> np.ndarray:
+def _pairs_of_same_run(grid: Grid, coefficients: Float[np.ndarray, "slots entries"]) -> np.ndarray:
     """What multiplies the covariance of one run's scores on two tasks, in a weighted sum."""
     return (grid.run_sums(coefficients) ** 2).sum(axis=0) - (coefficients**2).sum(axis=0)
 

@@ -26,47 +26,47 @@ class Variation(NamedTuple):
 
         A difference that is the same every time has only the sign test to speak for it.
         """
-        found = self._around(point, rule)
-        if not isinstance(found, Difference):
-            return found
-        constant = found.degenerate & (found.estimate != 0)
+        student = self._around(point, rule)
+        if not isinstance(student, Difference):
+            return student
+        constant = student.degenerate & (student.estimate != 0)
         sign_test = np.where(constant, np.minimum(1, len(rule.sides) * 0.5**self.n_units), 0)
         undecided = sign_test > 1 - rule.level
-        least, most = _limits(rule, found, unbounded=np.nan)
-        p = np.maximum(found.p_value, sign_test)
+        least, most = _limits(rule, student, unbounded=np.nan)
+        p = np.maximum(student.p_value, sign_test)
         return changed(
-            found,
-            low=np.where(undecided, least, found.low),
-            high=np.where(undecided, most, found.high),
+            student,
+            low=np.where(undecided, least, student.low),
+            high=np.where(undecided, most, student.high),
             p_value=p,
             p_adjusted=p,
         )
 
-    def wider_of(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
+    def wider_of(self, fixed: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """The wider of this interval and one that held the runs or tasks fixed."""
-        own = self._around(found, rule)
+        student = self._around(fixed, rule)
         changes = {
-            "low": np.minimum(found.low, own.low),
-            "high": np.maximum(found.high, own.high),
-            "std_error": np.fmax(found.std_error, own.std_error),
-            "degenerate": found.degenerate & own.degenerate,
+            "low": np.minimum(fixed.low, student.low),
+            "high": np.maximum(fixed.high, student.high),
+            "std_error": np.fmax(fixed.std_error, student.std_error),
+            "degenerate": fixed.degenerate & student.degenerate,
         }
-        if isinstance(found, Difference) and isinstance(own, Difference):
-            p = np.maximum(found.p_value, own.p_value)
+        if isinstance(fixed, Difference) and isinstance(student, Difference):
+            p = np.maximum(fixed.p_value, student.p_value)
             changes |= {"p_value": p, "p_adjusted": p}
         is_fixed = np.isnan(self.variance)
         return changed(
-            found, **{k: np.where(is_fixed, vars(found)[k], x) for k, x in changes.items()}
+            fixed, **{k: np.where(is_fixed, vars(fixed)[k], x) for k, x in changes.items()}
         )
 
-    def _around(self, found: AnyInterval, rule: IntervalRule) -> AnyInterval:
-        """Student's interval, and test, at the estimate of `found`."""
-        estimate, error = np.asarray(found.estimate, float), np.sqrt(self.variance)
+    def _around(self, interval: AnyInterval, rule: IntervalRule) -> AnyInterval:
+        """Student's interval, and test, at the estimate of `interval`."""
+        estimate, error = np.asarray(interval.estimate, float), np.sqrt(self.variance)
         df = np.clip(np.nan_to_num(self.df, nan=1), 1, _MANY)
         z = max(-float(normal_quantile(np.array((1 - rule.level) / len(rule.sides)))), 0)
         reach = error * student_quantile(np.full_like(df, z), df)
 
-        least, most = _limits(rule, found, unbounded=np.inf)
+        least, most = _limits(rule, interval, unbounded=np.inf)
         # The open end of a one-sided interval is the limit, unless the estimate is undefined.
         open_end = np.where(np.isnan(reach), np.nan, np.inf)
         changes = {
@@ -75,10 +75,10 @@ class Variation(NamedTuple):
             "std_error": error,
             "degenerate": error == 0,
         }
-        if isinstance(found, Difference):
+        if isinstance(interval, Difference):
             p = _p_value(np.where((estimate == 0) & (error == 0), 0, estimate / error), df, rule)
             changes |= {"p_value": p, "p_adjusted": p}
-        return changed(found, **changes)
+        return changed(interval, **changes)
 
 
 _MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
@@ -91,10 +91,10 @@ def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
     return np.where(rule.sides[0] * t < 0, tail, 1 - tail)
 
 
-def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[float, float]:
+def _limits(rule: IntervalRule, interval: Interval, unbounded: float) -> tuple[float, float]:
     """The least and the most that a score, or a difference, can be."""
     least, most = rule.traits.bounds
-    if isinstance(found, Difference):
+    if isinstance(interval, Difference):
         least, most = least - most, most - least
     return (
         least if math.isfinite(least) else -unbounded,
@@ -102,8 +102,8 @@ def _limits(rule: IntervalRule, found: Interval, unbounded: float) -> tuple[floa
     )
 
 
-def changed(found: AnyInterval, **changes: Any) -> AnyInterval:
+def changed(interval: AnyInterval, **changes: Any) -> AnyInterval:
     """With other arrays, each of which keeps the dtype that it had."""
     return replace(
-        found, **{name: x.astype(vars(found)[name].dtype) for name, x in changes.items()}
+        interval, **{name: x.astype(vars(interval)[name].dtype) for name, x in changes.items()}
     )
