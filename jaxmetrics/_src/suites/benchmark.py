@@ -6,9 +6,10 @@ each task as a data set of its own, which gives one array of estimates and one o
 """
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -127,17 +128,22 @@ def benchmark(
         raise ValueError("task_metrics and task_weight need task=, or a dict of task to table.")
     default_metrics = _reading_the_table(metrics, names)
 
+    # 1. Cut the table into tasks.
     long_table = LongTable(table, entries, mask)
     by_task = _metrics_of_tasks(default_metrics, task_metrics or {}, long_table.tasks, names)
     tasks = long_table.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
-    models, n_dropped, notes = long_table.models, 0, list[str]()
+
+    # 2. Settle which rows each metric is scored on.
     metric_groups = grouped_by_matching(tasks)
+    models, n_dropped, notes = long_table.models, 0, list[str]()
     if missing == "drop":
         metric_groups, models, n_dropped, notes = without_unshared_rows(
             metric_groups, models, long_table.runs, has_tasks
         )
-    tasks = metric_groups[0][1]
-    notes += _notes_on_metrics(default_metrics, tasks)
+    _, tasks = metric_groups[0]
+    if missing == "keep":
+        metric_groups = [x for group in metric_groups for x in without_gaps(*group)]
+    metric_groups = merged_groups(metric_groups, len(models))
     _check_tasks(tasks, long_table, bool(random_tasks), n_folds)
     _warn_if_models_differ(tasks, models, masks=False)
 
@@ -153,60 +159,21 @@ def benchmark(
         runs_vary=run is not None,
         tasks_vary=bool(random_tasks),
     )
-    if missing == "keep":
-        metric_groups = [narrower for group in metric_groups for narrower in without_gaps(*group)]
-    metric_groups = merged_groups(metric_groups, len(models))
     task_names = [x.name for x in tasks] if has_tasks else []
-    weights = suite.task_weights.astype(working_float())
-    known: dict[str, Any] = {
-        "_n_dropped": n_dropped,
-        "_key": to_device(key_data, None),
-        "_task_weights": None if task_weight is None else to_device(weights, None),
-    }
     if plain := suite.plain_comparison(metric_groups):
-        return Benchmark(
-            **vars(plain),
-            **known,
-            by_task=Tasks(dict.fromkeys(task_names, plain)),
-            _undefined=(),
-            _notes=tuple(notes),
-        )
-
-    scored = {name: x for group in metric_groups for name, x in suite.score(*group).items()}
-    scored = {name: scored[name] for name in default_metrics}
-    with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
-        estimates = {name: x.estimator.task_estimates() for name, x in scored.items()}
-    compare = functools.partial(comparison_of, scored, models, suite.pairs, suite.numbered_pairs)
-    return Benchmark(
-        **vars(compare(None)),
-        **known,
-        by_task=Tasks(Pending(task_names, compare)),
-        _undefined=tuple(
-            (name, task_names[i])
-            for name, x in scored.items()
-            for i in x.undefined_tasks(estimates[name])
-            if has_tasks
-        ),
-        _notes=(*notes, *notes_on_gaps(scored, models)),
-        _estimates=to_device(estimates, None),
-        _task_replicates=to_device(
-            {
-                name: x
-                for name, metric in scored.items()
-                if (x := metric.shared_replicates()) is not None
-            },
-            None,
-        ),
-        _unlike_items=tuple(
-            (name, task_names[i])
-            for name, x in scored.items()
-            for i in np.flatnonzero(x.grid.has_unlike_items)
-            if has_tasks
-        ),
-        _directions_by_task=tuple(
-            (name, tuple(rule.traits.higher_is_better for rule in x.rules))
-            for name, x in scored.items()
-        ),
+        by_name = Tasks(dict.fromkeys(task_names, plain))
+        board = Benchmark(**vars(plain), by_task=by_name, _n_dropped=0, _undefined=())
+    else:
+        # 3. Score every cell. 4. Sum the cells up.
+        scored = {name: x for group in metric_groups for name, x in suite.score(*group).items()}
+        board = suite.board({name: scored[name] for name in default_metrics}, task_names)
+    weights = suite.task_weights.astype(working_float())
+    return replace(
+        board,
+        _n_dropped=n_dropped,
+        _notes=(*notes, *_notes_on_metrics(default_metrics, tasks), *board._notes),
+        _key=to_device(key_data, None),
+        _task_weights=None if task_weight is None else to_device(weights, None),
     )
 
 
@@ -273,6 +240,38 @@ class _Suite:
             name: self._metric(name, tasks, scored, grid, self._means(scored, grid))
             for name, scored in by_name.items()
         }
+
+    def board(
+        self, metrics: Mapping[str, SuiteMetric], task_names: Sequence[Hashable]
+    ) -> Benchmark:
+        """The result, with all that `across_tasks` needs of the tasks without looking them up."""
+        with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
+            estimates = {name: x.estimator.task_estimates() for name, x in metrics.items()}
+        replicates = {name: x.shared_replicates() for name, x in metrics.items()}
+        undefined, unlike_items = [], []
+        for name, metric in metrics.items() if task_names else ():
+            undefined += [(name, task_names[i]) for i in metric.undefined_tasks(estimates[name])]
+            unlike = itertools.compress(task_names, metric.grid.has_unlike_items)
+            unlike_items += [(name, task) for task in unlike]
+        compare = functools.partial(
+            comparison_of, metrics, self.models, self.pairs, self.numbered_pairs
+        )
+        return Benchmark(
+            **vars(compare(None)),
+            by_task=Tasks(Pending(task_names, compare)),
+            _n_dropped=0,
+            _undefined=tuple(undefined),
+            _notes=tuple(notes_on_gaps(metrics, self.models)),
+            _estimates=to_device(estimates, None),
+            _task_replicates=to_device(
+                {k: x for k, x in replicates.items() if x is not None}, None
+            ),
+            _unlike_items=tuple(unlike_items),
+            _directions_by_task=tuple(
+                (name, tuple(rule.traits.higher_is_better for rule in x.rules))
+                for name, x in metrics.items()
+            ),
+        )
 
     def _of_finished_scores(self, name: str, tasks: Sequence[TaskRows], grid: Grid) -> SuiteMetric:
         metrics = [task.given_metrics[name] for task in tasks]
@@ -438,6 +437,9 @@ def _task_weights(
     return weights / weights.sum()
 
 
+# What the rows say against the arguments.
+
+
 def _check_tasks(
     tasks: Sequence[TaskRows], long_table: LongTable, random_tasks: bool, n_folds: int | None
 ) -> None:
@@ -518,6 +520,7 @@ def _warn_if_models_differ(
 def _notes_on_metrics(
     default_metrics: Mapping[str, Metric], tasks: Sequence[TaskRows]
 ) -> list[str]:
+    """Such as `score is r2 on rent; f1 on the other tasks.`"""
     notes = []
     for name, metric in default_metrics.items():
         others: dict[str, list[Hashable]] = {}

@@ -98,6 +98,38 @@ class SuiteMetric:
         return np.flatnonzero(self.grid.task_weights).tolist()
 
 
+def comparison_of(
+    metrics: Mapping[str, SuiteMetric],
+    models: Sequence[Any],
+    pairs: Sequence[tuple[Hashable, Hashable]],
+    numbered_pairs: Int[np.ndarray, "pairs 2"],
+    task: int | None,
+) -> Comparison:
+    """That of one task, or for None that of the means."""
+    boards = {
+        name: metric.on_the_mean() if task is None else metric.on_task(task)
+        for name, metric in metrics.items()
+    }
+    by_model = zip(*(x.scores(numbered_pairs) for x in boards.values()), strict=True)
+    scores = to_device([Intervals(dict(zip(boards, x, strict=True))) for x in by_model], None)
+
+    @functools.cache
+    def tests() -> dict[str, Callable[[int], PyTree[Difference]]]:
+        return {name: x.tests(numbered_pairs) for name, x in boards.items()}
+
+    def of_pair(place: int) -> Intervals:
+        return Intervals({name: test(place) for name, test in tests().items()})
+
+    rules = {name: x.rule for name, x in boards.items()}
+    directions = ((name, rule.traits.higher_is_better) for name, rule in rules.items())
+    return Comparison(
+        Scores(dict(zip(models, scores, strict=True))),
+        Differences(PendingPairs(pairs, of_pair, None)),
+        next(iter(rules.values())).correction,
+        _directions=tuple((name, higher) for name, higher in directions if higher is not None),
+    )
+
+
 @dataclass(frozen=True)
 class _MetricBoard:
     """One metric of all the models, on one task or on their mean."""
@@ -108,12 +140,10 @@ class _MetricBoard:
     layout: ValueLayout
 
     def scores(self, pairs: Int[np.ndarray, "pairs 2"]) -> list[PyTree[Interval]]:
-        sides, higher = (
-            np.where(self.grid.lacks_a_task, -1, self.grid.cells),
-            self.rule.traits.higher_is_better,
-        )
+        sides = np.where(self.grid.lacks_a_task, -1, self.grid.cells)
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
             table = _blanked(self.estimator.scores(self.grid, sides, self.rule), sides)
+        higher = self.rule.traits.higher_is_better
         if higher is not None and self.grid.cuts_a_pair(pairs):
             standing = _standing(table, self._tested(pairs)[0], pairs, 1 if higher else -1)
             table = replace(table, _standing=standing)  # type: ignore[arg-type]
@@ -172,35 +202,3 @@ def _blanked(table: AnyInterval, sides: Sides) -> AnyInterval:
     exists = sides.max(axis=0)[:, None] >= 0
     counts = {name: vars(table)[name] * exists for name in ("n_units", "n_undefined")}
     return changed(table, **counts, degenerate=table.degenerate & exists)
-
-
-def comparison_of(
-    metrics: Mapping[str, SuiteMetric],
-    models: Sequence[Any],
-    pairs: Sequence[tuple[Hashable, Hashable]],
-    numbered_pairs: Int[np.ndarray, "pairs 2"],
-    task: int | None,
-) -> Comparison:
-    """That of one task, or for None that of the means."""
-    boards = {
-        name: metric.on_the_mean() if task is None else metric.on_task(task)
-        for name, metric in metrics.items()
-    }
-    by_model = zip(*(x.scores(numbered_pairs) for x in boards.values()), strict=True)
-    scores = to_device([Intervals(dict(zip(boards, x, strict=True))) for x in by_model], None)
-
-    @functools.cache
-    def tests() -> dict[str, Callable[[int], PyTree[Difference]]]:
-        return {name: x.tests(numbered_pairs) for name, x in boards.items()}
-
-    def of_pair(place: int) -> Intervals:
-        return Intervals({name: test(place) for name, test in tests().items()})
-
-    rules = {name: x.rule for name, x in boards.items()}
-    directions = ((name, rule.traits.higher_is_better) for name, rule in rules.items())
-    return Comparison(
-        Scores(dict(zip(models, scores, strict=True))),
-        Differences(PendingPairs(pairs, of_pair, None)),
-        next(iter(rules.values())).correction,
-        _directions=tuple((name, higher) for name, higher in directions if higher is not None),
-    )
