@@ -40,7 +40,7 @@ from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.suites.cells import CellScores, score_cells
-from jaxmetrics._src.suites.finished import Summaries, is_summary, score_rows
+from jaxmetrics._src.suites.finished import is_summary, score_rows
 from jaxmetrics._src.suites.gaps import (
     MetricGroup,
     all_listed,
@@ -53,6 +53,7 @@ from jaxmetrics._src.suites.gaps import (
 from jaxmetrics._src.suites.grid import Grid, grid_of
 from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names, is_table_of_tasks
 from jaxmetrics._src.suites.means import Means
+from jaxmetrics._src.suites.score_summaries import Summaries
 from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
 
 _MOST_IN_A_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.

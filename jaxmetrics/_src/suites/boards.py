@@ -28,9 +28,9 @@ from jaxmetrics._src.results.types import (
     PendingPairs,
     Scores,
 )
-from jaxmetrics._src.suites.finished import Summaries
 from jaxmetrics._src.suites.grid import Grid, Sides
 from jaxmetrics._src.suites.means import Means
+from jaxmetrics._src.suites.score_summaries import Summaries
 from jaxmetrics._src.suites.student import AnyInterval, changed
 
 # How a model's cells make a score. The two have the same methods.

@@ -1,0 +1,334 @@
+"""x"""
+
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int, PyTree, UInt32
+
+from jaxmetrics._src.core.types import AnyArray
+from jaxmetrics._src.engine.metric import Metric
+from jaxmetrics._src.engine.plan import plan_for
+from jaxmetrics._src.inference.bootstrap import resample
+from jaxmetrics._src.inference.replicates import Schedule
+from jaxmetrics._src.inference.study import RowArguments
+from jaxmetrics._src.inputs.columns import Column
+from jaxmetrics._src.intervals.expanded import Sizes
+from jaxmetrics._src.intervals.methods import IntervalRule
+from jaxmetrics._src.intervals.reports import EntryTable
+from jaxmetrics._src.metrics.wrappers import selections
+from jaxmetrics._src.results.types import Difference, Interval
+from jaxmetrics._src.suites.finished import flat_value, joined_tasks
+from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
+from jaxmetrics._src.suites.means import differences_of, moments_without_skew
+from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
+from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
+from jaxmetrics._src.summaries.base import Need
+
+_EXACT = 1e9  # The size of a score that is held fixed, beside one that is not.
+_JOINT_REPLICATES = 256  # Their variance is then known to 9%, and that of 5 runs only to 70%.
+
+
+@dataclass(frozen=True)
+class Summaries:
+    """The intervals of one metric that summarises scores. Its methods are those of `Means`."""
+
+    name: str
+    tasks: Sequence[TaskRows]  # Their rows, end to end, are the grid's cells.
+    suite_grid: Grid  # The methods take this, or one task's part of it.
+    estimates: Float[np.ndarray, "models tasks outputs"]
+    is_sum: bool
+    key: UInt32[AnyArray, " 2"]
+    schedule: Schedule
+
+    def task_estimates(self) -> Float[np.ndarray, "models tasks outputs"]:
+        return self.estimates
+
+    def task_replicates(self) -> None:
+        """There are no items to redraw."""
+
+    def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
+        rule = _rule_of_summary(grid, rule)
+        scores = self._table(grid, sides, rule).intervals(rule)
+        scores = self._widened(scores, grid, sides, None, rule)
+        if not grid.runs_vary:
+            return scores
+        # It is no mean of runs, so it has no standard deviation of theirs to show.
+        return replace(scores, _run_sd=np.full_like(scores.estimate, np.nan))  # type: ignore[arg-type]
+
+    def differences(
+        self, grid: Grid, sides: Sides, pairs: Int[np.ndarray, "pairs 2"], rule: IntervalRule
+    ) -> tuple[Difference, Float[AnyArray, "n_resamples sides outputs"]]:
+        """A side with one run on every task is held fixed, so its pair rests on the other."""
+        rule = _rule_of_summary(grid, rule)
+        table = self._table(grid, sides, rule)
+        is_fixed = (grid.runs(sides).max(axis=0) == 1)[:, None] & (not grid.tasks_vary)
+        exact = dict.fromkeys(Sizes._fields, _EXACT) | {"part": 1, "varying": 1, "estimated": 0}
+        sizes = (np.where(is_fixed, exact[k], x) for k, x in table.sizes._asdict().items())
+        table = table._replace(
+            sizes=Sizes(*sizes),
+            moments=table.moments._replace(df=np.where(is_fixed, _EXACT, table.moments.df)),
+        ).map(lambda x: x.astype(table.estimate.dtype))
+        tested, both_fixed = differences_of(table, pairs, rule), is_fixed[pairs].all(axis=1)
+        unknown = dict.fromkeys(("low", "high", "p_value", "p_adjusted"), np.nan) | {"n_units": 1}
+        fields = {k: np.where(both_fixed, x, vars(tested)[k]) for k, x in unknown.items()}
+        return self._widened(changed(tested, **fields), grid, sides, pairs, rule), table.replicates
+
+    # With the runs redrawn within each task, or the tasks redrawn.
+
+    def _table(self, grid: Grid, sides: Sides, rule: IntervalRule) -> EntryTable:
+        """Sides that have the same runs are drawn together, and others by keys of their own."""
+        alike: dict[bytes, list[int]] = {}
+        for number, side in enumerate(sides.T >= 0):
+            if side.any():
+                alike.setdefault(side.tobytes(), []).append(number)
+        tables = []
+        for pattern, members in alike.items():
+            # Redrawn tasks are the same for all sides, whatever runs they have.
+            salt = np.array([0, 0 if grid.tasks_vary else zlib.crc32(pattern)], np.uint32)
+            tables.append(self._resampled(grid, sides[:, members], self.key ^ salt, rule))
+
+        outputs = tables[0].estimate.shape[1] if tables else self.estimates.shape[2]
+        nan = np.full((1, outputs), np.nan, self.estimates.dtype)
+        replicates = np.repeat(nan[None], self.schedule.n_resamples, axis=0)
+        sizes = Sizes(*[np.zeros_like(nan)] * len(Sizes._fields))
+        tables.append(EntryTable(nan, replicates, sizes, moments_without_skew(nan, nan)))
+        places = np.full(sides.shape[1], -1)
+        order = [number for members in alike.values() for number in members]
+        places[order] = np.arange(len(order))
+        return jax.tree.map(lambda *x: np.concatenate(x, axis=-2).take(places, axis=-2), *tables)
+
+    def _resampled(self, grid: Grid, sides: Sides, key: AnyArray, rule: IntervalRule) -> EntryTable:
+        """Of sides that all have the same slots."""
+        runs = grid.runs(sides)[:, 0]
+        task_of_row, runs = grid.task_of_slot[sides[:, 0] >= 0], runs[runs > 0]
+        metric, tables = self._weighted_rows(grid, sides)
+        weight, mask = (name if name in tables[0] else None for name in (WEIGHT, MASK))
+        options = RowArguments(weight, mask)
+        if grid.tasks_vary and runs.max() > 1:
+            options = options._replace(groups=task_of_row)
+            self._check_usable(grid, Need("fewer rows", "random_tasks=True of several runs"))
+        elif not grid.tasks_vary and len(runs) > 1:
+            options = options._replace(strata=task_of_row)
+        given_by_side = {i: [rows] for i, rows in enumerate(tables)}
+        shared = self.tasks[0].call_data(tables[0]).shared
+        drawn = resample(
+            key, {self.name: metric}, given_by_side, options, self.schedule, rule, shared=shared
+        )
+        (summarised,) = drawn.by_metric()
+        summarised = summarised.map(lambda x: x[..., list(drawn.rows.values()), :])
+        if grid.tasks_vary or runs.max() == 1:
+            return summarised
+
+        # Where the influence does not tell, the tasks that have several runs are taken as alike.
+        several, moments = runs[runs > 1], summarised.moments
+        widening = np.where(moments.df > 0, moments.widening, np.mean(several / (several - 1)))
+        widening *= 1 + several.mean() / (grid.n_folds - 1) if grid.n_folds else 1
+        df = np.where(moments.df > 0, moments.df, np.sum(several - 1))
+        summarised = summarised._replace(moments=moments._replace(widening=widening, df=df))
+        return summarised.map(lambda x: x.astype(summarised.estimate.dtype))
+
+    # With the runs redrawn in all the tasks at once.
+
+    def _widened(
+        self,
+        within_tasks: AnyInterval,
+        grid: Grid,
+        sides: Sides,
+        pairs: Int[np.ndarray, "pairs 2"] | None,
+        rule: IntervalRule,
+    ) -> AnyInterval:
+        """For what redrawing the runs within each task cannot show, by `_joint_replicates`."""
+        runs, present = grid.runs(sides), sides >= 0
+        models = self._model_of_cell[sides.max(axis=0)]
+        suite_runs = (
+            self.suite_grid.runs(self.suite_grid.cells)[:, models] if self._are_alike else runs
+        )
+        shares_ids = (grid.run_sums(present * 1) > 1).any(axis=0)
+        has_several = present.any(axis=0) & (suite_runs > 1).any(axis=0)
+        if not (has_several & (shares_ids | (runs == 1).any(axis=0))).any():
+            return within_tasks
+
+        shape = _JOINT_REPLICATES, sides.shape[1], within_tasks.estimate.shape[1]
+        replicates = np.zeros(shape)
+        for side in np.flatnonzero(has_several):
+            replicates[:, side] = self._joint_replicates(grid, sides[:, side], models[side])
+
+        # The runs that show the variance are the side's, unless it has to borrow them all.
+        showing = np.where((runs > 1).any(axis=0) & (grid.task is None), runs, suite_runs)
+        df_by_task = np.maximum(showing - 1, 0)
+        typical_runs = (df_by_task**2).sum(axis=0) / df_by_task.sum(axis=0) + 1
+        widening = typical_runs / (typical_runs - 1)
+        if grid.n_folds:
+            widening *= 1 + typical_runs / (grid.n_folds - 1)
+        replicates *= np.sqrt(np.where(has_several, widening, 0))[:, None]
+        df = np.where(shares_ids, typical_runs - 1, df_by_task.sum(axis=0))
+        df = np.where(has_several, df, np.inf)
+        if pairs is None:
+            variance = _variance(replicates)
+        else:
+            by_chunk = (pairs[i].T for i in chunks(len(pairs), replicates[:, 0].size))
+            variance = np.concatenate(
+                [_variance(replicates[:, a] - replicates[:, b]) for a, b in by_chunk]
+            )
+            df = df[pairs].min(axis=1)
+        variation = Variation(
+            np.where(variance > 0, variance, np.nan),
+            np.broadcast_to(df[:, None], variance.shape),
+            np.asarray(within_tasks.n_units),
+        )
+        return variation.wider_of(within_tasks, rule)
+
+    def _joint_replicates(
+        self, grid: Grid, side: Int[np.ndarray, " slots"], model: int
+    ) -> Float[np.ndarray, "replicates outputs"]:
+        """The summary of one side, with the same run ids redrawn in all its tasks.
+
+        A seed that is good at every task then moves them all together. A task that lacks a drawn
+        id takes any of its runs. A lone run moves by `_borrowed_noise`.
+        """
+        present = side >= 0
+        cells, task = side[present], crossed(grid.task_of_slot[present])
+        run = np.arange(len(cells)) if grid.n_folds else crossed(grid.run_of_slot[present])
+        runs, n_ids = np.bincount(task), run.max() + 1
+        # Sides that have the same runs are paired by getting the same draws.
+        rng = np.random.default_rng([*self.key.tolist(), zlib.crc32(present.tobytes())])
+        row_of = np.full((len(runs), n_ids), -1)
+        row_of[task, run] = np.arange(len(cells))
+        drawn = row_of[task, rng.integers(n_ids, size=(_JOINT_REPLICATES, n_ids))[:, run]]
+        any_run = np.searchsorted(task, task) + rng.integers(runs[task], size=drawn.shape)
+        drawn = np.where(drawn >= 0, drawn, any_run)
+
+        metric, (table,) = self._weighted_rows(grid, side[:, None])
+        reads = selections(metric)
+        moved = {
+            name: jax.tree.map(lambda x: x.with_nan().values[drawn], table[name])
+            for read in reads
+            for name in (*read.names, read.mask, MASK)
+            if name in table
+        }
+        if (is_lone := runs[task] == 1).any():
+            rng = np.random.default_rng([*self.key.tolist(), model])
+
+            def with_noise(values: np.ndarray, of_suite: Column) -> np.ndarray:
+                noise = _borrowed_noise(rng, self.suite_grid, of_suite, model, run)
+                return values + noise * along(is_lone[None], noise)
+
+            for name in dict.fromkeys(read.names[0] for read in reads):
+                moved[name] = jax.tree.map(with_noise, moved[name], self._all_rows[name])
+
+        def value(moved: Sequence[PyTree]) -> AnyArray:
+            columns = {
+                name: jax.tree.map(lambda x, old: Column(old.name, x), tree, table[name])
+                for name, tree in zip(names, moved, strict=True)
+            }
+            return flat_value(metric, self._task(grid).call_data({**table, **columns}))
+
+        names = list(moved)
+        return np.asarray(jax.vmap(value)(jax.tree.map(jnp.asarray, list(moved.values()))), float)
+
+    # The rows that a side is of.
+
+    def _weighted_rows(self, grid: Grid, sides: Sides) -> tuple[Metric, list[dict[Hashable, Any]]]:
+        """The metric, and the rows of each of some sides that all have the same slots."""
+        slots, task = sides[:, 0] >= 0, self._task(grid)
+        cells, metric = sides[slots], task.metrics[self.name]
+        table = self._all_rows if grid.task is None else task.table
+        tables = [table_rows(table, x - self._first_cells[grid.task or 0]) for x in cells.T]
+
+        # Each task's scores get its share of the weight, and their total weight stays as it was.
+        task_shares = grid.task_shares(sides)[grid.task_of_slot][slots]
+        weights = grid.cell_weights[cells]
+        factors = grid.run_shares(sides)[slots] * task_shares * weights.sum(axis=0) / weights
+        if self.is_sum:  # A task that has more runs has more to add up.
+            factors = task_shares * (grid.runs(sides) > 0).sum(axis=0)
+        if np.allclose(factors, 1):
+            return metric, tables
+        uneven = "tasks that differ in their numbers of runs or in task_weight"
+        self._check_usable(grid, Need("weights", uneven))
+        for rows, factor in zip(tables, factors.T, strict=True):
+            given = rows[WEIGHT].values if WEIGHT in rows else np.ones(len(factor))
+            rows[WEIGHT] = Column("sample_weight", given * along(factor, given))
+        return metric, tables
+
+    def _check_usable(self, grid: Grid, need: Need) -> None:
+        """Refuse a function of the caller's in words of the call, and not of what is made of it."""
+        task = self._task(grid)
+        try:
+            plan_for([task.metrics[self.name]], task.call_data()).check_usable([self.name], [need])
+        except ValueError:
+            raise ValueError(
+                f"{self.name} takes no weights, which it needs for {need.words}. Give it a "
+                "parameter sample_weight, as in jnp.average(x, weights=sample_weight)."
+            ) from None
+
+    def _task(self, grid: Grid) -> TaskRows:
+        """That of the grid, or the first that it has a score of."""
+        first = grid.task_of_slot[(grid.cells >= 0).any(axis=1).argmax()]
+        return self.tasks[first if grid.task is None else grid.task]
+
+    @cached_property
+    def _are_alike(self) -> bool:
+        """Whether the tasks' scores are of one kind, so that one task can borrow from another."""
+
+        def kind(task: TaskRows) -> Hashable:
+            metric = task.given_metrics[self.name]
+            columns = jax.tree.leaves([task.table[name] for name in metric.entries])
+            return metric, *(x.shape[1:] for x in columns)
+
+        return len(set(map(kind, self.tasks))) == 1
+
+    @cached_property
+    def _model_of_cell(self) -> Int[np.ndarray, " cells"]:
+        return np.concatenate([task.model for task in self.tasks])
+
+    @cached_property
+    def _all_rows(self) -> Mapping[Hashable, Any]:
+        return joined_tasks([task for task in self.tasks if len(task.source)], self.name).table
+
+    @cached_property
+    def _first_cells(self) -> Int[np.ndarray, " tasks"]:
+        return np.cumsum([0, *(len(task.source) for task in self.tasks)])
+
+
+def _borrowed_noise(
+    rng: np.random.Generator, grid: Grid, scores: Column, model: int, run: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, "replicates rows *k"]:
+    """Normal noise for runs of these ids, like that of the model's tasks that have several.
+
+    It has the variance of their scores about each task's mean. Rows of one id share as much of it
+    as those tasks' runs do, or all of it if no two tasks can tell.
+    """
+    side = grid.cells[:, [model]]
+    shows = (side[:, 0] >= 0) & (grid.runs(side)[grid.task_of_slot, 0] > 1)
+    values = np.asarray(scores.with_nan().values, float)[side[:, 0]]
+    values = np.where(along(side[:, 0] >= 0, values), values, 0)
+    means = grid.task_means(values[:, None], side)[grid.task_of_slot, 0]
+    residuals = np.where(along(shows, values), values - means, 0)
+    squares = (residuals**2).sum(axis=0)
+    variance = squares / shows.sum()
+    n_products = (grid.run_sums(shows * 1) ** 2).sum() - shows.sum()
+    products = (grid.run_sums(residuals) ** 2).sum(axis=0) - squares
+    shared = np.clip(products / n_products, 0, variance) if n_products else variance
+    by_id, by_row = (
+        rng.standard_normal((_JOINT_REPLICATES, n, *values.shape[1:]))
+        for n in (run.max() + 1, len(run))
+    )
+    return np.sqrt(shared) * by_id[:, run] + np.sqrt(variance - shared) * by_row
+
+
+def _variance(replicates: Float[np.ndarray, "replicates *k"]) -> Float[np.ndarray, "*k"]:
+    """Of those that are defined."""
+    return np.ma.masked_invalid(replicates).var(axis=0).filled(np.nan)
+
+
+def _rule_of_summary(grid: Grid, rule: IntervalRule) -> IntervalRule:
+    """A few runs need the expanded interval, even of a function that has no influence."""
+    is_opaque = rule.method != "expanded"
+    unit = "tasks" if grid.tasks_vary else "runs"
+    return replace(rule, method="expanded", skew_from_replicates=is_opaque, unit=unit)
