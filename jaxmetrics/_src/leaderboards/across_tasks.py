@@ -48,7 +48,7 @@ _QUANTITIES = {
 
 _MOST_ENUMERATED = 13  # Tasks, up to which SciPy tests tied differences exactly.
 
-ByTask = Float[np.ndarray, "models tasks"]
+ByTask = Float[np.ndarray, "models *_resamples tasks"]
 
 
 class TaskScores(NamedTuple):
@@ -134,6 +134,9 @@ class TaskScores(NamedTuple):
 
         return rankdata(levels(self.merits), axis=0)
 
+    def win_rates(self) -> ByTask:
+        return (len(self.models) - self.ranks()) / (len(self.models) - 1)
+
     def normalised(self) -> ByTask:
         """An infinite score is at an end, with the finite ones scaled between their own."""
         merits, level = self.merits.astype(float), levels(self.merits)
@@ -157,6 +160,14 @@ class TaskScores(NamedTuple):
             )
         logs = np.log(np.abs(self.filled))
         return (logs - logs[baseline]) * (self.signs if (self.signs > 0).any() else 1)
+
+    def by_task(self, how: str, baseline: Hashable | None) -> ByTask:
+        """The numbers that a summary is the mean of. A rating is none, but goes with the wins."""
+        if how == "relative":
+            return self.log_ratios(self.models.index(baseline))
+        if how == "normalised":
+            return self.normalised()
+        return self.ranks() if how == "rank" else self.win_rates()
 
     def redrawn(self, positive: bool) -> Self:
         """With the replicates as values. Gaps stay, and so does a score that must be `positive`."""
@@ -233,25 +244,29 @@ def summed_up(
     over_tasks = _over_tasks(board, metric, scores, how, baseline)
     if scores.replicates is None:
         return over_tasks
-    redrawn, n_models = scores.redrawn(positive=how == "relative"), len(scores.models)
-    bounds = {"rank": (1, n_models), "rating": (-np.inf, np.inf), "relative": (0, np.inf)}.get(
-        how, (0, 1)
-    )
-    if how == "relative":
-        by_task = redrawn.log_ratios(scores.models.index(baseline))
-    elif how == "normalised":
-        by_task = redrawn.normalised()
-    else:
-        by_task = (
-            redrawn.ranks() if how == "rank" else (n_models - redrawn.ranks()) / (n_models - 1)
-        )
+    is_geometric = how == "relative"
+    redrawn = scores.redrawn(positive=is_geometric).by_task(how, baseline)
     if how == "rating":
-        # Among models that all meet, a rating rises with the win rate, and near 1/2 by this slope.
-        least = 4 * POINTS * (n_models - 1) / n_models
-        ratings = [float(x[metric].estimate) for x in over_tasks.scores.values()]
-        span = np.ptp(np.average(scores.ranks(), axis=1, weights=scores.weights)) / (n_models - 1)
-        by_task = by_task * max(np.ptp(ratings) / span if span > 1e-9 else 0, least)
-    return with_shared_items(over_tasks, metric, by_task, scores.weights, bounds, how == "relative")
+        redrawn = redrawn * _points_per_win_rate(over_tasks, metric, scores)
+    bounds = _bounds(how, len(scores.models))
+    return with_shared_items(over_tasks, metric, redrawn, scores.weights, bounds, is_geometric)
+
+
+def _bounds(how: str, n_models: int) -> tuple[float, float]:
+    others = {"rank": (1, n_models), "rating": (-np.inf, np.inf), "relative": (0, np.inf)}
+    return others.get(how, (0, 1))
+
+
+def _points_per_win_rate(board: Leaderboard, metric: str, scores: TaskScores) -> float:
+    """Among models that all meet, a rating rises with the win rate.
+
+    This is the slope from the worst to the best, and no less than that among equal models.
+    """
+    n_models = len(scores.models)
+    among_equals = 4 * POINTS * (n_models - 1) / n_models
+    ratings = [float(x[metric].estimate) for x in board.scores.values()]
+    span = np.ptp(np.average(scores.ranks(), axis=1, weights=scores.weights)) / (n_models - 1)
+    return max(np.ptp(ratings) / span if span > 1e-9 else 0, among_equals)
 
 
 def _over_tasks(
@@ -269,19 +284,11 @@ def _over_tasks(
             key, scores.votes(), models, metric, rule, n_resamples=n_resamples, baseline=baseline
         )
 
-    n_models, fixed = len(models), None
-    summary: Any = functools.partial(mean, bounds=(0, 1), higher_is_better=True)
-    if how == "rank":
-        values = scores.ranks()
-        summary = functools.partial(mean, bounds=(1, n_models), higher_is_better=False)
-    elif how == "win_rate":
-        values = (n_models - scores.ranks()) / (n_models - 1)
-    elif how == "normalised":
-        values = scores.normalised()
-    else:
-        fixed, baseline = models.index(baseline), None
-        values, higher = scores.log_ratios(fixed), bool((scores.signs > 0).any())
-        summary = derive(how, jnp.exp, mean, bounds=(0, np.inf), higher_is_better=higher)
+    values, bounds, divisor = scores.by_task(how, baseline), _bounds(how, len(models)), None
+    summary: Any = functools.partial(mean, bounds=bounds, higher_is_better=how != "rank")
+    if how == "relative":  # Its baseline is the divisor, and all pairs are still compared.
+        divisor, baseline, higher = models.index(baseline), None, bool((scores.signs > 0).any())
+        summary = derive(how, jnp.exp, mean, bounds=bounds, higher_is_better=higher)
 
     @functools.cache
     def compared(baseline: Any) -> Comparison:
@@ -302,10 +309,10 @@ def _over_tasks(
     pairs = pairs_of(models, baseline, "models")
     at_once = compared(models[0] if baseline is None and len(pairs) > ENTRIES_SHOWN else baseline)
     by_model = {model: _of_tasks(x) for model, x in at_once.scores.items()}
-    if fixed is not None:  # Its score is 1 by definition, and not for want of variation.
-        one = by_model[models[fixed]][metric]
+    if divisor is not None:  # Its score is 1 by definition, and not for want of variation.
+        one = by_model[models[divisor]][metric]
         exact = replace(one, low=one.estimate, high=one.estimate, degenerate=one.degenerate & False)
-        by_model[models[fixed]] = Intervals({metric: exact})
+        by_model[models[divisor]] = Intervals({metric: exact})
     differences = PendingPairs(
         pairs, lambda i: _of_tasks(compared(baseline).differences._to_read(pairs[i])), None
     )
@@ -316,6 +323,9 @@ def _over_tasks(
 
 def _of_tasks(intervals: Mapping[str, Interval]) -> Intervals:
     return Intervals({name: replace(x, unit="tasks") for name, x in intervals.items()})
+
+
+# The bars of the critical-difference diagram.
 
 
 def alike_in_rank(scores: TaskScores, alpha: float) -> Bool[np.ndarray, "models models"]:

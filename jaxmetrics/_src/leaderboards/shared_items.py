@@ -17,7 +17,7 @@ replicates of S do on that side, times sqrt(C / Var(S)).
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,13 +30,11 @@ from jaxmetrics._src.results.distributions import normal_cdf, normal_quantile
 from jaxmetrics._src.results.types import (
     Difference,
     Differences,
-    Interval,
     Intervals,
     PendingPairs,
     Scores,
 )
-
-AnyInterval = TypeVar("AnyInterval", bound=Interval)
+from jaxmetrics._src.suites.student import AnyInterval
 
 # The normal scores at which the replicates' reach is read. 512 of them show no further tail.
 _REACHES = np.array([1, 2, 2.5])

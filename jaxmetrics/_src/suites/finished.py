@@ -27,13 +27,7 @@ from jaxmetrics._src.intervals.reports import ValueLayout
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.metrics.wrappers import On, per_code, selections
 from jaxmetrics._src.suites.cells import CellScores, planned_task
-from jaxmetrics._src.suites.task_rows import (
-    MASK,
-    WEIGHT,
-    TaskRows,
-    joined_tables,
-    table_rows,
-)
+from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, joined_tables, table_rows
 from jaxmetrics._src.summaries.base import Need
 from jaxmetrics._src.summaries.callers import raising_callers_errors
 
