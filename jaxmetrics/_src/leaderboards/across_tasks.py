@@ -1,7 +1,17 @@
 """Summaries of a benchmark that do not depend on the scale of each task's scores.
 
 All but the rating give each model a number for each task, and are then `compare` of its mean with
-the tasks as rows. The rating counts each pair on each task as a vote, with the tasks as groups.
+the tasks as rows. The rating counts each pair on each task as a vote, with the tasks as groups. On
+a task where higher is better, and M models score x:
+
+    x                                                   8      2      4
+    rank                                                1      3      2
+    win rate      (M - rank) / (M - 1)                  1      0      1/2
+    normalised    (x - worst) / (best - worst)          1      0      1/3
+    relative      log(x / baseline's), then exp(mean)   log 4  0      log 2
+    rating        a vote for each pair                  beats both, loses to both, beats one
+
+Where tasks share test items, `shared_items.py` then widens the intervals.
 """
 
 import functools

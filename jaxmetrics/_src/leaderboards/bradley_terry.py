@@ -2,7 +2,12 @@
 
 In Bradley and Terry's (1952) model, i beats j with the chance `sigmoid(s[i] - s[j])`. The
 likelihood of the strengths s depends only on the table `wins[i, j]`, in which a tie is half a win
-for each. So a replicate adds up the votes of its units into that table, and fits it.
+for each. So a replicate adds up the votes of its units into that table, and fits it:
+
+    s maximises    sum(wins[i, j] * log(sigmoid(s[i] - s[j])))
+    rating       = 1000 + 400 / log(10) * (s - mean(s))
+
+With 40 wins to 4 between two models, s[0] - s[1] = log(10), and the ratings are 1200 and 800.
 
 **Virtual ties.** If some models never lose to the others, the likelihood has no maximum, and no
 resample shows the loss that the sample lacks. Haldane's cure for one proportion is to add half a

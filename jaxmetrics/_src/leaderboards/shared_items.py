@@ -8,6 +8,8 @@ share, the variance of the summary S = sum(w v) that is missing is
     C = Var(S) - sum(w**2 Var(v))
 
 which is the covariances of the tasks. Each end of an interval moves out in quadrature for it.
+For T copies of one task, C is (1 - 1 / T) Var(S). For tasks that merely number their items alike it
+is near 0.
 
 A rank that is 1 in most replicates has a small variance, and a long tail on one side. So each side
 has a deviation of its own: that of the narrowest normal which reaches as far from the median as the
@@ -27,13 +29,7 @@ from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.intervals.reports import holm
 from jaxmetrics._src.results.benchmark import Leaderboard
 from jaxmetrics._src.results.distributions import normal_cdf, normal_quantile
-from jaxmetrics._src.results.types import (
-    Difference,
-    Differences,
-    Intervals,
-    PendingPairs,
-    Scores,
-)
+from jaxmetrics._src.results.types import Difference, Differences, Intervals, PendingPairs, Scores
 from jaxmetrics._src.suites.student import AnyInterval
 
 # The normal scores at which the replicates' reach is read. 512 of them show no further tail.

@@ -1,8 +1,16 @@
-"""Several models on several tasks and runs, from one long table.
+"""`benchmark`: several models on several tasks and runs, from one long table.
 
-`long_table.py` cuts the table into tasks, and `gaps.py` settles what they lack. `cells.py` scores
-each task as a data set of its own, which gives one array of estimates and one of replicates.
-`suites/means.py` does all the rest as arithmetic on those.
+Throughout this folder a *cell* is one run of one model on one task, and nothing else. A call takes
+four steps:
+
+1. Cut the table into tasks (`long_table.py`). Each has its rows (`task_rows.py`) and the columns
+   that it uses (`task_columns.py`).
+2. Settle what the models lack (`gaps.py`), and number the cells (`grid.py`).
+3. Score each task's cells as a data set of their own (`cells.py`), which gives one array of
+   estimates and one of replicates. Finished scores give only the first (`finished.py`).
+4. Do all the rest as arithmetic on those arrays: means over runs and tasks (`means.py`) or other
+   summaries (`score_summaries.py`), widened for other runs or tasks (`student.py`), and laid out as
+   comparisons (`boards.py`).
 """
 
 import functools
@@ -174,7 +182,7 @@ def benchmark(
         _n_dropped=n_dropped,
         _notes=(*notes, *_notes_on_metrics(default_metrics, tasks), *board._notes),
         _key=to_device(key_data, None),
-        _task_weights=None if task_weight is None else to_device(weights, None),
+        _task_weights=None if task_weight is None else to_device(weights, None),  # type: ignore[arg-type]
     )
 
 

@@ -180,6 +180,7 @@ def _standing(
 
     A model that failed on the hard items has the best score, and may be worse on all the others.
     So each next place goes to the best score among the models that none of the rest has beaten.
+    Of a 0.5, b 0.7 and c 0.6, where only a's win over b is significant, the order is c, a, b.
     """
     estimates, gains = np.asarray(scores.estimate), sign * np.asarray(tests.estimate)
     level, (first, second) = levels(sign * estimates), pairs.T

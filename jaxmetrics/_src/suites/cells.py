@@ -9,6 +9,11 @@ alone (`sampling/poisson.py`). So whatever shares an id is drawn together, be it
 runs, or two tasks that are translations of one another, however they overlap. No task needs to
 know of any other, and time is linear in the rows.
 
+    item id                   3  4  5  6
+    count in one replicate    2  0  1  1
+    task x has                3  4  5         and is scored with the weights 2 0 1
+    task y has                      5  6      and with 1 1
+
 **Programs.** Stacks are padded to a few shapes, which the tasks of like size share. Padding changes
 no draw, and so no result.
 """
@@ -291,15 +296,16 @@ def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tas
     """Where to cut tasks of falling `rows` into classes, each of which is padded to its first.
 
     It minimises the padded work plus a price for each class, by dynamic programming. Only the
-    first task of each bucket can begin a class, so the search is short however many there are.
+    first task of each bucket can begin a class, so the search is short however many there are:
+
+        best[start] = min over end of (price + rows[start] * sum(passes[start:end]) + best[end])
     """
     price = np.clip(float(rows @ passes) / 3, _NEVER_WORTH_COMPILING, _ALWAYS_WORTH_COMPILING)
     lengths = np.array([fine_bucket(int(n)) for n in rows])
     starts = np.flatnonzero(np.diff(lengths, prepend=0)).tolist()
     before = np.concatenate([[0], np.cumsum(passes, dtype=float)])
-    best: dict[int, tuple[float, list[int]]] = {
-        len(rows): (0.0, [])
-    }  # For the tasks from there on.
+    # For the tasks from each start on: their least cost, and the cuts that give it.
+    best: dict[int, tuple[float, list[int]]] = {len(rows): (0.0, [])}
     for start in reversed(starts):
         best[start] = min(
             (price + lengths[start] * (before[end] - before[start]) + cost, [end, *cuts])

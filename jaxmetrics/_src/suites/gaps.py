@@ -1,7 +1,13 @@
 """What a benchmark does about the rows that a model lacks, or has as NaN, and what it says of them.
 
-`missing="keep"` only removes the NaN rows, and leaves it to `suites/runs.py` to find what each
-pair of models has in common. `missing="drop"` cuts all the models down to the same rows.
+`missing="keep"` only removes the NaN rows, and leaves it to `grid.py` to find what each pair of
+models has in common. `missing="drop"` cuts all the models down to the same rows.
+
+    a has    b has    c has      "keep" scores a on    a against b on    "drop" scores all on
+    1 2 3    1 2      2 3        1 2 3                 1 2               2
+
+A `mean_over` keeps or loses whole units, and any other metric single items. So the metrics go in
+groups, each with rows of its own.
 """
 
 import itertools

@@ -1,4 +1,17 @@
-"""A benchmark's runs: which each model has on each task, and Student's intervals over them."""
+"""Which runs each model of a benchmark has on each task, and what a pair of models has in common.
+
+A *cell* is one run of one model on one task, and a *slot* is a task and a run id. Each mean that a
+benchmark reports is over a *side*, which has a cell's number for each slot, or -1.
+
+    slot (task, run)    (0, 0)  (0, 1)  (1, 0)  (1, 1)
+    model a                0       1       4       5
+    model b                2       3      -1      -1      b failed on task 1
+    a, against b           0       1      -1      -1
+
+If b lacks only some items of cell 0, then a's rows of the others get a number of their own, as one
+more cell, and that stands in a's side against b. Arrays of cells have one further entry at their
+end, of zeros, which -1 picks.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -284,6 +297,7 @@ def _narrow(
 
 
 def _unshared(tasks: Sequence[TaskRows]) -> Float[np.ndarray, " tasks"]:
+    """It is 1 for a task whose units no other has, and 0.1 for each of ten translations."""
     units = [distinct_codes(task.unit) for task in tasks]
     tasks_of_unit = np.bincount(np.concatenate(units))
     return np.array([np.mean(1 / tasks_of_unit[x]) if len(x) else 1 for x in units])

@@ -1,13 +1,8 @@
 """Read a benchmark's long table, with a row for each model, task, run and item, task by task.
 
-Each task becomes a small table of its own. Its rows are put in the order of their ids, so that the
-order in which they came has no effect, and the rows of one *cell*, which is one run of one model,
-stand together. Four codes then say how rows go together:
-
-    place   the same for every model's row of one run and item: no model may have a place twice
-    item    the test item. Two queries may list one document, which is then an item of each
-    match   what models must both have: the item, or for a `mean_over` its unit, such as a query
-    unit    what a resample draws: the item, or its group. It holds across tasks
+The ids of each role are numbered once for the whole table, so that a code means the same in every
+task. Each task then gets its `TaskRows`, in the order of those codes. The order in which the rows
+came has no effect.
 """
 
 import functools

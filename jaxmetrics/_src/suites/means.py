@@ -10,13 +10,21 @@ show from run to run. So the variance is
 
     B + max(V - B*, 0)
 
-which for one task is Obuchowski and Rockette's (1995), with Hillis's (2007) degrees of freedom. A
-run's deviations are summed over the tasks before they are squared, since one seed may be good at
-them all. Two models with the same runs have the spread of their differences, and any others the sum
-of their spreads, as in Welch's test. Folds share their training data, for which Nadeau and Bengio
-(2003) multiply the B of J runs in k folds by `1 + J / (k - 1)`.
+Three runs that score 0.70, 0.72 and 0.74 have B = 0.02² / 3. If the same items are hard for them
+all, B* is near 0 and V is added. If their mistakes are unrelated, B* is V, and B has it already.
 
-**Tasks.** Their spread, plus the covariance of the replicates of tasks that share items.
+For one task that variance is Obuchowski and Rockette's (1995), with Hillis's (2007) degrees of
+freedom. A run's deviations are summed over the tasks before they are squared, since one seed may be
+good at them all. Two models with the same runs have the spread of their differences, and any others
+the sum of their spreads, as in Welch's test. Folds share their training data, for which Nadeau and
+Bengio (2003) multiply the B of J runs in k folds by `1 + J / (k - 1)`.
+
+**A lone run** shows no spread. It is taken to vary as the model's runs do on the tasks that have
+several, with the same covariance between one run's scores on two tasks.
+
+**Tasks.** With the share w of the mean m, a task that scores x adds w² (x - m)² / (1 - w), which
+for T equal tasks makes s² / T. To that comes the covariance of the replicates of tasks that share
+items, since their spread cannot show it.
 """
 
 from collections.abc import Callable
@@ -60,7 +68,11 @@ class _RunSpread(NamedTuple):
 
 @dataclass(frozen=True)
 class Means:
-    """The intervals of one metric's means, on the whole grid of a suite or on one task's."""
+    """The intervals of one metric's means, on the whole grid of a suite or on one task's.
+
+    An *entry* is a model's score, which is the mean of one side, or a pair's difference, which is
+    that of one side less that of another. A score takes away a side that has no cell.
+    """
 
     cell_scores: CellScores
     suite_grid: Grid  # The methods take this, or one task's part of it.
@@ -435,6 +447,9 @@ class Means:
         replicates = 1 if self.cell_scores.replicates is None else _REPLICATES_FOR_SPREADS
         size = len(grid.cells) * replicates * self.cell_scores.estimates.shape[1]
         return jax.tree.map(lambda *x: np.concatenate(x), *map(function, chunks(entries, size)))
+
+
+# Sums over the runs, and the sizes and rules of a mean.
 
 
 def _run_variance(

@@ -1,4 +1,21 @@
-"""x"""
+"""Intervals for a metric that summarises a model's finished scores, such as `interquartile_mean`.
+
+The metric is taken of the scores of all the tasks at once, weighted so that each task has its share
+whatever its runs. Beside a task with three runs, a task's lone run weighs as much as those three.
+
+**Within tasks.** The runs are redrawn within each task, as by Agarwal et al. (2021), or with
+`random_tasks=True` the tasks are. That is an ordinary bootstrap, with tasks as strata or as groups.
+
+**Jointly.** That bootstrap misses two things: a seed that is good at every task, and all the noise
+of a lone run. So a second one draws run ids, the same for all the tasks, and moves each lone run by
+noise that it borrows from the others. If it draws the ids 2, 2 and 0:
+
+    task x    5 6 9     becomes    9 9 5
+    task y    1 2 4                4 4 1
+    task z    7                    7 + noise
+
+With J runs, its variance times J / (J - 1) gives Student's interval, and the wider one is kept.
+"""
 
 import zlib
 from collections.abc import Hashable, Mapping, Sequence

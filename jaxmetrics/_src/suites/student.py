@@ -1,4 +1,13 @@
-"""Student's intervals for a benchmark's scores and differences, over its runs or its tasks."""
+"""Student's intervals for a benchmark's scores and differences, over its runs or its tasks.
+
+Given the variance that other runs or tasks would bring, and its degrees of freedom, the interval is
+
+    estimate ± t(df) sqrt(variance)
+
+within the metric's bounds. Three runs that gain 5, 6 and 7 have the variance 1 / 3, and so give
+6 ± 4.30 * 0.58. Where the items have given an interval already, each end is the further of the two,
+and the p-value the greater.
+"""
 
 import math
 from dataclasses import replace

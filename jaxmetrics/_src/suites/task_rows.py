@@ -1,4 +1,20 @@
-"""One task's rows."""
+"""One task's rows, and the codes that say how they go together.
+
+The rows of a cell, which is one run of one model, stand together. Four codes relate the cells:
+
+    place   the same for every model's row of one run and item: no model may have a place twice
+    item    the test item. Two queries may list one document, which is then an item of each
+    match   what models must both have: the item, or for a `mean_over` its unit, such as a query
+    unit    what a resample draws: the item, or its group. It holds across tasks
+
+Say that two models each list documents for the queries p and q, in one run:
+
+    model              a  a  a  b  b  b
+    query              p  p  q  p  q  q
+    document           x  y  x  x  x  z
+    place, and item    0  1  2  0  2  3      so for a plain mean, b lacks 1 and a lacks 3
+    unit               0  0  1  0  1  1      and this is the match of a `mean_over` the queries
+"""
 
 import contextlib
 import functools
@@ -47,7 +63,7 @@ class TaskRows:
     unit: Int[np.ndarray, " rows"]
 
     def match_entries(self, metric: str) -> tuple[Hashable, ...]:
-        """Those of the units by which this metric matches models. None, if it goes by item."""
+        """Those of the units by which this metric matches models. There are none if by item."""
         if not (self.has_items and reads_whole_units(self.metrics[metric])):
             return ()
         return tuple(unit_entries(self.metrics[metric]))
@@ -181,7 +197,10 @@ def _joined_flags(
 
 
 def crossed(first: np.ndarray, *others: np.ndarray) -> Int[np.ndarray, " rows"]:
-    """A code from 0 for each combination of codes that occurs, in their order."""
+    """A code from 0 for each combination of codes that occurs, in their order.
+
+    Of `[0, 0, 5, 5]` and `[7, 2, 7, 7]` it is `[1, 0, 2, 2]`.
+    """
     for inner in others[:-1]:
         first = crossed(first, inner)
     if others:
@@ -199,7 +218,7 @@ def _changes(first: np.ndarray, second: np.ndarray) -> Bool[np.ndarray, " rows"]
 
 
 def distinct_codes(codes: np.ndarray) -> np.ndarray:
-    """Sorted."""
+    """`np.unique`, which seldom has to sort."""
     local = crossed(codes)
     distinct = np.empty(local.max(initial=-1) + 1, codes.dtype)
     distinct[local] = codes
