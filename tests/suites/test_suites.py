@@ -79,7 +79,9 @@ def in_common(first, second):
     return first, second
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 6))]
+)
 def test_estimates_are_those_of_pandas_whatever_the_gaps_and_the_order(seed):
     frame = ragged(seed)
     options = {"missing": "keep", "sample_weight": "w", "task_weight": "size", "n_resamples": 99}
@@ -280,6 +282,7 @@ def test_copies_of_a_task_say_no_more_than_it_does(held):
     assert found.scores[0]["mean"].n_units == 60
 
 
+@pytest.mark.slow
 def test_a_task_is_scored_alike_beside_any_others():
     """The larger task pads the smaller to another length."""
     frame = answers(np.random.default_rng(0).normal(size=(2, 2, 1, 100)))
@@ -298,6 +301,7 @@ def test_no_replicate_of_three_items_is_empty():
     assert found.replicates.min() == 1 and found.replicates.mean() == pytest.approx(3, abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_total_keeps_its_number_of_items():
     values = np.random.default_rng(0).normal(100, 2, size=(2, 2, 1, 60))
     found = of_items(jm.total, answers(values), "x", run=None).by_task[1].scores[0]["total"]
@@ -391,6 +395,7 @@ def test_each_task_has_its_own_classes_and_metrics(table, scores):
     assert "f1 is r2 on real; f1 on the other tasks." in str(board)
 
 
+@pytest.mark.slow
 def test_one_tasks_labels_may_be_text_and_anothers_numbers():
     two, real = mixed()["two"], mixed()["real"]
     words = two.assign(y=np.array(["no", "yes"])[two.y], pred="yes")
@@ -400,6 +405,7 @@ def test_one_tasks_labels_may_be_text_and_anothers_numbers():
     np.testing.assert_allclose(board._task_estimates("accuracy")[0, :, 0], expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_outputs_are_dropped_only_where_truth_and_prediction_are_both_empty():
     frame = mixed()["real"].assign(y2=np.nan, pred2=np.nan, guess=0.0)
     error = functools.partial(of_items, jm.mse, task=None, run=None, n_resamples=9)
@@ -479,6 +485,7 @@ def test_one_task_of_zeros_and_ones_gives_a_loss_no_direction():
     assert set(of_scores((SCORES > 2) * 1.0)._task_directions("m")) == {True}
 
 
+@pytest.mark.slow
 def test_values_for_each_class_have_no_mean_where_the_classes_differ():
     tables = {k: x.assign(guess=x.id % 2) for k, x in mixed().items() if k != "real"}
     recall = functools.partial(jm.recall, average=None)
@@ -549,7 +556,7 @@ def test_other_metrics_summarise_finished_scores():
     np.testing.assert_allclose(found, [2.5, 100, np.std([1, 2, 3, 100]), 600**0.25], 1e-5)
 
 
-@pytest.mark.parametrize("random_tasks", [False, True])
+@pytest.mark.parametrize("random_tasks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_interquartile_mean_is_of_all_scores_and_redraws_runs_or_tasks(random_tasks):
     scores, rng = SCORES[..., :4], np.random.default_rng(0)
     trained_apart = {"run": ["task", "seed"], "random_tasks": random_tasks}
@@ -566,6 +573,7 @@ def test_the_interquartile_mean_is_of_all_scores_and_redraws_runs_or_tasks(rando
     assert board.by_task[3].scores[1]["m"].estimate == pytest.approx(by_task[1, 3])
 
 
+@pytest.mark.slow
 def test_a_summary_weighs_tasks_equally_and_holds_a_lone_baseline_fixed():
     scores = SCORES[..., :4].copy()
     scores[0, :, 1:], scores[1, :3, 2:] = np.nan, np.nan
