@@ -4,7 +4,7 @@ A summary reduces the weighted rows to a few statistics, such as the counts of a
 A formula turns those into the value, as tp / (tp + fn) does for recall. It never sees a row, so the
 same formula serves a single call, a replicate and an accumulator. Most metrics are just
 
-    Recipe.of(function, Use(summary, scope, inputs), traits=Traits(bounds, higher_is_better))
+    Recipe.of(function, summary.of(*inputs), traits=Traits(bounds, higher_is_better))
 
 The file has the three pieces in turn:
 

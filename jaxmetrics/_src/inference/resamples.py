@@ -153,6 +153,7 @@ def _row_counts(
     key: Array,
     numbers: Int[Array, " replicates"],
 ) -> Int[Array, "replicates rows"]:
+    assert frame.order is None, "The sampler must leave the rows in place."
     counts = sampler.draw(frame, key, numbers).counts.astype(jnp.int32)
     if frame.of_row is not None:
         counts = jnp.where(mask[None], take_along_rows(counts, frame.of_row), 0)

@@ -5,8 +5,9 @@ variance, or if the model made few mistakes. (A unit is what a resample draws: a
 block.) So each end is chosen among candidates, in the order of `Expanded.ends`:
 
 1. BCa's end, with the variance corrected for few units. It is read from the replicates.
-2. Student's end. If it is wider, the end moves towards it: all the way up to 30 units, and a share
-   30 / n of the way beyond, so that a large sample gets BCa.
+2. Student's end. If it is wider, the end moves a share min(1, 30 / n) of the way to it, where n is
+   the degrees of freedom plus 1, or the trials if they are fewer. So a sample in which many units
+   carry the variance gets nearly BCa.
 3. Room for unseen mistakes: where the value would be after z**2 more trials that all went wrong,
    or for the other end right. The wider end is kept.
 4. For a distance, such as a calibration error, a normal end less the noise. The wider is kept.

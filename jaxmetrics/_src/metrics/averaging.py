@@ -95,7 +95,9 @@ def overall(
 ) -> Recipe:
     """The recipe of a formula that takes the counts of all classes together.
 
-    `of_trials` gives its `trials` from the classes' shares of the truth.
+    It gives a numerator and a denominator, whose ratio is clipped to [-1, 1]. Its counts are
+    rescaled, so it may not depend on their scale. `of_trials` gives its `trials` from the classes'
+    shares of the truth.
     """
     if of_trials:
         counted = bind(_overall_trials, formula=of_trials, kind=problem.kind)

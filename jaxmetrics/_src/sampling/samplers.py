@@ -61,7 +61,9 @@ class SamplingFrame(NamedTuple):
 
     n_units: Int[Array, ""]  # How many exist. They come before any that do not.
     of_row: Int[Array, " rows"] | None = None  # Each row's unit. None if row i is unit i.
-    order: Int[Array, " kept"] | None = None  # The rows to use, in place of all as they came.
+    # The rows to use, in place of all as they came. A sampler that is asked to leave the rows
+    # `in_place`, as it is by `resamples`, must give `of_row` instead.
+    order: Int[Array, " kept"] | None = None
     # False if the ids do not nest, as when a group lies in two strata. Results are then NaN.
     sound: Bool[Array, ""] | bool = True
     details: PyTree = None  # Whatever else the sampler needs for a draw.
@@ -86,7 +88,11 @@ class Sampler(abc.ABC):
     def draw(
         self, frame: SamplingFrame, key: UInt32[Array, " 2"], numbers: Int[Array, " replicates"]
     ) -> UnitCounts:
-        """The resamples with these numbers, each of which depends on no other."""
+        """The resamples with these numbers, most simply as `UnitCounts.of(counts)`.
+
+        Counts past `frame.n_units` are 0, and the rest depend on neither `size` nor the other
+        numbers. The intervals take each count to have a mean and a variance of about 1.
+        """
 
     @property
     @abc.abstractmethod

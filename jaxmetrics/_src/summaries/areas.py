@@ -50,7 +50,7 @@ class ScaledLabels(NamedTuple):
     ranked: RankedLabels
     # A factor for the weights. A pair's weight is a product of two, which would overflow or vanish
     # if they were very large or small.
-    unit: Float[Array, "*slices"]
+    scale: Float[Array, "*slices"]
     slices: Slicing
 
 
@@ -81,23 +81,23 @@ class AreaUnderRoc(Summary[ScaledLabels, Score]):
     def prepare(
         self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
     ) -> ScaledLabels:
-        unit = 1 / scale_of(slices.largest(weights), headroom=16)
-        return ScaledLabels(RankedLabels.of(labels, keys, slices), unit, slices)
+        scale = 1 / scale_of(slices.largest(weights), headroom=16)
+        return ScaledLabels(RankedLabels.of(labels, keys, slices), scale, slices)
 
     def finish(self, prepared: ScaledLabels, weights: Array) -> Score:
-        (ranking, positive), unit, _ = prepared
+        (ranking, positive), scale, _ = prepared
         weights = ranking.arrange_weights(weights)
         support, whole = ranking.segments.total(jnp.stack([weights * positive, weights]))
-        pairs = count_pairs(ranking, positive, weights * ranking.segments.spread(unit))
+        pairs = count_pairs(ranking, positive, weights * ranking.segments.spread(scale))
         return Score(pairs.area, support, ratio(support, whole))
 
     def for_replicates(self, prepared: ScaledLabels, units: Units) -> Kernel | Reweighted:
         if not units.packed:
             return super().for_replicates(prepared, units)
-        ranked, unit, slices = prepared
+        ranked, scale, slices = prepared
         if units.weighted:
-            units = replace(units, weights=units.weights * slices.spread(unit))
-        return PackedAreaUnderRoc.of(ranked, units, unit)
+            units = replace(units, weights=units.weights * slices.spread(scale))
+        return PackedAreaUnderRoc.of(ranked, units, scale)
 
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Score:
         """With no weights to bring into order, the labels ride along in a quicker sort."""
@@ -206,15 +206,15 @@ class PackedAreaUnderRoc(NamedTuple):
     layout: Layout  # It brings the counts into the ranking's order.
     upper: UInt32[Array, " blocks"]  # Selects the rows of the upper class.
     upper_is_positive: Bool[Array, ""]
-    unit: Float[Array, "*slices"]  # What the weights were multiplied by.
+    scale: Float[Array, "*slices"]  # What the weights were multiplied by.
 
     @classmethod
-    def of(cls, ranked: RankedLabels, units: Units, unit: Float[Array, "*slices"]) -> Self:
+    def of(cls, ranked: RankedLabels, units: Units, scale: Float[Array, "*slices"]) -> Self:
         (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
         lowest = take(positive, jnp.argmax(ranking.arrange(units.weights) > 0))
         upper = selection(blocking.moved(positive == lowest))
         layout = blocking.layout(units, ranking.order)
-        return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, unit)
+        return cls(Runs.of(ranking, blocking), layout, upper, lowest > 0, scale)
 
     @property
     def cost(self) -> KernelCost:
@@ -231,7 +231,7 @@ class PackedAreaUnderRoc(NamedTuple):
             jnp.where(self.upper_is_positive, first, second)
             for first, second in ((above, rest), (rest, above), (of_upper, of_lower))
         )
-        return Score(Pairs(right, wrong).area, positives / self.unit[None])
+        return Score(Pairs(right, wrong).area, positives / self.scale[None])
 
 
 # --------------------------------------------------------------------------------------------------

@@ -17,7 +17,10 @@ _SMALL_MATRIX = 2**16
 
 
 class Counts(NamedTuple):
-    """Weights of the four outcomes, for each class against the rest or for each label."""
+    """Weights of the four outcomes, for each class against the rest or for each label.
+
+    A binary problem has two entries, of which the second is the positive class's.
+    """
 
     tp: Float[Array, "*classes"]
     fp: Float[Array, "*classes"]
