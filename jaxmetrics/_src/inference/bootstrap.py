@@ -1,6 +1,6 @@
 """`bootstrap`, `compare` and `subgroups`, which all take the same steps from data to intervals.
 
-A resample is never built as rows. It is a count for each unit (a row, a group or a block), and a
+A resample is never built as rows. It is a count for each unit (a row or a group), and a
 replicate is the metric with those counts as weights. For the mean of [1, 2, 3, 10]:
 
     the data      counts [1, 1, 1, 1]    estimate   (1 + 2 + 3 + 10) / 4 = 4

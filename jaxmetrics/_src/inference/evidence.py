@@ -1,6 +1,6 @@
 """The metrics on the data itself, and the `Evidence` that their intervals need of the data.
 
-A resample says how often each unit (a row, a group or a block) is counted, and a metric is a
+A resample says how often each unit (a row or a group) is counted, and a metric is a
 function of those counts. The central quantity is its derivative at the data's own counts:
 
     influence[model, entry, unit] = ∂ value[model, entry] / ∂ count[unit]

@@ -181,6 +181,7 @@ def sampler_for(
     """For `length` rows, padding included. The last two options change no count.
 
     With `in_place` the rows keep their order, and with `lists_rows` a resample lists its draws.
+    Blocks are listed whenever the rows stay in place, since a function of a series reads its order.
     """
     if block_size is not None:
         if ids:

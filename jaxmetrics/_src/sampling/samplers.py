@@ -115,7 +115,7 @@ class Sampler(abc.ABC):
 
     @property
     def unit(self) -> str:
-        """What a table calls the parts of the data that are independent."""
+        """What a table calls the independent parts. With "rows", a unit is taken to be one row."""
         return "rows"
 
     @property
