@@ -175,7 +175,7 @@ def test_a_thousand_cells_are_drawn_in_one_loop():
 def test_auroc_moves_few_bytes():
     program = h100.compile_for_h100(functools.partial(resampled, jm.auroc), LABELS, SCORES)
     moved = sum(step.runs * step.bytes_moved for step in program.kernels)
-    assert 0.5 < moved / (ROWS * 9999) < 30
+    assert 0.5 < moved / (ROWS * 9999) < 19.4
 
 
 def sorts_of_whole_lists(function, dtype=jnp.float32):

@@ -32,7 +32,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Integer, Shaped, UInt32
 
-from jaxmetrics._src.core.backends import materialised
+from jaxmetrics._src.core.backends import by_platform, materialised
 from jaxmetrics._src.core.numerics import along_rows, pad_rows
 from jaxmetrics._src.core.slices import Slices, repeated, sums_of_runs
 from jaxmetrics._src.core.sums import segment_sums, take, take_weights, total
@@ -179,7 +179,16 @@ def crossed(words: UInt32[Array, "groups lanes blocks"]) -> UInt32[Array, "group
     in 8 replicates, and back.
     """
     shifts = _SHIFTS[None, :, None]
-    return joined((word >> shifts) & FULL for word in jnp.split(words, LANES, axis=1))
+
+    def word_by_word(words: Array) -> Array:
+        return joined((word >> shifts) & FULL for word in jnp.split(words, LANES, axis=1))
+
+    def as_a_sum(words: Array) -> Array:
+        """A GPU would first copy out each of the 8 words that `word_by_word` reads."""
+        counts = (words[:, :, None] >> shifts[:, None]) & FULL
+        return (counts << shifts[..., None]).sum(axis=1, dtype=words.dtype)
+
+    return by_platform(words, cpu=word_by_word, accelerator=as_a_sum)
 
 
 def joined(by_lane: Iterable[Array]) -> Array:
