@@ -75,7 +75,7 @@ def test_drawn_rows_stay_in_their_stratum():
         lambda ids: ids * 2**40,
         lambda ids: [2**63 + i if i % 2 else -i for i in ids.tolist()],
         lambda ids: [(i, "a") if i % 2 else i for i in ids.tolist()],
-        lambda ids: np.datetime64("2020-01-01") + ids,
+        lambda ids: np.datetime64("2020-01-01") + ids.astype("timedelta64[D]"),
         lambda ids: [datetime.date(2000 + i, 1, 1) for i in ids],
         lambda ids: pd.Series([(i % 20, i // 20) for i in ids]),
         jnp.asarray,
