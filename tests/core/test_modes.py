@@ -83,6 +83,7 @@ def flat(tree):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_a_mode_changes_no_result(name, mode):
     data = jax.device_put((Y, P, Q, IDS)) if name in ANYWHERE else (Y, P, Q, IDS)
     expected = flat(CALLS[name](*data))

@@ -117,6 +117,7 @@ def test_gradients_are_finite_at_the_edges(metric, truth, x):
 
 @sampled("binary", "multiclass_labels", "regression")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_sharded_rows(task, axis_type):
     if not LONG:  # One metric for each kind of summary.
         kinds = (jm.mcc, jm.auroc, jm.calibration_error, jm.r2, jm.spearman)

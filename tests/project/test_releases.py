@@ -77,6 +77,7 @@ def test_pickled_results_open_whole(release):
 
 
 @every_release
+@pytest.mark.slow
 def test_the_same_program_gives_the_same_results(release):
     then, now = unpickled(release), results_now(record)
     for name in ("delong", "bounds"):
@@ -111,6 +112,7 @@ def test_pickled_ranks_subgroups_and_bands_open_whole(release):
 
 
 @since_tables
+@pytest.mark.slow
 def test_the_same_program_of_subgroups_and_bands_gives_the_same_results(release):
     then = pickle.loads((release / "tables.pickle").read_bytes())
     for name, result in results_now(record_tables).items():
@@ -145,6 +147,7 @@ def test_pickled_benchmarks_and_slices_open_whole(release):
 
 
 @since_studies
+@pytest.mark.slow
 def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(release):
     then = pickle.loads((release / "studies.pickle").read_bytes())
     for name, result in results_now(record_studies).items():

@@ -241,6 +241,7 @@ def test_nnx_gives_no_value_from_another_metric_s_pure_dict(nnx):
         nnx.update(Metric(jm.mse, LOSS, LOSS, n_resamples=9, key=0), pure)
 
 
+@pytest.mark.slow
 def test_a_language_model_s_step_on_four_devices(nnx, tmp_path):
     from jaxmetrics.nnx import Metric
 

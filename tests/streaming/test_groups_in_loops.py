@@ -33,6 +33,7 @@ BATCHES = [{name: x[i] for name, x in stacked(BY_ROW).items()} for i in range(4)
 
 
 @pytest.mark.parametrize("ids", [BY_ROW, BY_POSITION], ids=["row", "position"])
+@pytest.mark.slow
 def test_in_a_scan_on_four_devices(ids):
     @jax.jit
     @partial(jax.shard_map, mesh=device_mesh(), in_specs=P(None, "data"), out_specs=P())

@@ -102,6 +102,7 @@ def uneven_slices(rng):
 @pytest.mark.parametrize(
     "summary", [AreaUnderRoc(), RocPoints((0.0, 0.5, 0.9, 1.0), falling=True)], ids=str
 )
+@pytest.mark.slow
 def test_ranks_in_blocks_within_slices(summary, distinct):
     rng = np.random.default_rng(distinct)
     data = rng.integers(distinct, size=ROWS), rng.integers(2, size=ROWS, dtype=np.int32)
