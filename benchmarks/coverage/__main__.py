@@ -81,7 +81,7 @@ CASES = {
         ),
         *(Case(f"of 0/1 floats at {x}", Graded(x), ("mean",), Rows(20)) for x in (0.95, 0.7)),
     ],
-    "quantiles": [Case("", Latencies(), tuple(QUANTILES), Rows(100))],
+    "quantiles": [Case("", Latencies(), tuple(QUANTILES), x) for x in (Rows(100), Groups(100))],
     "survival": [
         Case("with half censored", Survivors(), ("concordance_index",), Rows(100)),
         Case("with 85% censored", Survivors(cutoff=-1.5), ("concordance_index",), Rows(100)),

@@ -61,6 +61,18 @@ def test_an_end_is_nan_where_the_sample_may_not_reach_the_quantile():
     assert "tails[0.95]" in str(board.scores["a"])
 
 
+def test_a_quantile_s_tail_is_counted_in_groups():
+    """Ten copies of each row reach no further than the rows do, though they are 1,000."""
+    tails, x = partial(jm.quantile, q=[0.95, 0.99]), np.repeat(VALUES, 10)
+    user = np.repeat(np.arange(100), 10)
+    alone = jm.bootstrap(0, tails, VALUES, **FEW)
+    grouped = jm.bootstrap(0, tails, x, groups=user, **FEW)
+    assert_allclose([grouped.low, grouped.high], [alone.low, alone.high], 1e-5)
+    acc = jm.Accumulator.create({"tails": tails}, x, capacity=1000, grouped=True, key=0, **FEW)
+    accumulated = acc.update(x, groups=user).intervals()["tails"]
+    assert np.isnan([grouped.high, accumulated.high]).tolist() == [[0, 1]] * 2
+
+
 def test_the_oracle_of_the_index_is_scikit_survival_s():
     peer = pytest.importorskip("sksurv.metrics").concordance_index_censored
     for seed in range(20):

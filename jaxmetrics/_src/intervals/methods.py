@@ -258,15 +258,16 @@ class Inference:
         return xp.where(drawn.degenerate & (drawn.estimate != 0), 0.5**self.sizes.n_units, 0)
 
     def _empty_tail(self, side: int) -> AnyArray:
-        """The chance that no observation lies beyond the true quantile, on this side of it.
+        """The chance that no unit lies beyond the true quantile, on this side of it.
 
-        No resample would then reach it, so no end can be surer than that. A difference has one
-        model's upper tail and the other's lower tail on each side.
+        No resample would then reach it, so no end can be surer than that. It is units that count,
+        and not their rows: the slowest 1% of requests may all be those of 1% of the users. A
+        difference has one model's upper tail and the other's lower tail on each side.
         """
-        observations, tails = self.sizes.observations, np.array(self.rule.traits.tails)
+        units, tails = self.sizes.effective, np.array(self.rule.traits.tails)
         shares = tails[:, int(side > 0)] if self.scores is None else tails.min(axis=1)
-        others = np.resize(1 - shares, observations.shape).astype(observations.dtype)
-        return namespace(observations).power(others, observations)
+        others = np.resize(1 - shares, units.shape).astype(units.dtype)
+        return namespace(units).power(others, units)
 
     @cached_property
     def _can_vary(self) -> AnyArray:
@@ -293,9 +294,10 @@ class Inference:
         """A sample's quantile moves in steps, so its derivatives are 0 and show no influence.
 
         A row's true influence says only on which side of the quantile it lies. So its moments are
-        those of n coin tosses, whose chance is the share in the thinner tail.
+        those of n coin tosses, whose chance is the share in the thinner tail. The rows of a unit
+        may all lie on one side, so n counts units.
         """
-        n, tails = self.sizes.observations, np.array(self.rule.traits.tails)
+        n, tails = self.sizes.effective, np.array(self.rule.traits.tails)
         xp, below, above = namespace(n), *(np.resize(x, n.shape).astype(n.dtype) for x in tails.T)
         thinner = np.minimum(below, above)
         variance = thinner * (1 - thinner)

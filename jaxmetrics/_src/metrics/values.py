@@ -128,7 +128,8 @@ def quantile(
     ranks models only if `higher_is_better` says which way.
 
     An end of its interval is NaN if all the rows may well lie short of the true quantile. At 95%,
-    both ends take 6 rows for the median, 72 for `q=0.95` and 368 for `q=0.99`.
+    both ends take 6 independent rows or groups for the median, 72 for `q=0.95` and 368 for
+    `q=0.99`.
 
     >>> print(jm.quantile([4.0, 1.0, 3.0, 100.0], q=[0.5, 0.9]))
     [  3. 100.]
