@@ -402,14 +402,14 @@ def subgroups(
     call = CallData(data, mask=mask)
     names, codes = _subgroups_of(call, by)
     pairs = pairs_of(names, baseline, "values of by")
-    sliced = {
-        name: per_code(metric, call.shared, "by", codes, len(names))
-        for name, metric in named_metrics(metrics).items()
-    }
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
-    return resample(
+    sliced = {name: per_code(x, "by", len(names)) for name, x in named_metrics(metrics).items()}
+    rows = RowArguments(
+        sample_weight, mask, strata, groups, block_size, pairable, slice_codes=codes
+    )
+    table = resample(
         key, sliced, {UNNAMED: data}, rows, schedule, rule, pairs, slices=names, shared=call.shared
-    ).comparison(pairs)
+    )
+    return table.comparison(pairs)
 
 
 def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.ndarray]:

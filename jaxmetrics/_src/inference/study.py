@@ -407,6 +407,7 @@ class RowArguments(NamedTuple):
     groups: PerRow | None = None
     block_size: int | None = None
     pairable: bool = True
+    slice_codes: np.ndarray | None = None  # Each row's subgroup, for the metrics of `per_code`.
 
     @property
     def wanted(self) -> list[Need]:
@@ -457,9 +458,10 @@ def planned_models(
 
     models, label_counts = {}, set()
     for name, arguments in given.items():
-        models[name] = planned(
-            name, call_data(metrics, arguments, options.sample_weight, options.mask, shared)
-        )
+        data = call_data(metrics, arguments, options.sample_weight, options.mask, shared)
+        if options.slice_codes is not None:
+            data = data.with_slice_codes(options.slice_codes)
+        models[name] = planned(name, data)
         label_counts.add(sum(map(len, shared.labels.values())))
     if len(label_counts) == 1:  # The classes did not grow after the first model.
         return models

@@ -10,6 +10,7 @@ is being planned asks about the data.
 """
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -151,8 +152,6 @@ class Shared:
     # The classes and the ids of slices that any model has shown so far, by what asked for them.
     labels: dict[Hashable, set[Any]] = field(default_factory=dict)
     row_order: RowOrder = field(default_factory=RowOrder)
-    # The slices that an entry point has found for itself, and that no table holds.
-    codes: dict[Hashable, np.ndarray] = field(default_factory=dict)
     same_mask: bool = True  # False if each model's table has a mask of its own.
 
 
@@ -166,6 +165,7 @@ class CallData:
     trees: Mapping[Source, Any] | None = None  # Those that are pytrees, if that is settled.
     # The rows that a function of the caller's is traced on, if it will be given only some of them.
     rows_at_once: int | None = None
+    slice_codes: np.ndarray | None = None  # Set by `with_slice_codes`.
 
     def __init__(
         self,
@@ -198,6 +198,12 @@ class CallData:
     def provide(self, source: Source, column: Column) -> None:
         """Take a column that was converted already."""
         self._memo[source] = column
+
+    def with_slice_codes(self, codes: np.ndarray) -> Self:
+        """With one more column, which no table holds: each row's slice, numbered from 0."""
+        data = copy.copy(self)
+        data.slice_codes, data._memo = codes, dict(self._memo)
+        return data
 
     def once(self, key: Hashable, find: Callable[[], Result]) -> Result:
         """What `find` gives, which is looked for only once in a call."""

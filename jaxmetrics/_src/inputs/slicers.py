@@ -139,14 +139,15 @@ class ListedSlices(Slicer):
 
 @dataclass(frozen=True)
 class GivenSlices(ListedSlices):
-    """Slices whose codes the entry point has put in `Shared.codes`."""
+    """Slices whose codes the entry point has put in `CallData.slice_codes`."""
 
     @property
     def name(self) -> str:
         return str(self.key)
 
     def column(self, data: CallData) -> Column:
-        return Column(self.name, data.shared.codes[self.key])
+        assert data.slice_codes is not None
+        return Column(self.name, data.slice_codes)
 
 
 def _places(

@@ -16,7 +16,7 @@ from jaxmetrics._src.engine.plan import value_types
 from jaxmetrics._src.engine.recipes import BySlice, MeanOfUnits, Recipe
 from jaxmetrics._src.inputs.arguments import Argument, Arguments
 from jaxmetrics._src.inputs.batch import Input
-from jaxmetrics._src.inputs.call import CallData, NameList, Scope, Shared, TableEntry, type_of
+from jaxmetrics._src.inputs.call import CallData, NameList, Scope, TableEntry, type_of
 from jaxmetrics._src.inputs.ids import id_name, identity
 from jaxmetrics._src.inputs.readers import Reader, reduced, row_weights
 from jaxmetrics._src.inputs.slicers import (
@@ -251,9 +251,8 @@ def by_slice(
     return Recipe(BySlice(recipe.formula, size), uses, traits, recipe.checks)
 
 
-def per_code(metric: Metric, shared: Shared, name: str, codes: np.ndarray, size: int) -> Metric:
-    """`per`, for any metric, by codes from 0 that are in no table. `size` stands for no slice."""
-    shared.codes[name] = codes
+def per_code(metric: Metric, name: str, size: int) -> Metric:
+    """`per`, for any metric, by the call's `slice_codes`. The code `size` stands for no slice."""
     return _PerCode(metric.name, metric, name, size)
 
 

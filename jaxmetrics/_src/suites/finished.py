@@ -158,8 +158,8 @@ def _of_each_model(task: TaskRows, metric: Metric, whole: Model, n_models: int) 
     """With a first axis of models, and NaN for one that has no row."""
     all_data, plan = whole
     if not plan.computation.opaque:
-        sliced = per_code(metric, all_data.shared, "model", task.model, n_models)
-        return jax.device_get(plan_for([sliced], all_data).values(all_data)[0])
+        sliced, data = per_code(metric, "model", n_models), all_data.with_slice_codes(task.model)
+        return jax.device_get(plan_for([sliced], data).values(data)[0])
 
     # The caller's function may take no weights, and must then be given just the model's rows.
     def of_model(model: int) -> PyTree:
