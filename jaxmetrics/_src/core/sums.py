@@ -43,13 +43,6 @@ def total(x: Shaped[Array, "*k rows"]) -> Shaped[Array, "*k"]:
     return x.sum(axis=-1)
 
 
-def sum_rows(
-    weights: Float[Array, "rows *columns"], features: Float[Array, "rows *k"]
-) -> Float[Array, "*k"]:
-    """The weighted sum over the rows. Weights may differ along the features' leading axes."""
-    return total(jnp.moveaxis(features * along_rows(weights, features), 0, -1))
-
-
 def segment_sums(
     terms: Float[Array, "rows *k"], segments: Int[Array, " rows"], size: int
 ) -> Float[Array, "size *k"]:
