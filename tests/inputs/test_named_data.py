@@ -1,5 +1,7 @@
 """Metrics that read a table by name, at every entry point."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,16 @@ def test_compare_reads_the_truth_s_table_and_each_model_s():
     found = jm.compare(0, [METRICS["depth"]], truth, models, groups="patient", n_resamples=9)
     estimate = found.differences["some", "right"]["mse"].estimate
     assert estimate == pytest.approx(expected(np.ones(ROWS))["depth"], rel=1e-5)
+
+
+def test_a_dataclass_that_has_a_shape_is_still_a_table():
+    @dataclasses.dataclass
+    class Batch:
+        guess: np.ndarray
+        shape = property(lambda self: self.guess.shape)
+
+    mean = jm.on(jm.mean, "guess")(Batch(TABLE["guess"]))
+    assert mean == pytest.approx(TABLE["guess"].mean(), rel=1e-5)
 
 
 def test_a_row_that_the_metric_masks_has_no_influence():

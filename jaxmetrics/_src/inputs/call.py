@@ -28,6 +28,7 @@ from jaxmetrics._src.inputs.columns import (
     Column,
     as_column,
     common_length,
+    is_dataclass_table,
     is_pandas,
     is_scalar,
     is_text,
@@ -326,8 +327,7 @@ def entry_names(table: Data) -> list[Hashable] | None:
         return list(table)
     if isinstance(table, tuple):
         return list(getattr(table, "_fields", ())) or None
-    # A dataclass with a shape is an array of some kind.
-    if dataclasses.is_dataclass(table) and not hasattr(type(table), "shape"):
+    if is_dataclass_table(table):
         return [field.name for field in dataclasses.fields(table)]
     names = getattr(table, "column_names", None) or getattr(table, "columns", None)
     return None if names is None else list(names)

@@ -78,11 +78,16 @@ def is_text(x: HasDtype) -> bool:
     return x.dtype.kind == "U"
 
 
+def is_dataclass_table(data: Data) -> bool:
+    """Whether it is a dataclass whose fields are columns, and not one that is itself an array."""
+    return is_dataclass(data) and not (isinstance(data, Column) or hasattr(data, "__array__"))
+
+
 def as_column(name: str, data: Data) -> Column:
     """Convert `data`. JAX arrays stay where they are, and everything else stays on the host."""
     if isinstance(data, Column):
         return data
-    if isinstance(data, Mapping) or (is_dataclass(data) and not hasattr(data, "__array__")):
+    if isinstance(data, Mapping) or is_dataclass_table(data):
         entries = list(data) if isinstance(data, Mapping) else [x.name for x in fields(data)]
         raise ValueError(
             f"{name} is a table with the entries {entries}. Say which of them a metric reads, "
