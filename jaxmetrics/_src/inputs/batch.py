@@ -163,7 +163,7 @@ def _raise_first_fault(column: Column, reader: Reader, checks: Checks, counted: 
             row, *position = (int(i) for i in np.unravel_index(faulty.argmax(), faulty.shape))
             place = f"row {row}" + (f" at position {position}" if position else "")
             shown = np.array2string(np.asarray(column.values[row, *position]), threshold=6)
-            place = place if cause == MISSING else f"{place} is {shown}"
+            place = place if cause == MISSING else f"{place} is {shown.removesuffix('.')}"
             raise BadValueError(f"{column.name} has {cause}: {place}", cure)
 
 
