@@ -102,16 +102,12 @@ class Trace:
     def of(cls, function: Callable[..., object], name: str, args: PyTree) -> Self:
         """Of `function(*args)`, whose arrays need only have shapes and dtypes."""
         args = jax.tree.map(abstract, args)
-        try:  # Through a new partial, since JAX remembers the trace of an equal function.
-            with jax.disable_jit(False), backends.platform(None):
-                trace = jax.make_jaxpr(functools.partial(function), return_shape=True)
-                jaxpr, result = trace(*args)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError(
-                f"{name} cannot run under jax.jit. Write it with jax.numpy, not NumPy or "
-                "scikit-learn, and with jnp.where in place of `if` and boolean indexing. To "
-                "bootstrap it as it is, wrap it in jaxmetrics.python_metric."
-            ) from error
+        cure = (
+            "Write it with jax.numpy, not NumPy or scikit-learn, and with jnp.where in place of "
+            "`if` and boolean indexing. To bootstrap it as it is, wrap it in "
+            "jaxmetrics.python_metric."
+        )
+        jaxpr, result = jaxpr_of(function, args, name, cure)
         writer = _Writer()
         text = [writer.text(jaxpr)]
         if writer.has_custom_derivative:
@@ -160,6 +156,17 @@ class Trace:
         """A dtype of integers in which it does arithmetic that easily wraps around, if any."""
         risky = {x.dtype for x in jax.tree.leaves(self.arguments) if wraps_easily(x.dtype)}
         return next((x for x in _arithmetic_dtypes(self.jaxpr.jaxpr) if x in risky), None)
+
+
+def jaxpr_of(
+    function: Callable[..., object], args: PyTree, name: str, cure: str
+) -> tuple[ClosedJaxpr, PyTree[jax.ShapeDtypeStruct]]:
+    """What a caller's function computes now, for any platform, and the types of its results."""
+    try:  # Through a new partial, since JAX remembers the trace of an equal function.
+        with jax.disable_jit(False), backends.platform(None):
+            return jax.make_jaxpr(functools.partial(function), return_shape=True)(*args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(f"{name} cannot run under jax.jit. {cure}") from error
 
 
 def wraps_easily(dtype: np.dtype) -> bool:

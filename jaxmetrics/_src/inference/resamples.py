@@ -24,7 +24,7 @@ from jaxmetrics._src.core.limits import (
 )
 from jaxmetrics._src.core.programs import Effort, placement_of, run, to_device
 from jaxmetrics._src.core.sums import take_along_rows
-from jaxmetrics._src.core.traces import Trace
+from jaxmetrics._src.core.traces import Trace, jaxpr_of
 from jaxmetrics._src.core.types import AnyArray, Key, PerRow, bind
 from jaxmetrics._src.inference.replicates import Cost, Schedule, start_loop
 from jaxmetrics._src.inference.study import PopulationData, sampler_for, sampling_ids
@@ -120,14 +120,11 @@ class Resamples:
         """
         schedule = Schedule.checked(self.n_resamples, batch, mesh, progress)
         trace, constants = _traced(f, self.n_rows)
-        check_fits(
-            "The results", self.n_resamples * count_numbers(trace.result), "Return fewer numbers."
-        )
+        size = self.n_resamples * count_numbers(trace.result)
+        check_fits("The results", size, "Return fewer numbers.")
         largest = max(self.n_rows, *_sizes(trace.jaxpr.jaxpr))
-        arrays, score = (
-            (self._frame, self._mask, constants),
-            bind(_fits, sampler=self._sampler, f=trace),
-        )
+        score = bind(_fits, sampler=self._sampler, f=trace)
+        arrays = self._frame, self._mask, constants
         results = start_loop(score, arrays, self._key, schedule, Cost(largest, largest))()
         results = jax.tree.map(
             lambda x: x if len(x) == self.n_resamples else x[: self.n_resamples], results
@@ -180,20 +177,21 @@ def _fits(
 
 
 def _traced(f: Callable[[Array, Array], PyTree], n_rows: int) -> tuple[Trace, list[AnyArray]]:
-    """`f` as a function of the arrays that it reads too, so that new data compiles nothing."""
+    """`f` as a function of the arrays that it reads too, so that new data compiles nothing.
+
+    Tracing `f` finds those arrays, as the constants of its jaxpr. The `Trace` is then of that
+    jaxpr, with the constants as its first argument. `f` itself runs only once.
+    """
 
     def of_words(counts: Array, words: Array) -> PyTree:
         return f(counts, jax.random.wrap_key_data(words, impl="threefry2x32"))
 
     like = jax.ShapeDtypeStruct((n_rows,), jnp.int32), jax.ShapeDtypeStruct((2,), jnp.uint32)
-    try:
-        with jax.disable_jit(False):
-            closed, result = jax.make_jaxpr(of_words, return_shape=True)(*like)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            "f cannot run under jax.jit. Write it with jax.numpy, and use the counts as weights. "
-            "For a function of NumPy or scikit-learn, loop over draws.counts(r)."
-        ) from error
+    cure = (
+        "Write it with jax.numpy, and use the counts as weights. For a function of NumPy or "
+        "scikit-learn, loop over draws.counts(r)."
+    )
+    closed, result = jaxpr_of(of_words, like, "f", cure)
     if not jax.tree.leaves(result):
         raise ValueError("f returned no array. Return what it has fitted, as any pytree of arrays.")
 
