@@ -215,6 +215,7 @@ DRAWS = partial(jm.resamples, 0, 4, n_resamples=5)
         (lambda: DRAWS(groups="patient"), "resamples has no table"),
         (lambda: DRAWS(groups=[0, 0, 1, 1], block_size=2), "Blocks are for one series"),
         (lambda: DRAWS().counts(5), "r must be"),
+        (lambda: DRAWS().counts(jnp.array(-1)), "r must be"),
         (lambda: DRAWS().counts(jnp.arange(2)), "r must be one integer"),
         (lambda: DRAWS().map(lambda counts, key: np.sum(np.asarray(counts))), "loop over draws"),
         (lambda: DRAWS().map(lambda counts, key: None), "returned no array"),

@@ -22,7 +22,7 @@ from jaxmetrics._src.core.limits import (
     check_fits,
     count_numbers,
 )
-from jaxmetrics._src.core.programs import Effort, placement_of, run, to_device
+from jaxmetrics._src.core.programs import Effort, is_traced, placement_of, run, to_device
 from jaxmetrics._src.core.sums import take_along_rows
 from jaxmetrics._src.core.traces import Trace, jaxpr_of
 from jaxmetrics._src.core.types import AnyArray, Key, PerRow, bind
@@ -98,10 +98,10 @@ class Resamples:
 
         If a mask or ids in JAX arrays were bad, every count is -1, which any metric takes for NaN.
         """
-        if not isinstance(r, jax.Array):
-            r = np.int32(check_count("r", _as_number(r), least=0, most=self.n_resamples - 1))
-        elif r.ndim or not jnp.issubdtype(r.dtype, jnp.integer):
+        if isinstance(r, jax.Array) and (r.ndim or not jnp.issubdtype(r.dtype, jnp.integer)):
             raise ValueError("r must be one integer. For several replicates use jax.vmap or map.")
+        if not is_traced(r):
+            r = np.int32(check_count("r", _as_number(r), least=0, most=self.n_resamples - 1))
         return run(_counts_of_one, self._sampler, (self._frame, self._mask), self._key, r)
 
     def map(
