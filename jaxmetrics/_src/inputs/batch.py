@@ -355,11 +355,8 @@ def _clean_input(
     mask = reduced(scope.mask, depth)
     encoded, bad = _cleaned(source, mask, scope.is_masked, zeroed_where_masked)
     intact = [] if bad is None else [~bad.any(axis=tuple(range(min(scope.axes, bad.ndim))))]
-    return (
-        encoded.value,
-        _all(scope.sound + intact),
-        encoded.negatives and encoded.negatives.range(mask),
-    )
+    is_intact = _all(scope.sound + intact)
+    return encoded.value, is_intact, encoded.negatives and encoded.negatives.range(mask)
 
 
 def _all(flags: Sequence[Array]) -> Array:
@@ -461,8 +458,11 @@ class Inputs:
             masks.append((data.column(scope.truth), reader))
         weights = data.weights_of(scope)
 
-        ndim = min(scope.ndim, max([1, *(x.ndim for x in weights), *(x.ndim for x, _ in masks)]))
-        shape = tuple(row_shape[: (scope.ndim if by_cell else max(ndim, scope.axes)) - 1])
+        # A row gets a weight for each position, and for each cell only if some factor needs that.
+        factors = [*weights, *(x for x, _ in masks)]
+        ndim = min(scope.ndim, max((x.ndim for x in factors), default=1))
+        weight_axes = scope.ndim if by_cell else max(ndim, scope.axes)
+        shape = tuple(row_shape[: weight_axes - 1])
         mask_differs = scope.masks or scope.ignored or not data.shared.same_mask
         once = self._counts_once(data, scope)
         varies_within_rows = ndim > 1 or len(shape) == scope.axes
@@ -478,20 +478,17 @@ class Inputs:
         read = tuple(read_column(x, Reader(reader, x.name), counted) for x, reader in masks)
         if any(isinstance(x, Deferred) for x in read):
             counted = None
-        elif read:
-            counted = functools.reduce(
-                operator.and_, aligned([x.resolve(None).value for x in read])
-            )
+        elif read:  # The host joins the masks, so that it can refuse the bad values that count.
+            kept = aligned([x.resolve(None).value for x in read])
+            counted = functools.reduce(operator.and_, kept)
             read = (Encoded(counted),)
-        factors = (
-            read_column(
-                x,
-                Reader(readers.row_weights, x.name, depth=shared_axes(x.shape, full_shape)),
-                counted,
-            )
-            for x in weights
-        )
-        return replace(empty, masks=read, weights=tuple(factors)), counted
+
+        def read_weights(column: Column) -> Incoming:
+            depth = shared_axes(column.shape, full_shape)
+            reader = Reader(readers.row_weights, column.name, depth=depth)
+            return read_column(column, reader, counted)
+
+        return replace(empty, masks=read, weights=tuple(map(read_weights, weights))), counted
 
     def _counts_once(self, data: CallData, scope: Scope) -> bool:
         """A scalar with a scalar weight is one observation, however many rows its batch has."""

@@ -270,9 +270,8 @@ class CallData:
         masks, weights = jax.device_get((masks, weights))
         product = np.ones(self.shape_of(scope))
         for factor in [*weights, counted, *(reduced(x != 0, scope.ndim) for x in masks)]:
-            product = np.where(
-                along_rows(factor, product) > 0, product * along_rows(factor, product), 0
-            )
+            aligned = along_rows(factor, product)
+            product = np.where(aligned > 0, product * aligned, 0)
         return product
 
     def known_values(self, source: Source, scope: Scope) -> np.ndarray | None:
@@ -547,9 +546,8 @@ class ColumnType(NamedTuple):
 def type_of(data: CallData, source: Source) -> ColumnType:
     """All that most plans depend on. It leaves out the number of rows."""
     column = data.column(source)
-    return ColumnType(
-        column.shape[1:], column.values.dtype, column.on_host, column.missing is not None
-    )
+    has_missing = column.missing is not None
+    return ColumnType(column.shape[1:], column.values.dtype, column.on_host, has_missing)
 
 
 def rows_of(data: CallData, source: Source) -> int:

@@ -86,9 +86,8 @@ class HostIds:
         if not any(issubclass(kind, _FLOATS) for kind in set(map(type, distinct))):
             return self
         floats = {i: x for i, x in enumerate(distinct) if isinstance(x, _FLOATS) and x == x}
-        whole = dict(
-            zip(floats, _whole(self.name, np.array([*floats.values()])).tolist(), strict=True)
-        )
+        integers = _whole(self.name, np.array([*floats.values()])).tolist()
+        whole = dict(zip(floats, integers, strict=True))
         return replace(self, distinct=[whole.get(i, x) for i, x in enumerate(distinct)])
 
     def value(self, code: int) -> Hashable:
@@ -96,11 +95,9 @@ class HostIds:
 
     def examples(self) -> list[Hashable]:
         """An `identity` of each type, among the ids that are not missing."""
-        used = (
-            range(len(self.distinct))
-            if self.missing is None
-            else np.unique(self.codes[~self.missing])
-        )
+        used: Iterable[int] = range(len(self.distinct))
+        if self.missing is not None:
+            used = np.unique(self.codes[~self.missing])
         return list({type(x): x for x in (identity(self.distinct[i]) for i in used)}.values())
 
     def lasting_numbers(self) -> Int[np.ndarray, "rows *positions"]:
@@ -130,9 +127,7 @@ class HostIds:
         """The ids of these rows, with codes that follow the order of `in_order`."""
         codes = self.codes[kept]
         present = np.flatnonzero(np.bincount(codes))
-        values = (
-            np.asarray(self.distinct)[present] if isinstance(self.distinct, np.ndarray) else None
-        )
+        values = self.distinct[present] if isinstance(self.distinct, np.ndarray) else None
         if values is not None and values.dtype.kind != "O" and not self.categories:
             order = np.argsort(values)  # Items may be many, and NumPy sorts these at once.
             distinct: Sequence[Hashable] | np.ndarray = values[order]
@@ -342,11 +337,8 @@ def _factorised(
         if most - least < 4 * values.size and most < 2**63:  # Counting is quicker than sorting.
             offsets = values.astype(np.int64) - least
             occurs = np.bincount(offsets.ravel()) > 0
-            return (
-                (np.cumsum(occurs, dtype=np.int32) - 1)[offsets],
-                np.flatnonzero(occurs) + least,
-                missing,
-            )
+            places = np.cumsum(occurs, dtype=np.int32) - 1
+            return places[offsets], np.flatnonzero(occurs) + least, missing
     distinct, codes = np.unique(values, return_inverse=True)
     return codes.reshape(values.shape), distinct, missing
 
@@ -390,9 +382,9 @@ def _as_objects(ids: PerRow) -> np.ndarray | None:
         return None
     if _holds_lists(array.flat):
         return None
-    return (
-        np.where(np.ma.getmaskarray(ids), np.array(None), array) if np.ma.is_masked(ids) else array
-    )
+    if np.ma.is_masked(ids):
+        return np.where(np.ma.getmaskarray(ids), np.array(None), array)
+    return array
 
 
 def _holds_lists(ids: Any) -> bool:

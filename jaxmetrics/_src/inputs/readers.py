@@ -74,11 +74,8 @@ class Negatives(NamedTuple):
         """The least and the greatest of them under a mask. With none, the least is the greater."""
         if isinstance(mask, np.ndarray) and not (self.where & self.codes.astype(bool)).any():
             # The usual case on the host: all of them are 0.
-            return (
-                (0, 0)
-                if (self.where & along_rows(mask, self.where)).any()
-                else (_TOP_LABEL, NO_LABEL)
-            )
+            has_any = (self.where & along_rows(mask, self.where)).any()
+            return (0, 0) if has_any else (_TOP_LABEL, NO_LABEL)
         # By arithmetic, since NumPy's `where` stalls on labels that follow no pattern.
         counted = (self.where & along_rows(mask, self.where)).astype(np.int32)
         kept, others = self.codes * counted, 1 - counted

@@ -52,10 +52,9 @@ def log_softmax(x: AnyArray, checks: Checks) -> LogSoftmax:
     is_top = _is_at(place, x)
     # The leader's own 1 is left out of the sum, or a confident row's loss would round to 0.
     rivals = xp.where(is_top, -np.inf, checks.numbers(x))
-    rivals = xp.pad(
-        rivals, [(0, 0), (0, -x.shape[1] % min(x.shape[1], _RUN))], constant_values=-np.inf
-    )
-    runs = rivals.reshape(len(x), -1, min(x.shape[1], _RUN))
+    run = min(x.shape[1], _RUN)
+    rivals = xp.pad(rivals, [(0, 0), (0, -x.shape[1] % run)], constant_values=-np.inf)
+    runs = rivals.reshape(len(x), -1, run)
     others = xp.exp(runs - top[:, None, None]).sum(axis=2).sum(axis=1)
     checks.reject(xp.isnan(others), *_UNDECIDED)
     if xp is np:  # Subtracted before it is narrowed.
@@ -112,15 +111,12 @@ def least_rejecting_thresholds(
 ) -> AnyArray:
     """The scores as `above_threshold` sees them, rounded up to numbers that a result can hold."""
     checks.refuse_text(x)
-    scores = ranking_scores(x, checks, layout=layout, from_logits=from_logits).astype(
-        compared_in(x)
-    )
+    scores = ranking_scores(x, checks, layout=layout, from_logits=from_logits)
+    scores = scores.astype(compared_in(x))
     narrow = scores.astype(working_float())
-    return (
-        np.where(narrow < scores, np.nextafter(narrow, np.inf), narrow)
-        if isinstance(x, np.ndarray)
-        else narrow
-    )
+    if not isinstance(x, np.ndarray):
+        return narrow
+    return np.where(narrow < scores, np.nextafter(narrow, np.inf), narrow)
 
 
 def ranking_scores(

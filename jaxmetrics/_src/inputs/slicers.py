@@ -74,14 +74,11 @@ class Slicer(Source):
         ndim = 1 + len(facts.ask(type_of, self).row_shape)
         ids, observations = facts.data.column(self), facts.data.shape_of(scope)[: scope.axes]
         if ids.shape[1:] != observations[1:ndim]:
+            pooling = ", or pooled=True if the last axis is positions too"
             raise ValueError(
                 f"{self.name} has shape {ids.shape}, but this metric sees {scope.truth.name} as "
                 f"observations of shape {observations}. Pass a leading part of that shape"
-                + (
-                    ", or pooled=True if the last axis is positions too."
-                    if scope.has_columns
-                    else "."
-                )
+                f"{pooling if scope.has_columns else ''}."
             )
         reader = Reader(self.function(), self.name, ndim, ndim, zeroed_where_masked=False)
         return Input(self, scope, reader, levels=self.levels)
@@ -220,10 +217,8 @@ def slice_values(data: CallData, key: Hashable) -> tuple[tuple[Hashable, type], 
         kept = reduced(jax.device_get(mask.values) != 0, ids.codes.ndim)
         fits = kept.shape == ids.codes.shape[: kept.ndim]
         counted = along_rows(kept if fits else reduced(kept), ids.codes)
-    values, shared = (
-        ids.in_order(counted),
-        data.shared.labels.setdefault((slice_values, key), set()),
-    )
+    values = ids.in_order(counted)
+    shared = data.shared.labels.setdefault((slice_values, key), set())
     known = set(map(identity, shared))
     shared.update(x for x in values if not known or identity(x) not in known)
     if shared != set(values):  # Another model's table has more ids, or other forms of them.
