@@ -200,11 +200,11 @@ def _executable(
     name = program.function.__name__ + (f"_{stored.path.name[:8]}" if stored else "")
     lowered = None
     if stored and stored.has_callers_code:
-        stored = stored.for_code(lowered := lower(*leaves))
+        lowered = lower(*leaves)  # Only the code that it gives can tell one function from another.
+        stored = stored.for_code(lowered)
     if stored and (loaded := stored.load()):
-        slot.executable = finished(
-            _OnTrial(loaded, stored, (lambda *_: lowered) if lowered else lower)
-        )
+        lower_again = (lambda *_: lowered) if lowered else lower
+        slot.executable = finished(_OnTrial(loaded, stored, lower_again))
         return slot.executable
 
     def compiled(lowered: jax.stages.Lowered) -> Callable[..., Any]:
@@ -265,11 +265,9 @@ def _type_of(x: object) -> Hashable:
     if isinstance(x, jax.Array):
         key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         plain = x.shape, str(x.dtype) if key else x.dtype
-        return (
-            (*plain, x.weak_type, x.committed and x.sharding)
-            if x.committed or x.weak_type
-            else plain
-        )
+        if x.committed or x.weak_type:
+            return *plain, x.weak_type, x.committed and x.sharding
+        return plain
     return type(x).__name__
 
 

@@ -138,8 +138,8 @@ class CallersCall(NamedTuple):
         self, like: Sequence[jax.ShapeDtypeStruct], first: Source, data: CallData
     ) -> Trace:
         function, operands = self.bound()
-        weights = [jax.ShapeDtypeStruct(like[0].shape[:1], working_float())]
-        arrays = operands, *like, *weights * self.weighted
+        weights = jax.ShapeDtypeStruct(like[0].shape[:1], working_float())
+        arrays = (operands, *like, weights) if self.weighted else (operands, *like)
         # A jitted part is run again for each length of the data, as it would be if the caller ran
         # it on them, and for each new accumulator.
         with occasion(len(data.column(first).values) if data.is_complete else object()):

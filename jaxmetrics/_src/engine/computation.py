@@ -110,16 +110,12 @@ class Computation:
         self, rows: Rows, weights: Sequence[Array], terms: Iterable[int] | None = None
     ) -> ByTerm:
         """The work that is done once, however the weights change later: a sort, for example."""
-        given = {
-            i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in self._chosen(terms)
-        }
-        return self.apply("prepare", given)
+        return self.apply("prepare", self._arguments(rows, weights, terms))
 
     def finish(self, prepared: ByTerm, weights: Sequence[Array]) -> ByTerm:
         """The statistics under these weights."""
-        return self.apply(
-            "finish", {i: (prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)}
-        )
+        given = {i: (prepared[i], weights[x.scope]) for i, x in self._chosen(prepared)}
+        return self.apply("finish", given)
 
     def statistics(
         self, rows: Rows, terms: Iterable[int] | None = None, *, weighted: bool = True
@@ -128,16 +124,12 @@ class Computation:
         weights = self.weights(rows)
         if weighted:
             return self.finish(self.prepare(rows, weights, terms), weights)
-        given = {
-            i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in self._chosen(terms)
-        }
-        return self.apply("unweighted", given)
+        return self.apply("unweighted", self._arguments(rows, weights, terms))
 
     def for_replicates(self, prepared: ByTerm, units: Sequence[Units]) -> ByTerm:
         """Each summary's kernel: what was prepared, in the form that is quickest to resample."""
-        return self.apply(
-            "for_replicates", {i: (prepared[i], units[x.scope]) for i, x in self._chosen(prepared)}
-        )
+        given = {i: (prepared[i], units[x.scope]) for i, x in self._chosen(prepared)}
+        return self.apply("for_replicates", given)
 
     def replicates(self, kernels: ByTerm, drawn: UnitCounts) -> ByTerm:
         """The statistics of a chunk of resamples, along a first axis."""
@@ -182,6 +174,13 @@ class Computation:
 
     def _chosen(self, places: Iterable[int] | None) -> list[tuple[int, Term]]:
         return [(i, self.terms[i]) for i in (range(len(self.terms)) if places is None else places)]
+
+    def _arguments(
+        self, rows: Rows, weights: Sequence[Array], places: Iterable[int] | None
+    ) -> ByTerm:
+        """Those of each term's `Summary.prepare`. A summary of slices wraps one of the whole."""
+        terms = self._chosen(places)
+        return {i: (weights[x.scope], WHOLE, *self._inputs(x, rows)) for i, x in terms}
 
     def _inputs(self, term: Term, rows: Rows) -> list[PyTree]:
         inputs = [_observations(rows.values[i], self.input_axes[i]) for i in term.inputs]
@@ -288,9 +287,8 @@ class WeightGradients:
         passes: Passes,
     ) -> Self:
         """`numbers` makes them of the output's statistics."""
-        varied = {
-            scope: weights[scope] for scope in {computation.terms[i].scope for i in output.terms}
-        }
+        scopes = {computation.terms[i].scope for i in output.terms}
+        varied = {scope: weights[scope] for scope in scopes}
         if output.formula.by_column:
             varied = {
                 scope: jnp.broadcast_to(x.reshape(len(x), -1), (len(x), passes.columns))
@@ -322,9 +320,8 @@ class WeightGradients:
         def estimate(statistics: Statistics) -> Array:
             return output.flat(output.formula.value(statistics, "estimate"))
 
-        return cls.of(
-            estimate, computation, output, prepared, weights, Passes.of(output.formula, value)
-        )
+        passes = Passes.of(output.formula, value)
+        return cls.of(estimate, computation, output, prepared, weights, passes)
 
     def of_pass(self, number: Int[Array, ""]) -> dict[int, Float[Array, "..."]]:
         """By scope, shaped as its weights, or by column if the metric goes by column."""

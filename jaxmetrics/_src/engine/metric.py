@@ -92,9 +92,8 @@ class Metric(abc.ABC):
     @property
     def key(self) -> MetricKey:
         """By default it is the caller's own, and goes by its name and its options."""
-        return MetricKey(
-            f"defined {self.name}({options_text(self.options)})", callables(self.options)
-        )
+        text = f"defined {self.name}({options_text(self.options)})"
+        return MetricKey(text, callables(self.options))
 
     def bound(self, options: Mapping[str, object]) -> Self:
         return replace(self, options={**self.options, **options}) if options else self
@@ -114,9 +113,8 @@ class Metric(abc.ABC):
                 wide = jax.device_get(plan_for([self.bound(options)], call).values(call)[0])
             return _narrowed_if_exact(wide)
         if plan.computation.opaque:
-            plan.check_usable(
-                [self.name], row_needs(weights=bool(call.sample_weight), mask=bool(call.mask))
-            )
+            needs = row_needs(weights=bool(call.sample_weight), mask=bool(call.mask))
+            plan.check_usable([self.name], needs)
         return plan.values(call)[0]
 
     def __post_init__(self) -> None:

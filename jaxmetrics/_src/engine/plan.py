@@ -49,16 +49,10 @@ class Plan:
     def of(cls, recipes: Sequence[Recipe], data_checks: Iterable[Question] = ()) -> Self:
         builder = _PlanBuilder([x for recipe in recipes for x in recipe.inputs])
         computation = builder.computation(recipes)
-        problems = dict.fromkeys(
-            problem for output in computation.outputs for problem in output.inputs
-        )
+        problems = dict.fromkeys(x for output in computation.outputs for x in output.inputs)
         inputs = Inputs(builder.inputs, builder.scopes, tuple(problems), tuple(builder.operands))
-        return cls(
-            inputs,
-            computation,
-            tuple(x.traits for x in recipes),
-            tuple(dict.fromkeys(data_checks)),
-        )
+        traits = tuple(x.traits for x in recipes)
+        return cls(inputs, computation, traits, tuple(dict.fromkeys(data_checks)))
 
     def batch_of(self, data: CallData, *, by_cell: bool = False) -> Batch:
         """The call's arrays, as `Inputs.batch_of` reads them, after the plan's checks."""
@@ -110,7 +104,8 @@ class Plan:
 
 def row_needs(*, weights: bool, mask: bool) -> list[Need]:
     """What `sample_weight` and `mask` ask of a summary, where they are given."""
-    return [Need("weights", "sample_weight=")] * weights + [Need("fewer rows", "mask=")] * mask
+    needs = [Need("weights", "sample_weight=")] if weights else []
+    return [*needs, Need("fewer rows", "mask=")] if mask else needs
 
 
 class _PlanBuilder:
@@ -225,28 +220,35 @@ def plan_for(metrics: Collection[Plannable], data: CallData, key: Hashable | Non
         first = _step_after(None, (key, context))
     elif (key := _key(metrics)) is not None:
         first, metrics = _first_step(metrics, key, context)
-    step = first
-    while step and (known := step.holds) is not None:
-        if isinstance(known, Plan):
-            return known
-        function, args = known
-        step = _step_after(step, function(data, *args))
+    if first and (kept := _kept_plan(first, data)):
+        return kept
 
     facts = Facts(data)
     arguments = Arguments(facts, data.positional)
     plan = Plan.of([metric.recipe(arguments) for metric in metrics], facts.data_checks)
+    if first:
+        _keep(plan, first, facts)
+    return plan
+
+
+def _kept_plan(step: _Step, data: CallData) -> Plan | None:
+    """Follow this data's answers down the tree, to a plan or to a step that holds nothing yet."""
+    while isinstance(held := step.holds, tuple):
+        function, args = held
+        step = _step_after(step, function(data, *args))
+    return held
+
+
+def _keep(plan: Plan, step: _Step, facts: Facts) -> None:
+    """Lay the path of the questions that were asked, unless the plan is good for one call only."""
     # A function that has read a tracer must not leave it behind in a kept trace.
     traces = (answer for _, answer in facts.asked if isinstance(answer, Trace))
-    if (
-        (step := first)
-        and not plan.holds_arrays
-        and not is_traced([x.jaxpr.consts for x in traces])
-    ):
-        for question, answer in facts.asked:
-            step.holds = question
-            step = _step_after(step, answer)
-        step.holds = plan
-    return plan
+    if plan.holds_arrays or is_traced([x.jaxpr.consts for x in traces]):
+        return
+    for question, answer in facts.asked:
+        step.holds = question
+        step = _step_after(step, answer)
+    step.holds = plan
 
 
 def _first_step(

@@ -283,9 +283,8 @@ class MeanOver(_Splitting):
         slicers, numbering = self._units(arguments)
         alone = arguments.each_row_alone or not slicers
         inner = replace(arguments, sliced_by=slicers, each_row_alone=alone, in_unit=True)
-        recipe, perfect = map(
-            self.parts[0].recipe, (inner, replace(inner, predicts_perfectly=True))
-        )
+        recipe = self.parts[0].recipe(inner)
+        perfect = self.parts[0].recipe(replace(inner, predicts_perfectly=True))
         (value,), scope = value_types([recipe], inner), recipe.uses[0].scope
 
         def ids(scope: Scope) -> list[Input]:
@@ -294,12 +293,10 @@ class MeanOver(_Splitting):
         parts = tuple(
             replace(x, uses=x.sliced(numbering, ids)) if numbering else x for x in (recipe, perfect)
         )
-        zero_if_undefined = (
-            recipe.traits.zero_if_undefined and recipe.traits.higher_is_better is not False
-        )
-        summary = (MergeableUnitMeans if self.entry is None else UnitMeans)(
-            numbering, zero_if_undefined
-        )
+        is_loss = recipe.traits.higher_is_better is False  # For which 0 would be the best score.
+        zero_if_undefined = recipe.traits.zero_if_undefined and not is_loss
+        means = MergeableUnitMeans if self.entry is None else UnitMeans
+        summary = means(numbering, zero_if_undefined)
         inputs = ids(scope)
         if self.weight == "rows":
             summary = replace(summary, weighting="rows")
@@ -413,19 +410,14 @@ def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:
 
 
 def _checked_values(values: Iterable[Hashable]) -> tuple[Hashable, ...]:
-    if (
-        isinstance(values, str)
-        or not isinstance(values, Iterable)
-        or isinstance(values, jax.core.Tracer)
-    ):
+    if isinstance(values, str | jax.core.Tracer) or not isinstance(values, Iterable):
         raise ValueError(f"values must list the slices, such as range(4); got {values!r}.")
     if isinstance(values, set | frozenset):
         raise ValueError(
             "values is a set, which has no order. Pass a list, such as sorted(values)."
         )
-    listed = itertools.islice(
-        jax.device_get(values) if isinstance(values, jax.Array) else values, MAX_SLICES + 1
-    )
+    values = jax.device_get(values) if isinstance(values, jax.Array) else values
+    listed = itertools.islice(values, MAX_SLICES + 1)
     # Checkpoints know a slice by its value's text, and for these that is not its name's.
     plain = tuple(x if isinstance(x, np.timedelta64 | tuple) else id_name(x) for x in listed)
     if not all(isinstance(x, Hashable) for x in plain):
