@@ -75,9 +75,8 @@ class IntervalRule:
     def of_metric(self, traits: Traits, opaque: bool = False) -> Self:
         """Nothing is known of how an `opaque` function varies, so its default assumes least."""
         default = "percentile" if opaque else "expanded"
-        return replace(
-            self, method=default if self.method == "auto" else self.method, traits=traits
-        )
+        method = default if self.method == "auto" else self.method
+        return replace(self, method=method, traits=traits)
 
     @property
     def needs_influence(self) -> bool:
@@ -85,9 +84,8 @@ class IntervalRule:
 
     @property
     def counts_only_trials(self) -> bool:
-        return self.method == "expanded" and bool(
-            self.traits.trials and self.traits.trials.only_rows
-        )
+        trials = self.traits.trials
+        return self.method == "expanded" and trials is not None and trials.only_rows
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -178,9 +176,8 @@ class Inference:
         """NaN replicates are left out."""
         rule, drawn, xp = self.rule, self.drawn, namespace(self.drawn.ordered)
         ones = xp.ones_like(drawn.estimate)
-        tail = ones * (
-            self.band.tail(rule.level) if self.band else (1 - rule.level) / len(rule.sides)
-        )
+        alone = (1 - rule.level) / len(rule.sides)
+        tail = ones * (self.band.tail(rule.level) if self.band else alone)  # Beyond each end.
         side, bounds = xp.stack([-ones, ones]), (-np.inf, np.inf)
         if rule.method == "expanded":
             # An interval holds its estimate, so none is narrower than at z = 0.
@@ -192,9 +189,8 @@ class Inference:
         def limited(end: AnyArray, side: int, bound: float) -> AnyArray:
             """The end, but the bound or NaN where the data cannot support one at this level."""
             if self.scores is not None:
-                end = xp.where(
-                    self._sign_test > tail, bound if math.isfinite(bound) else np.nan, end
-                )
+                widest = bound if math.isfinite(bound) else np.nan
+                end = xp.where(self._sign_test > tail, widest, end)
             end = xp.where(self._can_vary, end, np.nan)
             if rule.traits.tails:
                 end = xp.where(self._empty_tail(side) > tail, np.nan, end)

@@ -63,9 +63,8 @@ class EntryTable(NamedTuple):
         estimate = flat(evidence.values, 1 + slice_axes).reshape(models, -1)
         unknown = xp.zeros((*estimate.shape, len(InfluenceMoments._fields)), estimate.dtype)
         moments = _fields(unknown if evidence.moments is None else evidence.moments)
-        return cls(
-            estimate, replicates, Sizes(*_fields(evidence.sizes)), InfluenceMoments(*moments)
-        )
+        sizes = Sizes(*_fields(evidence.sizes))
+        return cls(estimate, replicates, sizes, InfluenceMoments(*moments))
 
     def map(self, function: Callable[[AnyArray], AnyArray]) -> Self:
         return jax.tree.map(function, self)
@@ -77,11 +76,9 @@ class EntryTable(NamedTuple):
     def intervals(self, rule: IntervalRule) -> Interval:
         """A row's entries hold at once, if any are to."""
         drawn = Distribution.of(self.estimate, self.replicates)
-        band = (
-            Band.of(drawn, self.sizes.n_units, rule.sides, len(self.estimate))
-            if rule.simultaneous
-            else None
-        )
+        band = None
+        if rule.simultaneous:
+            band = Band.of(drawn, self.sizes.n_units, rule.sides, len(self.estimate))
         return Inference(rule, drawn, self.sizes, self.moments, band=band).interval
 
     def differences(
@@ -105,9 +102,9 @@ class EntryTable(NamedTuple):
             )
             band = functools.reduce(Band.joined, each)
         tested = [_tested(replace(inference(chunk), band=band)) for chunk in chunks]
-        return (
-            tested[0] if len(tested) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *tested)
-        )
+        if len(tested) == 1:
+            return tested[0]
+        return jax.tree.map(lambda *x: xp.concatenate(x), *tested)
 
     def _paired(self, rule: IntervalRule, pairs: AnyArray, moments: InfluenceMoments) -> Inference:
         xp, (first, second) = namespace(self.estimate), pairs.T
@@ -127,9 +124,8 @@ def pair_moments(
     if evidence.pair_moments is not None:
         return InfluenceMoments(*_fields(evidence.pair_moments))
     signs = np.array([1, -1], table.estimate.dtype)[:, None, None]
-    return jax.tree.map(lambda x: x[pairs.T], table.moments).of_sum(
-        signs * scores.std_error[pairs.T]
-    )
+    of_both = jax.tree.map(lambda x: x[pairs.T], table.moments)
+    return of_both.of_sum(signs * scores.std_error[pairs.T])
 
 
 def difference(first: AnyArray, second: AnyArray) -> AnyArray:
@@ -190,12 +186,8 @@ class ValueLayout:
     def of(cls, values: PyTree, slice_axes: int, traits: Traits) -> Self:
         """`values` have a first axis of models."""
         slice_shape = jax.tree.leaves(values)[0].shape[1 : 1 + slice_axes]
-        return cls(
-            slice_shape,
-            TreeShape.of(values, 1 + slice_axes),
-            traits.slice_names,
-            traits.entry_names,
-        )
+        shape = TreeShape.of(values, 1 + slice_axes)
+        return cls(slice_shape, shape, traits.slice_names, traits.entry_names)
 
     @property
     def size(self) -> int:
@@ -219,15 +211,11 @@ class ValueLayout:
     def _named(self, interval: Interval) -> Interval:
         inner_axes = interval.estimate.ndim - len(self.slice_names)
         if not self.slice_names:
-            return (
-                replace(interval, entry_names=self.entry_names)
-                if inner_axes and self.entry_names
-                else interval
-            )
+            has_names = inner_axes and self.entry_names
+            return replace(interval, entry_names=self.entry_names) if has_names else interval
         by_axis = (*self.slice_names, *[self.entry_names] * inner_axes)
-        return replace(
-            interval, entry_names=by_axis[0], _axis_names=by_axis if by_axis[1:] else None
-        )
+        axis_names = by_axis if len(by_axis) > 1 else None
+        return replace(interval, entry_names=by_axis[0], _axis_names=axis_names)
 
 
 @dataclass(frozen=True)
