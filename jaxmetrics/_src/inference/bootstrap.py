@@ -126,7 +126,8 @@ def resample(
         evidence = find_evidence(
             design, prepared, rules, pair_rows(rows, pairs), rows_are_slices=slices is not None
         )
-        check_size(sum(x.sizes.shape[1] for x in evidence) // (1 if slices is None else len(rows)))
+        n_outputs = sum(x.sizes.shape[1] for x in evidence)  # Known only now.
+        check_size(n_outputs if slices is None else n_outputs // len(slices))
 
         # 5. Draw the resamples, and score them.
         replicates = run_loop()
@@ -151,8 +152,8 @@ def rules_of(
 ) -> list[IntervalRule]:
     """The rule of each metric, from each model's plan. One that cannot be followed is refused."""
     plan = plans[0]
-    method = [Need("influence", f'method="{asked.method}"')] * asked.needs_influence
-    plan.check_usable(names, options.wanted + method)
+    of_method = [Need("influence", f'method="{asked.method}"')] if asked.needs_influence else []
+    plan.check_usable(names, options.needs + of_method)
     terms = plan.computation.terms
     by_metric = list(zip(*(x.traits for x in plans), strict=True))
     for name, traits in zip(names, by_metric, strict=True):
@@ -345,9 +346,8 @@ def compare(
     models = {name: (*truth, entry([predictions], name)) for name in names}
     rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
-    return resample(key, named_metrics(metrics), models, rows, schedule, rule, pairs).comparison(
-        pairs
-    )
+    table = resample(key, named_metrics(metrics), models, rows, schedule, rule, pairs)
+    return table.comparison(pairs)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -423,9 +423,8 @@ def _subgroups_of(call: CallData, by: PerRow) -> tuple[tuple[Hashable, ...], np.
     present, places = np.unique(crossed[counted], axis=0, return_inverse=True)
     joined = np.full(len(crossed), len(present), np.int32)
     joined[counted] = places.ravel()
-    return tuple(
-        tuple(of_entry[i] for of_entry, i in zip(values, row, strict=True)) for row in present
-    ), joined
+    names = (tuple(of_entry[i] for of_entry, i in zip(values, row, strict=True)) for row in present)
+    return tuple(names), joined
 
 
 def _names_entries(call: CallData, by: PerRow) -> bool:

@@ -129,13 +129,13 @@ class UnitShares(NamedTuple):
         An observation's weight multiplies its unit's count, and it is the count that is drawn.
         """
         units, slices = basis
-        if isinstance(slices, Whole):
-            totals = units.totals(x)[:, None]
-        else:  # A slice that is undefined must not spread its NaN through rows of no weight.
+        is_sliced = not isinstance(slices, Whole)
+        if is_sliced:  # An undefined slice must not spread its NaN through rows of no weight.
             x = jnp.where(along_rows(units.weights, x) > 0, x, 0)
-            totals = (
-                units.totals(x)[:, None] if self.of_unit.shape else self._by_slice(units, slices, x)
-            )
+        if is_sliced and not self.of_unit.shape:
+            totals = self._by_slice(units, slices, x)
+        else:
+            totals = units.totals(x)[:, None]
         totals = flat(totals, leading=2)
         return flat(totals if by_column else totals.sum(axis=2), leading=1).T
 
@@ -147,10 +147,9 @@ class UnitShares(NamedTuple):
         number: Int[Array, ""],
     ) -> Float[Array, "rows units"]:
         """The derivatives by each unit's count, of the numbers that share this pass."""
+        by_column = slopes.passes.columns > 1
         each = (
-            self.by_unit(
-                Basis(units[scope], bases[scope].slices), x, by_column=slopes.passes.columns > 1
-            )
+            self.by_unit(Basis(units[scope], bases[scope].slices), x, by_column=by_column)
             for scope, x in slopes.of_pass(number).items()
         )
         return functools.reduce(operator.add, each)
@@ -181,7 +180,8 @@ class UnitShares(NamedTuple):
             return self.sampler.stratum_totals(self.frame, x)
         return self.of_unit.spread(self.of_unit.totals(x))
 
-    def _by_slice(self, units: Units, slices: Slices, x: Array) -> Array:
+    def _by_slice(self, units: Units, slices: Slicing, x: Array) -> Array:
+        assert isinstance(slices, Slices)
         cure = "Use fewer slices, or groups and strata that each lie within one."
         check_fits("The units of every slice", units.size * slices.size * count_numbers(x, 1), cure)
         return units.totals_by_slice(x, slices.of_length(len(x)))[:, :-1]
@@ -286,11 +286,9 @@ def counted(shares: UnitShares, basis: Basis, by_column: bool) -> Counted:
     def of_row(weights: Array, observations: Array) -> Array:
         weights = shares.in_safe_units(jnp.where(counts > 0, weights, 0))
         present = jnp.where(weights > 0, counts, 0)
-        varying = (
-            jnp.where(shares.stratum_totals(counts) > 1, present, 0)
-            if sampler.is_stratified
-            else present
-        )
+        varying = present
+        if sampler.is_stratified:  # A unit that is alone in its stratum is drawn every time.
+            varying = jnp.where(shares.stratum_totals(counts) > 1, present, 0)
         powers = (weights**power * counts for power in (1, 2, 3))
         n, seen, free, *sums = shares.totals(present, observations * counts, varying, *powers)
         # The division may be inexact, and only a whole row more begins another block.
@@ -327,12 +325,9 @@ def counted_trials(
     def of_pass(number: Array) -> Array:
         (trial,) = slopes.of_pass(number).values()
         trial = jnp.where(trial > _NOISE, trial, 0)
-        rows = (
-            shares.by_unit(
-                basis._replace(units=replace(units, weights=x)), trial, by_column=by_column
-            )
-            for x in (scaled, scaled**2, (scaled > 0).astype(scaled.dtype))
-        )
+        weightings = scaled, scaled**2, (scaled > 0).astype(scaled.dtype)
+        bases = (basis._replace(units=replace(units, weights=x)) for x in weightings)
+        rows = (shares.by_unit(x, trial, by_column=by_column) for x in bases)
         return shares.for_each_entry(of_row, *rows)
 
     at_once = backends.budget().chunk // (len(scaled) * slopes.passes.columns)
@@ -407,33 +402,21 @@ def _observe(
     observed = []
     for i, (output, value) in enumerate(zip(computation.outputs, values, strict=True)):
         formula, bases = output.formula, bases_of(computation, output, model.prepared, model.units)
-        key = (
-            tuple(output.terms[j] for j in formula.bases),
-            formula.counts_by_value,
-            formula.slice_shape,
-        )
+        basis_terms = tuple(output.terms[j] for j in formula.bases)
+        key = basis_terms, formula.counts_by_value, formula.slice_shape
         if key not in counts:
             each = (counted(shares[i], basis, formula.counts_by_value) for basis in bases.values())
             counts[key] = jax.tree.map(lambda *x: functools.reduce(jnp.minimum, x), *each)
-        sizes = sizes_of(
-            counts[key], formula.trials([statistics[j] for j in output.terms]), count_numbers(value)
-        )
+        trials = formula.trials([statistics[j] for j in output.terms])
+        sizes = sizes_of(counts[key], trials, count_numbers(value))
 
-        # Recall ignores the negatives, so a heavy row or group of them must not lower its count.
         basis, *_ = bases.values()
         if only_trials[i] and not is_plain(sampler, basis.units):
             weight = functools.partial(_weight_of_trials, formula, count_numbers(value))
             of_trials = WeightGradients.of(
                 weight, computation, output, model.prepared, weights, Passes.of(formula, value)
             )
-            effective, carrying, observations, trials = counted_trials(shares[i], basis, of_trials)
-            sizes = sizes._replace(
-                effective=effective,
-                carrying=carrying,
-                observations=observations,
-                trials=trials / sizes.part,
-                independent=are_independent(effective, observations),
-            )
+            sizes = _of_trials_alone(sizes, counted_trials(shares[i], basis, of_trials))
         slopes = None
         if with_influence[i]:
             slopes = WeightGradients.of_estimate(
@@ -441,6 +424,18 @@ def _observe(
             )
         observed.append(_Observed(value, jnp.stack(sizes, axis=-1), slopes, model.units, bases))
     return observed
+
+
+def _of_trials_alone(sizes: Sizes, counts: Float[Array, "4 outputs"]) -> Sizes:
+    """Recall ignores the negatives, so a heavy row or group of them must not lower its count."""
+    effective, carrying, observations, trials = counts
+    return sizes._replace(
+        effective=effective,
+        carrying=carrying,
+        observations=observations,
+        trials=trials / sizes.part,
+        independent=are_independent(effective, observations),
+    )
 
 
 def _weight_of_trials(formula: Formula, outputs: int, statistics: Statistics) -> Array:

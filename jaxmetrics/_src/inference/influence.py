@@ -38,11 +38,8 @@ def influence(metric: Function, *data: Data) -> Any:
     plan = plan_for([requested], call)
     plan.check_usable([requested.name], [Need("influence", "influence")])
     batch, rows = plan.batch_of(call), len(call.column(plan.inputs.each[0].source).values)
-    slopes = run(
-        _derivatives,
-        plan.computation,
-        batch if plan.computation.opaque else padded(batch, fine_bucket),
-    )
+    given = batch if plan.computation.opaque else padded(batch, fine_bucket)
+    slopes = run(_derivatives, plan.computation, given)
     if len(jax.tree.leaves(slopes)[0]) == rows:
         return slopes
     return to_device(on_host(_first_rows, rows, slopes), placement_of(batch))
@@ -54,9 +51,8 @@ def _derivatives(computation: Computation, batch: Batch) -> PyTree:
     prepared = computation.prepare(rows, weights)
     statistics = computation.finish(prepared, weights)
     (value,) = computation.values(statistics, computation.validity(findings), "estimate")
-    check_fits(
-        "The influences", count_numbers(value) * batch.length, "Use a metric with fewer values."
-    )
+    size = count_numbers(value) * batch.length
+    check_fits("The influences", size, "Use a metric with fewer values.")
 
     sampler = RowSampler(batch.length)
     shares = UnitShares(sampler, SamplingFrame(jnp.int32(batch.length)))
@@ -68,9 +64,8 @@ def _derivatives(computation: Computation, batch: Batch) -> PyTree:
 
     by_row = jnp.where(jnp.isfinite(output.flat(value))[None], flat(by_pass.T, leading=1), jnp.nan)
     slice_shape = output.formula.slice_shape
-    return TreeShape.of(value, len(slice_shape)).unflatten(
-        by_row.reshape(len(by_row), *slice_shape, -1)
-    )
+    by_slice = by_row.reshape(len(by_row), *slice_shape, -1)
+    return TreeShape.of(value, len(slice_shape)).unflatten(by_slice)
 
 
 def _first_rows(count: int, tree: Tree) -> Tree:

@@ -78,20 +78,19 @@ def prepare(study: Study) -> Prepared:
 
 def _prepare(design: Design, stacks: list[list[Batch]], population: PopulationData) -> Prepared:
     read = [
-        in_turn(
-            functools.partial(_read, computation), jax.tree.map(lambda *x: jnp.stack(x), *stack)
-        )
-        for computation, stack in zip(design.computations, stacks, strict=True)
+        in_turn(functools.partial(_read, computation), _stacked(batches))
+        for computation, batches in zip(design.computations, stacks, strict=True)
     ]
     frame, _ = population.frame(design.sampler, stacks[0][0].length, _codes(design, read))
-    prepared = [
-        in_turn(
-            functools.partial(_prepare_model, design, computation, stack[0].filters, frame),
-            *models,
-        )
-        for computation, stack, models in zip(design.computations, stacks, read, strict=True)
-    ]
+    prepared = []
+    for computation, batches, (rows, sound) in zip(design.computations, stacks, read, strict=True):
+        of_model = functools.partial(_prepare_model, design, computation, batches[0].filters, frame)
+        prepared.append(in_turn(of_model, rows, sound))
     return Prepared(frame, prepared)
+
+
+def _stacked(batches: Sequence[Batch]) -> Batch:
+    return jax.tree.map(lambda *x: jnp.stack(x), *batches)
 
 
 def prepare_on(frame: SamplingFrame, design: Design, batch: Batch) -> Stack:
@@ -206,9 +205,8 @@ def start_replicates(
     design: Design, prepared: Prepared, key: UInt32[AnyArray, " 2"], schedule: Schedule
 ) -> Callable[[], Float[AnyArray, "at_least_n_resamples models outputs"]]:
     """`start_loop` for the metrics of a study."""
-    return start_loop(
-        bind(_chunk, design=design), prepared, key, schedule, cost_of(design, prepared)
-    )
+    score = bind(_chunk, design=design)
+    return start_loop(score, prepared, key, schedule, cost_of(design, prepared))
 
 
 def start_loop(
@@ -219,16 +217,7 @@ def start_loop(
     Its results may go on past `n_resamples`.
     """
     if backends.is_tracing():
-        if schedule.progress:
-            raise ValueError(
-                "progress=True cannot show a bar inside jit or vmap. Leave it out there."
-            )
-
-        def at_once(arrays: PyTree, key: Array) -> PyTree:
-            loop = score, replace(schedule, batch=_batch_size(cost, schedule))
-            return run(_replicates, loop, arrays, key, np.int32(0))
-
-        return lambda: backends.by_platform(arrays, key, cpu=at_once, accelerator=at_once)
+        return _loop_in_callers_program(score, arrays, key, schedule, cost)
     if schedule.mesh is not None:
         arrays, key = jax.device_put((arrays, key), NamedSharding(schedule.mesh, PartitionSpec()))
     leaves = jax.tree.leaves(arrays)
@@ -248,6 +237,21 @@ def start_loop(
     if steps == 1 and not schedule.progress:
         return functools.partial(program, np.int32(0))
     return functools.partial(_in_steps, program, schedule, count, threads)
+
+
+def _loop_in_callers_program(
+    score: Scorer, arrays: PyTree, key: UInt32[AnyArray, " 2"], schedule: Schedule, cost: Cost
+) -> Callable[[], PyTree]:
+    """`start_loop` under the caller's `jit` or `vmap`, where all the replicates are one step."""
+    if schedule.progress:
+        raise ValueError("progress=True cannot show a bar inside jit or vmap. Leave it out there.")
+
+    def at_once(arrays: PyTree, key: Array) -> PyTree:
+        loop = score, replace(schedule, batch=_batch_size(cost, schedule))
+        return run(_replicates, loop, arrays, key, np.int32(0))
+
+    # The platform is not known yet, and the size of a chunk depends on it.
+    return lambda: backends.by_platform(arrays, key, cpu=at_once, accelerator=at_once)
 
 
 def run_loops(

@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmetrics._src.core.limits import check_count, warn
 from jaxmetrics._src.core.programs import is_traced
-from jaxmetrics._src.core.types import Data, PerRow, bind
+from jaxmetrics._src.core.types import AnyArray, Data, PerRow, bind
 from jaxmetrics._src.engine.computation import Computation
 from jaxmetrics._src.engine.metric import Metric, call_data
 from jaxmetrics._src.engine.plan import Plan, plan_for, row_needs
@@ -145,28 +145,28 @@ def units_within_slices(
     models: Sequence[tuple[CallData, Plan]], ids: Mapping[str, Column], counted: np.ndarray | None
 ) -> bool:
     """Whether it is known that every unit and stratum lies within one slice, for all the models."""
-    by_model = [
-        [
-            data.column(x.source).values
-            for x in plan.inputs.each
-            if isinstance(x.source, ListedSlices)
-        ]
-        for data, plan in models
-    ]
-    codes = by_model[0]
+    codes, *of_others = (_slice_codes(data, plan) for data, plan in models)
     if not codes or any(x.ndim > 1 for x in codes):
         return False
-    pairs = (pair for of_model in by_model[1:] for pair in zip(codes, of_model, strict=False))
-    if not all(
-        a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b))
-        for a, b in pairs
-    ):
+    pairs = (pair for of_model in of_others for pair in zip(codes, of_model, strict=False))
+    if not all(_known_to_be_equal(*pair) for pair in pairs):
         return False
     if (widest := ids.get("strata") or ids.get("groups")) is None:
         return True
     if counted is None or not all(isinstance(x, np.ndarray) for x in (widest.values, *codes)):
         return False
     return not any(straying_rows(np.asarray(widest.values), np.asarray(x), counted) for x in codes)
+
+
+def _slice_codes(data: CallData, plan: Plan) -> list[AnyArray]:
+    """Each observation's slice, for every `per` in the plan."""
+    sources = (x.source for x in plan.inputs.each)
+    return [data.column(x).values for x in sources if isinstance(x, ListedSlices)]
+
+
+def _known_to_be_equal(first: AnyArray, second: AnyArray) -> bool:
+    on_host = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
+    return first is second or (on_host and np.array_equal(first, second))
 
 
 def sampler_for(
@@ -195,10 +195,12 @@ def sampler_for(
 
     counted, masked = population.host_mask, population.mask is not None
     units: Sampler
+    # A number of units that only the device knows is taken for 0, since it may be few.
     if groups := ids.get("groups"):
         known = groups.on_host and counted is not None
         n_groups = int(np.count_nonzero(np.bincount(groups.values[counted]))) if known else 0
-        units = GroupSampler(min(fine_bucket(_room(groups, length)), length), n_groups <= FEW_DRAWS)
+        room = min(fine_bucket(_room(groups, length)), length)
+        units = GroupSampler(room, may_be_few=n_groups <= FEW_DRAWS)
     elif "strata" in ids:
         units = RowSampler(length, masked=True, in_place=True)
     else:
@@ -286,9 +288,8 @@ def paired_by_id(
     holder = (rows >= 0).argmax(axis=0)  # For each common row, a model that has it.
 
     def common(by_model: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack([x[places] for x, places in zip(by_model, rows, strict=True)])[
-            holder, np.arange(len(holder))
-        ]
+        moved = np.stack([x[places] for x, places in zip(by_model, rows, strict=True)])
+        return moved[holder, np.arange(len(holder))]
 
     columns = {"groups": Column(drawn, common(codes[drawn]))}
     if strata:
@@ -322,20 +323,21 @@ def _common_codes(
     """Each model's ids in the first one's numbering. A missing id, of a masked row, is -1."""
     given = (x[name] for x in ids_by_model.values())
     each = [HostIds.of(name, jax.device_get(x) if on_device(x) else x) for x in given]
-    first, values = each[0], functools.cache(lambda i: each[i].in_order())
+    if all(_numbered_alike(ids, each[0]) for ids in each):
+        return [ids.codes for ids in each]
+
+    first_model, first_values = next(iter(ids_by_model)), each[0].in_order()
     codes = []
-    for i, (model, ids) in enumerate(zip(ids_by_model, each, strict=True)):
-        if ids.missing is None and all(map(_numbered_alike, each, [first] * len(each))):
-            codes.append(ids.codes)
-            continue
-        if strays := set(values(0)) ^ set(values(i)):
+    for model, ids in zip(ids_by_model, each, strict=True):
+        values = set(ids.in_order())
+        if strays := values ^ set(first_values):
             stray: Hashable = min(strays, key=repr)
-            has, lacks = (model, next(iter(ids_by_model)))[:: 1 if stray in values(i) else -1]
+            has, lacks = (model, first_model) if stray in values else (first_model, model)
             raise ValueError(
                 f"Model {has!r} has {stray!r} in {name}, but model {lacks!r} has not. A comparison "
                 "is paired, so give every model the same ids."
             )
-        places = ids.places_among(values(0))
+        places = ids.places_among(first_values)
         codes.append(places if ids.missing is None else np.where(ids.missing, -1, places))
     return codes
 
@@ -383,10 +385,8 @@ def _void_unless_equal(batch: Batch, pairs: Sequence[tuple[Data, Data]]) -> Batc
             "The models have unlike numbers of rows, which cannot be matched by id inside jit. "
             "Call compare outside it, or put all the models on the same rows under a mask."
         )
-    differ: Bool[jax.Array, " rows"] = jnp.stack([jnp.not_equal(*x).ravel() for x in pairs]).any(
-        axis=0
-    )
-    check = Encoded(np.ones(batch.length, bool), bad=differ)
+    differs_by_pair = jnp.stack([jnp.not_equal(*x).ravel() for x in pairs])
+    check = Encoded(np.ones(batch.length, bool), bad=differs_by_pair.any(axis=0))
     return replace(batch, filters=tuple(replace(x, masks=(*x.masks, check)) for x in batch.filters))
 
 
@@ -410,12 +410,10 @@ class RowArguments(NamedTuple):
     slice_codes: np.ndarray | None = None  # Each row's subgroup, for the metrics of `per_code`.
 
     @property
-    def wanted(self) -> list[Need]:
+    def needs(self) -> list[Need]:
         """Strata and blocks ask for nothing, since a resample keeps as many rows as the data."""
-        groups = [] if self.groups is None else [Need("fewer rows", "groups=")]
-        return (
-            row_needs(weights=self.sample_weight is not None, mask=self.mask is not None) + groups
-        )
+        needs = row_needs(weights=self.sample_weight is not None, mask=self.mask is not None)
+        return needs if self.groups is None else [*needs, Need("fewer rows", "groups=")]
 
 
 Model: TypeAlias = tuple[CallData, Plan]  # One model's arguments, and what is computed of them.
@@ -456,7 +454,7 @@ def planned_models(
         with blaming(name):
             return data, plan_for(metrics, data)
 
-    models, label_counts = {}, set()
+    models, label_counts = {}, set()  # How many classes and slices were known after each model.
     for name, arguments in given.items():
         data = call_data(metrics, arguments, options.sample_weight, options.mask, shared)
         if options.slice_codes is not None:
@@ -495,8 +493,9 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     # Padding lets data of a similar length reuse the programs. A caller's function must not see it.
     plans, opaque = [x for _, x in models.values()], plan.computation.opaque
     if not opaque:
-        batches, kept, bound = padded((batches, population.mask, population.ids), fine_bucket)
-        population = population._replace(mask=kept, ids=bound)
+        by_row = batches, population.mask, population.ids
+        batches, padded_mask, padded_ids = padded(by_row, fine_bucket)
+        population = population._replace(mask=padded_mask, ids=padded_ids)
     lists_rows = any(term.summary.needs_draws for term in plan.computation.terms)
     sampler = sampler_for(
         population,
@@ -509,18 +508,23 @@ def read_study(models: Mapping[Any, Model], options: RowArguments) -> Study:
     if not flag({"pairable": options.pairable}, "pairable") and options.block_size is None:
         sampler = sampler_of_kinds(plans, batches, ids, n_rows) or sampler
 
-    # Models that differ only in their numbers form a stack, which is compiled once.
+    stacks = _stacks(plans, batches)
+    stack_plans = [plans[members[0]] for members in stacks]
+    levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in stack_plans)
+    design = Design(tuple(plan.computation for plan in stack_plans), levels, sampler, within)
+    places = np.argsort([i for members in stacks for i in members]).tolist()
+    stacked = [[batches[i] for i in members] for members in stacks]
+    return Study(design, stacked, population, places, moved is not None)
+
+
+def _stacks(plans: Sequence[Plan], batches: Sequence[Batch]) -> list[list[int]]:
+    """The models that differ only in their numbers, and so are compiled once, by their places."""
     stacks: dict[Hashable, list[int]] = {}
     for i, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
         leaves, structure = jax.tree.flatten(batch)
         types = ((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
         stacks.setdefault((plan.computation, structure, *types), []).append(i)
-    stack_plans = [plans[members[0]] for members in stacks.values()]
-    levels = tuple(tuple(x.levels for x in plan.inputs.each) for plan in stack_plans)
-    design = Design(tuple(plan.computation for plan in stack_plans), levels, sampler, within)
-    places = np.argsort([i for members in stacks.values() for i in members]).tolist()
-    stacked = [[batches[i] for i in members] for members in stacks.values()]
-    return Study(design, stacked, population, places, moved is not None)
+    return list(stacks.values())
 
 
 def _mask_of_any(masks: Sequence[Column | None]) -> Column:
