@@ -60,8 +60,8 @@ from jaxmetrics._src.suites.gaps import (
 )
 from jaxmetrics._src.suites.grid import Grid, grid_of
 from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names, is_table_of_tasks
-from jaxmetrics._src.suites.means import Means
-from jaxmetrics._src.suites.score_summaries import Summaries
+from jaxmetrics._src.suites.means import MeanEstimator
+from jaxmetrics._src.suites.score_summaries import SummaryEstimator
 from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
 
 _MOST_IN_A_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
@@ -293,15 +293,15 @@ class _Suite:
         estimates = scored.estimates[:-1].reshape(len(tasks), by_model, -1)
         estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
         is_sum = any(rule.traits.is_sum for rule in scored.rules if rule)
-        summaries = Summaries(name, tasks, grid, estimates, is_sum, self.key, self.schedule)
+        summaries = SummaryEstimator(name, tasks, grid, estimates, is_sum, self.key, self.schedule)
         metric = self._metric(name, tasks, scored, grid, summaries)
         if len(set(metrics)) == 1:
             return metric
         return replace(metric, obstacle="the tasks' scores are summarised in different ways")
 
-    def _means(self, scored: CellScores, grid: Grid) -> Means:
+    def _means(self, scored: CellScores, grid: Grid) -> MeanEstimator:
         seed = tuple(self.key.tolist())
-        return Means(scored, grid, self.numbered_pairs, self.schedule.n_resamples, seed)
+        return MeanEstimator(scored, grid, self.numbered_pairs, self.schedule.n_resamples, seed)
 
     def _metric(
         self,

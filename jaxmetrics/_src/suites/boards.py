@@ -29,12 +29,12 @@ from jaxmetrics._src.results.types import (
     Scores,
 )
 from jaxmetrics._src.suites.grid import Grid, Sides
-from jaxmetrics._src.suites.means import Means
-from jaxmetrics._src.suites.score_summaries import Summaries
+from jaxmetrics._src.suites.means import MeanEstimator
+from jaxmetrics._src.suites.score_summaries import SummaryEstimator
 from jaxmetrics._src.suites.student import AnyInterval, changed
 
 # How a model's cells make a score. The two have the same methods.
-Estimator: TypeAlias = Means | Summaries
+Estimator: TypeAlias = MeanEstimator | SummaryEstimator
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class _RunSpread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Means:
+class MeanEstimator:
     """The intervals of one metric's means, on the whole grid of a suite or on one task's.
 
     An *entry* is a model's score, which is the mean of one side, or a pair's difference, which is

@@ -52,8 +52,8 @@ _JOINT_REPLICATES = 256  # Their variance is then known to 9%, and that of 5 run
 
 
 @dataclass(frozen=True)
-class Summaries:
-    """The intervals of one metric that summarises scores. Its methods are those of `Means`."""
+class SummaryEstimator:
+    """The intervals of a metric that summarises scores. It has the methods of `MeanEstimator`."""
 
     name: str
     tasks: Sequence[TaskRows]  # Their rows, end to end, are the grid's cells.
