@@ -190,7 +190,7 @@ def _meetings(votes: Votes, n_models: int) -> tuple[ByPair, ByPair]:
     return in_votes + in_votes.T, (in_units + in_units.T).astype(float)
 
 
-class Tally(NamedTuple):
+class _WinsByUnit(NamedTuple):
     """What each unit adds to the table of wins, laid out so that a resample's table is quick.
 
     An entry is one unit's votes between one pair of models. A pair's entries fill whole blocks,
@@ -262,14 +262,14 @@ def _map_resamples(
     """
     bundled = _bundles(votes, n_models) if votes.n_units == len(votes.unit) else None
     if bundled is None:
-        tally, draws = (
-            Tally.of(votes, n_models),
+        by_unit, draws = (
+            _WinsByUnit.of(votes, n_models),
             resamples(key, votes.n_units, n_resamples=n_resamples),
         )
-        return draws.map(lambda counts, _: function(tally.wins(counts, n_models)), **schedule)
-    tally, sizes = Tally.of(bundled[0], n_models), bundled[1]
+        return draws.map(lambda counts, _: function(by_unit.wins(counts, n_models)), **schedule)
+    by_unit, sizes = _WinsByUnit.of(bundled[0], n_models), bundled[1]
     return resamples(key, 1, n_resamples=n_resamples).map(
-        lambda _, key: function(tally.wins(_poisson(key, sizes), n_models)), **schedule
+        lambda _, key: function(by_unit.wins(_poisson(key, sizes), n_models)), **schedule
     )
 
 
