@@ -55,6 +55,7 @@ from jaxmetrics._src.suites.gaps import (
     grouped_by_matching,
     merged_groups,
     notes_on_gaps,
+    what_was_dropped,
     without_gaps,
     without_unshared_rows,
 )
@@ -146,12 +147,11 @@ def benchmark(
     metric_groups = grouped_by_matching(tasks)
     models, n_dropped, notes = long_table.models, 0, list[str]()
     if missing == "drop":
-        metric_groups, models, n_dropped, notes = without_unshared_rows(
-            metric_groups, models, long_table.runs, has_tasks
-        )
-    _, tasks = metric_groups[0]
+        metric_groups, models = without_unshared_rows(metric_groups, models)
+        n_dropped, notes = what_was_dropped(long_table, tasks, metric_groups, models, has_tasks)
+    tasks = metric_groups[0].tasks
     if missing == "keep":
-        metric_groups = [x for group in metric_groups for x in without_gaps(*group)]
+        metric_groups = [part for group in metric_groups for part in without_gaps(group)]
     metric_groups = merged_groups(metric_groups, len(models))
     _check_tasks(tasks, long_table, bool(random_tasks), n_folds)
     _warn_if_models_differ(tasks, models, masks=False)

@@ -13,17 +13,22 @@ groups, each with rows of its own.
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
 
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.suites.boards import SuiteMetric
+from jaxmetrics._src.suites.long_table import LongTable
 from jaxmetrics._src.suites.task_rows import TaskRows
 
-# Some metrics' names, and the rows of each task that they are all scored on.
-MetricGroup: TypeAlias = tuple[list[str], list[TaskRows]]
+
+class MetricGroup(NamedTuple):
+    """Some metrics, and the rows of each task that they are all scored on."""
+
+    names: list[str]
+    tasks: list[TaskRows]
 
 
 def grouped_by_matching(tasks: Sequence[TaskRows]) -> list[MetricGroup]:
@@ -32,86 +37,122 @@ def grouped_by_matching(tasks: Sequence[TaskRows]) -> list[MetricGroup]:
     for name in tasks[0].metrics:
         alike.setdefault(tuple(task.match_entries(name) for task in tasks), []).append(name)
     in_order = (alike[entries] for entries in sorted(alike, key=any))
-    return [(names, [task.matched_for(names[0]) for task in tasks]) for names in in_order]
+    return [MetricGroup(names, [x.matched_for(names[0]) for x in tasks]) for names in in_order]
 
 
 def merged_groups(groups: Sequence[MetricGroup], n_models: int) -> list[MetricGroup]:
-    """Where the models have just the same rows, it is all one how they are matched."""
-    by_rows: dict[Hashable, MetricGroup] = {}
-    for number, (names, tasks) in enumerate(groups if groups[1:] else ()):
-        is_complete = all(task.is_complete(n_models) for task in tasks)
-        rows = tuple(task.source.tobytes() for task in tasks) if is_complete else number
-        by_rows.setdefault(rows, ([], tasks))[0].extend(names)
-    return list(by_rows.values() or groups)
+    """Join the groups that have the same rows, so that those are read and drawn only once.
+
+    That needs every model to have all of the rows, for only then does the way of matching models
+    make no difference.
+    """
+    if len(groups) == 1:
+        return list(groups)
+    merged: dict[Hashable, MetricGroup] = {}
+    for number, (names, tasks) in enumerate(groups):
+        if all(task.is_complete(n_models) for task in tasks):
+            same_rows = tuple(task.source.tobytes() for task in tasks)
+            merged.setdefault(same_rows, MetricGroup([], tasks)).names.extend(names)
+        else:
+            merged[number] = MetricGroup(names, tasks)
+    return list(merged.values())
 
 
-def without_gaps(names: Sequence[str], tasks: Sequence[TaskRows]) -> list[MetricGroup]:
-    """The metrics that have the same gaps, with the rows that are left to them."""
-    groups: dict[bytes, tuple[list[str], list[Bool[np.ndarray, " rows"]]]] = {}
-    for name in names:
-        gaps = [task.gaps(task.metrics[name]) for task in tasks]
-        groups.setdefault(np.concatenate(gaps).tobytes(), ([], gaps))[0].append(name)
-    return [
-        (alike, [task.where(~x) for task, x in zip(tasks, gaps, strict=True)])
-        for alike, gaps in groups.values()
-    ]
+# missing="keep"
+
+
+def without_gaps(group: MetricGroup) -> list[MetricGroup]:
+    """Split a group into the metrics that have the same gaps, each with the rows that are left."""
+    by_gaps: dict[bytes, MetricGroup] = {}
+    for name in group.names:
+        gaps = [task.gaps(task.metrics[name]) for task in group.tasks]
+        pattern = np.concatenate(gaps).tobytes()
+        if pattern not in by_gaps:
+            left = [task.where(~is_gap) for task, is_gap in zip(group.tasks, gaps, strict=True)]
+            by_gaps[pattern] = MetricGroup([], left)
+        by_gaps[pattern].names.append(name)
+    return list(by_gaps.values())
+
+
+# missing="drop"
 
 
 def without_unshared_rows(
-    groups: Sequence[MetricGroup],
-    models: Sequence[Hashable],
-    runs: Sequence[Hashable],
-    has_tasks: bool,
-) -> tuple[list[MetricGroup], list[Hashable], int, list[str]]:
-    """The rows that all the models have, those models, how many rows went, and notes on them.
+    groups: Sequence[MetricGroup], models: Sequence[Hashable]
+) -> tuple[list[MetricGroup], list[Hashable]]:
+    """The groups with only the rows that all the models have, and the models that are left.
 
-    A model that has no score at all goes itself, and does not take all the rows with it.
+    A model that has no score at all goes itself, and does not take all the rows with it. A task
+    goes if any group has no row of it left.
     """
-    scored = [
-        [x.where(~np.any([x.gaps(x.metrics[name]) for name in names], axis=0)) for x in tasks]
-        for names, tasks in groups
-    ]
-    has_rows = np.ones(len(models), bool)
+    scored = [[_with_every_score(task, names) for task in tasks] for names, tasks in groups]
+
+    keeps_model = np.ones(len(models), bool)
     for tasks in scored:
-        has_rows &= np.bincount(np.concatenate([x.model for x in tasks]), minlength=len(models)) > 0
-    numbers = np.cumsum(has_rows, dtype=np.int32) - 1
-    scored = [[x.where(has_rows[x.model]) for x in tasks] for tasks in scored]
-    by_group = [[x.where(~x.lacking(has_rows.sum())) for x in tasks] for tasks in scored]
-    is_kept = np.all([[len(x.source) > 0 for x in tasks] for tasks in by_group], axis=0)
-    if not is_kept.any():
+        model_of_row = np.concatenate([task.model for task in tasks])
+        keeps_model &= np.bincount(model_of_row, minlength=len(models)) > 0
+    shared = [[_shared_by(task, keeps_model) for task in tasks] for tasks in scored]
+
+    keeps_task = np.all([[len(task.source) > 0 for task in tasks] for tasks in shared], axis=0)
+    if not keeps_task.any():
         raise ValueError(
             'missing="drop" leaves nothing, since the models share no row. Pass missing="keep" to '
             "score each model on what it has."
         )
-
-    # What is reported is what any metric has lost.
-    tasks = left = groups[0][1]
-    for rests in by_group:
-        left = [x.where(np.isin(x.source, y.source)) for x, y in zip(left, rests, strict=True)]
-    lost_runs = [
-        f"{all_listed(runs[i] for i in lost)}{f' of {one_line(task.name)}' * has_tasks}"
-        for task, rest in zip(tasks, left, strict=True)
-        if len(rest.source) and len(lost := np.setdiff1d(task.run, rest.run))
+    kept_groups = [
+        MetricGroup(group.names, list(itertools.compress(tasks, keeps_task)))
+        for group, tasks in zip(groups, shared, strict=True)
     ]
+    return kept_groups, list(itertools.compress(models, keeps_model))
+
+
+def _with_every_score(task: TaskRows, names: Sequence[str]) -> TaskRows:
+    """The rows that are a gap for none of these metrics."""
+    is_gap = np.any([task.gaps(task.metrics[name]) for name in names], axis=0)
+    return task.where(~is_gap)
+
+
+def _shared_by(task: TaskRows, keeps_model: Bool[np.ndarray, " models"]) -> TaskRows:
+    """The rows that all of the kept models have, with those models numbered anew from 0."""
+    task = task.where(keeps_model[task.model])
+    task = task.where(~task.lacking(int(keeps_model.sum())))
+    new_numbers = np.cumsum(keeps_model, dtype=np.int32) - 1
+    return replace(task, model=new_numbers[task.model])
+
+
+def what_was_dropped(
+    long_table: LongTable,
+    given_tasks: Sequence[TaskRows],
+    kept_groups: Sequence[MetricGroup],
+    kept_models: Sequence[Hashable],
+    has_tasks: bool,
+) -> tuple[int, list[str]]:
+    """How many rows any metric has lost, and notes that name the lost models, tasks and runs."""
+    places = {task.name: i for i, task in enumerate(kept_groups[0].tasks)}
+    n_rows, lost_tasks, lost_runs = 0, [], []
+    for task in given_tasks:
+        if task.name not in places:
+            n_rows += len(task.source)
+            lost_tasks.append(task.name)
+            continue
+        in_groups = (group.tasks[places[task.name]] for group in kept_groups)
+        is_left = np.all([np.isin(task.source, x.source) for x in in_groups], axis=0)
+        n_rows += int(np.count_nonzero(~is_left))
+        runs = np.setdiff1d(task.run, task.run[is_left])
+        if is_left.any() and len(runs):
+            names = all_listed(long_table.runs[i] for i in runs)
+            lost_runs.append(f"{names} of {one_line(task.name)}" if has_tasks else names)
+
+    lost_models = [model for model in long_table.models if model not in kept_models]
     dropped = {
-        "Models dropped, since they have no score": all_listed(
-            itertools.compress(models, ~has_rows)
-        ),
-        "Tasks dropped": all_listed(x.name for x in itertools.compress(tasks, ~is_kept)),
+        "Models dropped, since they have no score": all_listed(lost_models),
+        "Tasks dropped": all_listed(lost_tasks),
         "Runs dropped": "; ".join(lost_runs),
     }
-    return (
-        [
-            (
-                names,
-                [replace(x, model=numbers[x.model]) for x in itertools.compress(rests, is_kept)],
-            )
-            for (names, _), rests in zip(groups, by_group, strict=True)
-        ],
-        list(itertools.compress(models, has_rows)),
-        sum(len(x.source) - len(y.source) for x, y in zip(tasks, left, strict=True)),
-        [f"{what}: {names}." for what, names in dropped.items() if names],
-    )
+    return n_rows, [f"{what}: {names}." for what, names in dropped.items() if names]
+
+
+# What the result says of the gaps that are left.
 
 
 def notes_on_gaps(metrics: Mapping[str, SuiteMetric], models: Sequence[Hashable]) -> list[str]:
@@ -123,14 +164,14 @@ def notes_on_gaps(metrics: Mapping[str, SuiteMetric], models: Sequence[Hashable]
     grids = [x.grid for x in metrics.values()]
     if len(grids[0].task_weights) > 1:
         lacking = np.any([grid.lacks_a_task for grid in grids], axis=0)
-        names = all_listed(itertools.compress(models, lacking))
-        notes += [f"A model that lacks a task has no mean: {names}."] * bool(names)
+        if names := all_listed(itertools.compress(models, lacking)):
+            notes.append(f"A model that lacks a task has no mean: {names}.")
     if any(grid.has_gaps for grid in grids):
         notes.append("Each model is scored on what it has, and each pair on what both have.")
     if grids[0].runs_vary:
         is_fixed = np.any([grid.runs(grid.cells).max(axis=0) == 1 for grid in grids], axis=0)
-        names = all_listed(itertools.compress(models, is_fixed))
-        notes += [f"Held fixed, for want of a second run on any task: {names}."] * bool(names)
+        if names := all_listed(itertools.compress(models, is_fixed)):
+            notes.append(f"Held fixed, for want of a second run on any task: {names}.")
     return notes
 
 
