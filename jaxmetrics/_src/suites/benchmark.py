@@ -11,6 +11,8 @@ four steps:
 4. Do all the rest as arithmetic on those arrays: means over runs and tasks (`means.py`) or other
    summaries (`score_summaries.py`), widened for other runs or tasks (`student.py`), and laid out as
    comparisons (`boards.py`).
+
+What is refused or warned of on the way is in `design_checks.py`.
 """
 
 import functools
@@ -23,8 +25,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
-from jaxmetrics._src.core import backends
-from jaxmetrics._src.core.limits import MAX_ROWS, check_choice, check_count, check_fits, warn
+from jaxmetrics._src.core.limits import check_choice, check_fits
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
@@ -35,19 +36,23 @@ from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.inference.bootstrap import resample
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.arguments import flag
-from jaxmetrics._src.inputs.call import entry_names
 from jaxmetrics._src.inputs.columns import is_text
 from jaxmetrics._src.inputs.ids import identity
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
 from jaxmetrics._src.intervals.reports import pairs_of
-from jaxmetrics._src.metrics.wrappers import on, selections
+from jaxmetrics._src.metrics.wrappers import on
 from jaxmetrics._src.results.benchmark import Benchmark, Pending, Tasks
 from jaxmetrics._src.results.tables import one_line
 from jaxmetrics._src.results.types import Comparison
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.suites.boards import Estimator, SuiteMetric, comparison_of
 from jaxmetrics._src.suites.cells import CellScores, score_cells
+from jaxmetrics._src.suites.design_checks import (
+    check_design,
+    check_tasks,
+    warn_if_masks_differ,
+    warn_if_truths_differ,
+)
 from jaxmetrics._src.suites.finished import is_summary, score_rows
 from jaxmetrics._src.suites.gaps import (
     MetricGroup,
@@ -60,12 +65,10 @@ from jaxmetrics._src.suites.gaps import (
     without_unshared_rows,
 )
 from jaxmetrics._src.suites.grid import Grid, grid_of
-from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names, is_table_of_tasks
+from jaxmetrics._src.suites.long_table import IdEntries, LongTable, Names
 from jaxmetrics._src.suites.means import MeanEstimator
 from jaxmetrics._src.suites.score_summaries import SummaryEstimator
-from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
-
-_MOST_IN_A_FOLD = 0.9  # A fold has half of the items at most. A run that lacks only a few is none.
+from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, table_rows
 
 
 def benchmark(
@@ -133,7 +136,7 @@ def benchmark(
     schedule = Schedule.checked(n_resamples, None, None, progress)
     rule = IntervalRule.checked("auto", confidence_level, correction, alternative)
     check_choice("missing", missing, ("error", "keep", "drop"))
-    has_tasks = _check_design(table, entries, random_tasks, n_folds, groups)
+    has_tasks = check_design(table, entries, random_tasks, n_folds, groups)
     if not has_tasks and (task_metrics or task_weight is not None):
         raise ValueError("task_metrics and task_weight need task=, or a dict of task to table.")
     default_metrics = _reading_the_table(metrics, names)
@@ -153,8 +156,8 @@ def benchmark(
     if missing == "keep":
         metric_groups = [part for group in metric_groups for part in without_gaps(group)]
     metric_groups = merged_groups(metric_groups, len(models))
-    _check_tasks(tasks, long_table, bool(random_tasks), n_folds)
-    _warn_if_models_differ(tasks, models, masks=False)
+    check_tasks(tasks, bool(random_tasks), n_folds)
+    warn_if_truths_differ(tasks, models)
 
     suite = _Suite(
         models,
@@ -241,9 +244,8 @@ class _Suite:
             return {name: self._of_finished_scores(name, tasks, grid) for name in names}
         size = self.schedule.n_resamples * (len(self.models) + len(self.pairs)) * len(names)
         check_fits("The replicates", size, "Ask for fewer resamples, values or pairs of models.")
-        rule = replace(self.rule, shows_units=grid.against is not None)
-        if _warn_if_models_differ(tasks, self.models, masks=True):
-            rule = replace(rule, shows_units=True)
+        masks_differ = warn_if_masks_differ(tasks, self.models)
+        rule = replace(self.rule, shows_units=masks_differ or grid.against is not None)
         by_name = score_cells(self.key, tasks, cells, names, self.schedule, rule)
         return {
             name: self._metric(name, tasks, scored, grid, self._means(scored, grid))
@@ -340,47 +342,6 @@ class _Suite:
 # The call's arguments.
 
 
-def _check_design(
-    table: Data, entries: IdEntries, random_tasks: object, n_folds: object, groups: PerRow | None
-) -> bool:
-    """Whether the tasks have names."""
-    if entry_names(table) is None or backends.is_tracing():
-        raise ValueError(
-            "benchmark reads one long table on the host: a dict of columns, or a pandas, polars or "
-            "Arrow table. Call it outside jit."
-        )
-    for role, given in entries._asdict().items():
-        listed = given if isinstance(given, list) and given else [given]
-        are_names = all(isinstance(x, str | int | tuple) for x in listed)
-        if not (are_names and len(set(listed)) == len(listed)) and (
-            given is not None or role == "model"
-        ):
-            raise ValueError(
-                f'{role} takes the name of one of the table\'s entries, such as "{role}", or a '
-                "list of different names."
-            )
-    is_split = is_table_of_tasks(table, entries)
-    if is_split and entries.task is not None:
-        raise ValueError("The table is a dict of task to table, so leave task= out.")
-    has_tasks = is_split or entries.task is not None
-    if flag({"random_tasks": random_tasks}, "random_tasks") and not has_tasks:
-        raise ValueError("random_tasks=True needs task=, the entry that names each row's data set.")
-    if n_folds is not None:
-        check_count("n_folds", n_folds, least=2, most=MAX_ROWS)
-        if entries.run is None:
-            raise ValueError(
-                "n_folds needs run=, an entry with an id for each fold of each repeat."
-            )
-    if entries.item is None and groups is not None:
-        raise ValueError("groups joins test items, so it needs item=.")
-    if entries.item is None and entries.run is None and not random_tasks:
-        raise ValueError(
-            "Nothing is given that could vary. Name the entry of item= or run=, or pass "
-            "random_tasks=True if each row is the finished score of a task."
-        )
-    return has_tasks
-
-
 def _reading_the_table(metrics: Metrics, names: Sequence[Names]) -> dict[str, Metric]:
     """The metrics by name, each of which reads a table."""
     by_name = named_metrics(metrics)
@@ -444,86 +405,6 @@ def _task_weights(
     if not weights.any():
         raise ValueError("task_weight is 0 for every task, so there is no mean to take.")
     return weights / weights.sum()
-
-
-# What the rows say against the arguments.
-
-
-def _check_tasks(
-    tasks: Sequence[TaskRows], long_table: LongTable, random_tasks: bool, n_folds: int | None
-) -> None:
-    """Refuse the options that these rows would leave without effect."""
-    if random_tasks and len(tasks) < 2:
-        raise ValueError("random_tasks=True needs two tasks or more. Leave it out.")
-    for task in tasks if n_folds and long_table.has_items else ():
-        runs, items = (np.count_nonzero(np.bincount(x)) for x in (task.run, task.match))
-        if runs > 1 and crossed(task.run, task.match).max() + 1 > _MOST_IN_A_FOLD * runs * items:
-            raise ValueError(
-                f"n_folds says that the runs are folds, but every run"
-                f"{'' if task.name is None else f' of {task.name!r}'} has all the items. Give each "
-                'fold its run, as in run=["repeat", "fold"], and each item one id in all repeats.'
-            )
-
-    def spread(task: TaskRows, name: Hashable) -> tuple[bool, set[float]]:
-        """Whether the weights vary where they could act, and else which there are."""
-        weights = np.asarray(task.table[name].with_nan().values)
-        if is_text(weights) or weights.ndim > 1:
-            return True, set()
-        known = weights == weights
-        model, run, weights = (
-            task.model[known],
-            task.run[known] * long_table.has_items,
-            weights[known],
-        )
-        together = (np.diff(model) == 0) & (np.diff(run) == 0)
-        return bool((together & (weights[1:] != weights[:-1])).any()), {
-            *weights[:1],
-            *weights[1:][~together],
-        }
-
-    reads = (read for task in tasks for x in task.metrics.values() for read in selections(x))
-    for name in dict.fromkeys([WEIGHT, *(read.sample_weight for read in reads)]):
-        spreads = [spread(task, name) for task in tasks if name in task.table]
-        if (
-            not any(varies for varies, _ in spreads)
-            and len({x for _, xs in spreads for x in xs}) > 1
-        ):
-            weighed = "items within a run" if long_table.has_items else "runs within a task"
-            raise ValueError(
-                f"sample_weight weighs a model's {weighed}, but it is constant there, and so would "
-                "have no effect. To weigh the tasks, pass it as task_weight."
-            )
-
-
-def _warn_if_models_differ(
-    tasks: Sequence[TaskRows], models: Sequence[Hashable], *, masks: bool
-) -> bool:
-    """In their truth, or in their `masks`.
-
-    The usual cause of the first is that each model's rows were numbered in an order of their own.
-    """
-    for task in tasks:
-        reads = [read for metric in task.metrics.values() for read in selections(metric)]
-        names = (
-            [MASK, *(x.mask for x in reads)]
-            if masks
-            else [x.names[0] for x in reads if x.names[1:]]
-        )
-        for name in dict.fromkeys(name for name in names if name in task.table):
-            if not (rows := task.disagreement(name)):
-                continue
-            first, second = (repr(models[task.model[row]]) for row in rows)
-            where = f"for one item, in rows {task.source[rows[0]]} and {task.source[rows[1]]}"
-            warn(
-                f"Models {first} and {second} are scored on different rows, since their mask "
-                f"differs {where}. Their difference then reflects which rows each keeps. To "
-                'compare like with like, make such scores NaN and pass missing="keep".'
-                if masks
-                else f"{name!r} differs between the models {first} and {second} {where}. If it is "
-                "the truth, check that an id means the same item for every model."
-            )
-            return True
-    return False
 
 
 def _notes_on_metrics(
