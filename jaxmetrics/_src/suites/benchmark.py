@@ -32,11 +32,11 @@ from jaxmetrics._src.core.types import AnyArray, Data, Key, PerRow
 from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metric, Metrics
 from jaxmetrics._src.engine.plan import plan_for
-from jaxmetrics._src.engine.recipes import common_traits
+from jaxmetrics._src.engine.recipes import Traits, common_traits
 from jaxmetrics._src.inference.bootstrap import resample
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.columns import is_text
+from jaxmetrics._src.inputs.columns import Column, is_text
 from jaxmetrics._src.inputs.ids import identity
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
 from jaxmetrics._src.intervals.reports import pairs_of
@@ -132,7 +132,8 @@ def benchmark(
     >>> print(board.differences["b", "a"]["mean"])
     6.0 [3.5, 8.5] (95% Student, 3 runs, p 0.009, p adjusted 0.009)
     """
-    key_data, entries = jax.device_get(key_words(key)), IdEntries(model, task, run, item)
+    key_data = jax.device_get(key_words(key))
+    entries = IdEntries(model, task, run, item)
     schedule = Schedule.checked(n_resamples, None, None, progress)
     rule = IntervalRule.checked("auto", confidence_level, correction, alternative)
     check_choice("missing", missing, ("error", "keep", "drop"))
@@ -143,8 +144,8 @@ def benchmark(
 
     # 1. Cut the table into tasks.
     long_table = LongTable(table, entries, mask)
-    by_task = _metrics_of_tasks(default_metrics, task_metrics or {}, long_table.tasks, names)
-    tasks = long_table.read_tasks(by_task, sample_weight, groups, refuses_gaps=missing == "error")
+    per_task = _metrics_of_tasks(default_metrics, task_metrics or {}, long_table.tasks, names)
+    tasks = long_table.read_tasks(per_task, sample_weight, groups, refuses_gaps=missing == "error")
 
     # 2. Settle which rows each metric is scored on.
     metric_groups = grouped_by_matching(tasks)
@@ -159,26 +160,21 @@ def benchmark(
     check_tasks(tasks, bool(random_tasks), n_folds)
     warn_if_truths_differ(tasks, models)
 
+    # 3. Score every cell, and 4. sum the cells up.
     suite = _Suite(
-        models,
-        pairs_of(models, baseline, "models"),
-        _task_weights(task_weight, tasks, long_table),
-        key_data,
-        schedule,
-        rule,
-        n_folds,
+        models=models,
+        pairs=pairs_of(models, baseline, "models"),
+        task_names=[x.name for x in tasks] if has_tasks else [],
+        task_weights=_task_weights(task_weight, tasks, long_table),
+        key=key_data,
+        schedule=schedule,
+        rule=rule,
+        n_folds=n_folds,
         has_items=item is not None,
         runs_vary=run is not None,
         tasks_vary=bool(random_tasks),
     )
-    task_names = [x.name for x in tasks] if has_tasks else []
-    if plain := suite.plain_comparison(metric_groups):
-        by_name = Tasks(dict.fromkeys(task_names, plain))
-        board = Benchmark(**vars(plain), by_task=by_name, _n_dropped=0, _undefined=())
-    else:
-        # 3. Score every cell. 4. Sum the cells up.
-        scored = {name: x for group in metric_groups for name, x in suite.score(*group).items()}
-        board = suite.board({name: scored[name] for name in default_metrics}, task_names)
+    board = suite.result(metric_groups, list(default_metrics))
     weights = suite.task_weights.astype(working_float())
     return replace(
         board,
@@ -195,6 +191,7 @@ class _Suite:
 
     models: Sequence[Hashable]
     pairs: Sequence[tuple[Hashable, Hashable]]
+    task_names: Sequence[Hashable]  # Empty if the call has no tasks.
     task_weights: Float[np.ndarray, " tasks"]
     key: UInt32[AnyArray, " 2"]
     schedule: Schedule
@@ -209,13 +206,25 @@ class _Suite:
         places = {model: i for i, model in enumerate(self.models)}
         return np.array([places[x] for pair in self.pairs for x in pair], np.intp).reshape(-1, 2)
 
-    def plain_comparison(self, metric_groups: Sequence[MetricGroup]) -> Comparison | None:
+    def result(self, metric_groups: Sequence[MetricGroup], in_order: Sequence[str]) -> Benchmark:
+        """`in_order` has the metrics' names as the caller gave them."""
+        if self._is_plain_comparison(metric_groups):
+            plain = self._compared(metric_groups[0].tasks[0])
+            by_task = Tasks(dict.fromkeys(self.task_names, plain))
+            return Benchmark(**vars(plain), by_task=by_task, _n_dropped=0, _undefined=())
+        scored: dict[str, SuiteMetric] = {}
+        for names, tasks in metric_groups:
+            scored |= self._score(names, tasks)
+        return self._board({name: scored[name] for name in in_order})
+
+    def _is_plain_comparison(self, metric_groups: Sequence[MetricGroup]) -> bool:
         """One task with no runs and no gaps is a `compare`, which has the rows' influence too."""
-        (_, (task, *others)), *other_groups = metric_groups
-        if others or other_groups or self.runs_vary or not len(task.source):
-            return None
-        if not task.is_complete(len(self.models)):
-            return None
+        tasks = metric_groups[0].tasks
+        if len(metric_groups) > 1 or len(tasks) > 1 or self.runs_vary:
+            return False
+        return len(tasks[0].source) > 0 and tasks[0].is_complete(len(self.models))
+
+    def _compared(self, task: TaskRows) -> Comparison:
         rows = np.split(np.arange(len(task.source)), len(self.models))
         tables = {x: [table_rows(task.table, i)] for x, i in zip(self.models, rows, strict=True)}
         weight, mask = (name if name in task.table else None for name in (WEIGHT, MASK))
@@ -232,7 +241,7 @@ class _Suite:
             raise
         return drawn.comparison(self.pairs)
 
-    def score(self, names: Sequence[str], tasks: Sequence[TaskRows]) -> dict[str, SuiteMetric]:
+    def _score(self, names: Sequence[str], tasks: Sequence[TaskRows]) -> dict[str, SuiteMetric]:
         """These metrics, which all have the same rows."""
         if not any(len(task.source) for task in tasks):
             raise ValueError(f"{names[0]} has no score at all: every row is missing a value.")
@@ -252,18 +261,19 @@ class _Suite:
             for name, scored in by_name.items()
         }
 
-    def board(
-        self, metrics: Mapping[str, SuiteMetric], task_names: Sequence[Hashable]
-    ) -> Benchmark:
+    def _board(self, metrics: Mapping[str, SuiteMetric]) -> Benchmark:
         """The result, with all that `across_tasks` needs of the tasks without looking them up."""
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
             estimates = {name: x.estimator.task_estimates() for name, x in metrics.items()}
-        replicates = {name: x.shared_replicates() for name, x in metrics.items()}
-        undefined, unlike_items = [], []
-        for name, metric in metrics.items() if task_names else ():
-            undefined += [(name, task_names[i]) for i in metric.undefined_tasks(estimates[name])]
-            unlike = itertools.compress(task_names, metric.grid.has_unlike_items)
-            unlike_items += [(name, task) for task in unlike]
+        shared = {name: x.shared_replicates() for name, x in metrics.items()}
+        replicates = {name: x for name, x in shared.items() if x is not None}
+        task_names, undefined, unlike_items = self.task_names, [], []
+        if task_names:
+            for name, metric in metrics.items():
+                without_value = metric.undefined_tasks(estimates[name])
+                undefined += [(name, task_names[i]) for i in without_value]
+                unlike = itertools.compress(task_names, metric.grid.has_unlike_items)
+                unlike_items += [(name, task) for task in unlike]
         compare = functools.partial(
             comparison_of, metrics, self.models, self.pairs, self.numbered_pairs
         )
@@ -274,9 +284,7 @@ class _Suite:
             _undefined=tuple(undefined),
             _notes=tuple(notes_on_gaps(metrics, self.models)),
             _estimates=to_device(estimates, None),
-            _task_replicates=to_device(
-                {k: x for k, x in replicates.items() if x is not None}, None
-            ),
+            _task_replicates=to_device(replicates, None),
             _unlike_items=tuple(unlike_items),
             _directions_by_task=tuple(
                 (name, tuple(rule.traits.higher_is_better for rule in x.rules))
@@ -285,6 +293,7 @@ class _Suite:
         )
 
     def _of_finished_scores(self, name: str, tasks: Sequence[TaskRows], grid: Grid) -> SuiteMetric:
+        """Each row is a cell, and one of no weight counts as absent. See `finished.py`."""
         metrics = [task.given_metrics[name] for task in tasks]
         by_model = len(self.models) if any(map(is_summary, metrics)) else None
         scored, weights = score_rows(tasks, name, self.rule, by_model=by_model)
@@ -292,8 +301,9 @@ class _Suite:
         grid = replace(grid, cells=cells, cell_weights=weights)
         if by_model is None:
             return self._metric(name, tasks, scored, grid, self._means(scored, grid))
-        estimates = scored.estimates[:-1].reshape(len(tasks), by_model, -1)
-        estimates = np.where(grid.runs(cells)[..., None] > 0, estimates, np.nan).swapaxes(0, 1)
+        estimates = scored.estimates[:-1].reshape(len(tasks), len(self.models), -1)
+        has_runs = grid.runs(cells)[..., None] > 0
+        estimates = np.where(has_runs, estimates, np.nan).swapaxes(0, 1)
         is_sum = any(rule.traits.is_sum for rule in scored.rules if rule)
         summaries = SummaryEstimator(name, tasks, grid, estimates, is_sum, self.key, self.schedule)
         metric = self._metric(name, tasks, scored, grid, summaries)
@@ -313,23 +323,25 @@ class _Suite:
         grid: Grid,
         estimator: Estimator,
     ) -> SuiteMetric:
-        """With the rule that it follows on each task.
+        """The metric with the rule and the layout that it has on each task.
 
         One task's few values may all be 0 or 1 by chance. So the direction that those imply, and
         for finished scores the bounds, must hold in all the tasks that have the same metric.
         """
         kinds = [task.given_metrics[name] for task in tasks]
-        alike: dict[Metric, list[int]] = {}
-        for i in (i for i, rule in enumerate(scored.rules) if rule):
-            alike.setdefault(kinds[i], []).append(i)
-        common = {
-            kind: common_traits([rule.traits for i in members if (rule := scored.rules[i])])
-            for kind, members in alike.items()
-        }
+        alike: dict[Metric, list[int]] = {}  # The tasks that have scores, by their metric.
+        traits_of_kind: dict[Metric, list[Traits]] = {}
+        for i, rule in enumerate(scored.rules):
+            if rule:
+                alike.setdefault(kinds[i], []).append(i)
+                traits_of_kind.setdefault(kinds[i], []).append(rule.traits)
+        common = {kind: common_traits(traits) for kind, traits in traits_of_kind.items()}
+
         rules, layouts = [], []
+        any_scored = next(iter(alike.values()))
         for i, kind in enumerate(kinds):
-            # A task that has no score at all is shown like one that has.
-            like = i if scored.rules[i] else alike.get(kind, next(iter(alike.values())))[0]
+            # A task that has no score at all is shown like one that has, of its metric if it can.
+            like = i if scored.rules[i] else alike.get(kind, any_scored)[0]
             rule, layout, traits = scored.rules[like], scored.layouts[like], common[kinds[like]]
             assert rule and layout
             if self.has_items:
@@ -359,6 +371,7 @@ def _metrics_of_tasks(
     tasks: Sequence[Hashable],
     names: Sequence[Names],
 ) -> list[dict[str, Metric]]:
+    """For each task, the default metrics but for those that `task_metrics` has `replaced`."""
     example = f"task_metrics={{{tasks[0]!r}: {{{next(iter(default_metrics))!r}: metric}}}}"
     if not isinstance(replaced, Mapping):
         raise ValueError(f"task_metrics must be a dict of task to metrics, as in {example}.")
@@ -366,10 +379,8 @@ def _metrics_of_tasks(
     for task, metrics in replaced.items():
         if identity(task) not in by_task:
             raise ValueError(f"task_metrics has {task!r}, but the tasks are {list(tasks)}.")
-        if (
-            unknown := (others := _reading_the_table(metrics, names)).keys()
-            - default_metrics.keys()
-        ):
+        others = _reading_the_table(metrics, names)
+        if unknown := others.keys() - default_metrics.keys():
             raise ValueError(
                 f"task_metrics gives {task!r} the metric {min(unknown)!r}, which is none of "
                 f"{list(default_metrics)}. Name the one that it replaces, as in {example}."
@@ -381,7 +392,7 @@ def _metrics_of_tasks(
 def _task_weights(
     name: Hashable | None, tasks: Sequence[TaskRows], long_table: LongTable
 ) -> Float[np.ndarray, " tasks"]:
-    """They sum to 1."""
+    """Each task's share of the mean, from the option `task_weight`. They sum to 1."""
     if not isinstance(name, str | int | tuple | None):
         raise ValueError('task_weight takes the name of one of the table\'s entries, or "items".')
     if name is None:
@@ -391,20 +402,27 @@ def _task_weights(
             raise ValueError('task_weight="items" needs item=. Name an entry of their numbers.')
         weights = np.array([np.count_nonzero(np.bincount(task.item)) for task in tasks], float)
     else:
-        weights = np.empty(len(tasks))
-        for i, column in enumerate(long_table.task_values(name, tasks)):
-            values = np.asarray(column.with_nan().values)
-            values = values[values == values] if (values == values).any() else values
-            if is_text(values) or not np.ptp(values * 1.0) == 0 <= values.min() < np.inf:
-                raise ValueError(
-                    f"task_weight must be one number, 0 or more, for all the rows of a task, but "
-                    f"{name!r} has {np.unique(values)[:3].tolist()} in {tasks[i].name!r}. For "
-                    "weights within a task, pass sample_weight."
-                )
-            weights[i] = values.min()
+        columns = zip(long_table.task_values(name, tasks), tasks, strict=True)
+        weights = np.array([_one_weight(x, name, task.name) for x, task in columns])
     if not weights.any():
         raise ValueError("task_weight is 0 for every task, so there is no mean to take.")
     return weights / weights.sum()
+
+
+def _one_weight(column: Column, name: Hashable, task: Hashable) -> float:
+    """The number that all of a task's rows have, apart from those that leave it empty."""
+    values = np.asarray(column.with_nan().values)
+    is_known = values == values
+    if is_known.any():
+        values = values[is_known]
+    is_one_number = not is_text(values) and np.ptp(values * 1.0) == 0
+    if not (is_one_number and 0 <= values.min() < np.inf):
+        raise ValueError(
+            f"task_weight must be one number, 0 or more, for all the rows of a task, but "
+            f"{name!r} has {np.unique(values)[:3].tolist()} in {task!r}. For weights within a "
+            "task, pass sample_weight."
+        )
+    return float(values.min())
 
 
 def _notes_on_metrics(
@@ -419,8 +437,10 @@ def _notes_on_metrics(
                 other = task.given_metrics[name].name
                 other = f"another {other}" if other == metric.name else other
                 others.setdefault(other, []).append(task.name)
+        if not others:
+            continue
         said = [f"{one_line(other)} on {all_listed(names)}" for other, names in others.items()]
         if sum(map(len, others.values())) < len(tasks):
             said.append(f"{one_line(metric.name)} on the other tasks")
-        notes += [f"{one_line(name)} is {'; '.join(said)}."] * bool(others)
+        notes.append(f"{one_line(name)} is {'; '.join(said)}.")
     return notes
