@@ -16,7 +16,7 @@ from collections.abc import (
     Sized,
 )
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -55,6 +55,11 @@ class IdEntries(NamedTuple):
     run: Names | None
     item: Names | None
 
+    @property
+    def first_of_model(self) -> Hashable:
+        """An entry that every table must have."""
+        return self.model[0] if isinstance(self.model, list) else self.model
+
 
 class RoleIds(NamedTuple):
     """Those of one role, for the unmasked rows. A list of names crosses its entries' ids."""
@@ -64,10 +69,13 @@ class RoleIds(NamedTuple):
     is_crossing: bool = False
 
     def names(self) -> list[Hashable]:
+        """The id of each code: a tuple if entries are crossed, and None if there is no entry."""
+        if not self.entries:
+            return [None]
         rows = np.empty(self.codes.max() + 1, np.intp)
         rows[self.codes] = np.arange(len(self.codes))
         values = [tuple(x.value(x.codes[row]) for x in self.entries) for row in rows]
-        return [x if self.is_crossing else x[0] if x else None for x in values]
+        return [x if self.is_crossing else x[0] for x in values]
 
 
 class LongTable:
@@ -76,25 +84,26 @@ class LongTable:
     def __init__(self, table: Data, entries: IdEntries, mask: PerRow | None) -> None:
         self.is_split = is_table_of_tasks(table, entries)
         self.has_items = entries.item is not None
-        first = entries.model[0] if isinstance(entries.model, list) else entries.model
         tables = table.values() if self.is_split else [table]
-        self._tables = [_GivenTable(x, len(entry([x], first)), self.is_split) for x in tables]
-        for task, given_table in zip(table, self._tables, strict=True) if self.is_split else ():
-            if not given_table.length:
-                raise ValueError(f"The table of the task {task!r} has no rows. Leave it out.")
+        self._tables = [
+            _GivenTable(x, len(entry([x], entries.first_of_model)), self.is_split) for x in tables
+        ]
+        if self.is_split:
+            for task, given_table in zip(table, self._tables, strict=True):
+                if not given_table.length:
+                    raise ValueError(f"The table of the task {task!r} has no rows. Leave it out.")
         self._mask = self._option("mask", mask)
-        self._kept = np.concatenate(
-            [given_table.unmasked(self._mask) for given_table in self._tables]
-        )
+        self._kept = np.concatenate([x.unmasked(self._mask) for x in self._tables])
         if not self._kept.any():
             raise ValueError("The table has no unmasked row, so there is no model to score.")
         lengths = [given_table.length for given_table in self._tables]
+        # The unmasked rows are numbered end to end. This is where each is in its own table.
         self._source = np.concatenate(list(map(np.arange, lengths)))[self._kept]
 
         self._model, self._task, self._run, self._item = map(self._role_ids, entries)
-        self.models, self.runs, self.tasks = (
-            x.names() for x in (self._model, self._run, self._task)
-        )
+        self.models = self._model.names()
+        self.runs = self._run.names()
+        self.tasks = self._task.names()
         if self.is_split:
             codes = np.repeat(np.arange(len(table)), lengths)[self._kept]
             self.tasks, self._task = list(table), RoleIds(codes)
@@ -113,37 +122,34 @@ class LongTable:
         self._check_listed_names(metrics)
         options = {WEIGHT: self._option("sample_weight", sample_weight), MASK: self._mask}
         group_ids = None if groups is None else self._numbered(self._option("groups", groups))
-        unit_ids = functools.cache(lambda name: self._numbered(_Entry(repr(name), name), False))
-        slices: dict[Hashable, set[Hashable]] = {}
-        codes = self._task.codes
-        order = np.argsort(codes.astype(np.min_scalar_type(len(self.tasks))), kind="stable")
-        by_task = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+        slices: dict[Hashable, set[Hashable]] = {}  # All the tasks hold it, and each adds its own.
+
+        @functools.cache
+        def ids_of_lists(name: Hashable) -> HostIds:
+            return self._numbered(_Entry.named(name), is_everywhere=False)
 
         tasks = []
-        for number, rows in ((i, rows) for i, rows in enumerate(by_task) if len(rows)):
-            lists = {x for metric in metrics[number].values() for x in unit_entries(metric)}
-            list_ids = [unit_ids(name) for name in sorted(lists, key=repr) if self.has_items]
-            rows, place, item, unit = self._arranged(rows, list_ids, group_ids)
-            given_table, source = self._tables[number * self.is_split], self._source[rows]
+        for number, rows in self._rows_by_task().items():
+            # The units of a `mean_over`, such as queries, are called lists here.
+            list_entries = {x for metric in metrics[number].values() for x in unit_entries(metric)}
+            lists = [ids_of_lists(x) for x in sorted(list_entries, key=repr) if self.has_items]
+            rows, codes = self._arranged(rows, lists, group_ids)
+            given_table = self._tables[number if self.is_split else 0]
+            source = self._source[rows]
             table = given_table.task_table(metrics[number].values(), options, source)
             for name, ids in table.items():
-                if isinstance(ids, HostIds) and name not in lists:
+                if isinstance(ids, HostIds) and name not in list_entries:
                     slices.setdefault(name, set()).update(ids.without_floats().in_order())
             task = TaskRows(
-                self.tasks[number],
-                metrics[number],
-                metrics[number],
-                table,
-                slices,
-                "groups" if group_ids or list_ids else "rows",
-                self.has_items,
-                source,
-                self._model.codes[rows],
-                self._run.codes[rows],
-                place,
-                item,
-                item,
-                unit,
+                name=self.tasks[number],
+                given_metrics=metrics[number],
+                metrics=metrics[number],
+                table=table,
+                slices=slices,
+                unit_name="groups" if group_ids or lists else "rows",
+                has_items=self.has_items,
+                source=source,
+                **codes,
             )
             with task.blamed():
                 table, narrowed = with_used_columns(table, task.metrics, options)
@@ -157,21 +163,28 @@ class LongTable:
     def task_values(self, name: Hashable, tasks: Sequence[TaskRows]) -> list[Column]:
         """Each task's rows of an entry."""
         tables = dict(zip(self.tasks, itertools.cycle(self._tables)))
-        return [tables[x.name].reader(_Entry(repr(name), name))(x.source) for x in tasks]
+        return [tables[x.name].reader(_Entry.named(name))(x.source) for x in tasks]
 
     def has_entry(self, name: Hashable) -> bool:
         return has_entry(self._tables[0].table, name)
 
+    def _rows_by_task(self) -> dict[int, Int[np.ndarray, " _rows"]]:
+        """By the number of each task that has any."""
+        codes = self._task.codes
+        # NumPy sorts integers of up to 16 bits in linear time.
+        order = np.argsort(codes.astype(np.min_scalar_type(len(self.tasks))), kind="stable")
+        by_task = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+        return {number: rows for number, rows in enumerate(by_task) if len(rows)}
+
     def _check_listed_names(self, metrics: Sequence[Mapping[str, Metric]]) -> None:
         """A task's own table may lack a name of a list, but if all do it is misspelt."""
+        if not self.is_split:
+            return
         entries = (name for by_name in metrics for x in by_name.values() for name in x.entries)
-        for listed in dict.fromkeys(
-            x for x in entries if self.is_split and isinstance(x, NameList)
-        ):
+        tables = [x.table for x in self._tables]
+        for listed in dict.fromkeys(x for x in entries if isinstance(x, NameList)):
             for name in listed.names:
-                if not any(
-                    has_entry(x.table, name) or has_entry(x.table, listed) for x in self._tables
-                ):
+                if not any(has_entry(x, name) or has_entry(x, listed) for x in tables):
                     raise ValueError(
                         f"No task's table has the entry {name!r} of {listed}. Correct that name, "
                         "or leave it out."
@@ -179,41 +192,59 @@ class LongTable:
 
     def _arranged(
         self, rows: np.ndarray, lists: Sequence[HostIds], groups: HostIds | None
-    ) -> tuple[np.ndarray, ...]:
-        """One task's rows in order, with the `place`, `item` and `unit` of each."""
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """One task's rows by model, run and item, and their codes as the fields of `TaskRows`."""
         for ids in lists:
             if (ids.codes[rows] < 0).any():
                 row = self._source[rows[ids.codes[rows].argmin()]]
                 raise ValueError(f"{ids.name} has {MISSING}: row {row}. {_MISSING_ID}")
         # Two queries may list one document, so an item of a list is known only within it.
         widest = min(lists, key=lambda ids: len(np.unique(ids.codes[rows])), default=None)
-        matched = (widest or self._item).codes[rows]
+        outer_ids = widest or self._item
+        outer = outer_ids.codes[rows]
         within = [self._item.codes[rows]] if widest else []
-        place = crossed(self._run.codes[rows], matched, *within)
+        place = crossed(self._run.codes[rows], outer, *within)
+        order = self._order_without_repeats(rows, place)
+        rows, outer_from_zero = rows[order], crossed(outer)[order]
+
+        # Narrower lists must lie within the widest, and those, or the items, within the groups.
+        nested = [(crossed(x.codes[rows]), widest) for x in lists if x is not widest]
+        for inner, around in [*nested, (outer_from_zero, groups)]:
+            if around and (strays := straying_rows(inner, around.codes[rows], inner >= 0)):
+                first, second = self._source[rows[list(strays)]]
+                raise ValueError(
+                    f"Rows {first} and {second} are of one {'unit' if lists else 'item'} but "
+                    f"differ in {around.name}. It is drawn once for all models and runs, so give "
+                    "it one id there."
+                )
+
+        item = crossed(outer, *within)[order] if widest else outer_from_zero
+        return rows, {
+            "model": self._model.codes[rows],
+            "run": self._run.codes[rows],
+            "place": place[order],
+            "item": item,
+            "match": item,  # Until `matched_for` some metric.
+            "unit": (groups or outer_ids).codes[rows],
+        }
+
+    def _order_without_repeats(self, rows: np.ndarray, place: np.ndarray) -> np.ndarray:
+        """The order of the rows by model and then place. It refuses two that agree in both."""
         keys = self._model.codes[rows].astype(np.int64) * len(rows) + place
         order = np.argsort(keys)
-        if len(repeated := np.flatnonzero(np.diff(keys[order]) == 0)):
+        repeated = np.flatnonzero(np.diff(keys[order]) == 0)
+        if len(repeated):
             first, second = np.sort(rows[order[repeated[0] : repeated[0] + 2]])
             raise ValueError(
                 f"Rows {self._source[first]} and {self._source[second]} are both of "
                 f"{self._described(first)}. Drop one, or name the entry that tells them apart as "
                 "item=, run= or task=."
             )
-        rows, outermost = rows[order], crossed(matched)[order]
-        nested = [(crossed(x.codes[rows]), widest) for x in lists if x is not widest]
-        for inner, outer in [*nested, (outermost, groups)]:
-            if outer and (strays := straying_rows(inner, outer.codes[rows], inner >= 0)):
-                first, second = self._source[rows[list(strays)]]
-                raise ValueError(
-                    f"Rows {first} and {second} are of one {'unit' if lists else 'item'} but "
-                    f"differ in {outer.name}. It is drawn once for all models and runs, so give "
-                    "it one id there."
-                )
-        item = crossed(matched, *within)[order] if widest else outermost
-        return rows, place[order], item, (groups or widest or self._item).codes[rows]
+        return order
 
     def _check_complete(self, task: TaskRows, rows: np.ndarray) -> None:
-        if not (lacking := task.lacking(len(self.models))).any():
+        lacking = task.lacking(len(self.models))
+        if not lacking.any():
             return
         row = lacking.argmax()
         having = task.model[(task.run == task.run[row]) & (task.match == task.match[row])]
@@ -227,13 +258,17 @@ class LongTable:
     def _described(self, row: int | np.integer) -> str:
         roles = self._model, self._task, self._run, self._item
         ids = [f"{x.name} = {x.value(x.codes[row])!r}" for role in roles for x in role.entries]
-        return (
-            ", ".join(ids) + f" in the task {self.tasks[self._task.codes[row]]!r}" * self.is_split
-        )
+        described = ", ".join(ids)
+        if self.is_split:
+            described += f" in the task {self.tasks[self._task.codes[row]]!r}"
+        return described
 
     def _option(self, option: str, given: PerRow | None) -> "_Entry | None":
-        if given is None or isinstance(given, str):
-            return None if given is None else _Entry(option, given)
+        """An option that is the name of an entry, or else an array with a value for each row."""
+        if given is None:
+            return None
+        if isinstance(given, str):
+            return _Entry(option, given)
         if self.is_split:
             raise ValueError(f"With a table for each task, {option} must be the name of an entry.")
         return _Entry(option, None, given)
@@ -242,23 +277,20 @@ class LongTable:
         if names is None:
             return RoleIds(np.zeros(len(self._source), np.int32))
         listed = names if isinstance(names, list) else [names]
-        entries = [self._numbered(_Entry(repr(name), name)) for name in listed]
-        codes = crossed(*(x.codes for x in entries)) if entries[1:] else entries[0].codes
+        entries = [self._numbered(_Entry.named(name)) for name in listed]
+        codes = crossed(*(x.codes for x in entries)) if len(entries) > 1 else entries[0].codes
         return RoleIds(codes, entries, isinstance(names, list))
 
     def _numbered(self, column: Any, is_everywhere: bool = True) -> HostIds:
         """The ids of the unmasked rows, in order. Unless `is_everywhere`, a missing one is -1."""
-        each = [
-            given_table.ids(column)
-            if is_everywhere or has_entry(given_table.table, column.key)
-            else HostIds(
-                column.name,
-                np.zeros(given_table.length, np.int32),
-                np.ones(given_table.length, bool),
-                [0],
-            )
-            for given_table in self._tables
-        ]
+        each = []
+        for given_table in self._tables:
+            if is_everywhere or has_entry(given_table.table, column.key):
+                each.append(given_table.ids(column))
+            else:
+                zeros = np.zeros(given_table.length, np.int32)
+                all_missing = np.ones(given_table.length, bool)
+                each.append(HostIds(column.name, zeros, all_missing, [0]))
         if shapes := [x.codes.shape for x in each if x.codes.ndim > 1]:
             raise ValueError(f"{column.name} has shape {shapes[0]}. Pass one id for each row.")
         ids = joined_ids(each)
@@ -277,6 +309,10 @@ class _Entry:
     name: str
     key: Hashable
     passed: Data = field(default=None, compare=False)
+
+    @classmethod
+    def named(cls, key: Hashable) -> Self:
+        return cls(repr(key), key)
 
 
 class _GivenTable:
@@ -299,15 +335,14 @@ class _GivenTable:
     ) -> dict[Hashable, Any]:
         """These rows of all that the metrics read."""
         table: dict[Hashable, Any] = {
-            name: self.reader(_Entry(repr(name), name))(rows) for x in metrics for name in x.entries
+            name: self.reader(_Entry.named(name))(rows) for x in metrics for name in x.entries
         }
         for metric in metrics:
             for name in metric.id_entries:
-                ids = self.ids(_Entry(repr(name), name)).rows(rows)
+                ids = self.ids(_Entry.named(name)).rows(rows)
                 # A `mean_over` makes room for every id that there is, so it is told only its own.
-                is_list = name in unit_entries(metric) and (
-                    ids.missing is None or not ids.missing.any()
-                )
+                is_whole = ids.missing is None or not ids.missing.any()
+                is_list = is_whole and name in unit_entries(metric)
                 table[name] = ids.renumbered(rows >= 0) if is_list else ids
         table |= {name: self.reader(x)(rows) for name, x in options.items() if x}
         if MASK in table and table[MASK].ndim == 1:  # The rows that it masks have gone already.
@@ -370,8 +405,7 @@ class _GivenTable:
 
 def is_table_of_tasks(table: Data, entries: IdEntries) -> bool:
     """Whether it is a dict of each task's table, and not a nested table."""
-    model = entries.model[0] if isinstance(entries.model, list) else entries.model
-    if not isinstance(table, Mapping) or not table or has_entry(table, model):
+    if not isinstance(table, Mapping) or not table or has_entry(table, entries.first_of_model):
         return False
     return all(entry_names(x) is not None for x in table.values())
 
@@ -389,7 +423,7 @@ def _warn_of_spellings(what: str, names: Sequence[Hashable]) -> None:
     spellings: dict[Hashable, list[Hashable]] = {}
     for name in names:
         spellings.setdefault(plain(name), []).append(name)
-    if alike := [" and ".join(map(repr, x)) for x in spellings.values() if x[1:]]:
+    if alike := [" and ".join(map(repr, x)) for x in spellings.values() if len(x) > 1]:
         warn(
             f"Some {what} differ only in spaces or case: {'; '.join(alike)}. Each spelling counts "
             "as one of its own. If they are the same, spell them alike."
