@@ -14,7 +14,7 @@ end, of zeros, which -1 picks.
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeAlias
@@ -33,6 +33,8 @@ _NUMBERS_AT_ONCE = 2**21
 
 @dataclass(frozen=True)
 class Grid:
+    """The cells of a suite, or of one task, and the weights with which they are averaged."""
+
     task_of_slot: Int[np.ndarray, " slots"]  # It rises, and every task has a slot.
     run_of_slot: Int[np.ndarray, " slots"]
     cells: Int[np.ndarray, "slots models"]
@@ -99,7 +101,7 @@ class Grid:
                 return False
         pairs = pairs[~self.lacks_a_task[pairs].any(axis=1)]
         return any(
-            not np.array_equal(self._in_common(*pairs[i].T), self.cells.T[pairs[i].T].mT)
+            not np.array_equal(self._in_common(*pairs[i].T), two_sides(self.cells, pairs[i]))
             for i in chunks(len(pairs), len(self.cells))
         )
 
@@ -109,12 +111,12 @@ class Grid:
         """The distinct sides that these pairs of models are compared on, and each pair's two."""
         if not self.has_gaps:
             return self.cells, pairs
-        places: dict[bytes, int] = {}
-        numbers = [
-            [places.setdefault(side.tobytes(), len(places)) for side in sides]
-            for chunk in chunks(len(pairs), len(self.cells))
-            for sides in zip(*(x.T for x in self._in_common(*pairs[chunk].T)), strict=True)
-        ]
+        places: dict[bytes, int] = {}  # Each distinct side, as its bytes.
+        numbers = []
+        for chunk in chunks(len(pairs), len(self.cells)):
+            firsts, seconds = self._in_common(*pairs[chunk].T)
+            for of_pair in zip(firsts.T, seconds.T, strict=True):
+                numbers.append([places.setdefault(x.tobytes(), len(places)) for x in of_pair])
         sides = np.frombuffer(b"".join(places), self.cells.dtype).reshape(len(places), -1)
         return sides.T, np.array(numbers)
 
@@ -136,6 +138,7 @@ class Grid:
     # Sums over the slots.
 
     def runs(self, sides: Sides) -> Int[np.ndarray, "tasks sides"]:
+        """How many each side has on each task."""
         return self.task_sums((sides >= 0) * 1)
 
     def run_shares(self, sides: Sides) -> Float[np.ndarray, "slots sides"]:
@@ -164,6 +167,14 @@ class Grid:
     def sums_by_run_id(self, x: np.ndarray) -> np.ndarray:
         order = np.argsort(self.run_of_slot, kind="stable")
         return _segment_sums(x[order], self.run_of_slot[order])
+
+
+def two_sides(
+    sides: Sides, pairs: Int[np.ndarray, "pairs 2"]
+) -> tuple[Int[np.ndarray, "slots pairs"], Int[np.ndarray, "slots pairs"]]:
+    """The first side of each pair, and the second."""
+    first, second = sides.T[pairs.T].mT
+    return first, second
 
 
 def along(factors: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -199,47 +210,67 @@ def grid_of(
     n_folds: int | None,
 ) -> tuple[Grid, list[Cells]]:
     """The tasks' cells, and the grid that numbers them from the first task's to the last one's."""
-    cells_by_task, blocks, runs, turnovers, narrowed = [], [], [], [], {}
-    first = 0
+    cells_by_task, blocks, runs, turnovers = [], [], [], []
+    narrowed: dict[tuple[int, int], int] = {}  # The entries of `against` that are not whole cells.
+    first = 0  # The number of this task's first cell.
     for task in tasks:
-        starts = task.cell_starts
-        rows = np.arange(len(task.source))
-        cells = [rows[a:b] for a, b in itertools.pairwise([*starts.tolist(), len(rows)])]
-        model, run = task.model[starts], task.run[starts]
-        slot_runs, slot = np.unique(run, return_inverse=True)
-        block = np.full((max(len(slot_runs), 1), n_models), -1, np.int32)
-        block[slot, model] = first + np.arange(len(cells))
+        cells = _whole_cells(task)
+        slot_runs, numbers = _slots(task, n_models)
         turnover = np.ones(len(cells))
         if not _have_same_items(task, cells):
-            turnover = _turnover(task)[model]
-            for cell, other, place in _narrow(task, cells, block - first, pairs, n_folds):
-                narrowed[first + cell, other] = -1 if place is None else first + place
-                if place == len(turnover):
-                    turnover = np.append(turnover, turnover[cell])
+            parts, part_against = _shared_parts(task, cells, numbers, pairs, n_folds)
+            for (cell, other), number in part_against.items():
+                narrowed[first + cell, other] = first + number if number >= 0 else -1
+            cells += parts
+            turnover = _turnover(task)[[task.model[rows[0]] for rows in cells]]
         cells_by_task.append(cells)
-        blocks.append(block)
-        first += len(cells)
-        runs.append(slot_runs if len(slot_runs) else [0])
+        blocks.append(np.where(numbers >= 0, first + numbers, -1))
+        runs.append(slot_runs)
         turnovers.append(turnover)
+        first += len(cells)
 
-    turnover = np.concatenate([*turnovers, [0]])
-    against = None
-    if narrowed:
-        numbers = np.append(np.arange(len(turnover) - 1, dtype=np.int32), np.int32(-1))
-        against = np.repeat(numbers[:, None], n_models, axis=1)
-        against[tuple(np.transpose(list(narrowed)))] = list(narrowed.values())
     grid = Grid(
-        np.repeat(np.arange(len(tasks)), list(map(len, runs))),
-        np.concatenate(runs),
-        np.concatenate(blocks),
-        against,
-        (turnover > 0).astype(float),
-        turnover,
-        task_weights,
-        _unshared(tasks),
-        n_folds,
+        task_of_slot=np.repeat(np.arange(len(tasks)), list(map(len, runs))),
+        run_of_slot=np.concatenate(runs),
+        cells=np.concatenate(blocks),
+        against=_against(narrowed, first, n_models) if narrowed else None,
+        cell_weights=np.append(np.ones(first), 0),
+        turnover=np.concatenate([*turnovers, [0]]),
+        task_weights=task_weights,
+        unshared=_unshared(tasks),
+        n_folds=n_folds,
     )
     return grid, cells_by_task
+
+
+def _whole_cells(task: TaskRows) -> Cells:
+    rows = np.arange(len(task.source))
+    bounds = [*task.cell_starts.tolist(), len(rows)]
+    return [rows[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def _slots(
+    task: TaskRows, n_models: int
+) -> tuple[Int[np.ndarray, " runs"], Int[np.ndarray, "runs models"]]:
+    """A task's run ids, and for each the number within the task of each model's cell, or -1."""
+    starts = task.cell_starts
+    if not len(starts):  # A task that has no row still has a slot.
+        return np.zeros(1, int), np.full((1, n_models), -1, np.int32)
+    runs, slot = np.unique(task.run[starts], return_inverse=True)
+    numbers = np.full((len(runs), n_models), -1, np.int32)
+    numbers[slot, task.model[starts]] = np.arange(len(starts))
+    return runs, numbers
+
+
+def _against(
+    narrowed: Mapping[tuple[int, int], int], n_cells: int, n_models: int
+) -> Int[np.ndarray, "cells_and_none models"]:
+    """`Grid.against`, in which a cell stands for itself wherever it is not `narrowed`."""
+    themselves = np.append(np.arange(n_cells, dtype=np.int32), np.int32(-1))
+    against = np.repeat(themselves[:, None], n_models, axis=1)
+    cells, others = np.transpose(list(narrowed))
+    against[cells, others] = list(narrowed.values())
+    return against
 
 
 def _have_same_items(task: TaskRows, cells: Cells) -> bool:
@@ -260,40 +291,51 @@ def _turnover(task: TaskRows) -> Float[np.ndarray, " models"]:
     return units_by_model() * runs / np.maximum(units_by_model(task.run), 1)
 
 
-def _narrow(
+def _shared_parts(
     task: TaskRows,
     cells: Cells,
     numbers: Int[np.ndarray, "runs models"],
     pairs: Int[np.ndarray, "pairs 2"],
     n_folds: int | None,
-) -> Iterator[tuple[int, int, int | None]]:
-    """Add to `cells` each one's part that another model has too, where that is not the whole.
+) -> tuple[Cells, dict[tuple[int, int], int]]:
+    """Each cell's part on the items that another model has too, where that is not the whole.
 
-    It gives the cell, the other model, and the number of that part, or None if it is empty. A cell
-    meets the other model's run of the same id if their runs are paired, and else all of its runs.
+    It gives the distinct parts, which are numbered on from the `cells`, and for a cell and the
+    other model the number of the part, or -1 if it is empty. A cell meets the other model's run of
+    the same id if their runs are paired, and else all of its runs.
     """
     items = [np.unique(task.match[rows]) for rows in cells]
-    kinds: dict[Hashable, int] = {}
-    kind = np.array([kinds.setdefault(x.tobytes(), len(kinds)) for x in items] + [-1])
-    numbers = np.maximum(numbers, -1)
-    designs = [kinds.setdefault(tuple(x), len(kinds)) for x in kind[numbers].T]
-    parts: dict[Hashable, int] = {}
+    # Two models have the same design if they have the same items in every run.
+    item_set = np.array([*_numbered(x.tobytes() for x in items), -1])
+    designs = _numbered(tuple(of_model) for of_model in item_set[numbers].T)
+
+    parts: Cells = []
+    number_of_part: dict[tuple[int, bytes], int] = {}
+    part_against: dict[tuple[int, int], int] = {}
     for model, other in np.concatenate([pairs, pairs[:, ::-1]]).tolist():
-        if designs[model] == designs[other] or (numbers[:, other] < 0).all():
-            continue
         ours, theirs = numbers[:, model], numbers[:, other]
+        if designs[model] == designs[other] or (theirs < 0).all():
+            continue
         paired = n_folds or (ours >= 0).sum() == (theirs >= 0).sum()
         of_any_run = np.concatenate([items[i] for i in theirs[theirs >= 0]])
-        for cell, partner in zip(ours[ours >= 0], theirs[ours >= 0], strict=True):
+        for cell, partner in zip(ours[ours >= 0].tolist(), theirs[ours >= 0], strict=True):
             met = items[partner] if paired and partner >= 0 else of_any_run
-            shared = np.isin(task.match[cells[cell]], met)
-            if shared.any() and not shared.all():
-                if (part := (cell, shared.tobytes())) not in parts:
-                    parts[part] = len(cells)
-                    cells.append(cells[cell][shared])
-                yield cell, other, parts[part]
-            elif not shared.any():
-                yield cell, other, None
+            is_shared = np.isin(task.match[cells[cell]], met)
+            if not is_shared.any():
+                part_against[cell, other] = -1
+            elif not is_shared.all():
+                part = cell, is_shared.tobytes()
+                if part not in number_of_part:
+                    number_of_part[part] = len(cells) + len(parts)
+                    parts.append(cells[cell][is_shared])
+                part_against[cell, other] = number_of_part[part]
+    return parts, part_against
+
+
+def _numbered(values: Iterable[Hashable]) -> list[int]:
+    """Equal values get the same number."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
 def _unshared(tasks: Sequence[TaskRows]) -> Float[np.ndarray, " tasks"]:

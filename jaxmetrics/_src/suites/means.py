@@ -43,7 +43,7 @@ from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable, difference
 from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.suites.cells import CellScores
-from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
+from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks, two_sides
 from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
 
 # B* is then known to a few percent, which is far better than B is.
@@ -123,7 +123,7 @@ class MeanEstimator:
         else:
             fixed = differences_of(table, pairs, rule)
         sizes = Sizes(*(x[pairs].min(axis=1) for x in table.sizes))
-        widened = self._widened(fixed, grid, rule, sizes, lambda i: tuple(sides.T[pairs[i].T].mT))
+        widened = self._widened(fixed, grid, rule, sizes, lambda i: two_sides(sides, pairs[i]))
         return widened, table.replicates
 
     # With the runs and the tasks held fixed.
@@ -378,7 +378,7 @@ class MeanEstimator:
         sides, pairs = self.suite_grid.sides_of(self.pairs)
 
         def of_differences(entries: slice) -> _PooledRuns:
-            plus, minus = sides.T[pairs[entries].T].mT
+            plus, minus = two_sides(sides, pairs[entries])
             paired = ((plus >= 0) == (minus >= 0)).all(axis=0)
             return self._pool(np.where(paired, plus, -1), np.where(paired, minus, -1))
 
