@@ -62,7 +62,8 @@ class _RunSpread(NamedTuple):
     """The variance of a mean that its runs show. Spreads of independent runs add up."""
 
     variance: Float[np.ndarray, "entries outputs"]  # B.
-    data_warning: Float[np.ndarray, "entries outputs"]  # Its square over its degrees of freedom.
+    # B² / df, which adds up too, as in Satterthwaite's degrees of freedom of a sum.
+    square_over_df: Float[np.ndarray, "entries outputs"]
     of_replicates: Float[np.ndarray, "entries outputs"]  # B*.
 
 
@@ -301,7 +302,7 @@ class MeanEstimator:
             fewest = np.minimum(fewest, np.where((runs > 1).any(axis=0) | borrows, ids, np.inf))
 
         variance = total.variance + np.fmax(of_items - total.of_replicates, 0) / shown
-        df = np.where(total.variance > 0, variance**2 / total.data_warning, np.inf)
+        df = np.where(total.variance > 0, variance**2 / total.square_over_df, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
         return Variation(
             np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])
