@@ -148,11 +148,9 @@ class MeanEstimator:
         lost with the chance q = exp(-P), and its replicates show a half of its variance at P = 2,
         four fifths at P = 3 and all of it from 5 on, which is close to 1 - 3.7 q.
         """
-        assert self.cell_scores.replicates is not None and self.cell_scores.sizes is not None
-        estimates, replicates = (
-            self.cell_scores.estimates[sides],
-            self.cell_scores.replicates[sides],
-        )
+        assert self.cell_scores.replicates is not None
+        estimates = self.cell_scores.estimates[sides]
+        replicates = self.cell_scores.replicates[sides]
         lost, shown = np.isnan(replicates), np.ones(estimates.shape)
         all_lost = np.zeros(replicates.shape[1:], bool)
         if lost.any():
@@ -163,7 +161,7 @@ class MeanEstimator:
         by_task = shares[..., None] * grid.task_means(replicates, sides)
         mean, variances = by_task.sum(axis=0), by_task.var(axis=2)
 
-        sizes = Sizes(*np.moveaxis(grid.task_means(self.cell_scores.sizes[sides], sides), -1, 0))
+        sizes = self._sizes_of_a_run(grid, sides)
         sizes = sizes._replace(varying=sizes.varying * grid.task_means(shown, sides))
         turnover = grid.task_means(grid.turnover[sides], sides)[..., None]
         unshared = np.where((shares > 0).sum(axis=0) > 1, grid.unshared[:, None, None], 1)
@@ -193,6 +191,7 @@ class MeanEstimator:
         return EntryTable(mean, mean + np.tensordot(counts, parts, 1), sizes, moments)
 
     def _counts_of(self, grid: Grid) -> Float[np.ndarray, "n_resamples units"]:
+        """How often each task, or else each run id, is drawn. All the sides share the draws."""
         units = len(grid.task_weights if grid.tasks_vary else np.unique(grid.run_of_slot))
         if units not in self._counts:
             check_fits("The resamples", self.n_resamples * units, "Ask for fewer resamples.")
@@ -212,23 +211,26 @@ class MeanEstimator:
         grid: Grid,
         rule: IntervalRule,
         sizes: Sizes,
-        sides_of: Callable[[slice], Any],
+        sides_of: Callable[[slice], tuple[Sides, Sides]],
     ) -> AnyInterval:
         """`sides_of` some entries are those that they add, and those that they take away."""
         count, has_items = len(fixed.estimate), self.cell_scores.replicates is not None
         variations = []
         if grid.tasks_vary:
-            variations.append(
-                self._in_chunks(grid, count, lambda i: self._over_tasks(grid, *sides_of(i)))
-            )
+
+            def over_tasks(entries: slice) -> Variation:
+                return self._over_tasks(grid, *sides_of(entries))
+
+            variations.append(self._in_chunks(grid, count, over_tasks))
         if grid.runs_vary:
             shown = np.asarray(sizes.varying)
             of_items = np.asarray(fixed.std_error, float) ** 2 if has_items else 0 * shown
 
             def over_runs(entries: slice) -> Variation:
                 def pools(which: int) -> _PooledRuns:
-                    of_all = self._pools_of_pairs if isinstance(fixed, Difference) else self._pools
-                    return jax.tree.map(lambda x: x[entries], of_all[which])
+                    is_pair = isinstance(fixed, Difference)
+                    pool = self._pools_of_pairs[which] if is_pair else self._pool_of_models
+                    return jax.tree.map(lambda x: x[entries], pool)
 
                 first, second = sides_of(entries)
                 return self._over_runs(
@@ -243,9 +245,8 @@ class MeanEstimator:
             widened = variation.wider_of(widened, rule)
         # A table then says how many there were, and so shows a task that has had just one run.
         n_units = np.broadcast_to(variations[0].n_units, fixed.estimate.shape)
-        return replace(
-            changed(widened, n_units=n_units), unit="tasks" if grid.tasks_vary else "runs"
-        )
+        unit = "tasks" if grid.tasks_vary else "runs"
+        return replace(changed(widened, n_units=n_units), unit=unit)
 
     def _over_tasks(self, grid: Grid, first: Sides, second: Sides) -> Variation:
         """Of the sides `first`, less the sides `second`. One task says nothing of others."""
@@ -262,11 +263,11 @@ class MeanEstimator:
             noise = shares[..., None] * by_task(self._item_noise)
             covariance = (noise.sum(axis=0) ** 2 - (noise**2).sum(axis=0)).sum(axis=1)
             variance = spread + np.maximum(covariance, 0)
+        # Kish's count of the tasks, less one. The covariance is taken as exact, and so raises it.
         df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
-        tasks = (shares > 0).sum(axis=0)
-        return Variation(
-            np.where(tasks == 1, np.inf, variance), np.where(spread > 0, df, np.inf), tasks
-        )
+        df = np.where(spread > 0, df, np.inf)
+        n_tasks = (shares > 0).sum(axis=0)
+        return Variation(np.where(n_tasks == 1, np.inf, variance), df, n_tasks)
 
     def _over_runs(
         self,
@@ -283,12 +284,14 @@ class MeanEstimator:
         `pools` are of the first side, the second, and their differences.
         """
         paired, none = ((first >= 0) == (second >= 0)).all(axis=0), np.full_like(first, -1)
+        # An entry has the spreads of its two sides, or if they are paired that of their difference.
         series = [
             (np.where(paired, -1, first), none),
             (np.where(paired, -1, second), none),
             (np.where(paired, first, -1), np.where(paired, second, -1)),
         ]
-        total, fewest = _RunSpread(*np.zeros((3, *of_items.shape))), np.full(len(paired), np.inf)
+        total = _RunSpread(*np.zeros((3, *of_items.shape)))
+        fewest = np.full(len(paired), np.inf)  # The run ids of the sides that show any spread.
         for which, (plus, minus) in enumerate(series):
             if (plus < 0).all():
                 continue
@@ -304,9 +307,8 @@ class MeanEstimator:
         variance = total.variance + np.fmax(of_items - total.of_replicates, 0) / shown
         df = np.where(total.variance > 0, variance**2 / total.square_over_df, np.inf)
         is_fixed = np.isinf(fewest)[:, None]
-        return Variation(
-            np.where(is_fixed, np.nan, variance), df, np.where(is_fixed, 1, fewest[:, None])
-        )
+        n_runs = np.where(is_fixed, 1, fewest[:, None])
+        return Variation(np.where(is_fixed, np.nan, variance), df, n_runs)
 
     def _spread(
         self, grid: Grid, plus: Sides, minus: Sides, pool: _PooledRuns | None, rule: IntervalRule
@@ -315,9 +317,7 @@ class MeanEstimator:
         runs, run_shares = grid.runs(plus), grid.run_shares(plus)
         shares = np.nan_to_num(grid.task_shares(plus))
         scales = shares * np.sqrt(1 + runs / (grid.n_folds - 1)) if grid.n_folds else shares
-        variance, by_task = _run_variance(
-            grid, self.cell_scores.estimates[:, None], plus, minus, scales
-        )
+        variance, by_task = _run_variance(grid, self._estimates, plus, minus, scales)
         variance = self._unless_rounding(variance, plus)
         df = np.maximum(1 / grid.task_sums(run_shares**2) - 1, 1)[..., None]
         if (grid.run_sums((plus >= 0) * 1) > 1).any():  # The tasks' runs may be the same ones.
@@ -329,21 +329,18 @@ class MeanEstimator:
         if self.cell_scores.replicates is not None:
             of_replicates, _ = _run_variance(grid, self._item_noise, plus, minus, shares)
             if not grid.n_folds and (grid.turnover[plus] > 1).any():
-                variance = variance + (by_task * self._hidden_by_folds(grid, plus, rule)).sum(
-                    axis=0
-                )
-        inverse_df = np.where(variance > 0, variance / df_of_mean, 0)
-        if pool is not None:
+                hidden = by_task * self._hidden_by_folds(grid, plus, rule)
+                variance = variance + hidden.sum(axis=0)
+        over_df = np.where(variance > 0, variance / df_of_mean, 0)
+        if pool is not None:  # Lone runs add the variance and the covariance that they borrow.
             coefficients = run_shares * shares[grid.task_of_slot]
             of_several = coefficients * (runs > 1)[grid.task_of_slot]
             overlap = _pairs_of_same_run(grid, coefficients) - _pairs_of_same_run(grid, of_several)
             lone = (scales**2 * (runs == 1)).sum(axis=0)
             borrowed = pool.variance * lone[:, None] + pool.covariance * overlap[:, None]
-            variance, inverse_df = (
-                variance + borrowed,
-                inverse_df + borrowed / np.maximum(pool.df, 1),
-            )
-        return _RunSpread(variance, variance * inverse_df, of_replicates)
+            variance = variance + borrowed
+            over_df = over_df + borrowed / np.maximum(pool.df, 1)
+        return _RunSpread(variance, variance * over_df, of_replicates)
 
     def _hidden_by_folds(
         self, grid: Grid, sides: Sides, rule: IntervalRule
@@ -354,8 +351,7 @@ class MeanEstimator:
         A replicate moves an item only against the P others of its kind in its fold. Those are
         others in each repeat, so only (1 - 1 / P)² (1 - exp(-P))² of that is left in their mean.
         """
-        assert self.cell_scores.sizes is not None
-        sizes = Sizes(*np.moveaxis(grid.task_means(self.cell_scores.sizes[sides], sides), -1, 0))
+        sizes = self._sizes_of_a_run(grid, sides)
         trials = rule.traits.trials
         for_each_row = 4 if trials and trials.kind == "ranks" else 1  # As in `roc_trials`.
         rare = np.maximum(np.fmin(sizes.effective, sizes.trials * sizes.part / for_each_row), 1)
@@ -366,16 +362,16 @@ class MeanEstimator:
     # A lone run borrows from the other tasks. These are of the whole suite, and found only then.
 
     @cached_property
-    def _pools(self) -> tuple[_PooledRuns]:
-        cells, none = self.suite_grid.cells, np.full_like(self.suite_grid.cells, -1)
-        pool = self._in_chunks(
-            self.suite_grid, len(cells.T), lambda i: self._pool(cells[:, i], none[:, i])
-        )
-        return (pool,)
+    def _pool_of_models(self) -> _PooledRuns:
+        grid = self.suite_grid
+        cells, none = grid.cells, np.full_like(grid.cells, -1)
+        return self._in_chunks(grid, cells.shape[1], lambda i: self._pool(cells[:, i], none[:, i]))
 
     @cached_property
     def _pools_of_pairs(self) -> tuple[_PooledRuns, _PooledRuns, _PooledRuns]:
-        first, second = (jax.tree.map(lambda x, i=i: x[i], self._pools[0]) for i in self.pairs.T)
+        """Those of each pair's first model, of its second, and of their difference."""
+        first = jax.tree.map(lambda x: x[self.pairs[:, 0]], self._pool_of_models)
+        second = jax.tree.map(lambda x: x[self.pairs[:, 1]], self._pool_of_models)
         sides, pairs = self.suite_grid.sides_of(self.pairs)
 
         def of_differences(entries: slice) -> _PooledRuns:
@@ -384,17 +380,15 @@ class MeanEstimator:
             return self._pool(np.where(paired, plus, -1), np.where(paired, minus, -1))
 
         paired = self._in_chunks(self.suite_grid, len(pairs), of_differences)
-        fewer = np.where(
-            first.df * second.df > 0, np.minimum(first.df, second.df), first.df + second.df
-        )
+        # Where no paired runs show how a difference varies, the two are taken as independent.
+        both_vary = first.df * second.df > 0
+        fewer = np.where(both_vary, np.minimum(first.df, second.df), first.df + second.df)
         apart = jax.tree.map(np.add, first, second)._replace(df=fewer)
-        return (
-            first,
-            second,
-            jax.tree.map(lambda x, y: np.where(paired.df > 0, x, y), paired, apart),
-        )
+        of_difference = jax.tree.map(lambda x, y: np.where(paired.df > 0, x, y), paired, apart)
+        return first, second, of_difference
 
     def _pool(self, plus: Sides, minus: Sides) -> _PooledRuns:
+        """The variance is the tasks' mean, by their degrees of freedom, less that of the items."""
         grid, run_shares = self.suite_grid, self.suite_grid.run_shares(plus)
         has_several, squared_shares = grid.runs(plus) > 1, grid.task_sums(run_shares**2)[..., None]
         overlap = _pairs_of_same_run(grid, run_shares * has_several[grid.task_of_slot])[:, None]
@@ -406,34 +400,42 @@ class MeanEstimator:
             variance = np.nansum(by_task / squared_shares * df, axis=0) / df.sum(axis=0)
             return np.stack([variance, (total - by_task.sum(axis=0)) / overlap])
 
-        pooled = moments(self.cell_scores.estimates[:, None])
+        pooled = moments(self._estimates)
         if self.cell_scores.replicates is not None:
             pooled = pooled - moments(self._item_noise)
         variance = np.where(df.sum(axis=0) > 0, np.maximum(pooled[0], 0), 0)
         # Where no two tasks can show how a run's scores go together, they may do so wholly.
         is_known = (overlap > 1e-9) & np.isfinite(pooled[1])
         covariance = np.where(is_known, np.clip(pooled[1], 0, variance), variance)
-        return _PooledRuns(
-            variance, covariance, np.where(overlap > 1e-9, df.max(axis=0), df.sum(axis=0))
-        )
+        # Tasks that have the same runs add no freedom to one another.
+        pooled_df = np.where(overlap > 1e-9, df.max(axis=0), df.sum(axis=0))
+        return _PooledRuns(variance, covariance, pooled_df)
 
     # What these share.
+
+    def _sizes_of_a_run(self, grid: Grid, sides: Sides) -> Sizes:
+        """For each task and side, the mean of its runs' sizes."""
+        assert self.cell_scores.sizes is not None
+        return Sizes(*np.moveaxis(grid.task_means(self.cell_scores.sizes[sides], sides), -1, 0))
 
     def _run_deviation(self, grid: Grid, sides: Sides) -> Float[np.ndarray, "sides outputs"]:
         """The standard deviation of the runs' means over the tasks."""
         shares, none = grid.task_shares(sides), np.full_like(sides, -1)
         runs = np.where(shares > 0, 1 / grid.task_sums(grid.run_shares(sides) ** 2), 0)
-        variance, _ = _run_variance(
-            grid, self.cell_scores.estimates[:, None], sides, none, shares * np.sqrt(runs)
-        )
+        variance, _ = _run_variance(grid, self._estimates, sides, none, shares * np.sqrt(runs))
         return np.where(grid.runs(sides).max(axis=0)[:, None] > 1, np.sqrt(variance), np.nan)
+
+    @property
+    def _estimates(self) -> Float[np.ndarray, "cells_and_none 1 outputs"]:
+        """With the axes of `_item_noise`, so that `_run_variance` takes either."""
+        return self.cell_scores.estimates[:, None]
 
     @cached_property
     def _item_noise(self) -> Float[np.ndarray, "cells_and_none replicates outputs"]:
         """Some replicates less their mean, scaled so that their squares sum to their variance."""
         assert self.cell_scores.replicates is not None
         replicates = self.cell_scores.replicates[:, :_REPLICATES_FOR_SPREADS]
-        replicates = np.where(np.isnan(replicates), self.cell_scores.estimates[:, None], replicates)
+        replicates = np.where(np.isnan(replicates), self._estimates, replicates)
         centred = replicates - replicates.mean(axis=1, keepdims=True, dtype=float)
         return centred / np.sqrt(max(centred.shape[1] - 1, 1))
 
@@ -445,6 +447,7 @@ class MeanEstimator:
         return np.where(variance <= rounding**2, 0, variance)
 
     def _in_chunks(self, grid: Grid, entries: int, function: Callable[[slice], Tree]) -> Tree:
+        """`function` of all the entries, of a few at a time so as to take little memory."""
         replicates = 1 if self.cell_scores.replicates is None else _REPLICATES_FOR_SPREADS
         size = len(grid.cells) * replicates * self.cell_scores.estimates.shape[1]
         return jax.tree.map(lambda *x: np.concatenate(x), *map(function, chunks(entries, size)))
@@ -503,13 +506,13 @@ def _sizes_of_mean(
     worst = np.nan_to_num(trials, nan=np.inf).argmin(axis=0)[None]
     most_alike = 1 / np.where(counted, unshared, 1).min(axis=0)
     weights = np.where(variances.sum(axis=0) > 0, variances, shares)
+    discount = np.fmin(np.maximum(design_effect, 1), most_alike)
     return Sizes(
         n_units=total(sizes.n_units),
         effective=total(sizes.effective),
         carrying=total(sizes.carrying),
         observations=total(sizes.observations),
-        trials=np.take_along_axis(trials, worst, 0)[0]
-        / np.fmin(np.maximum(design_effect, 1), most_alike),
+        trials=np.take_along_axis(trials, worst, 0)[0] / discount,
         part=np.take_along_axis(sizes.part * shares, worst, 0)[0],
         varying=weights.sum(axis=0) / np.where(counted, weights / sizes.varying, 0).sum(axis=0),
         independent=np.where(counted, sizes.independent, 1).min(axis=0),
