@@ -121,7 +121,8 @@ def score_cells(
 ) -> dict[str, CellScores]:
     """Each of these metrics on every cell, with its replicates."""
     # The influence on a cell is not that on a mean over runs, so it is not asked for.
-    rule, longest = replace(rule, skew_from_replicates=True), max(map(len, itertools.chain(*cells)))
+    rule = replace(rule, skew_from_replicates=True)
+    longest = max(map(len, itertools.chain(*cells)))
     planned = {i: planned_task(x, names, rule, longest) for i, x in enumerate(tasks) if cells[i]}
     traits = (x for (_, plan), _ in planned.values() for x in plan.traits)
     if not jax.enable_x64.value and any(x.needs_float64 for x in traits):
@@ -129,11 +130,12 @@ def score_cells(
             wide = score_cells(key, tasks, cells, names, schedule, rule)
         return {name: scored.in_float32() for name, scored in wide.items()}
 
-    firsts, n_resamples = [0, *itertools.accumulate(map(len, cells))], schedule.n_resamples
+    *first_cells, n_cells = [0, *itertools.accumulate(map(len, cells))]
+    n_resamples = schedule.n_resamples
 
     def check_size(outputs: int) -> None:
         cure = "Ask for fewer resamples or values."
-        check_fits("The replicates of all the runs", n_resamples * firsts[-1] * outputs, cure)
+        check_fits("The replicates of all the runs", n_resamples * n_cells * outputs, cure)
 
     check_size(len(names))
     read = {i: _ReadTask.of(tasks[i], cells[i], names, *x) for i, x in planned.items()}
@@ -141,16 +143,15 @@ def score_cells(
     # NaN marks what is undefined or unknown in these steps, and is no fault to be debugged.
     with jax.debug_nans(False), raising_callers_errors():
         prepared, evidence = _set_up_all(key, stacks)
+        # The number of outputs, for each stack and metric.
         widths = np.array([[x.sizes.shape[1] for x in by_metric] for by_metric in evidence])
-        check_size(int(widths.max(axis=0).sum()))
-        scored = [
-            CellScores.empty(len(tasks), firsts[-1], n, n_resamples)
-            for n in widths.max(axis=0).tolist()
-        ]
+        widest = widths.max(axis=0).tolist()
+        check_size(sum(widest))
+        scored = [CellScores.empty(len(tasks), n_cells, n, n_resamples) for n in widest]
         sums = [np.repeat(read[x.task].are_sums, n) for x, n in zip(stacks, widths, strict=True)]
         by_stack = _replicates(key, stacks, prepared, sums, schedule)
         for stack, by_metric, replicates in zip(stacks, evidence, by_stack, strict=True):
-            task, first = read[stack.task], firsts[stack.task] + stack.first
+            task, first = read[stack.task], first_cells[stack.task] + stack.first
             axes = task.plan.computation.slice_axes
             tables = tables_of(by_metric, axes, replicates[:n_resamples])
             for i, scores in enumerate(scored):
@@ -236,7 +237,10 @@ class _ReadTask:
         return [x.traits.is_sum for x in self.rules]
 
     def stack(self, cells: Cells, size: int, length: int, room: int) -> tuple[PyTree, ...]:
-        """The arrays of `_set_up` for these cells, padded to `size` cells of `length` rows."""
+        """The arrays of `_set_up` for these cells, padded to `size` cells of `length` rows.
+
+        The ids are padded to `room` units.
+        """
         rows = np.full((size, length), -1, np.int32)
         for padded, of_cell in zip(rows, cells, strict=False):
             padded[: len(of_cell)] = of_cell
@@ -270,16 +274,15 @@ def _stacks(tasks: Mapping[int, _ReadTask], n_resamples: int) -> Iterator[_CellS
     for numbers in by_kind.values():
         counts, rows = np.array([(len(tasks[i].cells), tasks[i].longest) for i in numbers]).T
         size = _stack_size(counts, rows)
-        passes = -(-counts // size) * size * n_resamples
+        passes = -(-counts // size) * size * n_resamples  # Over each row, with the padded cells.
         for members in np.split(numbers, _size_classes(rows, passes)):
             first = tasks[members[0]]
-            length, room = (
-                fine_bucket(first.longest),
-                fine_bucket(max(len(tasks[i].ids) for i in members)),
-            )
+            length = fine_bucket(first.longest)
+            room = fine_bucket(max(len(tasks[i].ids) for i in members))
             sampler = SharedUnitSampler(room, first.unit_name)
             design = Design((first.plan.computation,), (), sampler, units_within_slices=False)
-            for number, task in ((i, tasks[i]) for i in members.tolist()):
+            for number in members.tolist():
+                task = tasks[number]
                 for start in range(0, len(task.cells), size):
                     cells = task.cells[start : start + size]
                     arrays = task.stack(cells, size, length, room)
@@ -289,7 +292,9 @@ def _stacks(tasks: Mapping[int, _ReadTask], n_resamples: int) -> Iterator[_CellS
 def _stack_size(counts: Int[np.ndarray, " tasks"], rows: Int[np.ndarray, " tasks"]) -> int:
     """The cells in a stack. A task's last stack is padded, and each stack makes the draws anew."""
     sizes = np.arange(1, min(counts.max(), _MOST_STACKED) + 1)[:, None]
-    return int((-(-counts // sizes) * (sizes + _DRAW_COST) * rows).sum(axis=1).argmin()) + 1
+    n_stacks = -(-counts // sizes)
+    costs = (n_stacks * (sizes + _DRAW_COST) * rows).sum(axis=1)
+    return int(sizes[costs.argmin(), 0])
 
 
 def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tasks"]) -> list[int]:
@@ -311,7 +316,8 @@ def _size_classes(rows: Int[np.ndarray, " tasks"], passes: Int[np.ndarray, " tas
             (price + lengths[start] * (before[end] - before[start]) + cost, [end, *cuts])
             for end, (cost, cuts) in best.items()
         )
-    return best[0][1][:-1]
+    _, cuts = best[0]
+    return cuts[:-1]  # The last is the end of all the tasks.
 
 
 # 3. Prepare each stack, and find its estimates.
@@ -345,10 +351,10 @@ def _set_up(
     ids: UInt32[Array, " units"],
     n_units: Int[Array, ""],
 ) -> tuple[Prepared, list[Evidence]]:
+    """The program that prepares a stack's cells, one after another, and finds their estimates."""
     design, only_trials = static
-    frame = SamplingFrame(
-        n_units, details=group_tickets(key, jnp.stack([jnp.zeros_like(ids), ids], axis=1))
-    )
+    tickets = group_tickets(key, jnp.stack([jnp.zeros_like(ids), ids], axis=1))
+    frame = SamplingFrame(n_units, details=tickets)
 
     def of_cell(batch: Batch, of_row: Array | None) -> Stack:
         batch = replace(batch, operands=operands)
@@ -373,7 +379,8 @@ def _replicates(
     loops = []
     for stack, ready, sums in zip(stacks, prepared, are_sums, strict=True):
         cost = cost_of(stack.design, ready)
-        score = bind(_chunk, design=stack.design, sums=tuple(sums.tolist()) * bool(sums.any()))
+        flags = tuple(sums.tolist()) if sums.any() else ()
+        score = bind(_chunk, design=stack.design, sums=flags)
         loops.append((score, ready, Cost(LANES * cost.work, LANES * cost.held, cost.passes)))
     words = replace(schedule, n_resamples=-(-schedule.n_resamples // LANES))
     return (x.reshape(-1, *x.shape[2:]) for x in run_loops(loops, key, words))
