@@ -58,10 +58,12 @@ class SuiteMetric:
 
     def undefined_tasks(self, estimates: Float[np.ndarray, "models tasks outputs"]) -> list[int]:
         """Those in the mean on which a model has runs but no value."""
+        if self.why_no_mean:
+            return []
         has_runs = self.grid.runs(self.grid.cells) > 0
         return [
             task
-            for task in ([] if self.why_no_mean else self._counted)
+            for task in self._counted
             if np.isnan(estimates[has_runs[task], task, : self.layouts[task].size]).any()
         ]
 
@@ -90,11 +92,13 @@ class SuiteMetric:
             is_extreme=any(rule.traits.is_extreme for rule in rules),
         )
         # A function of the caller's on one task leaves only its method for the mean.
-        rule = replace(min(rules, key=lambda rule: rule.method == "expanded"), traits=traits)
+        rule = next((rule for rule in rules if rule.method != "expanded"), rules[0])
+        rule = replace(rule, traits=traits)
         return _MetricBoard(self.estimator, grid, rule, self.layouts[self._counted[0]])
 
     @cached_property
     def _counted(self) -> list[int]:
+        """The tasks that have any weight in the mean."""
         return np.flatnonzero(self.grid.task_weights).tolist()
 
 
@@ -110,8 +114,9 @@ def comparison_of(
         name: metric.on_the_mean() if task is None else metric.on_task(task)
         for name, metric in metrics.items()
     }
-    by_model = zip(*(x.scores(numbered_pairs) for x in boards.values()), strict=True)
-    scores = to_device([Intervals(dict(zip(boards, x, strict=True))) for x in by_model], None)
+    by_metric = {name: x.scores(numbered_pairs) for name, x in boards.items()}
+    by_model = [{name: x[i] for name, x in by_metric.items()} for i in range(len(models))]
+    scores = to_device(list(map(Intervals, by_model)), None)
 
     @functools.cache
     def tests() -> dict[str, Callable[[int], PyTree[Difference]]]:
@@ -145,7 +150,8 @@ class _MetricBoard:
             table = _blanked(self.estimator.scores(self.grid, sides, self.rule), sides)
         higher = self.rule.traits.higher_is_better
         if higher is not None and self.grid.cuts_a_pair(pairs):
-            standing = _standing(table, self._tested(pairs)[0], pairs, 1 if higher else -1)
+            tests, _, _ = self._tested(pairs)
+            standing = _standing(table, tests, pairs, 1 if higher else -1)
             table = replace(table, _standing=standing)  # type: ignore[arg-type]
         return [self._row(table, model) for model in range(sides.shape[1])]
 

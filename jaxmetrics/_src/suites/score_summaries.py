@@ -26,7 +26,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, PyTree, UInt32
+from jaxtyping import Bool, Float, Int, PyTree, UInt32
 
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.metric import Metric
@@ -85,12 +85,7 @@ class SummaryEstimator:
         rule = _rule_of_summary(grid, rule)
         table = self._table(grid, sides, rule)
         is_fixed = (grid.runs(sides).max(axis=0) == 1)[:, None] & (not grid.tasks_vary)
-        exact = dict.fromkeys(Sizes._fields, _EXACT) | {"part": 1, "varying": 1, "estimated": 0}
-        sizes = (np.where(is_fixed, exact[k], x) for k, x in table.sizes._asdict().items())
-        table = table._replace(
-            sizes=Sizes(*sizes),
-            moments=table.moments._replace(df=np.where(is_fixed, _EXACT, table.moments.df)),
-        ).map(lambda x: x.astype(table.estimate.dtype))
+        table = _as_exact(table, is_fixed)
         tested, both_fixed = differences_of(table, pairs, rule), is_fixed[pairs].all(axis=1)
         unknown = dict.fromkeys(("low", "high", "p_value", "p_adjusted"), np.nan) | {"n_units": 1}
         fields = {k: np.where(both_fixed, x, vars(tested)[k]) for k, x in unknown.items()}
@@ -110,6 +105,7 @@ class SummaryEstimator:
             salt = np.array([0, 0 if grid.tasks_vary else zlib.crc32(pattern)], np.uint32)
             tables.append(self._resampled(grid, sides[:, members], self.key ^ salt, rule))
 
+        # A last row of NaN, which the place -1 picks, stands for the sides that have no cell.
         outputs = tables[0].estimate.shape[1] if tables else self.estimates.shape[2]
         nan = np.full((1, outputs), np.nan, self.estimates.dtype)
         replicates = np.repeat(nan[None], self.schedule.n_resamples, axis=0)
@@ -145,7 +141,8 @@ class SummaryEstimator:
         # Where the influence does not tell, the tasks that have several runs are taken as alike.
         several, moments = runs[runs > 1], summarised.moments
         widening = np.where(moments.df > 0, moments.widening, np.mean(several / (several - 1)))
-        widening *= 1 + several.mean() / (grid.n_folds - 1) if grid.n_folds else 1
+        if grid.n_folds:
+            widening *= 1 + several.mean() / (grid.n_folds - 1)
         df = np.where(moments.df > 0, moments.df, np.sum(several - 1))
         summarised = summarised._replace(moments=moments._replace(widening=widening, df=df))
         return summarised.map(lambda x: x.astype(summarised.estimate.dtype))
@@ -163,9 +160,9 @@ class SummaryEstimator:
         """For what redrawing the runs within each task cannot show, by `_joint_replicates`."""
         runs, present = grid.runs(sides), sides >= 0
         models = self._model_of_cell[sides.max(axis=0)]
-        suite_runs = (
-            self.suite_grid.runs(self.suite_grid.cells)[:, models] if self._are_alike else runs
-        )
+        suite_runs = runs  # Those that a side can borrow from.
+        if self._are_alike:
+            suite_runs = self.suite_grid.runs(self.suite_grid.cells)[:, models]
         shares_ids = (grid.run_sums(present * 1) > 1).any(axis=0)
         has_several = present.any(axis=0) & (suite_runs > 1).any(axis=0)
         if not (has_several & (shares_ids | (runs == 1).any(axis=0))).any():
@@ -189,10 +186,7 @@ class SummaryEstimator:
         if pairs is None:
             variance = _variance(replicates)
         else:
-            by_chunk = (pairs[i].T for i in chunks(len(pairs), replicates[:, 0].size))
-            variance = np.concatenate(
-                [_variance(replicates[:, a] - replicates[:, b]) for a, b in by_chunk]
-            )
+            variance = _variance_of_differences(replicates, pairs)
             df = df[pairs].min(axis=1)
         variation = Variation(
             np.where(variance > 0, variance, np.nan),
@@ -210,16 +204,11 @@ class SummaryEstimator:
         id takes any of its runs. A lone run moves by `_borrowed_noise`.
         """
         present = side >= 0
-        cells, task = side[present], crossed(grid.task_of_slot[present])
-        run = np.arange(len(cells)) if grid.n_folds else crossed(grid.run_of_slot[present])
-        runs, n_ids = np.bincount(task), run.max() + 1
+        task = crossed(grid.task_of_slot[present])
+        run = np.arange(len(task)) if grid.n_folds else crossed(grid.run_of_slot[present])
         # Sides that have the same runs are paired by getting the same draws.
         rng = np.random.default_rng([*self.key.tolist(), zlib.crc32(present.tobytes())])
-        row_of = np.full((len(runs), n_ids), -1)
-        row_of[task, run] = np.arange(len(cells))
-        drawn = row_of[task, rng.integers(n_ids, size=(_JOINT_REPLICATES, n_ids))[:, run]]
-        any_run = np.searchsorted(task, task) + rng.integers(runs[task], size=drawn.shape)
-        drawn = np.where(drawn >= 0, drawn, any_run)
+        drawn = _rows_of_redrawn_ids(rng, task, run)
 
         metric, (table,) = self._weighted_rows(grid, side[:, None])
         reads = selections(metric)
@@ -229,7 +218,8 @@ class SummaryEstimator:
             for name in (*read.names, read.mask, MASK)
             if name in table
         }
-        if (is_lone := runs[task] == 1).any():
+        is_lone = np.bincount(task)[task] == 1
+        if is_lone.any():
             rng = np.random.default_rng([*self.key.tolist(), model])
 
             def with_noise(values: np.ndarray, of_suite: Column) -> np.ndarray:
@@ -239,14 +229,13 @@ class SummaryEstimator:
             for name in dict.fromkeys(read.names[0] for read in reads):
                 moved[name] = jax.tree.map(with_noise, moved[name], self._all_rows[name])
 
-        def value(moved: Sequence[PyTree]) -> AnyArray:
+        def value(trees: Sequence[PyTree]) -> AnyArray:
             columns = {
                 name: jax.tree.map(lambda x, old: Column(old.name, x), tree, table[name])
-                for name, tree in zip(names, moved, strict=True)
+                for name, tree in zip(moved, trees, strict=True)
             }
             return flat_value(metric, self._task(grid).call_data({**table, **columns}))
 
-        names = list(moved)
         return np.asarray(jax.vmap(value)(jax.tree.map(jnp.asarray, list(moved.values()))), float)
 
     # The rows that a side is of.
@@ -313,6 +302,29 @@ class SummaryEstimator:
         return np.cumsum([0, *(len(task.source) for task in self.tasks)])
 
 
+def _as_exact(table: EntryTable, is_fixed: Bool[np.ndarray, "sides 1"]) -> EntryTable:
+    """With the fixed sides resting on endless data, so that they widen no pair's interval."""
+    exact = dict.fromkeys(Sizes._fields, _EXACT) | {"part": 1, "varying": 1, "estimated": 0}
+    sizes = Sizes(*(np.where(is_fixed, exact[k], x) for k, x in table.sizes._asdict().items()))
+    moments = table.moments._replace(df=np.where(is_fixed, _EXACT, table.moments.df))
+    dtype = table.estimate.dtype
+    return table._replace(sizes=sizes, moments=moments).map(lambda x: x.astype(dtype))
+
+
+def _rows_of_redrawn_ids(
+    rng: np.random.Generator, task: Int[np.ndarray, " rows"], run: Int[np.ndarray, " rows"]
+) -> Int[np.ndarray, "replicates rows"]:
+    """The row of its own task that replaces each row, if each run id is replaced by a drawn one."""
+    n_runs, n_ids = np.bincount(task), run.max() + 1
+    row_of = np.full((len(n_runs), n_ids), -1)
+    row_of[task, run] = np.arange(len(task))
+    drawn_ids = rng.integers(n_ids, size=(_JOINT_REPLICATES, n_ids))
+    drawn = row_of[task, drawn_ids[:, run]]
+    first_of_task = np.searchsorted(task, task)
+    any_run = first_of_task + rng.integers(n_runs[task], size=drawn.shape)
+    return np.where(drawn >= 0, drawn, any_run)
+
+
 def _borrowed_noise(
     rng: np.random.Generator, grid: Grid, scores: Column, model: int, run: Int[np.ndarray, " rows"]
 ) -> Float[np.ndarray, "replicates rows *k"]:
@@ -342,6 +354,16 @@ def _borrowed_noise(
 def _variance(replicates: Float[np.ndarray, "replicates *k"]) -> Float[np.ndarray, "*k"]:
     """Of those that are defined."""
     return np.ma.masked_invalid(replicates).var(axis=0).filled(np.nan)
+
+
+def _variance_of_differences(
+    replicates: Float[np.ndarray, "replicates sides outputs"], pairs: Int[np.ndarray, "pairs 2"]
+) -> Float[np.ndarray, "pairs outputs"]:
+    variances = []
+    for chunk in chunks(len(pairs), replicates[:, 0].size):
+        first, second = pairs[chunk].T
+        variances.append(_variance(replicates[:, first] - replicates[:, second]))
+    return np.concatenate(variances)
 
 
 def _rule_of_summary(grid: Grid, rule: IntervalRule) -> IntervalRule:

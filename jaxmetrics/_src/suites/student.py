@@ -22,6 +22,8 @@ from jaxmetrics._src.results.types import Difference, Interval
 
 AnyInterval = TypeVar("AnyInterval", bound=Interval)
 
+_MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
+
 
 class Variation(NamedTuple):
     """How an estimate varies when other runs, or other tasks, are drawn too."""
@@ -64,9 +66,8 @@ class Variation(NamedTuple):
             p = np.maximum(fixed.p_value, student.p_value)
             changes |= {"p_value": p, "p_adjusted": p}
         is_fixed = np.isnan(self.variance)
-        return changed(
-            fixed, **{k: np.where(is_fixed, vars(fixed)[k], x) for k, x in changes.items()}
-        )
+        changes = {k: np.where(is_fixed, vars(fixed)[k], x) for k, x in changes.items()}
+        return changed(fixed, **changes)
 
     def _around(self, interval: AnyInterval, rule: IntervalRule) -> AnyInterval:
         """Student's interval, and test, at the estimate of `interval`."""
@@ -90,9 +91,6 @@ class Variation(NamedTuple):
         return changed(interval, **changes)
 
 
-_MANY = 1e9  # Degrees of freedom at which Student's distribution is the normal one.
-
-
 def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
     tail = student_tail(np.abs(t), df)
     if len(rule.sides) == 2:
@@ -113,6 +111,5 @@ def _limits(rule: IntervalRule, interval: Interval, unbounded: float) -> tuple[f
 
 def changed(interval: AnyInterval, **changes: Any) -> AnyInterval:
     """With other arrays, each of which keeps the dtype that it had."""
-    return replace(
-        interval, **{name: x.astype(vars(interval)[name].dtype) for name, x in changes.items()}
-    )
+    arrays = {name: x.astype(vars(interval)[name].dtype) for name, x in changes.items()}
+    return replace(interval, **arrays)
