@@ -119,15 +119,17 @@ def _without_padding(
     labels = np.unique(np.asarray(truth.values)[~is_missing(truth)])
     if classes := _class_of_each_column(read, scores):
         occurring = np.flatnonzero([label in labels.tolist() for label in classes])
-        return {
-            scores_name: positions[: max(needed, (positions <= occurring.max(initial=0)).sum())]
-        }
+        up_to_last = (positions <= occurring.max(initial=0)).sum()
+        return {scores_name: positions[: max(needed, up_to_last)]}
+
+    # Without `labels=`, whole numbers that are all columns of the task are taken to name them.
     are_positions = not is_text(labels) and np.isin(labels, positions).all()
     greatest = int(labels.max(initial=0)) if are_positions else 0
     up_to_greatest = (positions <= greatest).sum()
     positions = positions[: max(needed, len(labels), up_to_greatest)]
     # Labels that leave out a class would be read as places among the columns that are left.
-    if len(labels) < len(positions) and up_to_greatest <= greatest > 0:
+    skips_a_column = greatest > 0 and up_to_greatest <= greatest
+    if len(labels) < len(positions) and skips_a_column:
         raise ValueError(
             f"{scores.name} has values in the columns {positions.tolist()}, and {truth.name} has "
             f"the labels {labels.tolist()}, so there is no telling which column is whose. Pass "
@@ -170,7 +172,8 @@ def _told_of_cuts(
         return replace(metric, metrics=tuple(_told_of_cuts(x, table, cut) for x in metric.metrics))
     if not isinstance(metric, On):  # From `per` or `mean_over`.
         return replace(metric, inner=_told_of_cuts(metric.inner, table, cut))
-    if (name := metric.names[-1]) not in cut:
+    name = metric.names[-1]
+    if name not in cut:
         return metric
     positions = tuple(cut[name].tolist())
     if classes := _class_of_each_column(metric, table[name]):

@@ -69,6 +69,7 @@ class TaskRows:
         return tuple(unit_entries(self.metrics[metric]))
 
     def matched_for(self, metric: str) -> Self:
+        """With the `match` of this metric."""
         codes = [self.table[name].codes for name in self.match_entries(metric)]
         return replace(self, match=crossed(*codes)) if codes else self
 
@@ -114,9 +115,9 @@ class TaskRows:
         for read in selections(metric):
             columns = jax.tree.leaves([self.table[name] for name in read.names])
             empty = np.any([~reduced(~is_missing(x)) for x in columns], axis=0)
-            gaps |= (
-                empty if read.mask is None else empty & reduced(self.table[read.mask].values != 0)
-            )
+            if read.mask is not None:  # A row that it masks needs no value.
+                empty = empty & reduced(self.table[read.mask].values != 0)
+            gaps |= empty
         if not gaps.any():
             return gaps
         lists = crossed(self.model, self.run, self.match)
@@ -136,6 +137,7 @@ class TaskRows:
 
     def disagreement(self, name: Hashable) -> tuple[int, int] | None:
         """Two models' rows of one place that differ in this entry, if there are any."""
+        # The first row of each row's place. Of several writes to one entry, the last one stays.
         first = np.empty(self.place.max() + 1, np.intp)
         first[self.place[::-1]] = np.arange(len(self.place))[::-1]
         first = first[self.place]
@@ -173,9 +175,9 @@ def joined_ids(parts: Sequence[HostIds]) -> HostIds:
     if all(x.distinct is first.distinct for x in parts):
         return replace(first, codes=np.concatenate(codes), missing=missing)
     distinct: list[Any] = [x.distinct if len(x.distinct) else [None] for x in parts]
-    if len({getattr(x, "dtype", np.dtype(object)).kind for x in distinct} - {"O"}) == 1 and all(
-        isinstance(x, np.ndarray) for x in distinct
-    ):
+    # NumPy would turn numbers into text to join the two, so only arrays of one kind are joined.
+    are_arrays = all(isinstance(x, np.ndarray) for x in distinct)
+    if are_arrays and len({x.dtype.kind for x in distinct} - {"O"}) == 1:
         merged = HostIds.of(first.name, np.concatenate(distinct))
     else:
         merged = HostIds.of(first.name, list(itertools.chain(*distinct)))
