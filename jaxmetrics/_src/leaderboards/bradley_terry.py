@@ -108,8 +108,6 @@ def rate(
     **schedule: Any,
 ) -> Leaderboard:
     """The models' ratings, named `metric`. `schedule` holds the options of `Resamples.map`."""
-    from scipy.special import expit
-
     n_models, pairs = len(models), pairs_of(models, baseline, "models")
     check_fits("The tables of wins", 16 * n_models**2, "Rate fewer models.")
     check_fits("The replicates", n_resamples * n_models, "Ask for fewer resamples.")
@@ -117,44 +115,10 @@ def rate(
     wins = _by_pair(votes, votes.weight * votes.share, n_models)
     wins += _by_pair(votes, votes.weight * (1 - votes.share), n_models).T
     tiers = _tiers(wins, models)
-    played, apart = wins + wins.T, tiers[:, None] != tiers
 
-    n_votes, n_units = _meetings(votes, n_models)
-    # Where every unit went one way, what the sample lacks is a whole unit, and not one vote.
-    tie_weight = played / np.maximum(np.where(apart, n_units, n_votes), 1)
-    virtual_wins = _virtual_ties(n_units) / 2 * tie_weight
-
-    with backends.in_float64():
-        guess = np.zeros(n_models), _inverse_laplacian(played)
-        fitted = run(_fit, _LAST_STEP, wins + virtual_wins * apart, *guess, effort=Effort.SET_UP)
-        strengths = np.asarray(fitted)
-    chances = expit(strengths[:, None] - strengths)
-    inverse_hessian = _inverse_laplacian((played + 2 * virtual_wins) * chances * chances.T)
-
-    refit = functools.partial(
-        _refit, *(x.astype(working_float()) for x in (virtual_wins, strengths, inverse_hessian))
-    )
-    replicates = np.asarray(
-        _map_resamples(refit, key, votes, n_models, n_resamples, schedule), float
-    )
-
-    # The sandwich formula: a virtual win moves the gradient by its weight times its surprise.
-    surprises = virtual_wins * tie_weight * (chances**2 + chances.T**2)
-    covariance = _covariance(replicates) + inverse_hessian @ _laplacian(surprises) @ inverse_hessian
-
-    origin = np.full(n_models, 1 / n_models) if anchor is None else np.eye(n_models)[anchor]
-    to_points = POINTS * (np.eye(n_models) - origin)
-    scores, differences = _student_intervals(
-        _CENTRE + to_points @ strengths,
-        _CENTRE + replicates @ to_points.T,
-        to_points @ covariance @ to_points.T,
-        votes,
-        models,
-        pairs,
-        metric,
-        rule,
-        anchor,
-    )
+    strengths = _strengths(key, votes, wins, tiers, n_resamples, schedule)
+    ratings = strengths.in_points(anchor)
+    scores, differences = _student_intervals(ratings, votes, models, pairs, metric, rule, anchor)
     return Leaderboard(
         scores,
         differences,
@@ -164,14 +128,69 @@ def rate(
     )
 
 
+class _Fit(NamedTuple):
+    """The models' strengths, or their ratings, and how those vary."""
+
+    estimate: Float[np.ndarray, " models"]
+    replicates: Float[np.ndarray, "n_resamples models"]  # All NaN where a fit did not converge.
+    covariance: ByPair
+
+    def in_points(self, anchor: int | None) -> "_Fit":
+        """From strengths to ratings, with the anchor, or else the mean, at 1,000."""
+        n_models = len(self.estimate)
+        origin = np.full(n_models, 1 / n_models) if anchor is None else np.eye(n_models)[anchor]
+        to_points = POINTS * (np.eye(n_models) - origin)
+        return _Fit(
+            _CENTRE + to_points @ self.estimate,
+            _CENTRE + self.replicates @ to_points.T,
+            to_points @ self.covariance @ to_points.T,
+        )
+
+
+def _strengths(
+    key: Key,
+    votes: Votes,
+    wins: ByPair,
+    tiers: Int[np.ndarray, " models"],
+    n_resamples: int,
+    schedule: dict[str, Any],
+) -> _Fit:
+    """The fit of the votes and of their resamples, with the three uses of the virtual ties."""
+    from scipy.special import expit
+
+    n_models, played, apart = len(wins), wins + wins.T, tiers[:, None] != tiers
+    n_votes, n_units = _meetings(votes, n_models)
+    # Where every unit went one way, what the sample lacks is a whole unit, and not one vote.
+    tie_weight = played / np.maximum(np.where(apart, n_units, n_votes), 1)
+    virtual_wins = _virtual_ties(n_units) / 2 * tie_weight
+
+    # The estimate has them only between tiers.
+    with backends.in_float64():
+        guess = np.zeros(n_models), _inverse_laplacian(played)
+        fitted = run(_fit, _LAST_STEP, wins + virtual_wins * apart, *guess, effort=Effort.SET_UP)
+        strengths = np.asarray(fitted)
+    chances = expit(strengths[:, None] - strengths)
+    inverse_hessian = _inverse_laplacian((played + 2 * virtual_wins) * chances * chances.T)
+
+    # Each replicate has them all, and starts from the estimate.
+    start = [x.astype(working_float()) for x in (virtual_wins, strengths, inverse_hessian)]
+    refit = functools.partial(_refit, *start)
+    refitted = _map_resamples(refit, key, votes, n_models, n_resamples, schedule)
+    replicates = np.asarray(refitted, float)
+
+    # The sandwich formula: a virtual win moves the gradient by its weight times its surprise.
+    surprises = virtual_wins * tie_weight * (chances**2 + chances.T**2)
+    covariance = _covariance(replicates) + inverse_hessian @ _laplacian(surprises) @ inverse_hessian
+    return _Fit(strengths, replicates, covariance)
+
+
 # The table of wins.
 
 
 def _by_pair(votes: Votes, values: Float[np.ndarray, " votes"], n_models: int) -> ByPair:
     """The sum of the values for each first and second model."""
-    return np.bincount(votes.first * n_models + votes.second, values, n_models**2).reshape(
-        n_models, n_models
-    )
+    sums = np.bincount(votes.first * n_models + votes.second, values, n_models**2)
+    return sums.reshape(n_models, n_models)
 
 
 def _by_pair_and_unit(votes: Votes, values: Float[np.ndarray, " votes"], n_models: int) -> Any:
@@ -204,11 +223,10 @@ class _WinsByUnit(NamedTuple):
 
     @classmethod
     def of(cls, votes: Votes, n_models: int) -> Self:
-        won, lost = (
-            _by_pair_and_unit(votes, votes.weight * x, n_models)
-            for x in (votes.share, 1 - votes.share)
-        )
-        entries = np.diff(won.indptr)
+        won = _by_pair_and_unit(votes, votes.weight * votes.share, n_models)
+        lost = _by_pair_and_unit(votes, votes.weight * (1 - votes.share), n_models)
+        entries = np.diff(won.indptr)  # Of each pair.
+        # A power of two, up to about half of a typical pair's entries, so that little is padding.
         length = min(1 << int(math.log2(entries[entries > 0].mean() / 2 + 1)), _LONGEST_BLOCK)
         blocks = -(-entries // length)
         starts = length * (np.cumsum(blocks) - blocks)
@@ -262,12 +280,12 @@ def _map_resamples(
     """
     bundled = _bundles(votes, n_models) if votes.n_units == len(votes.unit) else None
     if bundled is None:
-        by_unit, draws = (
-            _WinsByUnit.of(votes, n_models),
-            resamples(key, votes.n_units, n_resamples=n_resamples),
-        )
+        by_unit = _WinsByUnit.of(votes, n_models)
+        draws = resamples(key, votes.n_units, n_resamples=n_resamples)
         return draws.map(lambda counts, _: function(by_unit.wins(counts, n_models)), **schedule)
-    by_unit, sizes = _WinsByUnit.of(bundled[0], n_models), bundled[1]
+    one_of_each, sizes = bundled
+    by_unit = _WinsByUnit.of(one_of_each, n_models)
+    # Only each replicate's key is used, so the resamples are of a single unit.
     return resamples(key, 1, n_resamples=n_resamples).map(
         lambda _, key: function(by_unit.wins(_poisson(key, sizes), n_models)), **schedule
     )
@@ -431,11 +449,18 @@ def _covariance(replicates: Float[np.ndarray, "n_resamples models"]) -> ByPair:
     return np.cov(defined.T) if len(defined) > 1 else np.full([replicates.shape[1]] * 2, np.nan)
 
 
-def _sample_sizes(votes: Votes, n_models: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each model: the units that it has votes in, Kish's count of them, and their freedom.
+class _SampleSizes(NamedTuple):
+    """How much data each model's rating rests on, as `Sizes` and `Expanded` count them."""
 
-    These follow `Sizes` and `Expanded`, where a unit's weight is that of the model's votes in it.
-    """
+    n_units: Int[np.ndarray, " models"]  # Those that it has votes in.
+    effective: Float[np.ndarray, " models"]  # Kish's count, by the weight of its votes in each.
+    df: Float[np.ndarray, " models"]
+
+    def least_of(self, first: np.ndarray, second: np.ndarray) -> "_SampleSizes":
+        return _SampleSizes(*(np.minimum(x[first], x[second]) for x in self))
+
+
+def _sample_sizes(votes: Votes, n_models: int) -> _SampleSizes:
     from scipy.sparse import csr_array
 
     places = np.concatenate([votes.first, votes.second]), np.tile(votes.unit, 2)
@@ -445,13 +470,11 @@ def _sample_sizes(votes: Votes, n_models: int) -> tuple[np.ndarray, np.ndarray, 
     squares, cubes = (np.add.reduceat(shares**2 * x, starts) for x in (1, shares))
     effective, carrying = np.maximum(1 / squares, 2), squares**3 / cubes**2
     df = np.minimum(effective - 1, np.maximum(carrying, _LEAST_DF))
-    return n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2))
+    return _SampleSizes(n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2)))
 
 
 def _student_intervals(
-    ratings: Float[np.ndarray, " models"],
-    replicates: Float[np.ndarray, "n_resamples models"],
-    covariance: ByPair,
+    ratings: _Fit,
     votes: Votes,
     models: Sequence[Hashable],
     pairs: Sequence[tuple[Hashable, Hashable]],
@@ -459,50 +482,29 @@ def _student_intervals(
     rule: IntervalRule,
     anchor: int | None,
 ) -> tuple[Scores, Differences]:
-    """Of the ratings, which are in points, and of the pairs' gaps."""
-    from scipy.special import stdtr, stdtrit
+    """Of the ratings, and of the pairs' gaps. Each has the sizes of the rarer of its two models."""
+    from scipy.special import stdtr
 
-    sample_sizes = _sample_sizes(votes, len(models))
+    estimate, replicates, covariance = ratings
+    sizes, variances = _sample_sizes(votes, len(models)), np.diag(covariance)
+    n_undefined = np.isnan(replicates[:, 0]).sum()
 
-    def fields_of(
-        estimate: np.ndarray, variance: np.ndarray, first: np.ndarray, second: np.ndarray
-    ) -> tuple[dict[str, Any], np.ndarray]:
-        """Those of intervals that each rest on two models, and their degrees of freedom."""
-        n_units, effective, df = (np.minimum(x[first], x[second]) for x in sample_sizes)
-        # One unit cannot show how units vary, and n of them show (n - 1) / n of the variance.
-        error = np.sqrt(np.where(n_units > 1, variance * effective / (effective - 1), np.nan))
-        reach = error * stdtrit(df, 1 - (1 - rule.level) / len(rule.sides))
-        open_end = np.where(np.isnan(reach), np.nan, np.inf)
-        fields = {
-            "estimate": estimate,
-            "low": estimate - (reach if -1 in rule.sides else open_end),
-            "high": estimate + (reach if 1 in rule.sides else open_end),
-            "std_error": error,
-            "replicates": None,
-            "n_undefined": np.full(len(estimate), np.isnan(replicates[:, 0]).sum()),
-            "degenerate": np.zeros(len(estimate), bool),
-            "method": "student",
-            "confidence_level": rule.level,
-            "n_units": n_units,
-            "unit": rule.unit,
-            "alternative": rule.alternative,
-        }
-        return fields, df
-
-    everyone, variances = np.arange(len(models)), np.diag(covariance)
+    # A rating is its gap to the anchor. Without one, it rests on its own model's votes.
+    everyone = np.arange(len(models))
     origins = everyone if anchor is None else np.full_like(everyone, anchor)
-    fields, _ = fields_of(ratings, variances, everyone, origins)
-    scores = _in_working_precision(Interval(**fields))
+    score_sizes = sizes.least_of(everyone, origins)
+    scores = _student_interval(estimate, variances, score_sizes, n_undefined, rule)
+    scores = _in_working_precision(scores)
 
     rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
     assert rows is not None
     first, second = rows.T
-    gaps = ratings[first] - ratings[second]
-    variances = variances[first] + variances[second] - 2 * covariance[first, second]
-    fields, df = fields_of(gaps, variances, first, second)
-    t = gaps / fields["std_error"]
+    gaps, gap_sizes = estimate[first] - estimate[second], sizes.least_of(first, second)
+    gap_variances = variances[first] + variances[second] - 2 * covariance[first, second]
+    untested = _student_interval(gaps, gap_variances, gap_sizes, n_undefined, rule)
+    t, df = gaps / untested.std_error, gap_sizes.df
     p = 2 * stdtr(df, -abs(t)) if len(rule.sides) == 2 else stdtr(df, rule.sides[0] * t)
-    tested = Difference(**fields, p_value=p[:, None], p_adjusted=p[:, None])
+    tested = Difference(**vars(untested), p_value=p[:, None], p_adjusted=p[:, None])
     differences = _in_working_precision(adjusted(rule, tested))
 
     def entry(table: Interval, row: int, of_row: np.ndarray) -> Intervals:
@@ -515,6 +517,38 @@ def _student_intervals(
     by_model = to_device([entry(scores, i, x) for i, x in enumerate(replicates.T)], None)
     named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
     return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
+
+
+def _student_interval(
+    estimate: np.ndarray,
+    variance: np.ndarray,
+    sizes: _SampleSizes,
+    n_undefined: int,
+    rule: IntervalRule,
+) -> Interval:
+    """With an entry for each estimate, and no replicates."""
+    from scipy.special import stdtrit
+
+    # One unit cannot show how units vary, and n of them show (n - 1) / n of the variance.
+    unbiased = variance * sizes.effective / (sizes.effective - 1)
+    error = np.sqrt(np.where(sizes.n_units > 1, unbiased, np.nan))
+    reach = error * stdtrit(sizes.df, 1 - (1 - rule.level) / len(rule.sides))
+    open_end = np.where(np.isnan(reach), np.nan, np.inf)
+    fields: dict[str, Any] = {
+        "estimate": estimate,
+        "low": estimate - (reach if -1 in rule.sides else open_end),
+        "high": estimate + (reach if 1 in rule.sides else open_end),
+        "std_error": error,
+        "replicates": None,
+        "n_undefined": np.full(len(estimate), n_undefined),
+        "degenerate": np.zeros(len(estimate), bool),
+        "method": "student",
+        "confidence_level": rule.level,
+        "n_units": sizes.n_units,
+        "unit": rule.unit,
+        "alternative": rule.alternative,
+    }
+    return Interval(**fields)
 
 
 def _in_working_precision(interval: Interval) -> Interval:
