@@ -26,6 +26,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_choice
+from jaxmetrics._src.core.types import Key
 from jaxmetrics._src.inference.bootstrap import compare
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import holm, pairs_of
@@ -75,8 +76,8 @@ class TaskScores(NamedTuple):
 
     @classmethod
     def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
-        """Of each metric that can be ranked, or of `only` that one."""
-        models, tasks = list(board.scores), list(board.by_task)
+        """Of each metric that can be ranked, or `only` one. Errors name the call that `asked`."""
+        models = list(board.scores)
         if backends.is_tracing():
             raise ValueError(f"{asked} works on the host. Call it outside jit.")
         if len(models) < 2:
@@ -85,44 +86,44 @@ class TaskScores(NamedTuple):
         if only is not None and only not in metrics:
             raise ValueError(f"metric is {only!r}, but board has {metrics}. Pass one, or none.")
         metrics = metrics if only is None else [only]
-        if not (directed := [x for x in metrics if None not in board._task_directions(x)]):
+        directed = [x for x in metrics if None not in board._task_directions(x)]
+        if not directed:
             raise no_direction(asked, metrics)
-
-        weights = None if board._task_weights is None else np.asarray(board._task_weights, float)
-        by_metric = {}
-        for metric in directed:
-            estimates = board._task_estimates(metric)
-            if estimates.shape[2] > 1:
-                continue
-            if unlike := [task for name, task in board._unlike_items if name == metric]:
-                raise ValueError(
-                    f"{asked} sets scores against each other, but gaps have left the models with "
-                    f"different items or folds for {metric!r} on {listed(unlike, repr)}. Pass "
-                    'missing="drop" to benchmark, which keeps those that all of them have.'
-                )
-            replicates = (board._task_replicates or {}).get(metric)
-            is_unscored = np.isnan(estimates[..., 0]).all(axis=0)
-            kept = np.flatnonzero(~is_unscored & (True if weights is None else weights > 0))
-            if len(kept) < 2:
-                raise ValueError(
-                    f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
-                    f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
-                )
-            by_metric[metric] = cls(
-                models,
-                [tasks[i] for i in kept],
-                estimates[:, kept, 0],
-                np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
-                None if weights is None else weights[kept],
-                [tasks[i] for i in np.flatnonzero(is_unscored)],
-                None if replicates is None else np.asarray(replicates)[..., kept],
-            )
-        if not by_metric:
+        single = [x for x in directed if board._task_estimates(x).shape[2] == 1]
+        if not single:
             raise ValueError(
                 f"{asked} needs a metric that is one number, and {listed(directed, repr)} has "
                 "several. Add its average to the benchmark, or pick one of its values with derive."
             )
-        return by_metric
+        return {metric: cls._of_metric(board, metric, asked) for metric in single}
+
+    @classmethod
+    def _of_metric(cls, board: Benchmark, metric: str, asked: str) -> Self:
+        if unlike := [task for name, task in board._unlike_items if name == metric]:
+            raise ValueError(
+                f"{asked} sets scores against each other, but gaps have left the models with "
+                f"different items or folds for {metric!r} on {listed(unlike, repr)}. Pass "
+                'missing="drop" to benchmark, which keeps those that all of them have.'
+            )
+        tasks, estimates = list(board.by_task), board._task_estimates(metric)[..., 0]
+        weights = None if board._task_weights is None else np.asarray(board._task_weights, float)
+        is_unscored = np.isnan(estimates).all(axis=0)
+        kept = np.flatnonzero(~is_unscored if weights is None else ~is_unscored & (weights > 0))
+        if len(kept) < 2:
+            raise ValueError(
+                f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
+                f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
+            )
+        replicates = (board._task_replicates or {}).get(metric)
+        return cls(
+            models=list(board.scores),
+            tasks=[tasks[i] for i in kept],
+            values=estimates[:, kept],
+            signs=np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
+            weights=None if weights is None else weights[kept],
+            unscored=[tasks[i] for i in np.flatnonzero(is_unscored)],
+            replicates=None if replicates is None else np.asarray(replicates)[..., kept],
+        )
 
     @property
     def has_gaps(self) -> bool:
@@ -161,7 +162,8 @@ class TaskScores(NamedTuple):
 
     def log_ratios(self, baseline: int) -> ByTask:
         """Of each score to the baseline's. Tasks of opposite directions make higher the better."""
-        if (bad := (self.values <= 0) | np.isinf(self.values)).any():
+        bad = (self.values <= 0) | np.isinf(self.values)
+        if bad.any():
             model, task = np.argwhere(bad)[0]
             raise ValueError(
                 f'"relative" takes ratios of scores that are positive and finite, but '
@@ -187,22 +189,30 @@ class TaskScores(NamedTuple):
         return self._replace(values=np.where(stays, values, self.replicates))
 
     def votes(self) -> Votes:
+        """One for each pair of models on each task, with the task as its unit."""
         level, n_tasks = levels(self.merits), len(self.tasks)
         first, second = np.triu_indices(len(self.models), 1)
         shares = (1 + np.sign(level[second] - level[first])) / 2
         weights = np.ones(n_tasks) if self.weights is None else self.weights
-        pairs = np.repeat(first, n_tasks), np.repeat(second, n_tasks)
-        by_task = (np.tile(x, len(first)) for x in (weights, np.arange(n_tasks)))
-        return Votes(*pairs, shares.ravel(), *by_task)
+        return Votes(
+            first=np.repeat(first, n_tasks),
+            second=np.repeat(second, n_tasks),
+            share=shares.ravel(),
+            weight=np.tile(weights, len(first)),
+            unit=np.tile(np.arange(n_tasks), len(first)),
+        )
 
     def notes(self) -> list[str]:
         gaps = [
             f"{one_line(self.models[model])} on {one_line(self.tasks[task])}"
             for model, task in np.argwhere(np.isnan(self.values))
         ]
-        notes = [f"Counted as the worst, for want of a score: {listed(gaps)}."] * bool(gaps)
-        unscored = f"Left out, since no model has a score there: {listed(self.unscored)}."
-        return notes + [unscored] * bool(self.unscored)
+        notes = []
+        if gaps:
+            notes.append(f"Counted as the worst, for want of a score: {listed(gaps)}.")
+        if self.unscored:
+            notes.append(f"Left out, since no model has a score there: {listed(self.unscored)}.")
+        return notes
 
 
 def across_tasks(board: Benchmark, how: str, baseline: Hashable | None) -> Leaderboard:
@@ -282,23 +292,45 @@ def _points_per_win_rate(board: Leaderboard, metric: str, scores: TaskScores) ->
 def _over_tasks(
     board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
 ) -> Leaderboard:
-    """As if each task had items of its own."""
-    models, example = scores.models, board.scores._named_intervals()[0].interval
+    """The summary with its intervals over redrawn tasks, as if each task had items of its own."""
+    example = board.scores._named_intervals()[0].interval  # It shows the benchmark's options.
     key = 0 if board._key is None else board._key  # Release 0.3 did not keep it.
     rule = IntervalRule(
         "auto", example.confidence_level, board.correction, example.alternative, unit="tasks"
     )
-    n_resamples = len(example.replicates)
+    models, n_resamples = scores.models, len(example.replicates)
     if how == "rating":
-        return rate(
-            key, scores.votes(), models, metric, rule, n_resamples=n_resamples, baseline=baseline
-        )
+        votes = scores.votes()
+        return rate(key, votes, models, metric, rule, n_resamples=n_resamples, baseline=baseline)
 
-    values, bounds, divisor = scores.by_task(how, baseline), _bounds(how, len(models)), None
-    summary: Any = functools.partial(mean, bounds=bounds, higher_is_better=how != "rank")
-    if how == "relative":  # Its baseline is the divisor, and all pairs are still compared.
-        divisor, baseline, higher = models.index(baseline), None, bool((scores.signs > 0).any())
-        summary = derive(how, jnp.exp, mean, bounds=bounds, higher_is_better=higher)
+    values, bounds = scores.by_task(how, baseline), _bounds(how, len(models))
+    if how != "relative":
+        summary: Any = functools.partial(mean, bounds=bounds, higher_is_better=how != "rank")
+        return _compared(key, metric, summary, values, scores, rule, n_resamples, baseline)
+
+    # The baseline is only the divisor here, and all pairs are still compared.
+    higher = bool((scores.signs > 0).any())
+    summary = derive(how, jnp.exp, mean, bounds=bounds, higher_is_better=higher)
+    relative = _compared(key, metric, summary, values, scores, rule, n_resamples, None)
+    # Its own score is 1 by definition, and not for want of variation.
+    one = relative.scores[baseline][metric]
+    exact = replace(one, low=one.estimate, high=one.estimate, degenerate=one.degenerate & False)
+    by_model = {**relative.scores, baseline: Intervals({metric: exact})}
+    return replace(relative, scores=Scores(by_model))
+
+
+def _compared(
+    key: Key,
+    metric: str,
+    summary: Any,
+    values: ByTask,
+    scores: TaskScores,
+    rule: IntervalRule,
+    n_resamples: int,
+    baseline: Any,
+) -> Leaderboard:
+    """`compare` of the `summary` of each model's `values`, with the tasks as rows."""
+    models = scores.models
 
     @functools.cache
     def compared(baseline: Any) -> Comparison:
@@ -317,17 +349,17 @@ def _over_tasks(
 
     # One key gives the same scores with any pairs, so those too many to print wait until asked for.
     pairs = pairs_of(models, baseline, "models")
-    at_once = compared(models[0] if baseline is None and len(pairs) > ENTRIES_SHOWN else baseline)
-    by_model = {model: _of_tasks(x) for model, x in at_once.scores.items()}
-    if divisor is not None:  # Its score is 1 by definition, and not for want of variation.
-        one = by_model[models[divisor]][metric]
-        exact = replace(one, low=one.estimate, high=one.estimate, degenerate=one.degenerate & False)
-        by_model[models[divisor]] = Intervals({metric: exact})
-    differences = PendingPairs(
-        pairs, lambda i: _of_tasks(compared(baseline).differences._to_read(pairs[i])), None
-    )
+    differences_wait = baseline is None and len(pairs) > ENTRIES_SHOWN
+    at_once = compared(models[0] if differences_wait else baseline)
+
+    def of_pair(place: int) -> Intervals:
+        return _of_tasks(compared(baseline).differences._to_read(pairs[place]))
+
     return Leaderboard(
-        Scores(by_model), Differences(differences), rule.correction, _directions=at_once._directions
+        Scores({model: _of_tasks(x) for model, x in at_once.scores.items()}),
+        Differences(PendingPairs(pairs, of_pair, None)),
+        rule.correction,
+        _directions=at_once._directions,
     )
 
 
@@ -348,7 +380,8 @@ def alike_in_rank(scores: TaskScores, alpha: float) -> Bool[np.ndarray, "models 
     p = np.ones((len(pairs), 1))
     for place, (first, second) in enumerate(pairs):
         signs = np.sign(level[second] - level[first])
-        if (differ := signs != 0).any():
+        differ = signs != 0
+        if differ.any():
             with np.errstate(invalid="ignore"):
                 sizes = np.abs(np.nan_to_num(merits[first] - merits[second]))
             # A gap has the worst score, and still loses to it by the least that there is.
@@ -366,5 +399,6 @@ def _wilcoxon(differences: Float[np.ndarray, " tasks"]) -> float:
     if count > _MOST_ENUMERATED or len(np.unique(ranks)) == count:
         return float(wilcoxon(differences).pvalue)
     # SciPy would try every choice of signs too, but one by one, in up to a second for each pair.
-    signs = 1 - 2 * (np.arange(2**count)[:, None] >> np.arange(count) & 1)
+    bits = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
+    signs = 1 - 2 * bits
     return float(np.mean(np.abs(signs @ ranks) >= abs(np.sign(differences) @ ranks)))
