@@ -124,7 +124,8 @@ def _read_votes(
     models = HostIds.of("models", names).in_order()
     firsts, seconds, outcomes = (x.rows(rows) for x in ids)
     one, other = (x.places_among(models).astype(np.int64) for x in (firsts, seconds))
-    if (itself := one == other).any():
+    itself = one == other
+    if itself.any():
         raise ValueError(
             f"Row {rows[itself.argmax()]} sets {models[one[itself.argmax()]]!r} against itself, "
             "which says nothing of its rating. Remove such rows, or leave them out with mask=."
@@ -171,6 +172,7 @@ def _shares(
     All of those are read in the one way that fits every row.
     """
     distinct, places = outcomes.distinct, {identity(x): i for i, x in enumerate(models)}
+    # For each distinct outcome: the model that it names, and the share that it states.
     named, stated = np.full(len(distinct), -1), np.full(len(distinct), np.nan)
     if isinstance(distinct, np.ndarray) and distinct.dtype.kind == "f":
         # A judge's probabilities can all differ, and are too many to look at one by one.
@@ -187,14 +189,17 @@ def _shares(
     fitting = [x for x in readings if not np.isnan(x).any()]
 
     if not fitting:
-        vote = min(map(np.isnan, readings[::-1]), key=np.count_nonzero).argmax()
+        # Blame a row of the reading that fits most rows, which is by name if they are level.
+        unread = [np.isnan(x) for x in reversed(readings)]
+        vote = min(unread, key=np.count_nonzero).argmax()
         raise ValueError(
             f"{outcomes.name} is {outcomes.value(outcomes.codes[vote])!r} in row {rows[vote]}, a "
             f"vote between {models[players[0][vote]]!r} and {models[players[1][vote]]!r}. An "
             f"outcome is the first's share from 0 to 1, the winner's name, {sides[0]!r} or "
             f'{sides[1]!r}, or text that starts with "tie".'
         )
-    if (differ := fitting[0] != fitting[-1]).any():
+    differ = fitting[0] != fitting[-1]
+    if differ.any():
         vote = differ.argmax()
         raise ValueError(
             f"{outcomes.name} is {outcomes.value(outcomes.codes[vote])!r} in row {rows[vote]}, "

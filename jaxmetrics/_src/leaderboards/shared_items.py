@@ -44,7 +44,14 @@ def with_shared_items(
     bounds: tuple[float, float],
     is_geometric: bool,
 ) -> Leaderboard:
-    """`by_task` is v under redrawn items. If `is_geometric`, a score is exp(S)."""
+    """The board with wider intervals and greater p-values. Differences wait until looked up.
+
+    Args:
+        board: One metric's summary, with intervals as if no two tasks shared an item.
+        by_task: v under redrawn items.
+        bounds: The least and the most that a score can be.
+        is_geometric: Whether a score is exp(S), and not S.
+    """
     weights = np.ones(by_task.shape[2]) if task_weights is None else task_weights
     terms = by_task * weights / weights.sum()
     sums = terms.sum(axis=2)
@@ -57,28 +64,27 @@ def with_shared_items(
     def score(model: Any) -> Intervals:
         i = numbers[model]
         shared = _shared_part(sums[i], within_tasks[i, i])
-        return Intervals(
-            {metric: _widened(board.scores[model][metric], replicates[i], shared, bounds)}
-        )
+        widened = _widened(board.scores[model][metric], replicates[i], shared, bounds)
+        return Intervals({metric: widened})
 
     def difference(pair: Sequence[Any]) -> Difference:
         i, j = (numbers[model] for model in pair)
-        apart = within_tasks[i, i] + within_tasks[j, j] - 2 * within_tasks[i, j]
+        of_difference = within_tasks[i, i] + within_tasks[j, j] - 2 * within_tasks[i, j]
         return _widened(
             board.differences._to_read(tuple(pair))[metric],
             replicates[i] - replicates[j],
-            _shared_part(sums[i] - sums[j], apart),
+            _shared_part(sums[i] - sums[j], of_difference),
             (bounds[0] - bounds[1], bounds[1] - bounds[0]),
         )
 
     @functools.cache
     def differences() -> list[Intervals]:
         tests = list(map(difference, board.differences))
-        p = np.array([[x.p_value] for x in tests])
-        adjusted = holm(p) if board.correction else p
+        p_values = np.array([[x.p_value] for x in tests])
+        adjusted = holm(p_values) if board.correction else p_values
         return [
-            Intervals({metric: replace(x, p_adjusted=p.reshape(()))})
-            for x, p in zip(tests, adjusted, strict=True)
+            Intervals({metric: replace(test, p_adjusted=p.reshape(()))})
+            for test, p in zip(tests, adjusted, strict=True)
         ]
 
     scores = to_device([score(model) for model in numbers], None)
@@ -91,7 +97,7 @@ def with_shared_items(
 
 
 def _shared_part(sums: Float[np.ndarray, " resamples"], within_tasks: float) -> float:
-    """C / Var(S)."""
+    """C / Var(S), from the replicates of S and sum(w**2 Var(v))."""
     return float(np.clip(1 - within_tasks / sums.var(), 0, 1)) if np.ptp(sums) > 1e-9 else 0
 
 
@@ -101,6 +107,7 @@ def _widened(
     shared: float,
     bounds: tuple[float, float],
 ) -> AnyInterval:
+    """With each end moved out for the part of the replicates' variance that is `shared`."""
     old = jax.device_get(interval)
     if not shared:
         return old
@@ -122,7 +129,6 @@ def _widened(
         # It is below alpha just if the widened interval leaves out zero.
         with np.errstate(all="ignore"):
             reach_of_zero = z * np.abs(old.estimate) / (down if old.estimate > 0 else up)
-        changes["p_value"] = np.maximum(
-            old.p_value, n_ends * normal_cdf(np.asarray(-np.nan_to_num(reach_of_zero)))
-        )
+        p = n_ends * normal_cdf(np.asarray(-np.nan_to_num(reach_of_zero)))
+        changes["p_value"] = np.maximum(old.p_value, p)
     return replace(old, **{k: np.asarray(x, vars(old)[k].dtype) for k, x in changes.items()})
