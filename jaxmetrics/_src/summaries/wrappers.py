@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -268,17 +268,14 @@ class _SlicedSums(Sliced, Mergeable[PyTree, PyTree]):
 # --------------------------------------------------------------------------------------------------
 
 
-class Evaluated(Protocol):
-    """A metric's flat values in each unit, and those of a perfect prediction. Undefined is NaN."""
-
-    def by_slice(self, *, weighted: bool) -> list[Float[Array, "units values"]]: ...
-
-    def by_row(self) -> list[Float[Array, "units values"]]: ...
-
-
 @dataclass(frozen=True)
 class UnitMeans(Summary[Terms, Array]):
-    """Its statistics are `(2, values)`: the weight of the defined units, and their values' sum."""
+    """Its statistics are `(2, values)`: the weight of the defined units, and their values' sum.
+
+    Its inputs are the units' ids, then any given weights of the units, and last the metric, as an
+    `OnRows` of `engine/computation.py`. That gives each unit's values, and those of a perfect
+    prediction, with NaN for undefined.
+    """
 
     numbering: Numbering | None  # None if each row is a unit.
     zero_if_undefined: bool
