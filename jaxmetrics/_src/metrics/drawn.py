@@ -13,16 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxmetrics._src.core.numerics import ratio, working_float
-from jaxmetrics._src.core.slices import Slicing
 from jaxmetrics._src.core.sums import take
 from jaxmetrics._src.engine.metric import metric
 from jaxmetrics._src.engine.recipes import SHARE, Recipe, Traits, Trials, trials
 from jaxmetrics._src.inputs.arguments import Argument, ScoreOptions
 from jaxmetrics._src.inputs.classification import classification_problem
-from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.inputs.scores import ranking_keys
-from jaxmetrics._src.summaries.base import Summary
-from jaxmetrics._src.summaries.ranking import RankedLabels, RunningTotals
+from jaxmetrics._src.summaries.ranking import RankedLabels, RankingSummary, RunningTotals
 from jaxmetrics._src.summaries.thresholds import Thresholds
 
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 101)
@@ -45,12 +42,7 @@ class _Passed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Corners(Summary[RankedLabels, _Passed]):
-    def prepare(
-        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
-    ) -> RankedLabels:
-        return RankedLabels.of(labels, keys, slices)
-
+class _Corners(RankingSummary[_Passed]):
     def finish(self, prepared: RankedLabels, weights: Array) -> _Passed:
         thresholds = Thresholds.of(prepared, weights, falling=True)
         return _Passed(*thresholds.passed(), thresholds.cuts)

@@ -31,13 +31,14 @@ from jaxmetrics._src.summaries.packed import (
 from jaxmetrics._src.summaries.ranking import (
     RankedLabels,
     Ranking,
+    RankingSummary,
     RunningTotals,
     Score,
     sort_slices_with_labels,
     sort_with_labels,
     tie_starts,
 )
-from jaxmetrics._src.summaries.thresholds import AtCuts, Thresholds
+from jaxmetrics._src.summaries.thresholds import Thresholds
 
 # --------------------------------------------------------------------------------------------------
 # The area under the ROC curve
@@ -240,7 +241,7 @@ class PackedAreaUnderRoc(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AveragePrecision(Summary[RankedLabels, Score]):
+class AveragePrecision(RankingSummary[Score]):
     """The mean, over the positive weight, of the precision at a threshold just below each row.
 
     A row's precision is hits / (hits + misses), the positive and the negative weight at or above
@@ -249,11 +250,6 @@ class AveragePrecision(Summary[RankedLabels, Score]):
     """
 
     needs_negatives: bool = False  # With only positive rows it is then undefined, and not 1.
-
-    def prepare(
-        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
-    ) -> RankedLabels:
-        return RankedLabels.of(labels, keys, slices)
 
     def finish(self, prepared: RankedLabels, weights: Array) -> Score:
         ranking, positive = prepared
@@ -327,7 +323,7 @@ class PackedAveragePrecision:
 
 
 @dataclass(frozen=True)
-class PartialAreaUnderRoc(AtCuts):
+class PartialAreaUnderRoc(RankingSummary[Score]):
     """Up to a false positive rate, and scaled after McClish (1989) so that chance scores 0.5."""
 
     max_fpr: float

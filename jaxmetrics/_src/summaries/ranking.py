@@ -43,6 +43,7 @@ from jaxmetrics._src.core.slices import (
 from jaxmetrics._src.core.sums import invert, take, take_weights
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.inputs.readers import TOP_BIT, SortKeys
+from jaxmetrics._src.summaries.base import Statistics, Summary
 
 Shares: TypeAlias = float | Sequence[float] | np.ndarray
 
@@ -104,6 +105,15 @@ class RankedLabels(NamedTuple):
     def of(cls, labels: Int[Array, " rows"], keys: SortKeys, slices: Slicing) -> Self:
         ranking = Ranking.of(keys, slices)
         return cls(ranking, ranking.arrange(labels).astype(working_float()))
+
+
+class RankingSummary(Summary[RankedLabels, Statistics]):
+    """The base of the summaries that prepare nothing but `RankedLabels`."""
+
+    def prepare(
+        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
+    ) -> RankedLabels:
+        return RankedLabels.of(labels, keys, slices)
 
 
 class Score(NamedTuple):

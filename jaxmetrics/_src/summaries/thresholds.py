@@ -30,7 +30,7 @@ from jaxmetrics._src.core.numerics import along_rows, nan_unless, ratio
 from jaxmetrics._src.core.slices import Segmentation, Slicing
 from jaxmetrics._src.core.sums import take, take_weights
 from jaxmetrics._src.core.units import LANES, UnitCounts, Units
-from jaxmetrics._src.inputs.readers import SortKeys, dtype_keys
+from jaxmetrics._src.inputs.readers import dtype_keys
 from jaxmetrics._src.summaries.base import Kernel, KernelCost, Reweighted, Summary
 from jaxmetrics._src.summaries.packed import (
     Blocking,
@@ -41,6 +41,7 @@ from jaxmetrics._src.summaries.packed import (
 from jaxmetrics._src.summaries.ranking import (
     RankedLabels,
     Ranking,
+    RankingSummary,
     RunningTotals,
     Score,
     lenient,
@@ -132,22 +133,12 @@ def for_each_target(
 # --------------------------------------------------------------------------------------------------
 
 
-@dataclass(frozen=True)
-class AtCuts(Summary[RankedLabels, Score]):
-    """The base of the summaries whose `finish` reads `Thresholds`."""
-
-    def prepare(
-        self, weights: Array, slices: Slicing, labels: Array, keys: SortKeys
-    ) -> RankedLabels:
-        return RankedLabels.of(labels, keys, slices)
-
-
 def score_of(value: Array, positives: Array, negatives: Array) -> Score:
     return Score(value, positives, ratio(positives, positives + negatives))
 
 
 @dataclass(frozen=True)
-class RocPoints(AtCuts):
+class RocPoints(RankingSummary[Score]):
     """The most of one class that a threshold can pass, if it may pass only so much of the other.
 
     A falling threshold gains recall and spends specificity, and a rising one does the opposite.
@@ -214,7 +205,7 @@ class PackedRocPoints:
 
 
 @dataclass(frozen=True)
-class BestPrecision(AtCuts):
+class BestPrecision(RankingSummary[Score]):
     """Among the thresholds that miss only so much of the positive class."""
 
     allowed: float | tuple[float, ...]
@@ -231,7 +222,7 @@ class BestPrecision(AtCuts):
 
 
 @dataclass(frozen=True)
-class BestRecall(AtCuts):
+class BestRecall(RankingSummary[Score]):
     """Among the thresholds of whose admitted weight only so much is false."""
 
     allowed: float | tuple[float, ...]
@@ -248,7 +239,7 @@ class BestRecall(AtCuts):
 
 
 @dataclass(frozen=True)
-class Enrichment(AtCuts):
+class Enrichment(RankingSummary[Score]):
     """The share of the positives that is in the top share of all rows, over that share."""
 
     fraction: float
