@@ -22,6 +22,7 @@ from jaxmetrics._src.inputs.readers import SortKeys
 from jaxmetrics._src.summaries.base import Kernel, KernelCost, Reweighted, Summary
 from jaxmetrics._src.summaries.packed import (
     Blocking,
+    ByLane,
     Layout,
     Runs,
     add_up,
@@ -165,20 +166,23 @@ def count_sorted_pairs(
     negative: Bool[Array, " rows"],
     segments: Segmentation,
 ) -> Pairs:
-    """`count_pairs` with no order, for unweighted rows whose runs of ties end in the positives."""
+    """`count_pairs` for sorted, unweighted rows, in which each run of ties ends in its positives.
+
+    By a positive row, all the negatives that tie with it have thus been met. So one running count,
+    read at the row and at the start of its run, gives the two numbers whose mean is its midrank.
+    """
     # These count the negatives from the very first row. Integers lose nothing when subtracted.
     through = jnp.cumsum(negative, dtype=jnp.int32)
     below = lax.cummax(jnp.where(starts, through - negative.astype(jnp.int32), 0))
-    at_start, at_end = (
-        segments.spread(segments.at_end(x, reverse=reverse))
-        for x, reverse in ((below, True), (through, False))
-    )
+    at_start = segments.spread(segments.at_end(below, reverse=True))
+    at_end = segments.spread(segments.at_end(through))
 
-    def halved(first: Array, second: Array) -> Array:
+    def sum_of_midpoints(first: Array, second: Array) -> Array:
         return segments.total(jnp.where(positive, first + second, 0).astype(working_float())) / 2
 
     return Pairs(
-        halved(below - at_start, through - at_start), halved(at_end - below, at_end - through)
+        right=sum_of_midpoints(below - at_start, through - at_start),
+        wrong=sum_of_midpoints(at_end - below, at_end - through),
     )
 
 
@@ -211,7 +215,8 @@ class PackedAreaUnderRoc(NamedTuple):
 
     @classmethod
     def of(cls, ranked: RankedLabels, units: Units, scale: Float[Array, "*slices"]) -> Self:
-        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        ranking, positive = ranked
+        blocking = Blocking.of(ranking.segments)
         lowest = take(positive, jnp.argmax(ranking.arrange(units.weights) > 0))
         upper = selection(blocking.moved(positive == lowest))
         layout = blocking.layout(units, ranking.order)
@@ -228,10 +233,9 @@ class PackedAreaUnderRoc(NamedTuple):
         above = block_totals(segments, add_up(map(lax.mul, upper.by_lane(), twice_below))) / 2
         of_upper, of_lower = block_totals(segments, upper.by_block()), lower.total
         rest = jnp.maximum(of_upper * of_lower - above, 0)
-        right, wrong, positives = (
-            jnp.where(self.upper_is_positive, first, second)
-            for first, second in ((above, rest), (rest, above), (of_upper, of_lower))
-        )
+        right = jnp.where(self.upper_is_positive, above, rest)
+        wrong = jnp.where(self.upper_is_positive, rest, above)
+        positives = jnp.where(self.upper_is_positive, of_upper, of_lower)
         return Score(Pairs(right, wrong).area, positives / self.scale[None])
 
 
@@ -244,9 +248,9 @@ class PackedAreaUnderRoc(NamedTuple):
 class AveragePrecision(RankingSummary[Score]):
     """The mean, over the positive weight, of the precision at a threshold just below each row.
 
-    A row's precision is hits / (hits + misses), the positive and the negative weight at or above
-    its score. In the example of `AreaUnderRoc`, the positives at 0.9 and 0.6 have the precisions 1
-    / 1 and 2 / 4, so the value is 0.75. Nothing is interpolated.
+    A row's precision is hits / (hits + false alarms), the positive and the negative weight at or
+    above its score. In the example of `AreaUnderRoc`, the positives at 0.9 and 0.6 have the
+    precisions 1 / 1 and 2 / 4, so the value is 0.75. Nothing is interpolated.
     """
 
     needs_negatives: bool = False  # With only positive rows it is then undefined, and not 1.
@@ -255,9 +259,10 @@ class AveragePrecision(RankingSummary[Score]):
         ranking, positive = prepared
         weights, total = ranking.arrange_weights(weights), ranking.segments.total
         positives = weights * positive
-        hits, misses = jax.vmap(ranking.at_or_above)(jnp.stack([positives, weights - positives]))
+        by_class = jnp.stack([positives, weights - positives])
+        hits, false_alarms = jax.vmap(ranking.at_or_above)(by_class)
         # Summing the shortfall makes a perfect ranking exactly 1.
-        shares = ratio(jnp.stack([hits, misses]), (hits + misses)[None], 0)
+        shares = ratio(jnp.stack([hits, false_alarms]), (hits + false_alarms)[None], 0)
         attained, shortfall = total(positives[None] * shares)
         area, support = ratio(attained, attained + shortfall), total(positives)
         if self.needs_negatives:
@@ -289,7 +294,8 @@ class PackedAveragePrecision:
 
     @classmethod
     def of(cls, ranked: RankedLabels, units: Units, needs_negatives: bool) -> Self:
-        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        ranking, positive = ranked
+        blocking = Blocking.of(ranking.segments)
         chosen = selection(blocking.moved(positive > 0))
         layout = blocking.layout(units, ranking.order)
         return cls(Runs.of(ranking, blocking), layout, chosen, needs_negatives)
@@ -300,21 +306,22 @@ class PackedAveragePrecision:
 
     def statistics(self, drawn: UnitCounts) -> Score:
         weights, tiny = self.layout.weights(drawn), np.finfo(working_float()).tiny
-        hits, misses = (
-            self.runs.sweep(weights.only(x), downward=True) for x in (self.positive, ~self.positive)
-        )
-        right, wrong, positives = hits.after_ties(), misses.after_ties(), hits.weights.by_lane()
-        admitted = [lax.max(x, tiny) for x in map(lax.add, right, wrong)]
-        attained, shortfall = (
-            block_totals(
-                self.runs.segments, add_up(map(lax.mul, positives, map(lax.div, x, admitted)))
-            )
-            for x in (right, wrong)
-        )
+        positives = self.runs.sweep(weights.only(self.positive), downward=True)
+        negatives = self.runs.sweep(weights.only(~self.positive), downward=True)
+        hits, false_alarms = positives.after_ties(), negatives.after_ties()
+        positive_weights = positives.weights.by_lane()
+        admitted = [lax.max(x, tiny) for x in map(lax.add, hits, false_alarms)]
+
+        def summed_over_positives(part: ByLane) -> Array:
+            shares = map(lax.div, part, admitted)
+            return block_totals(self.runs.segments, add_up(map(lax.mul, positive_weights, shares)))
+
+        attained = summed_over_positives(hits)
+        shortfall = summed_over_positives(false_alarms)
         area = ratio(attained, attained + shortfall)
         if self.needs_negatives:
-            area = jnp.where(misses.total > 0, area, jnp.nan)
-        return Score(area, hits.total)
+            area = jnp.where(negatives.total > 0, area, jnp.nan)
+        return Score(area, positives.total)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -324,7 +331,12 @@ class PackedAveragePrecision:
 
 @dataclass(frozen=True)
 class PartialAreaUnderRoc(RankingSummary[Score]):
-    """Up to a false positive rate, and scaled after McClish (1989) so that chance scores 0.5."""
+    """Up to a false positive rate, and scaled after McClish (1989) so that chance scores 0.5.
+
+    Each run of ties is a straight step of the curve, from (left, low) to (right, high). The steps
+    are cut off at m = `max_fpr`, and the trapezoids above them are summed. Above the diagonal of
+    chance lies m (2 - m) / 2, so the value is 1 - above / (m (2 - m)).
+    """
 
     max_fpr: float
 
@@ -335,9 +347,8 @@ class PartialAreaUnderRoc(RankingSummary[Score]):
         def rates(passed: RunningTotals) -> tuple[Array, Array]:
             """Before and after each row's step of the curve. Only a tie's last row takes one."""
             whole = segments.spread(passed.total)
-            before, after = (
-                passed.at_each_row(x) for x in (thresholds.cuts[:-1], thresholds.cuts[1:])
-            )
+            before = passed.at_each_row(thresholds.cuts[:-1])
+            after = passed.at_each_row(thresholds.cuts[1:])
             return ratio(before, whole, 0), ratio(after, whole, 0)
 
         (low, high), (left, right) = rates(hits), rates(false_alarms)
@@ -351,12 +362,16 @@ class PartialAreaUnderRoc(RankingSummary[Score]):
 
 
 class ClassPairs(NamedTuple):
+    """The area under the ROC curve of each ordered pair of classes, and each class's weight."""
+
     # Of a row's class against a column's, by the score of the row's class.
     areas: Float[Array, "*slices classes classes"]
     support: Float[Array, "*slices classes"]
 
 
 class ClassRankings(NamedTuple):
+    """What `OneVsOne` prepares."""
+
     rankings: Ranking  # By each class's scores, along a first axis.
     labels: Int[Array, " rows"]
     slices: Slicing
@@ -364,9 +379,16 @@ class ClassRankings(NamedTuple):
 
 @dataclass(frozen=True)
 class OneVsOne(Summary[ClassRankings, ClassPairs]):
-    """One pass for each class's scores serves all the classes that it is set against."""
+    """The AUROC of each class against each other one (Hand and Till, 2001).
 
-    size: int
+    Scale the weights w so that each class has 1 in all. Then, in the order of class a's scores,
+
+        area[a, b] = 1 - Σ over the rows i of class b of w[i] * (midrank of i in class a's weight)
+
+    The midranks do not depend on b, so one pass for each class serves all that it is set against.
+    """
+
+    size: int  # The number of classes.
 
     @property
     def table_size(self) -> int:
@@ -386,12 +408,10 @@ class OneVsOne(Summary[ClassRankings, ClassPairs]):
         def against_each(ranking: Ranking, label: Array) -> Array:
             arranged = ranking.arrange_weights(shares)
             below = ranking.midranks(jnp.where(ranking.arrange(labels) == label, arranged, 0))
-            return 1 - segment_sums(
-                arranged * below, ranking.arrange(by_class.codes), by_class.size
-            )
+            misordered = arranged * below
+            return 1 - segment_sums(misordered, ranking.arrange(by_class.codes), by_class.size)
 
         each = rankings, jnp.arange(self.size, dtype=labels.dtype)
         areas = lax.map(lambda x: against_each(*x), each).reshape(self.size, *slices.shape, -1)
-        return ClassPairs(
-            jnp.maximum(jnp.moveaxis(areas, 0, -2), 0), support.reshape(*slices.shape, -1)
-        )
+        areas = jnp.maximum(jnp.moveaxis(areas, 0, -2), 0)
+        return ClassPairs(areas, support.reshape(*slices.shape, -1))
