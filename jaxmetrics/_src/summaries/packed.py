@@ -54,6 +54,7 @@ from jaxmetrics._src.summaries.ranking import Ranking
 
 ByLane: TypeAlias = list[Float[Array, "replicates blocks"]]
 _GRAIN = 32  # So many blocks of a long slice are added by a plain sum, before the scan.
+_LANE_BITS = LANES.bit_length() - 1  # A row's number is its block, and then so many bits of lane.
 
 
 def selection(chosen: Bool[Array, "*k rows"]) -> UInt32[Array, "*k blocks"]:
@@ -96,12 +97,10 @@ class PackedWeights(NamedTuple):
         return self._replace(counts=self.counts & rows[None])
 
     def by_lane(self) -> ByLane:
-        floats = unpacked(self.counts)
-        return (
-            floats
-            if self.sample_weights is None
-            else [*map(lax.mul, floats, jnp.split(self.sample_weights, LANES))]
-        )
+        counts = unpacked(self.counts)
+        if self.sample_weights is None:
+            return counts
+        return list(map(lax.mul, counts, jnp.split(self.sample_weights, LANES)))
 
     def by_block(self) -> Float[Array, "replicates blocks"]:
         """The total weight of each block. Without sample weights, nothing is unpacked."""
@@ -169,30 +168,33 @@ class Blocking(NamedTuple):
     def of(cls, segments: Segmentation) -> Self:
         if isinstance(segments, OneSegment):
             return cls(None, segments)
-        rows, size = len(segments.ids), len(segments.starts)
+        n_rows, n_slices = len(segments.ids), len(segments.starts)
         # Long slices are filled to whole grains of blocks, if that adds at most an eighth.
-        grain = _GRAIN if rows >= 8 * size * LANES * _GRAIN else 1
-        step = LANES * grain
-        blocks = grain * -(-(rows + (step - 1) * size) // step)  # Enough, whatever their sizes.
-        slice_blocks = grain * ((segments.ends - segments.starts + step - 1) // step)
+        grain = _GRAIN if n_rows >= 8 * n_slices * LANES * _GRAIN else 1
+        grain_rows = LANES * grain
+        most_places = n_rows + (grain_rows - 1) * n_slices  # Whatever the slices' sizes.
+        n_blocks = grain * -(-most_places // grain_rows)
+
+        slice_blocks = grain * ((segments.ends - segments.starts + grain_rows - 1) // grain_rows)
         ends = jnp.cumsum(slice_blocks, dtype=jnp.int32)
         starts = ends - slice_blocks
-        places = jnp.arange(rows, dtype=jnp.int32) + segments.spread(
-            LANES * starts - segments.starts
-        )
-        beginning = add_at(jnp.zeros(blocks + 1, jnp.int32), starts[1:], jnp.ones_like(starts[1:]))
-        ids = jnp.cumsum(beginning, dtype=jnp.int32)
-        return cls(places, Segments(ids[:blocks], starts, ends.at[-1].set(blocks), grain))
+        rows = jnp.arange(n_rows, dtype=jnp.int32)
+        places = rows + segments.spread(LANES * starts - segments.starts)
+
+        # A block's slice is the number of later slices that have begun by then.
+        begun = add_at(jnp.zeros(n_blocks + 1, jnp.int32), starts[1:], jnp.ones_like(starts[1:]))
+        ids = jnp.cumsum(begun, dtype=jnp.int32)
+        return cls(places, Segments(ids[:n_blocks], starts, ends.at[-1].set(n_blocks), grain))
 
     def moved(self, x: Shaped[Array, "rows *k"]) -> Shaped[Array, "places *k"]:
-        """With zeros for the fillers."""
+        """The sorted rows `x` in their places, with zeros for the fillers."""
         if self.places is None or isinstance(self.segments, OneSegment):
             return x
         zeros = jnp.zeros_like(x, shape=(LANES * len(self.segments.ids), *x.shape[1:]))
         return zeros.at[self.places].set(x, unique_indices=True)
 
     def ranking(self, ranking: Ranking) -> Ranking:
-        """Only its runs of ties are of use. Each filler is a run of its own."""
+        """The runs of ties of the moved rows, with no order. Each filler is a run of its own."""
         if self.places is None:
             return ranking
         rows = jnp.arange(len(self.places), dtype=jnp.int32)
@@ -201,6 +203,7 @@ class Blocking(NamedTuple):
         return Ranking(None, places + first, places + last, OneSegment())
 
     def layout(self, units: Units, order: Int[Array, " rows"] | None) -> Layout:
+        """What brings the units' counts to the moved rows, which `order` had sorted."""
         if self.places is None:
             return Layout.of(units, order)
         units = units.arranged(order)
@@ -211,7 +214,8 @@ class Blocking(NamedTuple):
 
 def lane_major(rows: Int[Array, "*k"], length: int) -> Int[Array, "*k"]:
     """Where rows stand among `length` when all of lane 0 come first, then lane 1, and so on."""
-    return (rows & LANES - 1) * -(-length // LANES) + (rows >> LANES.bit_length() - 1)
+    n_blocks = -(-length // LANES)
+    return (rows & (LANES - 1)) * n_blocks + (rows >> _LANE_BITS)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -220,6 +224,12 @@ def lane_major(rows: Int[Array, "*k"], length: int) -> Int[Array, "*k"]:
 
 
 _EXACT = 2**24  # Up to here, float32 holds every whole number.
+_BEGINNINGS, _ENDS = 0, 1  # The two sides of a run, as the arrays of `Runs` hold them.
+
+
+def _as_met(by_lane: list[Array], downward: bool) -> list[Array]:
+    """The lanes in the order in which a sweep meets them."""
+    return by_lane[::-1] if downward else by_lane
 
 
 class Runs(NamedTuple):
@@ -243,18 +253,19 @@ class Runs(NamedTuple):
     def of(cls, ranking: Ranking, blocking: Blocking) -> Self:
         ranking = blocking.ranking(ranking)
         ends = jnp.stack([ranking.first, ranking.last])
-        rows, bits = lax.broadcasted_iota(ends.dtype, ends.shape, 1), LANES.bit_length() - 1
-        bounds, beyond = selection(jnp.stack([ends == rows, ends >> bits != rows >> bits]))
-        blocks = in_blocks(ends >> bits)
-        return cls(
-            bounds, beyond, jnp.stack([blocks[0, :, 0], blocks[1, :, -1]]), blocking.segments
-        )
+        rows = lax.broadcasted_iota(ends.dtype, ends.shape, 1)
+        is_bound = ends == rows
+        is_open = (ends >> _LANE_BITS) != (rows >> _LANE_BITS)
+        bounds, open_rows = selection(jnp.stack([is_bound, is_open]))
+        blocks = in_blocks(ends >> _LANE_BITS)
+        edges = jnp.stack([blocks[0, :, 0], blocks[1, :, -1]])
+        return cls(bounds, open_rows, edges, blocking.segments)
 
     def sweep(self, weights: PackedWeights, *, downward: bool = False) -> "BlockSweep":
         """Running totals: a prefix sum over the blocks' totals, and then 8 additions in each."""
         by_block = materialised(weights.by_block())
         before = materialised(self.segments.sums_before(by_block, reverse=downward))
-        by_lane = weights.by_lane()[:: -1 if downward else 1]
+        by_lane = _as_met(weights.by_lane(), downward)
         running = list(itertools.accumulate(by_lane, lax.add, initial=before))
         return BlockSweep(self, weights, by_block, running, downward)
 
@@ -299,13 +310,18 @@ class BlockSweep(NamedTuple):
 
     def before_ties(self) -> ByLane:
         """For each row, the weight met before its run."""
-        side = int(self.downward)
-        return self._spread(side, ~self.runs.open[1 - side], self.running[:-1])
+        near, far = self._sides
+        return self._spread(near, ~self.runs.open[far], self.running[:-1])
 
     def after_ties(self) -> ByLane:
         """For each row, the weight met by the end of its run."""
-        side = int(not self.downward)
-        return self._spread(side, self.runs.open[1 - side], self.running[:0:-1])
+        near, far = self._sides
+        return self._spread(far, self.runs.open[near], self.running[1:][::-1])
+
+    @property
+    def _sides(self) -> tuple[int, int]:
+        """The side of a run that the sweep meets first, and the one that it meets last."""
+        return (_ENDS, _BEGINNINGS) if self.downward else (_BEGINNINGS, _ENDS)
 
     def _spread(self, side: int, passed: Array, at_bounds: ByLane) -> ByLane:
         """Give each row the value at one bound of its run. `at_bounds` starts from that side.
@@ -318,11 +334,14 @@ class BlockSweep(NamedTuple):
         value = materialised(take_along_rows(offered, self.runs.edges[side]))
         # No value is negative, but without this the compiler gives each lane's test its own pass.
         bounds = jnp.where(value < 0, 0, self.runs.bounds[side][None])
-        spread, step = [], -1 if side else 1
-        for number, at_bound in zip(range(LANES)[::step], at_bounds, strict=True):
-            is_bound = lax.ne(lax.bitwise_and(bounds, np.uint32(FULL << 4 * number)), np.uint32(0))
-            spread.append(value := lax.select(is_bound, at_bound, value))
-        return spread[::step]
+        lanes = reversed(range(LANES)) if side == _ENDS else range(LANES)
+        by_lane = {}
+        for number, at_bound in zip(lanes, at_bounds, strict=True):
+            lane_bits = np.uint32(FULL << (4 * number))
+            is_bound = lax.ne(lax.bitwise_and(bounds, lane_bits), np.uint32(0))
+            value = lax.select(is_bound, at_bound, value)
+            by_lane[number] = value
+        return [by_lane[number] for number in range(LANES)]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -350,9 +369,8 @@ class Tally(NamedTuple):
     def of(cls, weights: PackedWeights, segments: Segmentation, *, falling: bool) -> Self:
         by_block = materialised(weights.by_block())
         before = materialised(segments.sums_before(by_block, reverse=falling))
-        total = segments.at_end(before, reverse=falling) + segments.at_end(
-            by_block, reverse=falling
-        )
+        at_end = functools.partial(segments.at_end, reverse=falling)
+        total = at_end(before) + at_end(by_block)
         return cls(weights, before, total, segments.reversed() if falling else segments, falling)
 
     def at(self, places: Int[Array, "replicates *k"]) -> Float[Array, "replicates *k"]:
@@ -364,10 +382,13 @@ class Tally(NamedTuple):
 
     def last_within(self, limits: Float[Array, "replicates *k"]) -> Int[Array, "replicates *k"]:
         """The last place at which the weight passed is at most each limit."""
-        (first, last), steps = self._bounds(limits), self.before.shape[1].bit_length()
+        first, last = self._bounds(limits)
+        steps = self.before.shape[1].bit_length()
 
         def halve(step: Array, block: Array) -> Array:
-            tried = jnp.minimum(block + (1 << steps - 1 - step), last)
+            """A step of a binary search: move on by half the last stride, if within the limit."""
+            stride = 1 << (steps - 1 - step)
+            tried = jnp.minimum(block + stride, last)
             return jnp.where(self._read(self.before, tried) <= limits, tried, block)
 
         start = first + jnp.zeros_like(limits, jnp.int32)
@@ -383,19 +404,20 @@ class Tally(NamedTuple):
 
     def _opened(self, block: Array) -> list[Array]:
         """The total before a block, and then the weights of its rows as they are passed."""
-        start, counts = materialised(
-            [self._read(x, block) for x in (self.before, self.weights.counts)]
-        )
-        by_lane = unpacked(counts)
-        if (factors := self.weights.sample_weights) is not None:
+        start, counts = self._read(self.before, block), self._read(self.weights.counts, block)
+        start, counts = materialised([start, counts])
+        by_lane, factors = unpacked(counts), self.weights.sample_weights
+        if factors is not None:
             by_lane = [x * take(factors[i], self._stored(block)) for i, x in enumerate(by_lane)]
-        return [start, *by_lane[:: -1 if self.falling else 1]]
+        return [start, *_as_met(by_lane, self.falling)]
 
-    def _read(self, x: Array, block: Array) -> Array:
+    def _read(self, x: Shaped[Array, "replicates blocks"], block: Array) -> Array:
+        """Each replicate's entries of `x`, at blocks of its own."""
         first = x.shape[1] * lax.broadcasted_iota(block.dtype, block.shape, 0)
         return take(x.ravel(), first + self._stored(block))
 
     def _stored(self, block: Array) -> Array:
+        """Where a block stands in the arrays, which are always in ascending order."""
         return self.before.shape[1] - 1 - block if self.falling else block
 
 
