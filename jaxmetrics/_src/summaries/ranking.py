@@ -139,6 +139,7 @@ class RunningTotals(NamedTuple):
         return self.segments.at_end(self.through)
 
     def at(self, places: Int[Array, "*slices_and_targets"]) -> Array:
+        """The weight before each place, from the start of its slice."""
         starts, _ = self.segments.bounds(len(self.through))
         return self._at(places, along_rows(starts, places))
 
@@ -291,9 +292,12 @@ def sorted_in_slices(
 ) -> tuple[Int[Array, " rows"] | None, Segmentation]:
     """The order of the rows by slice and then by key, or None if they are in it already."""
     if isinstance(slices, Whole):
-        return None if keys.presorted else sort_order(keys.words), OneSegment()
+        order = None if keys.presorted else sort_order(keys.words)
+        return order, OneSegment()
     codes = slices.by_observation
-    words = [codes.astype(jnp.uint32)[:, None], *([] if keys.presorted else [keys.words])]
+    words: list[AnyArray] = [codes.astype(jnp.uint32)[:, None]]
+    if not keys.presorted:  # Otherwise a stable sort by slice keeps the keys in order.
+        words.append(keys.words)
     order = sort_order(jnp.concatenate(words, axis=1))
     return order, Segments.of(take(codes, order), slices.size)
 

@@ -73,9 +73,8 @@ class Thresholds(NamedTuple):
         weights, segments = ranking.arrange_weights(weights), ranking.segments
         if falling:
             weights, positive, segments = weights[::-1], positive[::-1], segments.reversed()
-        return cls(
-            weights * positive, weights * (1 - positive), cuts_of(ranking, falling), segments
-        )
+        positives, negatives = weights * positive, weights * (1 - positive)
+        return cls(positives, negatives, cuts_of(ranking, falling), segments)
 
     def passed(self) -> tuple[RunningTotals, RunningTotals]:
         """The positive and the negative weight that the threshold has passed at each place."""
@@ -95,7 +94,10 @@ class Thresholds(NamedTuple):
 
 
 def share_gained(gained: Array, to_gain: Array, to_spend: Array) -> Array:
-    """Of one class, at a cut. It is NaN if the other class is absent."""
+    """The share of one class's weight, `to_gain`, that a cut has passed.
+
+    It is NaN if the other class, whose weight is `to_spend`, is absent.
+    """
     to_gain, to_spend = along_rows(to_gain, gained), along_rows(to_spend, gained)
     return jnp.where(to_spend > 0, jnp.minimum(ratio(gained, to_gain), 1), jnp.nan)
 
@@ -177,13 +179,14 @@ class PackedRocPoints:
     def of(
         cls, ranked: RankedLabels, units: Units, allowed: float | tuple[float, ...], falling: bool
     ) -> Self:
-        (ranking, positive), blocking = ranked, Blocking.of(ranked.ranking.segments)
+        ranking, positive = ranked
+        blocking = Blocking.of(ranking.segments)
         cuts = cuts_of(blocking.ranking(ranking), falling)
         filler = -(len(cuts) - 1) % LANES
-        # The rows that fill up the last block are the first that a falling threshold passes.
-        cuts = (
-            jnp.pad(cuts + filler, (filler, 0)) if falling else jnp.pad(cuts, (0, filler), "edge")
-        )
+        if falling:  # The rows that fill up the last block are then the first to be passed.
+            cuts = jnp.pad(cuts + filler, (filler, 0))
+        else:
+            cuts = jnp.pad(cuts, (0, filler), "edge")
         layout = blocking.layout(units, ranking.order)
         chosen = selection(blocking.moved(positive > 0))
         return cls(layout, blocking.segments, chosen, cuts, allowed, falling)
@@ -206,7 +209,7 @@ class PackedRocPoints:
 
 @dataclass(frozen=True)
 class BestPrecision(RankingSummary[Score]):
-    """Among the thresholds that miss only so much of the positive class."""
+    """The best precision among the thresholds that miss only so much of the positive class."""
 
     allowed: float | tuple[float, ...]
 
@@ -223,7 +226,7 @@ class BestPrecision(RankingSummary[Score]):
 
 @dataclass(frozen=True)
 class BestRecall(RankingSummary[Score]):
-    """Among the thresholds of whose admitted weight only so much is false."""
+    """The best recall among the thresholds of whose admitted weight only so much is false."""
 
     allowed: float | tuple[float, ...]
 
@@ -266,6 +269,8 @@ _MARGIN = 2.0**-20
 
 
 class RankedScores(NamedTuple):
+    """What `ChosenThreshold` prepares."""
+
     ranked: RankedLabels
     scores: Float[Array, " rows"]  # In ascending order.
 
@@ -281,7 +286,7 @@ class _Rows(NamedTuple):
         return self.rising.positives + self.rising.negatives > 0
 
     def highest(self, chosen: Bool[Array, " rows"]) -> Float[Array, "*slices"]:
-        """It is NaN if no row is chosen."""
+        """The highest score of a chosen row, or NaN if none is chosen."""
         from_the_start = jnp.arange(1, len(chosen) + 1, dtype=jnp.int32)
         place = self.rising.segments.greatest(jnp.where(chosen, from_the_start, 0))
         return jnp.where(place > 0, take(self.scores, jnp.maximum(place, 1) - 1), jnp.nan)
@@ -334,9 +339,8 @@ class ChosenThreshold(Summary[RankedScores, Array]):
                 affordable = missed <= allowed * spread(admitted.positives)
                 return rows.rejecting(rows.highest(affordable & (rising.negatives > 0)))
             if self.goal == "youden":
-                return rows.admitting(
-                    rows.highest(is_positive & _is_youdens_best(admitted, rising))
-                )
+                is_best = _is_youdens_best(admitted, rising)
+                return rows.admitting(rows.highest(is_positive & is_best))
             if self.goal == "precision":
                 return rows.admitting(rows.lowest(is_positive & admitted.is_precise(allowed)))
             affordable = admitted.false_alarms <= allowed * spread(admitted.negatives)
@@ -349,18 +353,16 @@ def _is_youdens_best(admitted: Admitted, rising: Thresholds) -> Bool[Array, " ro
     """Whether recall plus specificity is at its greatest, and better than with no row admitted."""
     segments, rounding = rising.segments, 4 * np.finfo(admitted.hits.dtype).eps
     recall = ratio(admitted.hits, segments.spread(admitted.positives), 0)
-    youden = jnp.maximum(
-        recall - ratio(admitted.false_alarms, segments.spread(admitted.negatives), 0), 0
-    )
+    false_positive_rate = ratio(admitted.false_alarms, segments.spread(admitted.negatives), 0)
+    youden = jnp.maximum(recall - false_positive_rate, 0)
     return (youden >= segments.spread(segments.greatest(youden)) - rounding) & (youden > rounding)
 
 
 def _between(rejected: Array, admitted: Array) -> Array:
     """Half way, if float32 has a number there, or else the rejected score. Either may be NaN."""
     top = jnp.minimum(admitted, np.finfo(np.float32).max)
-    rejected = jnp.where(
-        jnp.isnan(rejected), top - _MARGIN * jnp.maximum(jnp.abs(top), 1), rejected
-    )
+    rejects_none = jnp.isnan(rejected)
+    rejected = jnp.where(rejects_none, top - _MARGIN * jnp.maximum(jnp.abs(top), 1), rejected)
     middle = lax.reduce_precision(rejected / 2 + admitted / 2, exponent_bits=8, mantissa_bits=23)
     threshold = jnp.where((rejected <= middle) & (middle < admitted), middle, rejected)
     return jnp.where(admitted == -jnp.inf, jnp.nan, threshold)  # No threshold lies below that.
