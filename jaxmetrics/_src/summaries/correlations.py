@@ -36,6 +36,8 @@ from jaxmetrics._src.summaries.ranking import Ranking, run_bounds, run_starts, s
 
 
 class TwoRankings(NamedTuple):
+    """What `RankCorrelation` prepares."""
+
     first: Ranking
     second: Ranking
     slices: Slicing
@@ -56,11 +58,12 @@ class RankCorrelation(Summary[TwoRankings, Products]):
     def finish(self, prepared: TwoRankings, weights: Array) -> Products:
         slices = prepared.slices
         unit = ratio(1.0, slices.totals(weights), 0)
-        x, y = (
-            ranking.answering_by_row().balance(ranking.arrange_weights(weights))
-            * slices.spread(unit)
-            for ranking in (prepared.first, prepared.second)
-        )
+
+        def centred_ranks(ranking: Ranking) -> Array:
+            balance = ranking.answering_by_row().balance(ranking.arrange_weights(weights))
+            return balance * slices.spread(unit)
+
+        x, y = centred_ranks(prepared.first), centred_ranks(prepared.second)
         products = slices.totals((weights[None] * jnp.stack([x * y, x * x, y * y])).T)
         return Products(*(sums * unit for sums in jnp.unstack(products, axis=-1)))
 
@@ -122,27 +125,39 @@ _TILE, _SHORT_TILE, _MANY_ROWS = 64, 16, 2**17
 _MOST_BANDS = 16
 
 
-def _shape(rows: int) -> tuple[int, int, int]:
+def _tiling(rows: int) -> tuple[int, int, int]:
     """The rows of a tile, the bands of a group, and how often groups are cut to fit in a tile."""
     tile = min(rows, _TILE if rows <= _MANY_ROWS else _SHORT_TILE)
     tiles = -(-rows // tile)
     cuts = next(i for i in range(32) if _MOST_BANDS**i >= tiles)
-    return tile, next(x for x in range(1, _MOST_BANDS + 1) if x**cuts >= tiles), cuts
+    bands = next(x for x in range(1, _MOST_BANDS + 1) if x**cuts >= tiles)
+    return tile, bands, cuts
 
 
 class Level(NamedTuple):
-    """Groups of rows of neighbouring rank. One past the last row stands for none."""
+    """One cut of `inversions`: groups of rows of neighbouring rank, each cut by rank into bands.
 
-    rows: Int[Array, "groups tiles tile"]  # Each group's in rising order.
-    bands: Int[Array, "groups tiles tile"]
+    The ranks [5, 0, 2, 7, 1, 6, 3, 4], in groups of 4 ranks and bands of 2, give:
+
+        rows     1  2  4  6      0  3  5  7
+        bands    0  1  0  1      0  1  1  0
+
+    Row 2 comes before row 4 and is in a higher band, so this level counts that pair. Rows 3 and 5
+    share a band, and are left to a finer level.
+    """
+
+    # Each group's, in rising order. One past the last row fills up the tiles, and has no weight.
+    rows: Int[Array, "groups tiles tile"]
+    bands: Int[Array, "groups tiles tile"]  # The band of each of those rows within its group.
     # If only some rows can be the earlier of a pair: their bands, and for the others 0, which is
     # above no band.
     leading_bands: Int[Array, "groups tiles tile"] | None
 
 
 def levels_of(by_rank: Int[Array, " rows"], leads: Bool[Array, " rows"] | None) -> list[Level]:
+    """From the finest, whose bands are single rows, to the one whose group holds all the rows."""
     size = len(by_rank)
-    tile, bands, cuts = _shape(size)
+    tile, bands, cuts = _tiling(size)
     ranks = jnp.pad(invert(by_rank), (0, 1))
 
     def level(group: int, band: int) -> Level:
@@ -170,31 +185,37 @@ def inversions(
     band.
     """
     size = len(weights)
-    tile, n_bands, _ = _shape(size)
-    weights, earlier = jnp.pad(weights, (0, 1)), ~np.tri(tile, dtype=bool)[None, None]
+    tile, n_bands, _ = _tiling(size)
+    weights = jnp.pad(weights, (0, 1))
+    earlier = ~np.tri(tile, dtype=bool)[None, None]
     by_level = []
     for rows, bands, leading_bands in levels:
-        band, spread = bands[..., None], take_weights(weights, rows)
+        band, tiled = bands[..., None], take_weights(weights, rows)
         leading = band if leading_bands is None else leading_bands[..., None]
-        each = np.arange(n_bands if rows.shape[1] > 1 else 0, dtype=np.int8)[None, None, None]
+        has_several_tiles = rows.shape[1] > 1
+        each_band = np.arange(n_bands if has_several_tiles else 0, dtype=np.int8)[None, None, None]
+
+        # One matmul gives three sums over a tile: for each row the weight that is inverted with
+        # it, and for each band the weight in it and the weight above it.
         inverted = earlier & (leading > bands[:, :, None])
-        table = jnp.concatenate([inverted, band == each, leading > each], axis=-1)
+        table = jnp.concatenate([inverted, band == each_band, leading > each_band], axis=-1)
         sums = jnp.einsum(
-            "gtr,gtrk->gtk", spread, table.astype(spread.dtype), precision=lax.Precision.HIGHEST
+            "gtr,gtrk->gtk", tiled, table.astype(tiled.dtype), precision=lax.Precision.HIGHEST
         )
-        inside, in_band, above_band = jnp.split(sums, [tile, tile + each.size], axis=-1)
+        inside, in_band, above_band = jnp.split(sums, [tile, tile + each_band.size], axis=-1)
         in_earlier_tiles = jnp.cumsum(above_band[:, :-1], axis=1)
+
         if isinstance(segments, OneSegment):
             by_level += [
-                total((inside * spread).ravel()),
+                total((inside * tiled).ravel()),
                 total((in_earlier_tiles * in_band[:, 1:]).ravel()),
             ]
             continue
-        if each.size:
+        if has_several_tiles:
             by_band = jnp.pad(in_earlier_tiles, [(0, 0), (1, 0), (0, 0)])
-            inside += jnp.where(band == each, by_band[:, :, None], 0).sum(axis=-1)
+            inside += jnp.where(band == each_band, by_band[:, :, None], 0).sum(axis=-1)
         # Both rankings go slice by slice, so the rows of every level do too.
-        by_level.append((inside * spread).ravel()[:size])
+        by_level.append((inside * tiled).ravel()[:size])
     added = functools.reduce(operator.add, by_level)
     return added if isinstance(segments, OneSegment) else segments.total(added)
 
@@ -202,12 +223,12 @@ def inversions(
 class Crossed(NamedTuple):
     """Rows in the order of x, and of y where x ties. A place is a count of rows that sort lower."""
 
-    order: Int[Array, " rows"]
-    x_places: Int[Array, " rows"]
-    xy_places: Int[Array, " rows"]
-    by_y: Int[Array, " rows"]
-    y_places: Int[Array, " rows"]
-    levels: list[Level]
+    order: Int[Array, " rows"]  # The row that stands here.
+    x_places: Int[Array, " rows"]  # Of each row by x alone,
+    xy_places: Int[Array, " rows"]  # and by x and then y.
+    by_y: Int[Array, " rows"]  # What brings these sorted rows into the order of y.
+    y_places: Int[Array, " rows"]  # Of each row by y alone.
+    levels: list[Level]  # For the `inversions` of y.
     segments: Segmentation
     # A pair's weight is a product of two, which very large or small weights would not survive.
     unit: Float[Array, "*slices"]
@@ -309,8 +330,7 @@ class Concordance(Summary[FollowUp, ComparablePairs]):
         earlier = take_weights(segments.sums_before(events), crossed.x_places)
         by_y = segments.sums_before(take_weights(events, crossed.by_y))
         tied = take_weights(by_y, yx_places) - take_weights(by_y, crossed.y_places)
-        misordered = (
-            inversions(crossed.levels, weights, segments) + segments.total(weights * tied) / 2
-        )
+        inverted = inversions(crossed.levels, weights, segments)
+        misordered = inverted + segments.total(weights * tied) / 2
         comparable = segments.total(weights * earlier)
         return ComparablePairs(misordered, comparable, segments.total(weights) ** 2 / 2)
