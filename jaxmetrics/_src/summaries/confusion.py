@@ -47,6 +47,12 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class _Outcomes(Histogram):
+    """Of a multiclass problem: rows of tp, fn, fp and tp again, with a column for each class.
+
+    Every observation makes two entries, one for its true class and one for the decided one. The
+    last row only takes the second entry of an observation that is right.
+    """
+
     def unweighted(self, weights: Array, slices: Slicing, /, *inputs: PyTree) -> Array:
         """A matrix takes one entry for each row and not two, which pays while it stays small."""
         size = self.shape[1]
@@ -60,6 +66,8 @@ class _Outcomes(Histogram):
 
 @dataclass(frozen=True)
 class _TwoByTwo(FeatureSums):
+    """The matrix [[tn, fp], [fn, tp]] of a binary problem, or of each label."""
+
     def for_replicates(self, prepared: Terms, units: Units) -> Kernel:
         packed = Indicators.if_possible(units, prepared.slices, prepared.features)
         return packed or super().for_replicates(prepared, units)

@@ -125,13 +125,20 @@ _MOST = 2.0**48
 
 
 class Addends(NamedTuple):
+    """What `Totals` prepares."""
+
     terms: Terms
     words: UInt32[Array, "rows columns"]  # The values modulo 2**32, if they are whole.
 
 
 @dataclass(frozen=True)
 class Totals(Mergeable[Addends, DoubleFloat]):
-    """A sum of floats has the right first digits, and one of wrapping integers the right last."""
+    """The sum of each column, which is exact if the values and the weights are whole.
+
+    A sum of floats has the right first digits, and one of integers that wrap at 2**32 the right
+    last ones. Their difference modulo 2**32 is thus what the floats missed, and it becomes the low
+    part of the result.
+    """
 
     def prepare(self, weights: Array, slices: Slicing, values: DoubleFloat) -> Addends:
         high, low = lax.stop_gradient(values)
@@ -166,6 +173,7 @@ class Totals(Mergeable[Addends, DoubleFloat]):
 
 
 def _as_double(sums: Array) -> DoubleFloat:
+    """The disk cache can find a function by its name, but not a bound method."""
     return DoubleFloat.of(sums)
 
 
@@ -181,6 +189,8 @@ def _last_word(whole: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 
 
 class Values(NamedTuple):
+    """What `Greatest` prepares."""
+
     values: Float[Array, "rows columns"]
     slices: Slicing
 
@@ -193,7 +203,7 @@ class Peak(NamedTuple):
 
 @dataclass(frozen=True)
 class Greatest(Mergeable[Values, Peak]):
-    """Of the rows that have any weight."""
+    """The greatest value of each column, among the rows that have any weight."""
 
     def prepare(self, weights: Array, slices: Slicing, values: Array) -> Values:
         return Values(values, slices)

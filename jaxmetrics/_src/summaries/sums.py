@@ -188,19 +188,21 @@ class Histogram(Mergeable[Binned, Array]):
         Many rows in few bins are sorted by bin, so that a replicate needs no scatter.
         """
         size, entries = math.prod(prepared.shape), prepared.entries
-        if units.size < len(units.weights) and table_by_unit_pays(
-            units.size * size, entries.bins.size
-        ):
-            by_unit = entries.in_tables(units.counts(jnp.arange(units.size, dtype=jnp.int32)), size)
+        n_rows = len(units.weights)
+        if units.size < n_rows and table_by_unit_pays(units.size * size, entries.bins.size):
+            unit_of_row = units.counts(jnp.arange(units.size, dtype=jnp.int32))
+            by_unit = entries.in_tables(unit_of_row, size)
             return UnitFeatures.of(by_unit.sums(units.weights, (units.size, *prepared.shape)))
-        worth_sorting = len(units.weights) >= max(_ROWS_WORTH_SORTING, _ROWS_PER_BIN * size)
-        if not (
-            worth_sorting and units.packed and entries.amounts is None and units.weights.ndim == 1
-        ):
+
+        worth_sorting = n_rows >= max(_ROWS_WORTH_SORTING, _ROWS_PER_BIN * size)
+        sortable = units.packed and entries.amounts is None and units.weights.ndim == 1
+        if not (worth_sorting and sortable):
             return super().for_replicates(prepared, units)
-        each = count_numbers(entries.bins, axis=1)
-        weights = repeated(units.weights, each)
-        of_entries = replace(units, weights=weights, positions=units.positions * each)
+
+        # Each entry becomes an observation of its own, and its bin a slice.
+        per_row = count_numbers(entries.bins, axis=1)
+        weights = repeated(units.weights, per_row)
+        of_entries = replace(units, weights=weights, positions=units.positions * per_row)
         by_bin = Slices(entries.bins.ravel(), size)
         sums = features_of(of_entries, by_bin, jnp.ones_like(weights))
         return Converted(sums, bind(_as_tables, shape=prepared.shape))
@@ -266,16 +268,13 @@ class UnitFeatures:
         return count.astype(sums.dtype), self.shape.unflatten(sums)
 
     def _by_matmul(self, weights: Float[Array, "replicates units"]) -> Float[Array, "replicates k"]:
+        """A product for each block of units, and then an accurate sum of those."""
         block = min(BLOCK, len(self.table))
-        totals = jnp.einsum(
-            "rbu,buk->rkb",
-            jnp.pad(weights, [(0, 0), (0, -len(self.table) % block)]).reshape(
-                len(weights), -1, block
-            ),
-            pad_rows(self.table, block).reshape(-1, block, self.table.shape[1]),
-            precision=lax.Precision.HIGHEST,  # A GPU would otherwise round to TF32.
-        )
-        return total(totals)
+        padded = jnp.pad(weights, [(0, 0), (0, -len(self.table) % block)])
+        weights = padded.reshape(len(weights), -1, block)
+        table = pad_rows(self.table, block).reshape(-1, block, self.table.shape[1])
+        # At a lower precision a GPU would round to TF32.
+        return total(jnp.einsum("rbu,buk->rkb", weights, table, precision=lax.Precision.HIGHEST))
 
 
 @jax.tree_util.register_dataclass
@@ -294,17 +293,12 @@ class SlicedFeatures:
         x = sums_of_runs(flat(weighed, leading=1), slices.repeat)
         order = sort_order(slices.codes.astype(jnp.uint32)[:, None])
         blocking = Blocking.of(Segments.of(take(slices.codes, order), slices.size))
-        runs = Units(
-            jnp.ones_like(x[:, 0]),
-            units.of_row,
-            units.size,
-            False,
-            units.positions // slices.repeat,
-        )
+        # The sample weights are in the table, so the layout need only gather the counts.
+        positions = units.positions // slices.repeat
+        unweighted = Units(jnp.ones_like(x[:, 0]), units.of_row, units.size, False, positions)
         table = staggered(blocking.moved(take(x, order)))
-        return cls(
-            table, blocking.layout(runs, order), blocking.segments, TreeShape.of(features, 1)
-        )
+        layout = blocking.layout(unweighted, order)
+        return cls(table, layout, blocking.segments, TreeShape.of(features, 1))
 
     @property
     def cost(self) -> KernelCost:
@@ -345,7 +339,11 @@ class Indicators:
 
 
 class _NeverEmpty(NamedTuple):
-    """Without weights a resample cannot be empty, and 1 says so as well as its true total."""
+    """The kernel of `TotalWeight` where there are no weights or slices.
+
+    A replicate asks only whether it has any data. Such a resample always does, so 1 serves as well
+    as the true total, and spares a pass over the counts.
+    """
 
     @property
     def cost(self) -> KernelCost:
@@ -382,9 +380,8 @@ def features_of(
     if isinstance(slices, Whole):
         return UnitFeatures.of(jax.tree.map(units.totals, features))
     width = count_numbers(features, axis=1)
-    if units.packed and not table_by_unit_pays(
-        units.size * slices.size * width, len(slices.codes) * width
-    ):
+    numbers, entries = units.size * slices.size * width, len(slices.codes) * width
+    if units.packed and not table_by_unit_pays(numbers, entries):
         return SlicedFeatures.of(units, slices, features)
     return UnitFeatures.of(jax.tree.map(lambda x: units.totals_by_slice(x, slices), features))
 
