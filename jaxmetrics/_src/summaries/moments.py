@@ -211,6 +211,8 @@ Prepared = TypeVar("Prepared")
 
 
 class _StoredAsMoments(Mergeable[Prepared, Moments]):
+    """The form of state that `CentredMoments` and `Means` share."""
+
     @property
     def keeps_void_columns(self) -> bool:
         return True
@@ -229,6 +231,8 @@ class _StoredAsMoments(Mergeable[Prepared, Moments]):
 
 @dataclass(frozen=True)
 class CentredMoments(_StoredAsMoments[ScaledValues]):
+    """The `Moments` of its one or two inputs, by the formulas at the top of this file."""
+
     def prepare(self, weights: Array, slices: Slicing, /, *inputs: Digits) -> ScaledValues:
         values = jax.tree.map(lambda *parts: jnp.stack(parts, axis=1), *inputs)
         weights = _by_column(weights, values.rest)
@@ -246,22 +250,31 @@ class CentredMoments(_StoredAsMoments[ScaledValues]):
         return _MomentsKernel(prepared, units, centre, features)
 
     def merge(self, first: Moments, second: Moments) -> Moments:
-        """The pairwise update of Chan, Golub and LeVeque (1979)."""
+        """The pairwise update of Chan, Golub and LeVeque (1979).
+
+        With `gap` the light side's mean less the heavy side's, and `share` its part of the weight:
+
+            mean = heavy mean + share * gap
+            products = those within both sides + heavy weight * share * gap²
+        """
         # The lighter side moves the heavier one's mean, so an empty side changes nothing.
         swap = first.weight.high < second.weight.high
         heavy = jax.tree.map(lambda a, b: jnp.where(_like(swap, a), b, a), first, second)
         light = jax.tree.map(lambda a, b: jnp.where(_like(swap, a), a, b), first, second)
-        scale, a, b = rescalings(heavy.scale, light.scale, _nonzero(heavy), _nonzero(light))
+        used = _nonzero(heavy), _nonzero(light)
+        scale, heavy_factor, light_factor = rescalings(heavy.scale, light.scale, *used)
         weight = heavy.weight.plus(light.weight)
         share = ratio(light.weight.rounded, weight.rounded, 0)
-        gap = light.mean.scaled(b).minus(heavy.mean.scaled(a))
+        gap = light.mean.scaled(light_factor).minus(heavy.mean.scaled(heavy_factor))
         between = _outer(gap) * _like(heavy.weight.rounded * share, _outer(gap))
-        within = heavy.products.scaled(_outer(a)).plus(light.products.scaled(_outer(b)))
-        mean = heavy.mean.scaled(a).plus(DoubleFloat.of(gap * _like(share, gap)))
+        within_heavy = heavy.products.scaled(_outer(heavy_factor))
+        within = within_heavy.plus(light.products.scaled(_outer(light_factor)))
+        mean = heavy.mean.scaled(heavy_factor).plus(DoubleFloat.of(gap * _like(share, gap)))
         return Moments(weight, mean, within.plus(DoubleFloat.of(between)), scale)
 
 
 def _nonzero(state: Moments) -> Array:
+    """Whether each variable and column has met a value other than 0, so that its scale counts."""
     varies = jnp.diagonal(state.products.high).T != 0
     return _like(state.weight.high > 0, varies) & ((state.mean.high != 0) | varies)
 
@@ -308,10 +321,9 @@ class Means(_StoredAsMoments[Deviations]):
     def merge(self, first: Moments, second: Moments) -> Moments:
         # The lighter side moves the heavier one's mean, so an empty side changes nothing.
         weight, swap = first.weight.plus(second.weight), first.weight.high < second.weight.high
-        scale, a, b = rescalings(
-            first.scale, second.scale, first.mean.rounded != 0, second.mean.rounded != 0
-        )
-        ours, theirs = first.mean.scaled(a), second.mean.scaled(b)
+        used = first.mean.rounded != 0, second.mean.rounded != 0
+        scale, first_factor, second_factor = rescalings(first.scale, second.scale, *used)
+        ours, theirs = first.mean.scaled(first_factor), second.mean.scaled(second_factor)
         heavy = jax.tree.map(lambda x, y: jnp.where(_like(swap, x), y, x), ours, theirs)
         share = ratio(jnp.where(swap, -first.weight.high, second.weight.high), weight.high, 0)
         step = theirs.minus(ours) * _like(share, scale)
@@ -387,8 +399,9 @@ class ErrorPowers(Mergeable[ScaledErrors, ErrorTotals]):
 
     def merge(self, first: ErrorTotals, second: ErrorTotals) -> ErrorTotals:
         used = first.total.high > 0, second.total.high > 0
-        scale, a, b = rescalings(first.scale, second.scale, *used)
-        total = first.total.scaled(a**self.power).plus(second.total.scaled(b**self.power))
+        scale, first_factor, second_factor = rescalings(first.scale, second.scale, *used)
+        rescaled = first.total.scaled(first_factor**self.power)
+        total = rescaled.plus(second.total.scaled(second_factor**self.power))
         return ErrorTotals(first.weight.plus(second.weight), total, scale)
 
     def from_state(self, state: ErrorTotals) -> ErrorTotals:
@@ -397,6 +410,8 @@ class ErrorPowers(Mergeable[ScaledErrors, ErrorTotals]):
 
 @dataclass(frozen=True)
 class RelativeErrors(ErrorPowers):
+    """The sum of |error / truth|. As in scikit-learn, a truth of 0 counts as an epsilon."""
+
     power: int = 1
 
     def errors(self, truth: Digits, prediction: Digits) -> Float[Array, "rows columns"]:

@@ -17,6 +17,8 @@ from jaxmetrics._src.summaries.ranking import RunningTotals, sorted_in_slices
 
 
 class SortedValues(NamedTuple):
+    """One column in ascending order, slice by slice. Unlike a `Ranking`, it notes no ties."""
+
     values: Float[Array, " rows"]
     order: Int[Array, " rows"] | None
     segments: Segmentation
@@ -64,6 +66,7 @@ class Quantiles(Summary[SortedValues, Array]):
             # In float64, 1 - q has the rounding of q, which is large beside a thin tail.
             tails = 1 - levels[is_upper] + np.where(levels[is_upper] < 1, np.finfo(float).eps, 0)
             by_end.append(_first_past(values[::-1], falling, tails))
+        # The lower levels came first. This puts all back in the caller's order.
         places = np.argsort(np.argsort(is_upper, kind="stable"))
         return jnp.concatenate(by_end, axis=-1)[..., places]
 
@@ -78,6 +81,13 @@ def _first_past(
 
 @dataclass(frozen=True)
 class MiddleHalf(Summary[SortedValues, Array]):
+    """The interquartile mean.
+
+    Lay the sorted rows end to end, each as long as its weight. A row then counts by as much of it
+    as lies between a quarter and three quarters of the whole. Five rows of weight 1 keep the
+    weights [0, 0.75, 1, 0.75, 0].
+    """
+
     def prepare(
         self, weights: Array, slices: Slicing, values: DoubleFloat, keys: SortKeys
     ) -> SortedValues:
