@@ -50,7 +50,10 @@ ScoreKeys: TypeAlias = SortKeys | FloatKeys
 
 
 def retrieved(first_words: UInt32[AnyArray, "*shape"], keys: ScoreKeys) -> Bool[Array, "*shape"]:
-    """Asked only of the candidates that lead, which spares a pass over whole lists."""
+    """Whether each score is above -inf, by the first word of its key.
+
+    It is asked only of the candidates that lead, which spares a pass over whole lists.
+    """
     if not isinstance(keys, FloatKeys):
         return jnp.ones(first_words.shape, bool)
     lowest = dtype_keys(np.array([-np.inf], f"float{32 * keys.words.shape[-1]}"))
@@ -64,16 +67,22 @@ def leading_grades(
     k: int,
 ) -> Float[Array, "rows k"]:
     """The relevance of the first `k` candidates in their order, or 0 for one not retrieved."""
-    # The tie-break is never 0 or `_HIGHEST`, which stand for out and in while selecting.
-    bits = jnp.abs(lax.stop_gradient(grades)).astype(jnp.float32).view(jnp.uint32)
+    bits = _grade_bits(grades)
     words = [jnp.where(present, x, 0) for x in jnp.unstack(keys.words, axis=-1)]
-    columns = [*words, jnp.where(present, _HIGHEST - 1 - bits, 1), jnp.where(present, grades, 0)]
+    # It is never 0 or `_HIGHEST`, which stand for out and in while selecting.
+    tie_break = jnp.where(present, _HIGHEST - 1 - bits, 1)
+    columns = [*words, tie_break, jnp.where(present, grades, 0)]  # The sort keys, then the grades.
     if 2 * k <= grades.shape[1]:
         chosen = _select(columns[:-1], k)
         columns = [jnp.take_along_axis(x, chosen, axis=1) for x in columns]
     ascending = lax.sort(columns, num_keys=len(columns) - 1, is_stable=False)
     first_words, *_, leading = (x[:, ::-1][:, :k] for x in ascending)
     return jnp.where(retrieved(first_words, keys), leading, 0)
+
+
+def _grade_bits(grades: Float[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """Integers that order as the grades do, since no grade is negative."""
+    return jnp.abs(lax.stop_gradient(grades)).astype(jnp.float32).view(jnp.uint32)
 
 
 def best_grades(grades: Float[Array, "rows candidates"], k: int) -> Float[Array, "rows k"]:
@@ -115,7 +124,11 @@ def _select_on_accelerator(words: list[Array], k: int) -> Int[Array, "rows k"]:
 def _select_by_word(
     words: list[Array], k: int, comparable: Callable[[Array], Array]
 ) -> Int[Array, "rows k"]:
-    """A later word settles only a tie for the last place. `comparable` must keep words in order."""
+    """`_select` by one `top_k` for each word. `comparable` must keep words in order.
+
+    After each word, the candidates above the k-th are `inside` for good, and those that equal it
+    are still `tied` for the last places. Only those compete by the next word.
+    """
     inside, tied = jnp.zeros(words[0].shape, bool), jnp.ones(words[0].shape, bool)
     for word in words:
         contest = jnp.where(inside, _HIGHEST, jnp.where(tied, word, 0))
@@ -170,7 +183,7 @@ class Head(NamedTuple):
         return self.segments.sums_before(self.hits) + self.hits
 
     def total(self, x: Float[Array, "*lists candidates"]) -> Float[Array, "..."]:
-        """For each list."""
+        """The sum over each list."""
         return self.segments.total(x)
 
 
@@ -205,9 +218,8 @@ class PaddedLists(NamedTuple):
         return jnp.where(is_hit, rank, 0).astype(self.grades.dtype)
 
     def _head(self, grades: Float[Array, "lists k"]) -> Head:
-        return Head(
-            grades, jnp.arange(1, grades.shape[1] + 1, dtype=grades.dtype)[None], OneSegment()
-        )
+        ranks = jnp.arange(1, grades.shape[1] + 1, dtype=grades.dtype)[None]
+        return Head(grades, ranks, OneSegment())
 
 
 class FlatLists(NamedTuple):
@@ -227,7 +239,7 @@ class FlatLists(NamedTuple):
         return _cut_off(head, k)
 
     def best(self, k: int) -> Head:
-        order, segments = sorted_in_slices(SortKeys(~self._grade_bits), self.slices)
+        order, segments = sorted_in_slices(SortKeys(~self._grade_keys), self.slices)
         return _cut_off(self._head(self.grades, order, segments), k)
 
     def leading_with_ties_averaged(self, k: int) -> Head:
@@ -247,16 +259,15 @@ class FlatLists(NamedTuple):
         # Rows that are not present come last, and tie with none that is.
         absent = ~self.present[:, None]
         words = jnp.where(absent, ~np.uint32(0), ~self.keys.words)
-        keys = jnp.concatenate([words, jnp.where(absent, ~np.uint32(0), self._grade_bits)], axis=1)
+        keys = jnp.concatenate([words, jnp.where(absent, ~np.uint32(0), self._grade_keys)], axis=1)
         order, segments = sorted_in_slices(SortKeys(keys), self.slices)
         grades = jnp.where(retrieved(self.keys.words[:, 0], self.keys), self.grades, 0)
         ties = jnp.concatenate([words, absent.astype(words.dtype)], axis=1)
         return self._head(grades, order, segments), in_order(ties, order)
 
     @property
-    def _grade_bits(self) -> UInt32[Array, "rows 1"]:
-        """They order as the grades do."""
-        return jnp.abs(lax.stop_gradient(self.grades)).astype(jnp.float32).view(jnp.uint32)[:, None]
+    def _grade_keys(self) -> UInt32[Array, "rows 1"]:
+        return _grade_bits(self.grades)[:, None]
 
     def _head(self, grades: Array, order: Array | None, segments: Segmentation) -> Head:
         starts, _ = segments.bounds(len(grades))
