@@ -96,7 +96,8 @@ class WholeFunction(Summary[FunctionData, PyTree]):
         )
 
     def _value(self, data: Sequence[Array], operands: Sequence[Array], weights: Array) -> PyTree:
-        value = self.trace.call(self.function, operands, *data, *[weights] * self.weighted)
+        arguments = [*data, weights] if self.weighted else data
+        value = self.trace.call(self.function, operands, *arguments)
         return jax.tree.map(lambda x: jnp.asarray(x).astype(weights.dtype), value)
 
 
@@ -136,6 +137,8 @@ class PythonData(NamedTuple):
 
 @dataclass(frozen=True)
 class PythonFunction(Summary[PythonData, PyTree]):
+    """It is called once for each resample and slice, with the rows that were drawn there."""
+
     function: Held
     options: tuple[tuple[str, Held], ...]
     dtypes: tuple[np.dtype | None, ...]  # Of the data that travels as bytes.
@@ -180,7 +183,11 @@ class PythonFunction(Summary[PythonData, PyTree]):
     def _called(
         self, prepared: PythonData, weights: Array, counts: Array, listed: Array | None
     ) -> PyTree:
-        """Floats cross as bytes, since the callback's thread may not share our x64 mode."""
+        """The function's value under each row of `counts`, from one callback.
+
+        `listed` is the drawn rows in their order, padded with -1, where that order matters. Floats
+        cross as bytes, since the callback's thread may not share our x64 mode.
+        """
         (data, slices), dtype = prepared, weights.dtype
         shape = *counts.shape[:-1], *slices.shape, self.result.size
         dtypes = [
@@ -197,12 +204,10 @@ class PythonFunction(Summary[PythonData, PyTree]):
             data = [x.view(given)[..., 0] for x, given in zip(data, dtypes, strict=True)]
             results = np.full(shape, np.nan, dtype)
             for i in np.ndindex(counts.shape[:-1]):
-                # Blocks must stay in the order in which they were drawn.
-                rows = (
-                    np.repeat(np.arange(counts.shape[-1]), counts[i])
-                    if listed is None
-                    else listed[i][listed[i] >= 0]
-                )
+                if listed is None:
+                    rows = np.repeat(np.arange(counts.shape[-1]), counts[i])
+                else:  # Blocks must stay in the order in which they were drawn.
+                    rows = listed[i][listed[i] >= 0]
                 self._fill(results[i], data, weights.view(dtype), rows, codes)
             return results.view(np.uint8)
 
@@ -230,11 +235,14 @@ class PythonFunction(Summary[PythonData, PyTree]):
             by_slice = [
                 (results[code], members) for code, members in pairs if code < len(results) - 1
             ]
-        for result, members in (pair for pair in by_slice if len(pair[1])):
+        for result, members in by_slice:
+            if len(members) == 0:
+                continue
             try:
                 values = self.result.structure.flatten_up_to(self.on_rows(data, weights, members))
                 for leaf, value in zip(self.result.split(result), values, strict=True):
                     leaf[...] = value
             except Exception as error:
-                _failures.append((mark := f"[python_metric {uuid.uuid4()}]", error))
+                mark = f"[python_metric {uuid.uuid4()}]"
+                _failures.append((mark, error))
                 raise RuntimeError(f"{error!r} {mark}") from error
