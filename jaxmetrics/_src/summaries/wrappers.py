@@ -109,9 +109,8 @@ class Pooled(Summary[PyTree, Score]):
 
     def for_replicates(self, prepared: PyTree, units: Units) -> Kernel | Reweighted:
         weights, positions = self._by_entry(units.weights), units.positions * self._width
-        return self.column.for_replicates(
-            prepared, replace(units, weights=weights, positions=positions)
-        )
+        of_entries = replace(units, weights=weights, positions=positions)
+        return self.column.for_replicates(prepared, of_entries)
 
     def replicates(self, ready: Kernel | Reweighted, drawn: UnitCounts) -> Score:
         return self.column.replicates(ready, drawn)
@@ -145,10 +144,12 @@ class Numbering(NamedTuple):
         length = max(map(len, ids))
         if self.size is not None:
             return Slices(ids[0], self.size, observations // length)
-        columns = (
-            repeated(x.reshape(len(x), -1).astype(jnp.uint32), length // len(x)) for x in ids
-        )
-        words = jnp.concatenate(list(columns), axis=1)
+
+        def as_words(x: Array) -> Array:
+            return repeated(x.reshape(len(x), -1).astype(jnp.uint32), length // len(x))
+
+        # An id's code is the number of distinct ids that sort before it.
+        words = jnp.concatenate([as_words(x) for x in ids], axis=1)
         order = sort_order(words)
         ascending = jnp.cumsum(run_starts(take(words, order)), dtype=jnp.int32) - 1
         return Slices(take(ascending, invert(order)), length, observations // length)
@@ -156,15 +157,13 @@ class Numbering(NamedTuple):
 
 def sliced(summary: Summary, numbering: Numbering) -> "Sliced":
     """The summary whose statistics have a further first axis, of these slices."""
-    inner, within = (
-        (summary.inner, summary.numberings) if isinstance(summary, Sliced) else (summary, ())
-    )
-    numberings = numbering, *within
-    return (
-        _SlicedSums(inner, numberings)
-        if isinstance(inner, Mergeable)
-        else Sliced(inner, numberings)
-    )
+    numberings: tuple[Numbering, ...] = (numbering,)
+    if isinstance(summary, Sliced):
+        numberings += summary.numberings
+        summary = summary.inner
+    if isinstance(summary, Mergeable):
+        return _SlicedSums(summary, numberings)
+    return Sliced(summary, numberings)
 
 
 @dataclass(frozen=True)
@@ -223,21 +222,21 @@ class Sliced(Summary[PyTree, PyTree]):
         slices = first
         for inner in others:
             # A row that is in no slice along any axis goes past the last combination.
-            outside = replace(
-                inner,
-                codes=jnp.where(inner.codes < inner.size, inner.codes, slices.size * inner.size),
-            )
-            slices = slices.split_by(outside)
+            codes = jnp.where(inner.codes < inner.size, inner.codes, slices.size * inner.size)
+            slices = slices.split_by(replace(inner, codes=codes))
             slices = replace(slices, codes=jnp.minimum(slices.codes, slices.size))
         return replace(slices, size=slices.size + 1), tuple(remaining)
 
     def _by_axis(self, statistics: PyTree) -> PyTree:
+        """With an axis for each numbering, and without the last slice, of the other rows."""
         sizes = [x.size or -1 for x in self.numberings]
         return jax.tree.map(lambda x: x[:-1].reshape(*sizes, *x.shape[1:]), statistics)
 
 
 @dataclass(frozen=True)
 class _SlicedSums(Sliced, Mergeable[PyTree, PyTree]):
+    """`Sliced`, of a summary that can be accumulated. Each slice has a state of its own."""
+
     inner: Mergeable
 
     def to_state(self, statistics: PyTree) -> PyTree:
@@ -289,27 +288,28 @@ class UnitMeans(Summary[Terms, Array]):
         given = ids.pop() if self.weighting == "given" else None
         if self.numbering is None:
             values, perfect = metric.by_row()
-            runs = _by_run(weights, len(values))
-            shares = ratio(1.0, runs, 0)
+            run_weights = _by_run(weights, len(values))
+            shares = ratio(1.0, run_weights, 0)
         else:
             units = self.numbering.slices(ids, len(weights))
-            runs, units = _by_run(weights, len(units.codes)), replace(units, repeat=1)
+            run_weights = _by_run(weights, len(units.codes))
+            units = replace(units, repeat=1)  # From here on, there is one entry for each run.
             values, perfect = map(units.spread, metric.by_slice(weighted=weighted))
-            shares = units.spread(ratio(1.0, units.totals(runs), 0))
+            shares = units.spread(ratio(1.0, units.totals(run_weights), 0))
             if given is not None:
-                given = repeated(given, len(runs) // len(given))
-                greatest = units.spread(units.largest(jnp.where(runs > 0, given, 0)))
-                given = jnp.where(given == greatest, given, jnp.nan)  # The host would have raised.
-        counts = runs > 0
+                given = _same_within_units(given, units, run_weights)
+
+        counted = run_weights > 0
         if given is not None:
-            shares, counts = jnp.where(counts, shares * given, 0), counts & (given != 0)
+            shares, counted = jnp.where(counted, shares * given, 0), counted & (given != 0)
         elif self.weighting == "rows":
             shares = jnp.ones_like(shares)
-        defined = ~(jnp.isnan(values) & jnp.isnan(perfect)) & counts[:, None]
+
+        defined = ~(jnp.isnan(values) & jnp.isnan(perfect)) & counted[:, None]
         if self.zero_if_undefined:
             values = jnp.where(jnp.isnan(values) & (perfect > 0), 0, values)
         features = jnp.stack([defined, jnp.where(defined, values, 0)], axis=1, dtype=values.dtype)
-        return Terms(features * shares[:, None, None], slices.of_length(len(runs)))
+        return Terms(features * shares[:, None, None], slices.of_length(len(run_weights)))
 
     def finish(self, prepared: Terms, weights: Array) -> Array:
         return prepared.sums(_by_run(weights, len(prepared.features)))
@@ -333,6 +333,13 @@ class UnitMeans(Summary[Terms, Array]):
 @dataclass(frozen=True)
 class MergeableUnitMeans(UnitMeans, Mergeable[Terms, Array]):
     """For units that lie within a row, and so within a batch."""
+
+
+def _same_within_units(given: Array, units: Slices, run_weights: Array) -> Float[Array, " runs"]:
+    """Each run's given weight, with NaN in a unit whose rows disagree. The host would raise."""
+    given = repeated(given, len(run_weights) // len(given))
+    greatest = units.spread(units.largest(jnp.where(run_weights > 0, given, 0)))
+    return jnp.where(given == greatest, given, jnp.nan)
 
 
 def _by_run(weights: Float[Array, "rows *columns"], runs: int) -> Float[Array, " runs"]:
