@@ -10,7 +10,7 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -48,15 +48,20 @@ UNSET = _Default(0.0)
 def with_stand_in(
     value: Callable[..., HashablePartial], zero_division: float, use: Use, traits: Traits
 ) -> Recipe:
-    """A slice or resample with a zero denominator is undefined, unless the caller chose a value."""
+    """The recipe of `value(empty=...)`, a formula that gives `empty` for a zero denominator.
+
+    On the whole data that is `zero_division`. A slice or resample is undefined instead, unless the
+    caller chose the value.
+    """
     chosen = zero_division is not UNSET
     empty = _checked(zero_division)
+    strictly_empty = empty if chosen else math.nan
     return Recipe.of(
         value(empty=empty),
         use,
         traits=traits,
-        strict=value(empty=empty if chosen else math.nan),
-        replicate=value(empty=empty if chosen else math.nan, skips_empty=True),
+        strict=value(empty=strictly_empty),
+        replicate=value(empty=strictly_empty, skips_empty=True),
         fills_in=chosen,
     )
 
@@ -163,15 +168,12 @@ def averaged(
     scored, zero_division = for_units(formula, y_pred, zero_division)
     if average in ("macro", "weighted"):  # One class's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
-    picked = problem.picked if average in ("binary", None) else problem.averaged
+    by_class = average in ("binary", None)  # Each value is then of one class.
+    picked = problem.picked if by_class else problem.averaged
     shared = {"kind": problem.kind, "picked": picked, "average": average}
-    only_rows = average in ("binary", None)
-    trials = Trials(
-        "proportion" if is_proportion and only_rows else "decisions",
-        bind(_averaged_trials, formula=formula, most_per_row=most_per_row, **shared),
-        only_rows,
-    )
-    traits = replace(SHARE, trials=trials)
+    count_trials = bind(_averaged_trials, formula=formula, most_per_row=most_per_row, **shared)
+    trial_kind: Final = "proportion" if is_proportion and by_class else "decisions"
+    traits = replace(SHARE, trials=Trials(trial_kind, count_trials, only_rows=by_class))
     if average is None:
         by_column = problem.kind == "multilabel" and problem.picked is None
         traits = replace(traits, entry_names=problem.names, by_column=by_column)
@@ -209,9 +211,8 @@ def _averaged_value(
     if average is None:
         return jnp.where(has_rows, values, jnp.nan)
     present = (counts.support + counts.fp > 0) | counts_absent
-    macro = jnp.where(
-        has_rows.all() | skips_empty, mean_of_defined(values, present & has_rows), jnp.nan
-    )
+    is_defined = has_rows.all() | skips_empty
+    macro = jnp.where(is_defined, mean_of_defined(values, present & has_rows), jnp.nan)
     if average == "macro":
         return macro
     # As in scikit-learn, classes count equally if none that has a value has any support.
@@ -261,6 +262,7 @@ def _row_values(
 
 
 def _checked(zero_division: float) -> float:
+    """As a plain float. So `UNSET` becomes a 0 that counts as chosen."""
     if isinstance(zero_division, numbers.Real):
         if math.isnan(zero_division):
             return math.nan  # Always the same object, which is how NaN options compare equal.

@@ -65,12 +65,11 @@ def binned_auroc(
     check_fits("The bins", int(np.prod(shape)), "Use auroc.")
     histogram = Histogram(bind(_entries, bins=bins), shape)
     reads = problem.truth(), problem.scores(_bins)
+    traits = replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))
     return Recipe.of(
         bind(_bounds, over=over),
         histogram.of(*reads),
-        traits=over.traits(
-            problem, replace(SHARE, trials=Trials("ranks", bind(_trials, over=over)))
-        ),
+        traits=over.traits(problem, traits),
         estimate=bind(_estimate, over=over),
         replicate=bind(_estimate, over=over.in_resamples),
         checks=normalisation_checks(problem),
@@ -93,6 +92,7 @@ def _edges(from_logits: bool) -> np.ndarray:
     """The bins' edges. Stored accumulators count by them, so they are part of that format."""
 
     def doubling(first: int, last: int, steps: int) -> np.ndarray:
+        """From 2**first to just short of 2**last, with so many equal steps in each octave."""
         octaves = 2.0 ** np.arange(first, last)
         return np.outer(octaves, 1 + np.arange(steps) / steps).ravel()
 

@@ -126,9 +126,8 @@ class Defined(Metric):
             means = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape[axes:], working_float()), trace.result
             )
-            formula = CallersCall(f"formula of {self.name}", self.formula).of_values(
-                arguments, _spread(means)
-            )
+            formula_call = CallersCall(f"formula of {self.name}", self.formula)
+            formula = formula_call.of_values(arguments, _as_arguments(means))
         value = bind(_of_means, formula=formula, shape=TreeShape.of(trace.result, scope.ndim))
         return Recipe.of(
             value,
@@ -141,10 +140,8 @@ class Defined(Metric):
         if self.formula is not None:
             return self.traits
         traits = replace(self.traits, by_column=has_columns and len(results) == 1)
-        if all(x.dtype == bool for x in results) and traits.bounds in (
-            UNBOUNDED,
-            PROPORTION.bounds,
-        ):
+        are_booleans = all(x.dtype == bool for x in results)
+        if are_booleans and traits.bounds in (UNBOUNDED, PROPORTION.bounds):
             return replace(traits, bounds=PROPORTION.bounds, trials=PROPORTION.trials)
         return traits
 
@@ -164,10 +161,10 @@ class Defined(Metric):
 
 def _of_means(sums: Array, *, formula: ValueFunction | None, shape: TreeShape) -> PyTree:
     means = shape.unflatten(means_of(sums))
-    return means if formula is None else formula(*_spread(means))
+    return means if formula is None else formula(*_as_arguments(means))
 
 
-def _spread(means: PyTree) -> Sequence[PyTree]:
+def _as_arguments(means: PyTree) -> Sequence[PyTree]:
     """A formula takes a tuple of means as its arguments, and anything else as its one argument."""
     return means if isinstance(means, tuple | list) else [means]
 
@@ -221,9 +218,8 @@ class Derived(Metric):
     def recipe(self, arguments: Arguments) -> Recipe:
         parts = [x.recipe(arguments) for x in self.parts]
         call = CallersCall(f"formula of {self.name}", self.formula)
-        return combined(
-            call.of_values(arguments, value_types(parts, arguments)), *parts, traits=self.traits
-        )
+        formula = call.of_values(arguments, value_types(parts, arguments))
+        return combined(formula, *parts, traits=self.traits)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -272,7 +268,8 @@ class PythonMetric(Metric):
             scope=scope,
             one_row=arguments.each_row_alone,
         )
-        if result := arguments.facts.ask(question):
+        result = arguments.facts.ask(question)
+        if result is not None:
             summary = replace(summary, result=result)
         inputs = (x.by_row(scope).read(as_bytes) for x in data)
         return Recipe.of(unchanged, summary.of(*inputs))

@@ -84,16 +84,16 @@ def top_k_accuracy(
     >>> print(jm.top_k_accuracy([0, 2], [[0.3, 0.6, 0.1], [0.5, 0.3, 0.2]], k=2))
     0.5
     """
-    problem, k = classification_problem(y_true, y_pred, options), check_count("k", k, most=MAX_ROWS)
+    problem = classification_problem(y_true, y_pred, options)
+    k = check_count("k", k, most=MAX_ROWS)
     if problem.kind == "multilabel" or (y_pred.ndim == 1 and not is_floating(y_pred)):
         raise ValueError(
             "top_k_accuracy needs one label for each row, and a score for each class. For "
             "predicted labels use accuracy, and for several true labels recall_at_k."
         )
     if problem.kind == "binary":
-        hits = RowMeans(bind(_is_right if k == 1 else _always)).of(
-            problem.truth(), problem.decisions()
-        )
+        is_hit = _is_right if k == 1 else _always  # Both classes are among the top two.
+        hits = RowMeans(bind(is_hit)).of(problem.truth(), problem.decisions())
     else:
         keys = y_pred.read(bind(row_keys, kept=y_pred.is_kept_by_unit))
         hits = RowMeans(bind(_is_in_top, k=k)).of(problem.truth(), keys)
@@ -105,6 +105,10 @@ def _always(truth: Array, decision: Array) -> tuple[Array]:
 
 
 def _is_in_top(truth: Array, keys: SortKeys, *, k: int) -> tuple[Array]:
+    """Whether fewer than `k` classes are ahead of the true one, which takes no sort.
+
+    Keys are compared from their last word to their first. The index decides only if all tie.
+    """
     ahead = jnp.arange(keys.words.shape[1], dtype=truth.dtype)[None] < truth[:, None]
     for word in jnp.unstack(keys.words, axis=-1)[::-1]:
         of_truth = jnp.take_along_axis(word, truth[:, None], axis=1)
@@ -416,9 +420,8 @@ def _whether_true(
 def _matrix_trials(matrix: Array, *, picked: Picked, normalize: str) -> Array:
     shares = ratio(matrix, matrix.sum((-2, -1), keepdims=True))
     shares = _picked_matrix(shares, picked=picked, normalize=None, empty=0.0)
-    return trials(
-        jnp.broadcast_to(shares.sum(_SUMMED_AXES[normalize], keepdims=True), shares.shape)
-    )
+    denominators = shares.sum(_SUMMED_AXES[normalize], keepdims=True)
+    return trials(jnp.broadcast_to(denominators, shares.shape))
 
 
 def _matrix(problem: ClassificationProblem) -> Use:

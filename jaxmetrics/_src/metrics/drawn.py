@@ -113,6 +113,5 @@ def _recipe(
             f"A curve is of one class against the rest, but this task is {problem.kind}. Pass "
             "y_true == that class, and its column of the scores."
         )
-    return Recipe.of(
-        formula, _Corners().of(problem.truth(), problem.scores(ranking_keys)), traits=traits
-    )
+    passed = _Corners().of(problem.truth(), problem.scores(ranking_keys))
+    return Recipe.of(formula, passed, traits=traits)

@@ -58,9 +58,8 @@ def recall_at_specificity(
     """
     targets = checked_shares("specificity", specificity)
     problem = classification_problem(y_true, y_pred, options, average="binary")
-    return _recipe(
-        RocPoints(_allowed(targets), falling=True), problem, average, SHARE, targets, _positives
-    )
+    points = RocPoints(_allowed(targets), falling=True)
+    return _recipe(points, problem, average, SHARE, targets, _positives)
 
 
 @metric
@@ -82,9 +81,8 @@ def specificity_at_recall(
     """
     targets = checked_shares("recall", recall)
     problem = classification_problem(y_true, y_pred, options, average="binary")
-    return _recipe(
-        RocPoints(_allowed(targets), falling=False), problem, average, SHARE, targets, _negatives
-    )
+    points = RocPoints(_allowed(targets), falling=False)
+    return _recipe(points, problem, average, SHARE, targets, _negatives)
 
 
 @metric
@@ -221,7 +219,8 @@ def enrichment_factor(
     """
     fraction = check_fraction("fraction", fraction)
     problem = classification_problem(y_true, y_pred, options, average="binary")
-    return _recipe(Enrichment(fraction), problem, average, Traits((0.0, 1 / fraction), True))
+    traits = Traits((0.0, 1 / fraction), higher_is_better=True)
+    return _recipe(Enrichment(fraction), problem, average, traits)
 
 
 def _allowed(targets: np.ndarray) -> float | tuple[float, ...]:

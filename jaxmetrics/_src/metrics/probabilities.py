@@ -58,7 +58,7 @@ class Claims(NamedTuple):
 
 
 class Bins(NamedTuple):
-    """They are closed on the right."""
+    """How many bins there are, and the input that reads `Claims`. Bins are closed on the right."""
 
     size: int
     claims: Input
@@ -184,8 +184,10 @@ def _inner_edges(p: np.ndarray, weights: np.ndarray, n_bins: int) -> list[float]
     if not counted.any():
         return [0.0] * (n_bins - 1)
     p, weights = p[counted], weights[counted]
-    order, shares = np.argsort(p), np.linspace(0, 1, n_bins + 1)[1:-1] * 100 / 100
-    through, one_row = np.cumsum(weights[order]), float(np.all(weights % 1 == 0))
+    order = np.argsort(p)
+    shares = np.linspace(0, 1, n_bins + 1)[1:-1] * 100 / 100  # Rounded as percentiles are.
+    through = np.cumsum(weights[order])
+    one_row = 1.0 if np.all(weights % 1 == 0) else 0.0
     places = np.searchsorted(through, shares * (through[-1] - one_row) * (1 + 1e-15), "right")
     return p[order[np.minimum(places, len(p) - 1)]].tolist()
 
@@ -236,9 +238,8 @@ def _losses(labels: Array, logs: Array | LogSoftmax) -> tuple[Array, Array]:
         return jnp.take_along_axis(by_class, labels[..., None], axis=-1)[..., 0]
 
     if isinstance(logs, LogSoftmax):
-        losses = jnp.asarray(
-            logs.rest - less_top(of_truth(logs.logits).astype(logs.top.dtype), logs.top)
-        )
+        true_logits = of_truth(logs.logits).astype(logs.top.dtype)
+        losses = jnp.asarray(logs.rest - less_top(true_logits, logs.top))
     else:
         losses = -of_truth(logs)
     return jnp.where(jnp.isinf(losses), 0, losses), jnp.isinf(losses)

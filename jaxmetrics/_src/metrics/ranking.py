@@ -53,7 +53,7 @@ class ClassAverage(NamedTuple):
 
     average: Average  # None leaves them as they are. "micro" has pooled them into one already.
     kept: tuple[int, ...] | None  # The classes that count, if one is ignored.
-    size: int
+    size: int  # The number of classes.
     skips_undefined: bool = False
 
     @classmethod
@@ -80,6 +80,7 @@ class ClassAverage(NamedTuple):
         return jnp.vectorize(average, signature="(k),(k)->()")(values.T, weights)
 
     def trials(self, score: Score, share: TrialShare) -> Array:
+        """In an average, they are those of the class in which a mistake costs most."""
         assert score.prevalence is not None
         rare = jnp.minimum(score.prevalence, 1 - score.prevalence)
         if self.average not in ("macro", "weighted"):
@@ -94,9 +95,8 @@ class ClassAverage(NamedTuple):
         """With the names of the classes, if it has a value for each."""
         if self.average is not None or problem.kind == "binary":
             return traits
-        return replace(
-            traits, entry_names=None if traits.entry_names else problem.names, by_column=True
-        )
+        names = None if traits.entry_names else problem.names
+        return replace(traits, entry_names=names, by_column=True)
 
 
 def over_classes(
@@ -108,7 +108,10 @@ def over_classes(
     checks: Sequence[Input] = (),
     skip_undefined: bool = False,
 ) -> Recipe:
-    """`share` says what the trials are, of the kind that `traits` gives."""
+    """The recipe that applies `column` to each class against the rest, and averages the values.
+
+    `share` says what the trials are, of the kind that `traits` gives.
+    """
     over = ClassAverage.of(problem, average, skip_undefined)
     summary: Summary = column if problem.kind == "binary" else OneVsRest(column)
     if over.average == "micro":
@@ -116,9 +119,8 @@ def over_classes(
         problem.y_pred.facts.ask(check_size, problem.y_pred.source, what)
         summary = Pooled(column, problem.size, over.kept)
     if traits.trials and share:
-        traits = replace(
-            traits, trials=traits.trials._replace(formula=bind(_trials, over=over, share=share))
-        )
+        formula = bind(_trials, over=over, share=share)
+        traits = replace(traits, trials=traits.trials._replace(formula=formula))
     use = summary.of(problem.truth(), problem.scores(ranking_keys))
     return Recipe.of(
         bind(_value, over=over),
@@ -237,8 +239,10 @@ def average_precision(
 
 
 def normalisation_checks(problem: ClassificationProblem) -> list[Input]:
-    needed = problem.layout == "classes" and not problem.from_logits
-    return [problem.y_pred.read(check_normalised)] * needed
+    """What checks that each row's probabilities sum to 1, if the scores are such probabilities."""
+    if problem.layout == "classes" and not problem.from_logits:
+        return [problem.y_pred.read(check_normalised)]
+    return []
 
 
 def roc_trials(prevalence: Array) -> Array:
@@ -262,9 +266,8 @@ def _ranking_recipe(
 ) -> Recipe:
     if problem.average(average) != "samples":
         return over_classes(column, problem, average, traits, share, checks, skip_undefined)
-    of_rows = ListMeans(bind(_row_scores, column=column)).of(
-        problem.truth(), problem.scores(ranking_keys)
-    )
+    reads = problem.truth(), problem.scores(ranking_keys)
+    of_rows = ListMeans(bind(_row_scores, column=column)).of(*reads)
     return Recipe.of(mean_if_all_defined, of_rows, traits=replace(traits, trials=None))
 
 

@@ -58,9 +58,8 @@ def mse(
     >>> print(f"{jm.mse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     2.250
     """
-    return _regression(
-        y_true, _mse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
-    )
+    squares = ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(y_true, _mse, LOSS, multioutput, squares)
 
 
 def _mse(squares: ErrorTotals) -> Float[Array, " columns"]:
@@ -80,9 +79,8 @@ def rmse(
     >>> print(f"{jm.rmse([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.500
     """
-    return _regression(
-        y_true, _rmse, LOSS, multioutput, ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
-    )
+    squares = ErrorPowers(2).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(y_true, _rmse, LOSS, multioutput, squares)
 
 
 def _rmse(squares: ErrorTotals) -> Float[Array, " columns"]:
@@ -102,9 +100,8 @@ def mae(
     >>> print(f"{jm.mae([1.0, 2.0, 4.0, 7.0], [1.0, 3.0, 2.0, 9.0]):.3f}")
     1.250
     """
-    return _regression(
-        y_true, _mae, LOSS, multioutput, ErrorPowers(1).of(*_both(y_true, y_pred, _VALUES))
-    )
+    errors = ErrorPowers(1).of(*_both(y_true, y_pred, _VALUES))
+    return _regression(y_true, _mae, LOSS, multioutput, errors)
 
 
 def _mae(errors: ErrorTotals) -> Float[Array, " columns"]:
@@ -179,9 +176,8 @@ def _r2(squares: ErrorTotals, truth: Moments) -> Float[Array, " columns"]:
 
 
 def _variance_weighted_r2(squares: ErrorTotals, truth: Moments) -> Float[Array, ""]:
-    variances = (
-        ratio(truth.products[0, 0], truth.weight, 0) * (truth.scale[0] / truth.scale.max()) ** 2
-    )
+    scaled = ratio(truth.products[0, 0], truth.weight, 0)
+    variances = scaled * (truth.scale[0] / truth.scale.max()) ** 2  # In one unit for all columns.
     return weighted_average(_r2(squares, truth), variances)
 
 
@@ -286,15 +282,14 @@ def _regression(
     multioutput: Multioutput,
     *uses: Use,
 ) -> Recipe:
-    """Of a formula that gives a value for each output."""
+    """The recipe of a formula that gives a value for each output."""
     columns = y_true.shape[1:]
     weights = _output_weights(multioutput, math.prod(columns))
     traits = replace(traits, by_column=bool(columns) and weights == "raw_values")
     value = functools.partial(bind, _over_outputs, formula=formula, weights=weights)
+    on_data = value(skips_undefined=y_true.in_unit)
     in_resamples = value(skips_undefined=bool(columns))
-    return Recipe.of(
-        value(skips_undefined=y_true.in_unit), *uses, traits=traits, replicate=in_resamples
-    )
+    return Recipe.of(on_data, *uses, traits=traits, replicate=in_resamples)
 
 
 def _output_weights(multioutput: Multioutput, columns: int) -> tuple[float, ...] | str:
@@ -323,6 +318,5 @@ def _over_outputs(
     if weights == "uniform_average" and not skips_undefined:
         return values.mean()
     average = mean_of_defined if skips_undefined else weighted_average
-    return average(
-        values, jnp.array(weights) if isinstance(weights, tuple) else jnp.ones_like(values)
-    )
+    shares = jnp.array(weights) if isinstance(weights, tuple) else jnp.ones_like(values)
+    return average(values, shares)

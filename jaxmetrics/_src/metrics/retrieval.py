@@ -24,6 +24,7 @@ from jaxmetrics._src.summaries.base import Summary
 from jaxmetrics._src.summaries.lists import (
     FlatLists,
     FloatKeys,
+    Head,
     Lists,
     PaddedLists,
     ScoreKeys,
@@ -62,17 +63,18 @@ def ndcg(
     check_choice("gain", gain, ("linear", "exponential"))
     check_choice("ties", ties, ("worst", "average"))
     of_lists = bind(_ndcg, averages_ties=ties == "average")
-    return _over_queries(
-        of_lists, relevance, scores, MAX_ROWS if k is None else k, gain == "exponential"
-    )
+    k = MAX_ROWS if k is None else k
+    return _over_queries(of_lists, relevance, scores, k, exponential=gain == "exponential")
 
 
 def _ndcg(lists: Lists, k: int, *, averages_ties: bool) -> Array:
     leading = lists.leading_with_ties_averaged(k) if averages_ties else lists.leading(k)
-    gain, ideal = (
-        x.total(x.grades * (1 / jnp.log2(x.ranks + 1))) for x in (leading, lists.best(k))
-    )
-    return jnp.minimum(ratio(gain, ideal, 0), 1)
+    best = lists.best(k)
+    return jnp.minimum(ratio(_discounted_gain(leading), _discounted_gain(best), 0), 1)
+
+
+def _discounted_gain(head: Head) -> Array:
+    return head.total(head.grades * (1 / jnp.log2(head.ranks + 1)))
 
 
 @metric
@@ -182,10 +184,11 @@ def _over_queries(
     traits: Traits = SHARE,
 ) -> Recipe:
     options = {"of_lists": of_lists, "k": check_count("k", k, most=MAX_ROWS)}
-    flat = _is_flat(relevance, "(queries, candidates)")
-    summary = (
-        UnitLists(bind(_of_flat, **options)) if flat else ListMeans(bind(_of_padded, **options))
-    )
+    summary: Summary
+    if _is_flat(relevance, "(queries, candidates)"):
+        summary = UnitLists(bind(_of_flat, **options))
+    else:
+        summary = ListMeans(bind(_of_padded, **options))
     grades = relevance.read(bind(_gains, exponential=exponential))
     keys = scores.read(bind(_score_keys, kept=scores.is_kept_by_unit))
     return Recipe.of(first_mean, summary.of(grades, keys), traits=traits)
@@ -277,16 +280,17 @@ def _of_padded_samples(present: Array, passed: Array, *, k: int) -> Float[Array,
 
 
 def _of_flat_samples(slices: Slicing, present: Array, passed: Array, *, k: int) -> Array:
-    samples, passes = (
-        slices.totals(x.astype(working_float())) for x in (present, present & passed)
-    )
+    passed = present & passed
+    samples, passes = (slices.totals(x.astype(working_float())) for x in (present, passed))
     return _chance_to_pass(samples, passes, k)
 
 
 def _chance_to_pass(samples: Array, passes: Array, k: int) -> Float[Array, "*problems 3"]:
-    """1 less the chance that each of `k` draws without replacement fails."""
+    """1 less the chance that each of `k` draws without replacement fails.
+
+    That chance is the product over i < k of 1 - passes / (samples - i), here as a sum of logs.
+    """
     left = samples[..., None] - jnp.arange(k, dtype=samples.dtype).reshape(*(1,) * samples.ndim, k)
-    fails = jnp.where(
-        left > passes[..., None], jnp.log1p(-ratio(passes[..., None], left)), -jnp.inf
-    )
-    return with_ones(-jnp.expm1(total(fails)), samples < k)
+    can_fail = left > passes[..., None]
+    log_chances = jnp.where(can_fail, jnp.log1p(-ratio(passes[..., None], left)), -jnp.inf)
+    return with_ones(-jnp.expm1(total(log_chances)), samples < k)
