@@ -10,7 +10,7 @@ from jaxmetrics._src.core.types import Data, Key, Tree
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.streaming.accumulator import Accumulator
 from jaxmetrics._src.streaming.adapters import Keywords, Updates, as_requested, updated
-from jaxmetrics._src.streaming.updating import Update
+from jaxmetrics._src.streaming.reading import Update
 
 try:
     from clu import metrics as clu_metrics

@@ -8,7 +8,7 @@ from scipy import stats
 
 import jaxmetrics as jm
 from jaxmetrics._src.sampling import poisson
-from jaxmetrics._src.streaming import updating
+from jaxmetrics._src.streaming import drawing
 from jaxmetrics._src.streaming.state import stream_of
 from tests.helpers.accumulating import stored
 from tests.helpers.breadth import only, sampled
@@ -51,7 +51,7 @@ def test_counts_are_poisson_and_independent_across_rows_updates_devices_and_keys
 
 @sampled("binary", only("regression", jm.mae, jm.r2, jm.spearman))
 def test_each_replicate_is_the_metric_under_the_same_counts(task, monkeypatch):
-    monkeypatch.setattr(updating, "_NUMBERS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
+    monkeypatch.setattr(drawing, "_NUMBERS_AT_ONCE", 2**11)  # Several chunks, the last one padded.
     task = task.core()
     data = task.data(100)
     weights = np.random.default_rng(0).integers(1, 5, 100) / 2

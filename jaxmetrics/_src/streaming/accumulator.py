@@ -15,7 +15,9 @@ arguments and runs a compiled function of the two. Those are in the other files 
 
 - `spec`: the plan, the names that its numbers are stored under, and a hash of their meaning.
 - `state`: the arrays, and how two states merge, on one device or many.
+- `reading`: a batch, checked against the example.
 - `updating`: the state of no rows, and the state after one more batch.
+- `drawing`: the Poisson bootstrap, which adds a batch to the replicates.
 - `computing`: values and intervals, and why some are NaN.
 - `storing`: checkpoints and pickles.
 - `adapters`: what `jaxmetrics.nnx` and `jaxmetrics.clu` share.
@@ -56,6 +58,7 @@ from jaxmetrics._src.streaming.computing import (
     check_state,
     report,
 )
+from jaxmetrics._src.streaming.reading import Update, read_update
 from jaxmetrics._src.streaming.spec import (
     Examples,
     Settings,
@@ -72,7 +75,6 @@ from jaxmetrics._src.streaming.state import (
     merge_on_devices,
     stored_fields,
 )
-from jaxmetrics._src.streaming.updating import Update, read_update
 
 
 @dataclass(frozen=True, eq=False, repr=False)

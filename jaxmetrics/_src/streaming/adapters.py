@@ -11,7 +11,7 @@ from jaxmetrics._src.core.types import Data
 from jaxmetrics._src.engine.metric import ROW_OPTIONS
 from jaxmetrics._src.inputs.call import entry
 from jaxmetrics._src.streaming.accumulator import Accumulator
-from jaxmetrics._src.streaming.updating import Update
+from jaxmetrics._src.streaming.reading import Update
 
 _USUAL_NAMES = {1: ("values",), 2: ("labels", "logits")}
 

@@ -37,9 +37,9 @@ from jaxmetrics._src.intervals.expanded import Evidence, Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ReplicateTable
 from jaxmetrics._src.sampling.samplers import numbered, outer_numbers
+from jaxmetrics._src.streaming.drawing import poisson_replicates, units_of
 from jaxmetrics._src.streaming.spec import ROWS, Spec, check_alike, per_row_digests
 from jaxmetrics._src.streaming.state import EXACT_GROUPS, Buffer, GroupDraws, State, is_foreign
-from jaxmetrics._src.streaming.updating import poisson_replicates, units_of
 from jaxmetrics._src.summaries.wrappers import Sliced, UnitMeans
 
 # --------------------------------------------------------------------------------------------------

@@ -1,0 +1,221 @@
+"""The arguments of one update, checked against the example batch and read as a single call would.
+
+The plan was made for the example, so a batch must be one that it reads in the same way: the same
+arguments, shapes of a row and kinds of dtype. `read_update` runs before the compiled `update`, and
+so can still raise.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmetrics._src.core.numerics import (
+    namespace,
+    pad_rows,
+)
+from jaxmetrics._src.core.types import Data, PerRow
+from jaxmetrics._src.engine.plan import Plan
+from jaxmetrics._src.engine.recipes import Traits
+from jaxmetrics._src.inputs.batch import (
+    Batch,
+    Deferred,
+    Incoming,
+    fine_bucket,
+    padded,
+    read_column,
+)
+from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
+from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_floating, is_scalar
+from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
+from jaxmetrics._src.inputs.readers import Reader, reduced
+from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
+from jaxmetrics._src.streaming.spec import (
+    BatchData,
+    Example,
+    Spec,
+    entries_of_batch,
+    planned,
+)
+
+
+class Update(NamedTuple):
+    """The arguments of one update."""
+
+    data: tuple[Data, ...]
+    sample_weight: PerRow | None = None
+    mask: PerRow | None = None
+    groups: PerRow | None = None
+
+
+def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | None] | None:
+    """The spec that covers the batch, the batch and its groups' ids. None if it has no rows."""
+    if (checked := _batch_data(spec, update)) is None:
+        return None
+    spec, data = checked
+    _check_same_positions(spec, data)
+    batch = spec.plan.batch_of(data, by_cell=spec.settings.by_cell)
+    ids = CallData(update.data).resolved(update.groups)
+    data.shared.row_order.check("groups", ids)
+    groups = read_groups(spec, data, ids)
+    if isinstance(groups, Deferred):
+        return spec, batch, groups
+    batch = padded(batch, fine_bucket)
+    return spec, batch, jax.tree.map(lambda x: pad_rows(x, batch.length), groups)
+
+
+def _batch_data(spec: Spec, update: Update) -> tuple[Spec, BatchData] | None:
+    """The arguments as columns that fit the example, and the spec that covers their dtypes."""
+    examples, given = spec.settings.examples, update.data
+    sample_weight, mask = as_rows(map(CallData(given).resolved, update[1:3]))
+    id_keys, ids = [key for key, _ in examples.ids], []
+    if examples.entries:
+        ids = entries_of_batch(given, id_keys)
+        given = tuple(entries_of_batch(given, examples.entries))
+    elif len(given) != len(examples.names):
+        raise ValueError(
+            f"update takes ({', '.join(examples.names)}), but {len(given)} data arguments were "
+            "given. Pass sample_weight and mask by keyword."
+        )
+    leaves, sources, scalars = examples.leaves(given), examples.sources, set()
+    if examples.entries:  # A table's scalar stands for every row that the rest of the batch has.
+        _check_scalars(examples.arguments, leaves)
+        pairs = zip([*sources, *map(TableEntry, id_keys)], [*leaves, *ids], strict=True)
+        scalars = {source for source, x in pairs if is_scalar(x)}
+        arrays = (x for x in (*leaves, *ids, sample_weight, mask) if not is_scalar(x))
+        rows = len(next((x for x in arrays if x is not None), [None]))
+        leaves, ids = as_rows(leaves, rows), as_rows(ids, rows)
+    shared = Shared()
+    columns = examples.columns(leaves, shared.row_order)
+    # An empty list has no row shape or dtype to check.
+    if not any(
+        len(x) for x in (*(c.values for c in columns), sample_weight, mask) if x is not None
+    ):
+        return None
+    _check_shapes(spec, columns)
+    spec = _for_dtypes(spec, columns)
+    common_length(columns)
+    by_key = dict(zip(id_keys, ids, strict=True))
+    data = examples.batch_data(
+        columns, by_key, sample_weight=sample_weight, mask=mask, shared=shared
+    )
+    for source, column in zip(sources, columns, strict=True):
+        data.provide(source, column)
+    data.scalars = frozenset(scalars)
+    return spec, data
+
+
+def _check_scalars(examples: Sequence[Example], leaves: Sequence[Data]) -> None:
+    for example, x in zip(examples, leaves, strict=True):
+        if is_scalar(x) and not example.scalar:
+            raise ValueError(
+                f"{example.name} is a scalar, but had one value for each row when this accumulator "
+                "was created. Create it from a batch like this one."
+            )
+
+
+def _check_same_positions(spec: Spec, data: BatchData) -> None:
+    for x in spec.plan.inputs.each:
+        column, truth, depth = data.column(x.source), data.column(x.scope.truth), x.reader.depth
+        is_id = isinstance(x.source, Slicer)
+        if column.shape[:depth] != truth.shape[:depth] or (is_id and column.ndim != depth):
+            raise ValueError(
+                f"{truth.name} has shape {truth.shape} and {column.name} has shape "
+                f"{column.shape}. Give them the same rows and positions, as in the example batch."
+            )
+
+
+def _check_shapes(spec: Spec, columns: Sequence[Column]) -> None:
+    examples = spec.settings.examples.arguments
+    for expected, column in zip(examples, columns, strict=True):
+        free = spec.free_axes.get(expected.name, 1)
+        fixed = expected.row_shape[free - 1 :]
+        if column.ndim != 1 + len(expected.row_shape) or column.shape[free:] != fixed:
+            shape = ", ".join(map(str, ("rows", *["positions"] * (free - 1), *fixed)))
+            raise ValueError(
+                f"{column.name} has shape {column.shape}, but this accumulator was created for "
+                f"({shape}). Only the number of rows may change between batches, and that of "
+                "positions if no metric keeps them: reshape the batch, pad it under a mask, or "
+                "create the accumulator from one like it."
+            )
+
+
+def _for_dtypes(spec: Spec, columns: Sequence[Column]) -> Spec:
+    """A batch may have other dtypes than the example, if it is read alike."""
+    examples = spec.settings.examples.arguments
+    given = tuple(
+        x._replace(dtype=Example.of(column).dtype)
+        for x, column in zip(examples, columns, strict=True)
+    )
+    if given == examples:
+        return spec
+    if (traits := _traits_if_read_alike(spec, given)) is None:
+        column = [x for x, a, b in zip(columns, given, examples, strict=True) if a != b][-1]
+        raise ValueError(
+            f"{column.name} has dtype {column.values.dtype}, unlike the one that this "
+            "accumulator was created for. Floats are read as scores and anything else as labels: "
+            "cast the batch, or create the accumulator from one like it."
+        )
+    return spec.covering(traits)
+
+
+@functools.lru_cache(maxsize=128)
+def _traits_if_read_alike(spec: Spec, arguments: tuple[Example, ...]) -> tuple[Traits, ...] | None:
+    """Those of an accumulator that was made for these, or None if it reads a batch otherwise."""
+    settings = spec.settings._replace(examples=spec.settings.examples._replace(arguments=arguments))
+    other = planned(
+        [spec.metrics[x.name] for x in sorted(spec.tracked, key=lambda x: x.output)], settings
+    )
+
+    def reading(plan: Plan) -> Hashable:
+        terms = tuple((type(x.summary), x.scope, x.inputs) for x in plan.computation.terms)
+        return terms, tuple(x.identity for x in plan.inputs.each)
+
+    return other.traits if reading(other) == reading(spec.plan) else None
+
+
+def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming | None:
+    """The ids of a batch's groups as pairs of words, by row or by position."""
+    if spec.settings.grouped and given is None:
+        raise ValueError(
+            "This accumulator is grouped, so update needs groups=: an integer id for each row or "
+            "position, such as its document. For independent rows pass each one's index."
+        )
+    if given is not None and not spec.settings.grouped:
+        raise ValueError("groups= needs a grouped accumulator. Pass grouped=True to create.")
+    if not spec.draws_groups:
+        return None
+    column = (
+        data.column(UnitIds(spec.plan.unit_ids[0]))
+        if given is None
+        else _integer_ids(data, given, spec)
+    )
+    counted = None
+    for scope in (
+        x for x in spec.plan.inputs.scopes if column.ndim == 1 or x.truth not in data.scalars
+    ):
+        if column.shape != data.shape_of(scope)[: min(scope.axes, column.ndim)]:
+            raise ValueError(
+                f"groups has shape {column.shape}, but a metric sees {scope.truth.name} as "
+                f"observations of shape {data.shape_of(scope)[: scope.axes]}. Pass an id for each "
+                "row, or for each position if every metric has positions."
+            )
+        if column.missing is not None and (in_scope := data.counted(scope)) is not None:
+            counted = reduced(in_scope, column.ndim) | (False if counted is None else counted)
+    reader = Reader(id_words, column.name, column.ndim, column.ndim)
+    return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
+
+
+def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
+    rows = len(data.column(spec.plan.inputs.each[0].source).values)
+    column = data.converted("groups", *as_rows([given]))
+    if column.on_host and is_floating(column.values):
+        ids = HostIds.of("groups", column).without_floats()
+        column = replace(ids.column, values=ids.lasting_numbers())
+    check_integers("groups", column.values)
+    if is_scalar(given):  # The whole batch is one group.
+        return Column("groups", namespace(column.values).broadcast_to(column.values, (rows,)))
+    return column.squeezed(max(column.ndim, 2))
