@@ -28,7 +28,7 @@ from jaxmetrics._src.inputs.batch import (
     padded,
     read_column,
 )
-from jaxmetrics._src.inputs.call import CallData, Shared, TableEntry
+from jaxmetrics._src.inputs.call import CallData, Shared, Source, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
 from jaxmetrics._src.inputs.readers import Reader, reduced
@@ -36,6 +36,7 @@ from jaxmetrics._src.inputs.slicers import Slicer, UnitIds
 from jaxmetrics._src.streaming.spec import (
     BatchData,
     Example,
+    Examples,
     Spec,
     entries_of_batch,
     planned,
@@ -53,7 +54,8 @@ class Update(NamedTuple):
 
 def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | None] | None:
     """The spec that covers the batch, the batch and its groups' ids. None if it has no rows."""
-    if (checked := _batch_data(spec, update)) is None:
+    checked = _batch_data(spec, update)
+    if checked is None:
         return None
     spec, data = checked
     _check_same_positions(spec, data)
@@ -68,44 +70,57 @@ def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | Non
 
 
 def _batch_data(spec: Spec, update: Update) -> tuple[Spec, BatchData] | None:
-    """The arguments as columns that fit the example, and the spec that covers their dtypes."""
-    examples, given = spec.settings.examples, update.data
-    sample_weight, mask = as_rows(map(CallData(given).resolved, update[1:3]))
-    id_keys, ids = [key for key, _ in examples.ids], []
+    """The spec that covers the arguments' dtypes, and the arguments as checked columns."""
+    examples, call = spec.settings.examples, CallData(update.data)
+    row_options = as_rows([call.resolved(update.sample_weight), call.resolved(update.mask)])
     if examples.entries:
-        ids = entries_of_batch(given, id_keys)
-        given = tuple(entries_of_batch(given, examples.entries))
-    elif len(given) != len(examples.names):
+        leaves, ids, scalars = _table_arrays(examples, update.data, row_options)
+    else:
+        leaves, ids, scalars = _argument_arrays(examples, update.data), {}, frozenset()
+    shared = Shared()
+    columns = examples.columns(leaves, shared.row_order)
+
+    arrays = [column.values for column in columns] + [x for x in row_options if x is not None]
+    if not any(map(len, arrays)):  # An empty list has no row shape or dtype to check.
+        return None
+    _check_shapes(spec, columns)
+    spec = _for_dtypes(spec, columns)
+    common_length(columns)  # It raises if they differ.
+
+    sample_weight, mask = row_options
+    data = examples.batch_data(columns, ids, sample_weight=sample_weight, mask=mask, shared=shared)
+    for source, column in zip(examples.sources, columns, strict=True):
+        data.provide(source, column)
+    data.scalars = scalars
+    return spec, data
+
+
+def _argument_arrays(examples: Examples, given: Sequence[Data]) -> list[Data]:
+    if len(given) != len(examples.names):
         raise ValueError(
             f"update takes ({', '.join(examples.names)}), but {len(given)} data arguments were "
             "given. Pass sample_weight and mask by keyword."
         )
-    leaves, sources, scalars = examples.leaves(given), examples.sources, set()
-    if examples.entries:  # A table's scalar stands for every row that the rest of the batch has.
-        _check_scalars(examples.arguments, leaves)
-        pairs = zip([*sources, *map(TableEntry, id_keys)], [*leaves, *ids], strict=True)
-        scalars = {source for source, x in pairs if is_scalar(x)}
-        arrays = (x for x in (*leaves, *ids, sample_weight, mask) if not is_scalar(x))
-        rows = len(next((x for x in arrays if x is not None), [None]))
-        leaves, ids = as_rows(leaves, rows), as_rows(ids, rows)
-    shared = Shared()
-    columns = examples.columns(leaves, shared.row_order)
-    # An empty list has no row shape or dtype to check.
-    if not any(
-        len(x) for x in (*(c.values for c in columns), sample_weight, mask) if x is not None
-    ):
-        return None
-    _check_shapes(spec, columns)
-    spec = _for_dtypes(spec, columns)
-    common_length(columns)
-    by_key = dict(zip(id_keys, ids, strict=True))
-    data = examples.batch_data(
-        columns, by_key, sample_weight=sample_weight, mask=mask, shared=shared
-    )
-    for source, column in zip(sources, columns, strict=True):
-        data.provide(source, column)
-    data.scalars = frozenset(scalars)
-    return spec, data
+    return examples.leaves(given)
+
+
+def _table_arrays(
+    examples: Examples, given: Sequence[Data], row_options: Sequence[PerRow | None]
+) -> tuple[list[Data], dict[Hashable, Data], frozenset[Source]]:
+    """The arrays that the metrics read, the ids by entry, and which of all those were scalars.
+
+    A scalar is repeated for every row that the rest of the batch has.
+    """
+    id_keys = [key for key, _ in examples.ids]
+    ids = entries_of_batch(given, id_keys)
+    leaves = examples.leaves(entries_of_batch(given, examples.entries))
+    _check_scalars(examples.arguments, leaves)
+
+    sources, arrays = [*examples.sources, *map(TableEntry, id_keys)], [*leaves, *ids]
+    scalars = frozenset(source for source, x in zip(sources, arrays, strict=True) if is_scalar(x))
+    by_row = [x for x in (*arrays, *row_options) if x is not None and not is_scalar(x)]
+    rows = len(by_row[0]) if by_row else 1
+    return as_rows(leaves, rows), dict(zip(id_keys, as_rows(ids, rows), strict=True)), scalars
 
 
 def _check_scalars(examples: Sequence[Example], leaves: Sequence[Data]) -> None:
@@ -152,8 +167,10 @@ def _for_dtypes(spec: Spec, columns: Sequence[Column]) -> Spec:
     )
     if given == examples:
         return spec
-    if (traits := _traits_if_read_alike(spec, given)) is None:
-        column = [x for x, a, b in zip(columns, given, examples, strict=True) if a != b][-1]
+    traits = _traits_if_read_alike(spec, given)
+    if traits is None:
+        changed = [x for x, new, old in zip(columns, given, examples, strict=True) if new != old]
+        column = changed[-1]
         raise ValueError(
             f"{column.name} has dtype {column.values.dtype}, unlike the one that this "
             "accumulator was created for. Floats are read as scores and anything else as labels: "
@@ -165,10 +182,9 @@ def _for_dtypes(spec: Spec, columns: Sequence[Column]) -> Spec:
 @functools.lru_cache(maxsize=128)
 def _traits_if_read_alike(spec: Spec, arguments: tuple[Example, ...]) -> tuple[Traits, ...] | None:
     """Those of an accumulator that was made for these, or None if it reads a batch otherwise."""
-    settings = spec.settings._replace(examples=spec.settings.examples._replace(arguments=arguments))
-    other = planned(
-        [spec.metrics[x.name] for x in sorted(spec.tracked, key=lambda x: x.output)], settings
-    )
+    examples = spec.settings.examples._replace(arguments=arguments)
+    metrics = [spec.metrics[x.name] for x in sorted(spec.tracked, key=lambda x: x.output)]
+    other = planned(metrics, spec.settings._replace(examples=examples))
 
     def reading(plan: Plan) -> Hashable:
         terms = tuple((type(x.summary), x.scope, x.inputs) for x in plan.computation.terms)
