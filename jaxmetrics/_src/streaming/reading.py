@@ -6,6 +6,7 @@ so can still raise.
 """
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from jaxmetrics._src.inputs.batch import (
     padded,
     read_column,
 )
-from jaxmetrics._src.inputs.call import CallData, Shared, Source, TableEntry
+from jaxmetrics._src.inputs.call import CallData, Scope, Shared, Source, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words
 from jaxmetrics._src.inputs.readers import Reader, reduced
@@ -62,8 +63,9 @@ def read_update(spec: Spec, update: Update) -> tuple[Spec, Batch, Incoming | Non
     batch = spec.plan.batch_of(data, by_cell=spec.settings.by_cell)
     ids = CallData(update.data).resolved(update.groups)
     data.shared.row_order.check("groups", ids)
-    groups = read_groups(spec, data, ids)
-    if isinstance(groups, Deferred):
+    _check_grouped(spec, ids)
+    groups = _read_groups(spec, data, ids) if spec.draws_groups else None
+    if isinstance(groups, Deferred):  # Only what was read on the host is padded.
         return spec, batch, groups
     batch = padded(batch, fine_bucket)
     return spec, batch, jax.tree.map(lambda x: pad_rows(x, batch.length), groups)
@@ -193,8 +195,7 @@ def _traits_if_read_alike(spec: Spec, arguments: tuple[Example, ...]) -> tuple[T
     return other.traits if reading(other) == reading(spec.plan) else None
 
 
-def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming | None:
-    """The ids of a batch's groups as pairs of words, by row or by position."""
+def _check_grouped(spec: Spec, given: PerRow | None) -> None:
     if spec.settings.grouped and given is None:
         raise ValueError(
             "This accumulator is grouped, so update needs groups=: an integer id for each row or "
@@ -202,30 +203,44 @@ def read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming |
         )
     if given is not None and not spec.settings.grouped:
         raise ValueError("groups= needs a grouped accumulator. Pass grouped=True to create.")
-    if not spec.draws_groups:
-        return None
-    column = (
-        data.column(UnitIds(spec.plan.unit_ids[0]))
-        if given is None
-        else _integer_ids(data, given, spec)
-    )
-    counted = None
-    for scope in (
-        x for x in spec.plan.inputs.scopes if column.ndim == 1 or x.truth not in data.scalars
-    ):
-        if column.shape != data.shape_of(scope)[: min(scope.axes, column.ndim)]:
-            raise ValueError(
-                f"groups has shape {column.shape}, but a metric sees {scope.truth.name} as "
-                f"observations of shape {data.shape_of(scope)[: scope.axes]}. Pass an id for each "
-                "row, or for each position if every metric has positions."
-            )
-        if column.missing is not None and (in_scope := data.counted(scope)) is not None:
-            counted = reduced(in_scope, column.ndim) | (False if counted is None else counted)
-    reader = Reader(id_words, column.name, column.ndim, column.ndim)
-    return read_column(column, reader, np.ones(column.shape, bool) if counted is None else counted)
 
 
-def _integer_ids(data: BatchData, given: PerRow, spec: Spec) -> Column:
+def _read_groups(spec: Spec, data: BatchData, given: PerRow | None) -> Incoming:
+    """The ids of a batch's groups as pairs of words, by row or by position."""
+    if given is None:  # The units of a `mean_over` serve as the groups.
+        ids = data.column(UnitIds(spec.plan.unit_ids[0]))
+    else:
+        ids = _integer_ids(spec, data, given)
+    scopes = list(spec.plan.inputs.scopes)
+    if ids.ndim > 1:  # A table's scalar has no positions to match.
+        scopes = [scope for scope in scopes if scope.truth not in data.scalars]
+    for scope in scopes:
+        _check_ids_fit(data, ids, scope)
+    reader = Reader(id_words, ids.name, ids.ndim, ids.ndim)
+    return read_column(ids, reader, _needs_an_id(data, ids, scopes))
+
+
+def _check_ids_fit(data: BatchData, ids: Column, scope: Scope) -> None:
+    observations = data.shape_of(scope)[: scope.axes]
+    if ids.shape != observations[: ids.ndim]:
+        raise ValueError(
+            f"groups has shape {ids.shape}, but a metric sees {scope.truth.name} as "
+            f"observations of shape {observations}. Pass an id for each "
+            "row, or for each position if every metric has positions."
+        )
+
+
+def _needs_an_id(data: BatchData, ids: Column, scopes: Sequence[Scope]) -> np.ndarray:
+    """Where an id may not be missing: everywhere, unless the masks are seen to leave it out."""
+    if ids.missing is not None:
+        by_scope = [reduced(x, ids.ndim) for x in map(data.counted, scopes) if x is not None]
+        if by_scope:
+            return functools.reduce(operator.or_, by_scope)
+    return np.ones(ids.shape, bool)
+
+
+def _integer_ids(spec: Spec, data: BatchData, given: PerRow) -> Column:
+    """The caller's `groups` as a column. On the host, floats pass if they are whole."""
     rows = len(data.column(spec.plan.inputs.each[0].source).values)
     column = data.converted("groups", *as_rows([given]))
     if column.on_host and is_floating(column.values):
