@@ -14,6 +14,7 @@ arrives. A group's follows from its id and the key, so it has the same counts in
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -50,8 +51,8 @@ from jaxmetrics._src.summaries.ranking import run_starts
 
 # How many numbers the replicates that run at once may take between them.
 _NUMBERS_AT_ONCE = 2**22
-# Packed sequences are taken this many groups at a time for each row, unless that needs more turns.
-_GROUPS_PER_ROW, _MOST_TURNS = 4, 256
+# Packed sequences are taken this many runs at a time for each row, unless that needs more turns.
+_RUNS_PER_ROW, _MOST_TURNS = 4, 256
 
 
 def poisson_replicates(
@@ -105,6 +106,15 @@ def added_by_position(
     )
 
 
+def _ids_per_observation(weights: Array, n_ids: int) -> int:
+    """The stride at which a scope's observations meet the ids of the positions.
+
+    It is 1 if each id has one or more observations. A table's scalar, which gets no interval, has
+    only one in each row, and takes the id of that row's first position.
+    """
+    return max(n_ids // len(weights), 1)
+
+
 def _all_positions_at_once(
     spec: Spec,
     draws: GroupDraws,
@@ -116,9 +126,10 @@ def _all_positions_at_once(
     """Each position is a unit. It takes more draws than `_run_by_run`, but a fixed number."""
 
     def units(weights: Array) -> Units:
-        if len(weights) % len(ids) == 0:
+        stride = _ids_per_observation(weights, len(ids))
+        if stride == 1:
             return Units(weights, None, len(ids), positions=len(weights) // len(ids))
-        firsts = jnp.arange(0, len(ids), len(ids) // len(weights), dtype=jnp.int32)
+        firsts = jnp.arange(0, len(ids), stride, dtype=jnp.int32)
         return Units(weights, firsts, len(ids))
 
     tickets = group_tickets(draws.key, ids)
@@ -144,34 +155,31 @@ def _run_by_run(
     one ticket and the same counts.
     """
     runs = ranks_among(run_starts(ids))
-    size = max(_GROUPS_PER_ROW * n_rows, -(-len(ids) // _MOST_TURNS))
+    per_turn = max(_RUNS_PER_ROW * n_rows, math.ceil(len(ids) / _MOST_TURNS))
+    counted_before = jnp.pad(jnp.cumsum(counted, dtype=jnp.int32), (1, 0))
 
     def units(weights: Array, places: Int[Array, " positions"]) -> Units:
-        """`places` number each position's run, from the first of this turn."""
-        # Only a scalar, which gets no interval, can have fewer observations than there are ids.
-        places = (
-            places if len(weights) % len(places) == 0 else places[:: len(places) // len(weights)]
-        )
+        """`places` number each position's run, from the first of this turn. Others weigh 0."""
+        places = places[:: _ids_per_observation(weights, len(ids))]
         positions = len(weights) // len(places)
-        inside = along_rows(repeated((places >= 0) & (places < size), positions), weights)
-        return Units(
-            jnp.where(inside, weights, 0), jnp.clip(places, 0, size - 1), size, positions=positions
-        )
+        in_turn = repeated((places >= 0) & (places < per_turn), positions)
+        weights = jnp.where(along_rows(in_turn, weights), weights, 0)
+        return Units(weights, jnp.clip(places, 0, per_turn - 1), per_turn, positions=positions)
 
     def turn(carry: tuple[Array, GroupDraws]) -> tuple[Array, GroupDraws]:
         first, draws = carry
-        starts = jnp.searchsorted(runs, first + jnp.arange(size + 1, dtype=jnp.int32))
-        tickets = group_tickets(draws.key, take(ids, jnp.minimum(starts[:-1], len(ids) - 1)))
+        starts = jnp.searchsorted(runs, first + jnp.arange(per_turn + 1, dtype=jnp.int32))
+        run_ids = take(ids, jnp.minimum(starts[:-1], len(ids) - 1))
+        tickets = group_tickets(draws.key, run_ids)
         sizes = jnp.diff(take(counted_before, starts))
-        sums = _added(
-            spec, draws.sums, prepared, [units(x, runs - first) for x in weights], tickets
-        )
-        return first + size, draws._replace(
-            groups=draws.groups.merge(SeenGroups.of(tickets, sizes)), sums=sums
-        )
+        by_scope = [units(x, runs - first) for x in weights]
+        sums = _added(spec, draws.sums, prepared, by_scope, tickets)
+        following = first + per_turn
+        groups = draws.groups.merge(SeenGroups.of(tickets, sizes))
+        return following, draws._replace(groups=groups, sums=sums)
 
-    counted_before = jnp.pad(jnp.cumsum(counted, dtype=jnp.int32), (1, 0))
-    _, draws = lax.while_loop(lambda carry: carry[0] <= runs[-1], turn, (0 * runs[-1], draws))
+    first = 0 * runs[-1]  # Made from the data, so that inside shard_map it varies as they do.
+    _, draws = lax.while_loop(lambda carry: carry[0] <= runs[-1], turn, (first, draws))
     return draws
 
 
