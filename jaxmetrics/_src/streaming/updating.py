@@ -66,24 +66,23 @@ def stored_shapes(spec: Spec) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         tickets = None if spec.settings.n_resamples is None else jnp.zeros((1, 2), jnp.uint32)
         return _summed(spec, rows, findings), _kept(spec, rows, tickets)
 
-    batch = spec.plan.inputs.batch_of(
-        spec.settings.examples.stand_ins(), by_cell=spec.settings.by_cell
-    )
+    stand_ins = spec.settings.examples.stand_ins()
+    batch = spec.plan.inputs.batch_of(stand_ins, by_cell=spec.settings.by_cell)
     with backends.platform(backends.CPU), jax.disable_jit(False):
         return jax.tree.map(abstract, jax.eval_shape(of_one_row, batch))
 
 
 def state_size(spec: Spec) -> int:
     """How many numbers the sums, their replicates and the buffer hold."""
-    (sums, kept), settings = stored_shapes(spec), spec.settings
-    return count_numbers(sums) * (1 + (settings.n_resamples or 0)) + count_numbers(kept) * (
-        settings.capacity or 0
-    )
+    sums, row = map(count_numbers, stored_shapes(spec))
+    n_resamples, capacity = spec.settings.n_resamples or 0, spec.settings.capacity or 0
+    return sums * (1 + n_resamples) + row * capacity
 
 
 def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
     """The state of no rows. It has replicates if there is a key."""
-    layout, settings, (shapes, kept) = spec.layout, spec.settings, stored_shapes(spec)
+    layout, settings = spec.layout, spec.settings
+    shapes, kept = stored_shapes(spec)
     cure = "Lower capacity or n_resamples, or track fewer metrics."
     check_fits("The accumulator", state_size(spec), cure)
     zeros = jax.tree.map(jnp.zeros_like, shapes)
@@ -103,15 +102,15 @@ def empty(spec: Spec, key: UInt32[Array, " 2"] | None) -> State:
     if key is not None:
         each = {name: sums[name] for _, name in layout.summed}
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, (settings.n_resamples, *x.shape)), each)
-        state = state._replace(
-            bootstrap=(GroupDraws if spec.draws_groups else RowDraws).empty(key, each)
-        )
+        kind = GroupDraws if spec.draws_groups else RowDraws
+        state = state._replace(bootstrap=kind.empty(key, each))
     return varying(settings.axes, state)
 
 
 def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> State:
     """The state with one more batch."""
-    axes, (rows, findings) = spec.settings.axes, batch.rows(alike_together)
+    axes = spec.settings.axes
+    rows, findings = batch.rows(alike_together)
     state = with_findings(without_copies(axes, state), *_verdicts(spec, findings))
     ids = None if groups is None else groups.resolve(None).value
     state, tickets = _with_tickets(spec, state, rows, ids)
@@ -123,8 +122,9 @@ def update(spec: Spec, state: State, batch: Batch, groups: Incoming | None) -> S
         def piece(x: Array, start: int = start) -> Array:
             return x if step >= batch.length else x[start : start + step]
 
-        added = _summed(spec, rows.map(piece), findings, weighted=batch.is_weighted)
-        draws = _drawn(spec, state.bootstrap, rows.map(piece), *jax.tree.map(piece, (tickets, ids)))
+        some_rows = rows.map(piece)
+        added = _summed(spec, some_rows, findings, weighted=batch.is_weighted)
+        draws = _drawn(spec, state.bootstrap, some_rows, *jax.tree.map(piece, (tickets, ids)))
         state = state._replace(sums=spec.layout.merge(state.sums, added), bootstrap=draws)
 
     if state.buffer:
@@ -167,9 +167,11 @@ def _drawn(
     spec: Spec, draws: RowDraws | GroupDraws | None, rows: Rows, tickets: Array, ids: Array | None
 ) -> RowDraws | GroupDraws | None:
     """With these rows added to every replicate."""
+    if draws is None:
+        return None
     if isinstance(draws, GroupDraws) and ids is not None and _are_by_position(ids):
         return added_by_position(spec, draws, rows, ids)
-    return draws and draws._replace(sums=added_by_row(spec, draws.sums, rows, tickets))
+    return draws._replace(sums=added_by_row(spec, draws.sums, rows, tickets))
 
 
 def _summed(
@@ -181,9 +183,8 @@ def _summed(
     for i, summary in _summaries_with_nan_columns(layout).items():
         flags = [findings.intact[j] for j in layout.computation.terms[i].inputs]
         if by_column := [x for x in flags if x.ndim]:
-            statistics[i] = summary.voided(
-                statistics[i], functools.reduce(operator.and_, by_column)
-            )
+            intact = functools.reduce(operator.and_, by_column)
+            statistics[i] = summary.voided(statistics[i], intact)
     if spec.settings.first_format:
         return layout.to_states(statistics)
     count = rows.mask.sum(dtype=jnp.int32).astype(working_float())
@@ -203,12 +204,15 @@ def _verdicts(
     A bad cell voids only its own column, where the sums can remember that.
     """
     computation = spec.layout.computation
-    keepers = {*range(len(computation.scope_axes)), *_summaries_with_nan_columns(spec.layout)}
+    total_weights = range(len(computation.scope_axes))  # They are the first terms.
+    void_by_column = {*total_weights, *_summaries_with_nan_columns(spec.layout)}
     flags, labels = [], []
-    for formula, terms, inputs in (computation.outputs[x.output] for x in spec.by_slot):
+    for metric in spec.by_slot:
+        formula, terms, inputs = computation.outputs[metric.output]
         valid, label = findings.verdict(inputs)
         if valid.ndim:
-            valid = valid.any() if formula.by_column and keepers >= set(terms) else valid.all()
+            keeps_good_columns = formula.by_column and void_by_column.issuperset(terms)
+            valid = valid.any() if keeps_good_columns else valid.all()
         flags.append(valid)
         labels.append(label)
     # Labels that are already known make one constant, and not an equation each.
@@ -221,11 +225,21 @@ def _kept(spec: Spec, rows: Rows, tickets: Array | None) -> dict[str, PyTree]:
     layout = spec.layout
     kept = {name: rows.values[i] for i, name in layout.buffered}
     kept |= {name: rows.weights[i] for i, name in layout.buffered_weights}
-    if tickets is None or not spec.draws_groups:
-        return kept if tickets is None else kept | {"ticket": tickets}
+    if tickets is None:
+        return kept
+    if not spec.draws_groups:
+        return kept | {"ticket": tickets}
     for scope, name in layout.buffered_weights:  # A later batch may have groups by position.
         shape = rows.weights[scope].shape[: layout.computation.scope_axes[scope]]
-        by_row, count = tickets.reshape(len(tickets), -1, 2), math.prod(shape[1:])
-        spread = jnp.repeat(by_row, max(count // by_row.shape[1], 1), axis=1)[:, :count]
-        kept[f"{name}_ticket"] = spread.reshape(*shape, 2)
+        kept[f"{name}_ticket"] = _by_observation(tickets, shape)
     return kept
+
+
+def _by_observation(
+    tickets: UInt32[Array, "rows *positions 2"], shape: tuple[int, ...]
+) -> UInt32[Array, "*shape 2"]:
+    """Each ticket repeated for the observations that it covers. A scalar has its row's first."""
+    by_row = tickets.reshape(len(tickets), -1, 2)
+    observations = math.prod(shape[1:])  # In a row.
+    repeats = max(observations // by_row.shape[1], 1)
+    return jnp.repeat(by_row, repeats, axis=1)[:, :observations].reshape(*shape, 2)
