@@ -64,50 +64,51 @@ def values_and_remainders(spec: Spec, state: State) -> tuple[list[PyTree], list[
 def evidence_and_replicates(
     spec: Spec, state: State
 ) -> tuple[list[Evidence], Float[Array, "n_resamples 1 outputs"]]:
-    """As for a `bootstrap` of one model."""
+    """What an interval is made from, shaped as for a `bootstrap` of one model."""
     assert state.bootstrap and spec.settings.n_resamples
-    computation = spec.layout.computation
+    computation, n_resamples = spec.layout.computation, spec.settings.n_resamples
     observed = _statistics(spec, state)
     sound = _sound(spec, state)
     estimates = computation.values(observed, sound, "estimate")
-    check_fits(
-        "The replicates", spec.settings.n_resamples * count_numbers(estimates), "Lower n_resamples."
-    )
+    check_fits("The replicates", n_resamples * count_numbers(estimates), "Lower n_resamples.")
+
     drawn = jax.vmap(spec.layout.from_states)(state.bootstrap.sums)
     if state.buffer:
-        drawn |= _buffered_replicates(spec, state.buffer, spec.settings.n_resamples)
+        drawn |= _buffered_replicates(spec, state.buffer, n_resamples)
+    is_bootstrap = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))
+    has_interval = [
+        is_sound & is_bootstrap & (not _reads_a_scalar(spec, output))
+        for is_sound, output in zip(sound, computation.outputs, strict=True)
+    ]
 
-    # A batch's mean says nothing of how its rows vary, so it has no honest interval.
+    evidence = []
+    for place, estimate in enumerate(estimates):
+        sizes = accumulated_sizes(spec, state, place, observed, drawn, count_numbers(estimate))
+        evidence.append(Evidence(estimate, jnp.stack(sizes, axis=-1)))
+    replicates = computation.flat_replicates(drawn, has_interval)
+    replicates = _with_sums_of_fixed_size(spec, state, estimates, replicates)
+    return jax.tree.map(lambda x: x[None], evidence), replicates[:, None]
+
+
+def _reads_a_scalar(spec: Spec, output: Output) -> bool:
+    """A batch's mean says nothing of how its rows vary, so it has no honest interval."""
     scalars = {x.name for x in spec.settings.examples.arguments if x.scalar}
-    inputs = spec.plan.inputs.each
-    read = [
-        {
-            argument.name
-            for problem in x.inputs
-            for i in problem
-            for argument in inputs[i].source.leaf_sources
-        }
-        for x in computation.outputs
-    ]
-    usable = ~(state.bootstrap.spoiled | splits_a_unit(spec, state))
-    sound = [x & usable & scalars.isdisjoint(names) for x, names in zip(sound, read, strict=True)]
-    evidence = [
-        Evidence(
-            value,
-            jnp.stack(
-                accumulated_sizes(spec, state, place, observed, drawn, count_numbers(value)),
-                axis=-1,
-            ),
-        )
-        for place, value in enumerate(estimates)
-    ]
-    replicates = computation.flat_replicates(drawn, sound)
-    by_metric = jnp.split(replicates, np.cumsum([count_numbers(x) for x in estimates])[:-1], axis=1)
+    inputs = [spec.plan.inputs.each[i] for of_scope in output.inputs for i in of_scope]
+    return any(leaf.name in scalars for x in inputs for leaf in x.source.leaf_sources)
+
+
+def _with_sums_of_fixed_size(
+    spec: Spec, state: State, estimates: Sequence[PyTree], replicates: Array
+) -> Float[Array, "n_resamples outputs"]:
+    """`with_fixed_size` in the columns of each metric that is a sum."""
+    computation = spec.layout.computation
+    ends = np.cumsum([count_numbers(x) for x in estimates])
+    by_metric = jnp.split(replicates, ends[:-1], axis=1)
     for i, output in enumerate(computation.outputs):
         if spec.traits[i].is_sum:
             scope, estimate = computation.terms[output.terms[0]].scope, output.flat(estimates[i])
             by_metric[i] = with_fixed_size(spec, state, scope, estimate, by_metric[i])
-    return jax.tree.map(lambda x: x[None], evidence), jnp.concatenate(by_metric, axis=1)[:, None]
+    return jnp.concatenate(by_metric, axis=1)
 
 
 def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
@@ -115,17 +116,19 @@ def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
     split = jnp.zeros((), bool)
     if not (state.buffer and spec.draws_groups):
         return split
-    kept, inputs = state.buffer.contents, spec.plan.inputs
+    kept, capacity, inputs = state.buffer.contents, state.buffer.capacity, spec.plan.inputs
     for place, name in spec.layout.buffered:
-        if isinstance(inputs.each[place].source, UnitIds):
-            weights = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
-            tickets = kept[f"{weights}_ticket"].reshape(state.buffer.capacity, -1, 2)[..., 0]
-            counted = reduced(kept[weights].reshape(*tickets.shape, -1) > 0, 2).ravel()
-            units = repeated(
-                numbered(SortKeys(kept[name]), state.buffer.taken)[0], tickets.shape[1]
-            )
-            groups, _ = numbered(SortKeys(tickets.reshape(-1, 1)), counted)
-            split |= ~outer_numbers(units, groups, counted, state.buffer.capacity)[1]
+        if not isinstance(inputs.each[place].source, UnitIds):
+            continue
+        weight_name = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
+        # The first word of its ticket stands for an observation's group.
+        tickets = kept[f"{weight_name}_ticket"].reshape(capacity, -1, 2)[..., 0]
+        counted = reduced(kept[weight_name].reshape(*tickets.shape, -1) > 0, 2).ravel()
+        unit_of_row, _ = numbered(SortKeys(kept[name]), state.buffer.taken)
+        units = repeated(unit_of_row, tickets.shape[1])
+        groups, _ = numbered(SortKeys(tickets.reshape(-1, 1)), counted)
+        _, is_nested = outer_numbers(units, groups, counted, capacity)
+        split |= ~is_nested
     return split
 
 
@@ -134,9 +137,8 @@ def _statistics(spec: Spec, state: State) -> ByTerm:
     layout = spec.layout
     statistics = layout.from_states(state.sums)
     if state.buffer:
-        statistics |= layout.computation.statistics(
-            _buffered(spec, state.buffer), layout.buffered_terms
-        )
+        rows = _buffered(spec, state.buffer)
+        statistics |= layout.computation.statistics(rows, layout.buffered_terms)
     return statistics
 
 
@@ -161,12 +163,12 @@ def _buffered_replicates(spec: Spec, buffer: Buffer, n_resamples: int) -> ByTerm
     computation, weights = layout.computation, layout.computation.weights(rows)
     prepared = computation.prepare(rows, weights, layout.buffered_terms)
     if not spec.draws_groups:
-        return poisson_replicates(
-            computation, prepared, units_of(weights, buffer.capacity), kept["ticket"], n_resamples
-        )
+        units = units_of(weights, buffer.capacity)
+        return poisson_replicates(computation, prepared, units, kept["ticket"], n_resamples)
     replicates: ByTerm = {}
     for scope, name in layout.buffered_weights:  # Each of its observations has a ticket.
-        if in_scope := {i: x for i, x in prepared.items() if computation.terms[i].scope == scope}:
+        in_scope = {i: x for i, x in prepared.items() if computation.terms[i].scope == scope}
+        if in_scope:
             tickets = kept[f"{name}_ticket"].reshape(-1, 2)
             units = [Units(weights[scope], None, len(tickets))] * len(weights)
             replicates |= poisson_replicates(computation, in_scope, units, tickets, n_resamples)
