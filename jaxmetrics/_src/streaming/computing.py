@@ -249,7 +249,8 @@ def _of_trials_alone(
     """Recall ignores the negatives, so a heavy row or group of them must not lower its count."""
     by_output = functools.partial(for_each_output, outputs=len(sizes.trials))
     weight = trials.share * trials.weight
-    units, carrying = map(by_output, _KishCounts.of(weight, drawn.share * drawn.weight)[:2])
+    kish = _KishCounts.of(weight, drawn.share * drawn.weight)
+    units, carrying = by_output(kish.units), by_output(kish.carrying)
     observations = by_output(weight) if grouped or has_positions else units
     unweighted = by_output(trials.weight) == sizes.observations
     recounted = sizes._replace(
@@ -290,26 +291,27 @@ def _counted(
         weight = jnp.round(weight)  # Shares of units add up to a whole number but for rounding.
     kish = _KishCounts.of(weight, jax.vmap(weight_of)(drawn[place]))
     has_positions = computation.scope_axes[scope] > 1 and not of_units
-    n_units, effective, plain = jnp.round(kish.units), kish.units, kish.all_weigh_one
-    exact = plain
-    observations = (
-        jnp.maximum(weight, effective) if has_positions or spec.draws_groups else effective
-    )
+    # Otherwise each unit is one observation, and the replicates tell all that is known.
+    has_larger_units = has_positions or spec.draws_groups
+    n_units, effective, all_weigh_one = jnp.round(kish.units), kish.units, kish.all_weigh_one
+    is_exact = all_weigh_one
+    observations = jnp.maximum(weight, effective) if has_larger_units else effective
 
-    if has_positions or spec.draws_groups:  # The state has counted the units, which caps all else.
+    if has_larger_units:  # The state has counted the units, which caps all else.
         rows, known = state.sums[ROWS].rounded, _known_units(state)
         # The count of many groups is itself an estimate.
-        plain &= weight <= known * jnp.where(spec.draws_groups & (known >= EXACT_GROUPS), 1.1, 1)
-        n_units = jnp.minimum(n_units, known) if sliced or of_units else known
+        margin = jnp.where(spec.draws_groups & (known >= EXACT_GROUPS), 1.1, 1)
+        all_weigh_one &= weight <= known * margin
+        is_of_all_units = not (sliced or of_units)
+        n_units = known if is_of_all_units else jnp.minimum(n_units, known)
         is_counted = jnp.logical_or(not spec.draws_groups, known < EXACT_GROUPS)
-        exact = plain if sliced or of_units else plain | is_counted
+        is_exact = all_weigh_one | is_counted if is_of_all_units else all_weigh_one
         effective = jnp.minimum(effective, known)
         observations = observations if has_positions else jnp.minimum(observations, rows)
     # If every unit weighs one, the total weight is their exact number.
-    counts = (
-        jnp.where(plain, weight, x) for x in (n_units, effective, kish.carrying, observations)
-    )
-    return Counted._make([*counts, jnp.ones_like(weight)]), exact
+    estimates = n_units, effective, kish.carrying, observations
+    counts = [jnp.where(all_weigh_one, weight, x) for x in estimates]
+    return Counted._make([*counts, jnp.ones_like(weight)]), is_exact
 
 
 def with_fixed_size(
@@ -325,23 +327,26 @@ def with_fixed_size(
     assert state.bootstrap
     name = dict(spec.layout.summed)[scope]
     weight, drawn = state.sums[name].rounded, state.bootstrap.sums[name].rounded
-    kish, errors = _KishCounts.of(weight, drawn), (ratio(drawn, weight, 1) - 1)[:, None]
-    units = (
-        _known_units(state)
-        if ROWS in state.sums
-        else jnp.where(kish.all_weigh_one, weight, jnp.inf)
-    )
+    kish = _KishCounts.of(weight, drawn)
+    errors = (ratio(drawn, weight, 1) - 1)[:, None]
+    if ROWS in state.sums:
+        units = _known_units(state)
+    else:  # The first format has no count, and infinity takes no excess away.
+        units = jnp.where(kish.all_weigh_one, weight, jnp.inf)
+
+    # Units weigh the same if one whole number divides every total, and fits both counts of them.
     size = jnp.maximum(jnp.round(weight / units), 1)
     alike = jnp.all(drawn % size == 0) & (abs(kish.units * size - weight) <= _noise(drawn) * weight)
-    alike &= abs(units * size - weight) <= jnp.where(
-        units < EXACT_GROUPS, 0, 0.1 * spec.draws_groups * weight
-    )
+    misfit = abs(units * size - weight)
+    alike &= misfit <= jnp.where(units < EXACT_GROUPS, 0, 0.1 * spec.draws_groups * weight)
 
+    # The replicates' regression on the error of their weight, and the slope that is to remain.
     moved = errors - errors.mean()
     slope = ratio(jnp.nansum(moved * (replicates - estimate), axis=0), jnp.sum(moved**2), 0)
     excess = estimate**2 * jnp.maximum(jnp.minimum(kish.units / units, 1) - _noise(drawn) / 2, 0)
-    kept = jnp.sign(slope) * jnp.sqrt(jnp.maximum(slope**2 - excess, 0))
-    return jnp.where(alike, ratio(replicates, 1 + errors), replicates - (slope - kept) * errors)
+    remaining = jnp.sign(slope) * jnp.sqrt(jnp.maximum(slope**2 - excess, 0))
+    rescaled = ratio(replicates, 1 + errors)
+    return jnp.where(alike, rescaled, replicates - (slope - remaining) * errors)
 
 
 def _known_units(state: State) -> Float[Array, ""]:
