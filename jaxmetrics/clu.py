@@ -112,11 +112,9 @@ class Metric(clu_metrics.Metric):
     def _added_to(self, total: Accumulator) -> Accumulator:
         if isinstance(self.state, Accumulator):
             return total.merge(self.state)
-        return (
-            updated(total, self.state)
-            if isinstance(self.state, Update)
-            else self.state.added_to(total)
-        )
+        if isinstance(self.state, Update):
+            return updated(total, self.state)
+        return self.state.added_to(total)
 
     def merge(self, other: Self) -> Self:
         """The metric of the rows of both."""

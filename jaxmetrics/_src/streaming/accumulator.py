@@ -147,13 +147,13 @@ class Accumulator:
             bool(grouped),
         )
         spec = _with_capacity(Spec.of(requested, settings))
-        if (
-            first_format and updating.state_size(spec) > MAX_NUMBERS
-        ):  # No checkpoint of it can exist.
+        # No checkpoint can exist of a state that is too large to make.
+        if first_format and updating.state_size(spec) > MAX_NUMBERS:
             spec = _with_capacity(Spec.of(requested, settings._replace(first_format=False)))
         # Only a state in the first format can be too narrow for cell masks.
         spec = _by_cell(spec) if cell_masks or not spec.settings.first_format else spec
-        return cls(spec, run(updating.empty, spec, None if key is None else key_words(key)), True)
+        state = run(updating.empty, spec, None if key is None else key_words(key))
+        return cls(spec, state, _template=True)
 
     def update(
         self,
@@ -173,10 +173,12 @@ class Accumulator:
         packed sequences. A group may span batches, devices and hosts.
         """
         state = self._checked_state()
-        if (read := read_update(self._spec, Update(data, sample_weight, mask, groups))) is None:
+        read = read_update(self._spec, Update(data, sample_weight, mask, groups))
+        if read is None:
             return self
         spec, batch, ids = read
-        if any(x.by_cell for x in batch.filters) and (by_cell := _by_cell(spec)) is not spec:
+        by_cell = _by_cell(spec) if any(x.by_cell for x in batch.filters) else spec
+        if by_cell is not spec:  # The batch is read again, for the wider state.
             wider = Accumulator(by_cell, _widened(by_cell, state))
             return wider.update(*data, sample_weight=sample_weight, mask=mask, groups=groups)
         return Accumulator(spec, run(updating.update, spec, state, batch, ids))
@@ -298,7 +300,7 @@ class Accumulator:
             return jax.vmap(Accumulator.reset)(self)
         bootstrap = self._checked_state().bootstrap
         state = run(updating.empty, self._spec, bootstrap and bootstrap.key)
-        return Accumulator(self._spec, state, True)
+        return Accumulator(self._spec, state, _template=True)
 
     @property
     def overflowed(self) -> Bool[Array, ""]:
@@ -390,7 +392,8 @@ def _overflowed(capacity: int | None, filled: Array | None) -> Bool[Array, ""]:
 def _with_capacity(spec: Spec) -> Spec:
     """With its capacity checked, or dropped if no metric needs one."""
     ranked = [x.name for x in spec.tracked if spec.layout.needs_buffer[x.output]]
-    if (capacity := spec.settings.capacity) is not None:
+    capacity = spec.settings.capacity
+    if capacity is not None:
         capacity = check_count("capacity", capacity, most=MAX_ROWS)
     elif ranked:
         raise ValueError(

@@ -32,9 +32,8 @@ class Keywords:
         count = 1 if entries else len(examples.names)
         if argnames is None and entries:
             return cls((), entries, settings.grouped)
-        names = (
-            (argnames,) if isinstance(argnames, str) else argnames or _USUAL_NAMES.get(count, ())
-        )
+        given = (argnames,) if isinstance(argnames, str) else argnames
+        names = given or _USUAL_NAMES.get(count, ())
         if len(names) != count:
             raise ValueError(
                 f"argnames is {argnames!r}. Name one keyword for each of the {count} arguments."

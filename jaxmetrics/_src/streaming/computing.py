@@ -484,7 +484,8 @@ def report(
 
 def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:
     """Refuse accumulators whose replicates are not paired, as far as the host can see."""
-    (first, (spec, _)), *others = accumulators.items()
+    first, *others = accumulators
+    spec, _ = accumulators[first]
     for name, (other, _) in accumulators.items():
         if not other.draws_groups:
             raise ValueError(
@@ -497,7 +498,7 @@ def check_comparable(accumulators: Mapping[Any, tuple[Spec, State]]) -> None:
     if is_traced(seen):
         return
     (key, *ids), *of_others = jax.device_get(seen)
-    for (name, _), (other_key, *other_ids) in zip(others, of_others, strict=True):
+    for name, (other_key, *other_ids) in zip(others, of_others, strict=True):
         if not np.array_equal(key, other_key):
             raise ValueError(f"Accumulators {first!r} and {name!r} have different keys. {SAME_KEY}")
         if not all(map(np.array_equal, ids, other_ids)):
@@ -520,12 +521,11 @@ def _side_by_side(
     seen: Sequence[tuple[AnyArray, ...]],
 ) -> tuple[list[Evidence], AnyArray]:
     """As the models of one study. If they saw different examples, all is NaN."""
-    evidence, replicates = zip(*computed, strict=True)
     if len(computed) == 1:
         return computed[0]
+    evidence, replicates = zip(*computed, strict=True)
     xp = namespace(replicates[0])
-    same = xp.stack(
-        [(xp.stack(arrays) == arrays[0][None]).all() for arrays in zip(*seen, strict=True)]
-    ).all()
+    by_field = [(xp.stack(arrays) == arrays[0][None]).all() for arrays in zip(*seen, strict=True)]
+    same = xp.stack(by_field).all()
     joined = jax.tree.map(lambda *x: xp.where(same, xp.concatenate(x), np.nan), *evidence)
     return joined, xp.where(same, xp.concatenate(replicates, axis=1), np.nan)

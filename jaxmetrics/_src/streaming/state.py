@@ -148,7 +148,8 @@ class Streams(NamedTuple):
             jnp.minimum(first, self.first_update),
             jnp.maximum(last, self.last_update),
         )
-        new = jnp.where(same.any(axis=0), _NONE, other.fingerprint), *other[1:3]
+        unknown = jnp.where(same.any(axis=0), _NONE, other.fingerprint)
+        new = unknown, other.first_update, other.last_update
         joined = jnp.concatenate([jnp.stack(known), jnp.stack(new)], axis=1)
         fingerprint, first, last = joined[:, jnp.argsort(joined[0])[:_KEPT]]
         return Streams(fingerprint, first, last, self.repeated | other.repeated | overlap.any())
@@ -179,9 +180,8 @@ class SeenGroups(NamedTuple):
     def of(cls, tickets: UInt32[Array, "units 2"], sizes: Int[Array, " units"]) -> Self:
         """Of units with so many unmasked rows or positions. It is only fit to be merged."""
         words = jnp.where(sizes > 0, jnp.minimum(tickets[:, 0], _NONE - 1), _NONE)
-        return cls(
-            words, (tickets * sizes.astype(jnp.uint32)[:, None]).sum(axis=0, dtype=jnp.uint32)
-        )
+        checksum = (tickets * sizes.astype(jnp.uint32)[:, None]).sum(axis=0, dtype=jnp.uint32)
+        return cls(words, checksum)
 
     def merge(self, other: Self) -> Self:
         words = lax.sort(jnp.concatenate([self.smallest, other.smallest]), is_stable=False)
@@ -389,7 +389,8 @@ def all_reduce(spec: Spec, state: State) -> State:
         to="invarying" if varying_axes(lax.axis_index(spec.settings.axes)) else "varying",
     )
     # Every device merges the same states in the same order, and so gets the same bits.
-    first, rest = (jax.tree.map(lambda x, i=i: x[i], everyone) for i in (0, slice(1, None)))
+    first = jax.tree.map(lambda x: x[0], everyone)
+    rest = jax.tree.map(lambda x: x[1:], everyone)
     total, _ = lax.scan(lambda total, other: (merge(spec, total, other), None), first, rest)
     return total._replace(
         has_reduced_rows=total.has_local_rows,
@@ -415,7 +416,6 @@ def _emptied(spare: Bool[Array, ""], state: State) -> State:
     if buffer:  # Its rows are left in their places, since clearing them would cost O(capacity).
         buffer = buffer._replace(filled=cleared(buffer.filled))
     if bootstrap:
-        bootstrap = cleared(
-            bootstrap, bootstrap.without_rows(jax.tree.map(jnp.zeros_like, bootstrap.sums))
-        )
+        zeros = jax.tree.map(jnp.zeros_like, bootstrap.sums)
+        bootstrap = cleared(bootstrap, bootstrap.without_rows(zeros))
     return state._replace(sums=cleared(state.sums), buffer=buffer, bootstrap=bootstrap)
