@@ -106,9 +106,7 @@ class Examples(NamedTuple):
 
     @classmethod
     def of(cls, metrics: Mapping[str, Metric], data: Sequence[Data]) -> Self:
-        entries = tuple(
-            sorted({x for metric in metrics.values() for x in metric.entries}, key=repr)
-        )
+        entries = tuple(sorted({x for each in metrics.values() for x in each.entries}, key=repr))
         _check_read_alike(metrics, bool(entries), len(data))
         names = CallData(data, data_names(metrics.values(), len(data))).names
         given = entries_of_batch(data, entries) if entries else data
@@ -119,10 +117,11 @@ class Examples(NamedTuple):
         ids = tuple(
             (key, Example(repr(key), table.column(UnitIds(key)).shape[1:], "int32")) for key in keys
         )
-        layout = cls((), entries, ids, () if entries else tuple(names), trees)
-        leaves = list(map(with_stand_in, layout.leaves(given)))
+        # The other fields say how to find the arrays, and so come before `arguments`.
+        outline = cls((), entries, ids, () if entries else tuple(names), trees)
+        leaves = list(map(with_stand_in, outline.leaves(given)))
         scalars = (bool(entries) and is_scalar(x) for x in leaves)
-        return layout._replace(arguments=tuple(map(Example.of, layout.columns(leaves), scalars)))
+        return outline._replace(arguments=tuple(map(Example.of, outline.columns(leaves), scalars)))
 
     @property
     def wholes(self) -> list[Source]:
@@ -328,9 +327,8 @@ class StoredLayout:
         return [not set(x.terms) <= set(self.summed_terms) for x in self.computation.outputs]
 
     def to_states(self, statistics: ByTerm) -> dict[str, PyTree]:
-        states = self.computation.apply(
-            "to_state", {i: (statistics[i],) for i in self.summed_terms}
-        )
+        arguments = {i: (statistics[i],) for i in self.summed_terms}
+        states = self.computation.apply("to_state", arguments)
         return {name: states[i] for i, name in self.summed}
 
     def from_states(self, sums: Mapping[str, PyTree]) -> ByTerm:
@@ -405,23 +403,23 @@ class Spec:
     def of(cls, metrics: Mapping[str, Metric], settings: Settings) -> Self:
         keys = {name: metric.key for name, metric in metrics.items()}
         order = sorted(metrics, key=lambda name: (keys[name].text, str(name)))
-        slots = list(dict.fromkeys(keys[name] for name in order))
-        stems = numbered_names(
-            re.sub(r"\W", "_", metrics[_first_with(key, keys, order)].name) for key in slots
-        )
+        in_order = [metrics[name] for name in order]
+        # Metrics of one key share a slot, and are stored under the name of the first of them.
+        first_with_key: dict[MetricKey, Metric] = {}
+        for name in order:
+            first_with_key.setdefault(keys[name], metrics[name])
+        slots = list(first_with_key)
+        stems = numbered_names(re.sub(r"\W", "_", x.name) for x in first_with_key.values())
         tracked = tuple(
             Tracked(name, key.text, order.index(name), slots.index(key))
             for name, key in keys.items()
         )
 
-        plan = planned([metrics[name] for name in order], settings)
-        plan.check_usable(
-            [repr(metrics[name].name) for name in order],
-            [Need("accumulating", "an Accumulator")],
-        )
-        layout = StoredLayout.of(
-            plan.computation, [stems[slots.index(keys[name])] for name in order]
-        )
+        plan = planned(in_order, settings)
+        needs = [Need("accumulating", "an Accumulator")]
+        plan.check_usable([repr(x.name) for x in in_order], needs)
+        stem_of_output = [stems[slots.index(keys[name])] for name in order]
+        layout = StoredLayout.of(plan.computation, stem_of_output)
         return cls(settings, tracked, layout, plan.traits, plan, metrics)
 
     def with_settings(self, **changes: Any) -> Self:
@@ -482,9 +480,8 @@ class Spec:
                 if x.scope == scope
                 for part in x.source.leaf_sources
             ]
-            for name, depth in read + [
-                (x.name, ndim[x.name]) for x in (*scope.masks, *scope.weights)
-            ]:
+            filters = [(x.name, ndim[x.name]) for x in (*scope.masks, *scope.weights)]
+            for name, depth in read + filters:
                 free[name] = min(axes, depth, free.get(name, axes))
         return free
 
@@ -496,10 +493,6 @@ class Spec:
 def planned(metrics: Sequence[Metric], settings: Settings) -> Plan:
     stored = [in_first_format(x) if settings.first_format else x for x in metrics]
     return plan_for(stored, settings.examples.stand_ins())
-
-
-def _first_with(key: MetricKey, keys: Mapping[str, MetricKey], order: Sequence[str]) -> str:
-    return next(name for name in order if keys[name] == key)
 
 
 def with_copied_options(metric: Metric) -> Metric:
@@ -561,13 +554,10 @@ def _namesakes(spec: Spec) -> list[str]:
 @functools.lru_cache(maxsize=128)
 def signatures(spec: Spec) -> UInt32[np.ndarray, "accepted 2"]:
     """The hash that is stored, and then any that an earlier release stored in its place."""
-    now = meaning(spec)
-    earlier = (
-        [{name: x for name, x in now.items() if name != "namesakes"}] if "namesakes" in now else []
-    )
-    digests = (
-        hashlib.sha256(json.dumps(x, sort_keys=True).encode()).digest() for x in (now, *earlier)
-    )
+    accepted = [meaning(spec)]
+    if "namesakes" in accepted[0]:
+        accepted.append({name: x for name, x in accepted[0].items() if name != "namesakes"})
+    digests = [hashlib.sha256(json.dumps(x, sort_keys=True).encode()).digest() for x in accepted]
     return np.stack([np.frombuffer(digest[:8], ">u4").astype(np.uint32) for digest in digests])
 
 
