@@ -137,7 +137,7 @@ class Benchmark(Comparison):
 
         The units are the tasks, so the intervals and tests are about other tasks like these. They
         use the benchmark's key, options and task weights. A model that lacks a task counts as the
-        worst there, and one that lacks a named of a task is an error. The result has each
+        worst there, and one that lacks a part of a task is an error. The result has each
         metric that is one number and knows its direction.
 
         Args:
