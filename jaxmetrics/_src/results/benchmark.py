@@ -68,8 +68,9 @@ class Tasks(Ordered[Hashable, Comparison]):
     def _tables(self, style: Style) -> list[Table]:
         if style.sort:
             raise ValueError("sort=True goes by the mean. Export the whole benchmark.")
-        for task in self._shown(style) if style.bold else ():
-            self[task]._check_directions(f"bold={style.bold!r}")
+        if style.bold:
+            for task in self._shown(style):
+                self[task]._check_directions(f"bold={style.bold!r}")
         return task_tables(entries_of(self._named_scores(style), style.most), [], style)
 
     def _shown(self, style: Style) -> Sequence[Hashable]:
@@ -208,16 +209,12 @@ class Benchmark(Comparison):
         if not self.by_task or (fits(tasks=()) and fits(tasks=None)):
             return super()._printed()
         count = len(self.by_task)
-        if all(
-            np.isnan(jax.device_get(x.interval.estimate)).all()
-            for x in self.scores._named_intervals()
-        ):
+        means = (jax.device_get(x.interval.estimate) for x in self.scores._named_intervals())
+        if all(np.isnan(x).all() for x in means):
             tables = self._score_tables(Style(ENTRIES_SHOWN, rows="models", cell="estimate"))
             shown = "each task" if count <= ENTRIES_SHOWN else f"{ENTRIES_SHOWN} of {count:,} tasks"
-            footer = (
-                f"No model has a mean, so these are the estimates on {shown}. See across_tasks."
-            )
-            return tables, [*self._remarks(), footer]
+            why = f"No model has a mean, so these are the estimates on {shown}. See across_tasks."
+            return tables, [*self._remarks(), why]
         scope = f"means over {count:,} tasks" if count > 1 else "scores on the one task"
         footer = f"These are the {scope}. The exports have every task and pair."
         return [self._printed_leaderboard()], [*self._remarks(), footer]

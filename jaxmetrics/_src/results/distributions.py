@@ -67,9 +67,8 @@ class Distribution(NamedTuple):
 
         # So that the squares neither overflow nor vanish. Neither has a say in a derivative.
         least, scale = held_constant((least, most / 2 - least / 2))
-        mean, spread = mean_and_deviation(
-            (ordered / 2 - least[..., None] / 2) / scale[..., None], defined
-        )
+        scaled = (ordered / 2 - least[..., None] / 2) / scale[..., None]
+        mean, spread = mean_and_deviation(scaled, defined)
         spread = xp.where(xp.isinf(least) | xp.isinf(most), np.inf, 2 * spread * scale)
         spread = xp.where(degenerate & (defined > 1), 0, spread)
         mean = xp.where(degenerate, least, least + 2 * mean * scale)
@@ -234,7 +233,7 @@ def checked_replicates(estimate: PyTree, replicates: PyTree) -> tuple[PyTree, Py
             "replicates must be a pytree like estimate, with each array stacked along a first "
             "axis. Stack a list of results with jax.tree.map(lambda *x: jnp.stack(x), *results)."
         ) from error
-    pairs = []
+    estimates, drawn = [], []
     for (path, value), values in zip(leaves, stacked, strict=True):
         xp = jnp if is_traced((value, values)) else np
         value, values = (xp.asarray(x, working_float()) for x in (value, values))
@@ -244,9 +243,9 @@ def checked_replicates(estimate: PyTree, replicates: PyTree) -> tuple[PyTree, Py
                 f"estimate{where} has shape {value.shape}, and replicates{where} {values.shape}. "
                 "They need the estimate's shape after a first axis of one or more replicates."
             )
-        pairs.append((value, values))
-    estimates, stacked = ([pair[i] for pair in pairs] for i in (0, 1))
-    return jax.tree.unflatten(structure, estimates), jax.tree.unflatten(structure, stacked)
+        estimates.append(value)
+        drawn.append(values)
+    return jax.tree.unflatten(structure, estimates), jax.tree.unflatten(structure, drawn)
 
 
 def interval_arrays(
@@ -257,10 +256,11 @@ def interval_arrays(
     drawn, ones = Distribution.of(estimate, replicates), xp.ones_like(estimate)
     tail, side = ones[None] * ((1 - level) / len(sides)), xp.stack([-ones, ones])
     ends = textbook_ends(method, drawn, 0 * ones, tail, side)
-    low, high = (
-        end if i in sides else xp.where(xp.isnan(end), end, i * np.inf)
-        for end, i in zip(ends, (-1, 1), strict=True)
-    )
+    low, high = ends
+    if -1 not in sides:
+        low = xp.where(xp.isnan(low), low, -np.inf)
+    if 1 not in sides:
+        high = xp.where(xp.isnan(high), high, np.inf)
     return drawn.fields | {"low": low, "high": high}
 
 
@@ -288,9 +288,10 @@ def _each(function: Callable[[float], float], x: AnyArray) -> np.ndarray:
 
 def student_tail(t: np.ndarray, df: np.ndarray) -> np.ndarray:
     """The chance of more than `t`, which is 0 or more. It inverts `student_quantile` by halving."""
-    z, step = np.zeros_like(t), 8.0
-    while (step := step / 2) > 1e-6:
+    z, step = np.zeros_like(t), 4.0
+    while step > 1e-6:
         z = np.where(student_quantile(z + step, df) <= t, z + step, z)
+        step /= 2
     return np.where(np.isnan(t), np.nan, normal_cdf(-z))
 
 

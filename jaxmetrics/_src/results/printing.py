@@ -121,9 +121,8 @@ class Result(abc.ABC):
         One that is still wider than the line shrinks to it, if the document loads `graphicx`.
         """
         style = Style(None, digits, bold, rows, sort, cell, scale, tasks, differences).checked()
-        table, remark = (
-            (Table.fitted_latex, latex_note) if style.is_leaderboard else (Table.latex, latex_text)
-        )
+        table = Table.fitted_latex if style.is_leaderboard else Table.latex
+        remark = latex_note if style.is_leaderboard else latex_text
         return "\n\n".join([*map(table, self._tables(style)), *map(remark, self._remarks())])
 
     def __repr__(self) -> str:
@@ -170,10 +169,11 @@ class Result(abc.ABC):
         return []
 
     def _footer(self) -> list[str]:
-        hidden = ((what, n) for what, n in self._hidden().items() if n > 0)
-        return self._remarks() + [
-            f"{what} not shown: {n:,}. The exports have them all." for what, n in hidden
+        hidden = {what: n for what, n in self._hidden().items() if n > 0}
+        notes = [
+            f"{what} not shown: {n:,}. The exports have them all." for what, n in hidden.items()
         ]
+        return self._remarks() + notes
 
 
 class Estimate(Result):
@@ -199,9 +199,8 @@ class Estimate(Result):
         """`f"{interval:.2f}"` gives the estimate and both ends, as in `0.84 [0.80, 0.88]`."""
         if not spec:
             return str(self)
-        return ", ".join(
-            " ".join(entry.formatted(spec)) for entry in entries_of(self._named_intervals())
-        )
+        entries = entries_of(self._named_intervals())
+        return ", ".join(" ".join(entry.formatted(spec)) for entry in entries)
 
 
 def as_tables(intervals: Iterable[NamedInterval], style: Style) -> list[Table]:

@@ -37,9 +37,7 @@ from jaxmetrics._src.results.entries import (
 )
 from jaxmetrics._src.results.printing import ENTRIES_SHOWN, Estimate, Result, as_tables
 from jaxmetrics._src.results.standings import leaderboard, marked, ordered_by
-from jaxmetrics._src.results.tables import (
-    Table,
-)
+from jaxmetrics._src.results.tables import Table
 
 Name = TypeVar("Name")
 Value = TypeVar("Value")
@@ -136,9 +134,8 @@ class Interval(Estimate):
         level = check_level("confidence_level", confidence_level)
 
         def of_array(estimate: AnyArray, replicates: AnyArray) -> Interval:
-            arrays = on_host(
-                interval_arrays, (method, level, SIDES[alternative]), estimate, replicates
-            )
+            static = method, level, SIDES[alternative]
+            arrays = on_host(interval_arrays, static, estimate, replicates)
             interval = Interval(
                 **arrays, method=method, confidence_level=level, alternative=alternative
             )
@@ -339,14 +336,14 @@ class Differences(Ordered[Pair, Intervals]):
         self._items = items if isinstance(items, PendingPairs) else dict(items)
 
     def __getitem__(self, pair: Pair) -> Intervals:
-        if pair in self._items or not isinstance(pair, tuple) or pair[::-1] not in self._items:
-            return self._items[pair]
-        swapped = self._to_read(pair)
-        return (
-            to_device(swapped, self._items.placement)
-            if isinstance(self._items, PendingPairs)
-            else swapped
+        is_swapped = (
+            isinstance(pair, tuple) and pair not in self._items and pair[::-1] in self._items
         )
+        if not is_swapped:
+            return self._items[pair]
+        if isinstance(self._items, PendingPairs):
+            return to_device(self._to_read(pair), self._items.placement)
+        return self._to_read(pair)
 
     def __getstate__(self) -> dict[str, Mapping[Pair, Intervals]]:
         return {"_items": self._all()}
@@ -357,20 +354,16 @@ class Differences(Ordered[Pair, Intervals]):
     def _to_read(self, pair: Pair) -> Intervals:
         """A pair in either order, wherever its arrays are."""
         if pair not in self._items:
-            return jax.tree.map(
-                Difference._reversed, self._to_read(pair[::-1]), is_leaf=_is_estimate
-            )
-        return (
-            self._items.on_host(pair)
-            if isinstance(self._items, PendingPairs)
-            else self._items[pair]
-        )
+            stored = self._to_read(pair[::-1])
+            return jax.tree.map(Difference._reversed, stored, is_leaf=_is_estimate)
+        if isinstance(self._items, PendingPairs):
+            return self._items.on_host(pair)
+        return self._items[pair]
 
     def _named_intervals(self, most: int | None = None) -> list[NamedInterval]:
+        pairs = itertools.islice(self, most)
+        by_pair = [_named_by_metric(self._to_read(pair), *pair) for pair in pairs]
         # Metric by metric, as the p-values are adjusted.
-        by_pair = [
-            _named_by_metric(self._to_read(pair), *pair) for pair in itertools.islice(self, most)
-        ]
         return [named for of_metric in zip(*by_pair, strict=True) for named in of_metric]
 
     def _hidden(self) -> dict[str, int]:
@@ -428,9 +421,8 @@ class Comparison(Result):
     def _check_tests(self, asked: str) -> None:
         if len(self.differences) < len(self.scores) * (len(self.scores) - 1) // 2:
             raise ValueError(f"{asked} needs all pairs of models. Leave baseline= out.")
-        if any(
-            named.interval.alternative != "two-sided" for named in self.scores._named_intervals()
-        ):
+        scores = self.scores._named_intervals()
+        if any(named.interval.alternative != "two-sided" for named in scores):
             raise ValueError(f"{asked} needs two-sided tests. Leave alternative= out.")
 
     def _ranks(self, asked: str) -> Scores:
@@ -441,18 +433,13 @@ class Comparison(Result):
         def of_model(model: str) -> Intervals:
             others = [other for other in models if other != model]
             gains = [self.differences._to_read((model, other)) for other in others]
-            return Intervals(
-                {
-                    name: jax.tree.map(
-                        functools.partial(_rank, higher),
-                        self.scores[model][name],
-                        *(self.scores[other][name] for other in others),
-                        *(x[name] for x in gains),
-                        is_leaf=_is_estimate,
-                    )
-                    for name, higher in self._directions
-                }
-            )
+            ranks = {}
+            for metric, higher_is_better in self._directions:
+                scores = [self.scores[name][metric] for name in (model, *others)]
+                differences = [gain[metric] for gain in gains]
+                rank = functools.partial(_rank, higher_is_better)
+                ranks[metric] = jax.tree.map(rank, *scores, *differences, is_leaf=_is_estimate)
+            return Intervals(ranks)
 
         return Scores({model: of_model(model) for model in models})
 
@@ -488,9 +475,9 @@ class Comparison(Result):
         return self._score_tables(style) + self._pair_tables(style)
 
     def _pair_tables(self, style: Style) -> list[Table]:
-        intervals = (
-            self._titled(self.differences._named_intervals(style.most)) if style.differences else []
-        )
+        if not style.differences:
+            return []
+        intervals = self._titled(self.differences._named_intervals(style.most))
         return as_tables(intervals, Style(style.most, style.digits, scale=style.scale))
 
     def _titled(self, intervals: list[NamedInterval]) -> list[NamedInterval]:
@@ -531,12 +518,8 @@ def _rank(higher_is_better: bool, score: Interval, *rivals: Any) -> Rank:
     others, gains = rivals[: len(rivals) // 2], rivals[len(rivals) // 2 :]
     tested = [(ordered_by(x), y.estimate, y.p_adjusted) for x, y in zip(others, gains, strict=True)]
     places = on_host(_places, (higher_is_better, score.confidence_level), ordered_by(score), tested)
-    return Rank(
-        *to_device(places, placement_of(score)),
-        score.confidence_level,
-        score.entry_names,
-        score._axis_names,
-    )
+    estimate, low, high = to_device(places, placement_of(score))
+    return Rank(estimate, low, high, score.confidence_level, score.entry_names, score._axis_names)
 
 
 def _places(
@@ -569,9 +552,8 @@ def _named_by_metric(
             if not _is_estimate(leaf):
                 raise NoValuesError(f"{metric!r} holds {leaf!r}, where an Interval should be.")
             inner = jax.tree_util.keystr(path, simple=True, separator=separator)
-            intervals.append(
-                NamedInterval(leaf, f"{metric}{separator}{inner}" if path else metric, models)
-            )
+            name = f"{metric}{separator}{inner}" if path else metric
+            intervals.append(NamedInterval(leaf, name, models))
     return intervals
 
 
