@@ -107,6 +107,7 @@ class Entry:
 
     @property
     def who(self) -> str:
+        """Its model, or such as `b vs a` for a difference."""
         return " vs ".join(map(one_line, self.source.models))
 
     @property
@@ -132,13 +133,13 @@ class Entry:
     @property
     def names(self) -> dict[str, Hashable]:
         """Those of its task, its model, the one it is set against, its metric and its entry."""
-        what = {"metric": self.source.metric, "entry": self.label or None}
-        models = dict(zip(("model", "versus"), self.source.models, strict=False))
-        return (
-            dict(zip(["task"], self.source.task, strict=False))
-            | models
-            | {header: name for header, name in what.items() if name is not None}
-        )
+        names = dict(zip(["task"], self.source.task, strict=False))
+        names |= zip(["model", "versus"], self.source.models, strict=False)
+        if self.source.metric is not None:
+            names["metric"] = self.source.metric
+        if label := self.label:
+            names["entry"] = label
+        return names
 
     @property
     def is_rank(self) -> bool:
@@ -152,19 +153,21 @@ class Entry:
 
     @property
     def what(self) -> str:
+        """Its metric and label, such as `recall[cat]`."""
         metric = "" if self.source.metric is None else one_line(self.source.metric)
         return metric + (f"[{', '.join(map(one_line, self.label))}]" if self.index else "")
 
     @property
     def kind(self) -> str:
+        """Of its interval, such as `95% one-sided BCa`."""
         method = "rank" if self.is_rank else self.fields["method"]
-        words = [
-            f"{100 * self.fields['confidence_level']:.10g}%",
-            "one-sided" * ("alternative" in self.fields),
-            "simultaneous" * ("simultaneous" in self.fields),
-            _METHOD_NAMES.get(method, method),
-        ]
-        return " ".join(filter(None, words))
+        words = [f"{100 * self.fields['confidence_level']:.10g}%"]
+        # These two are among the fields only where they are not the default.
+        if "alternative" in self.fields:
+            words.append("one-sided")
+        if "simultaneous" in self.fields:
+            words.append("simultaneous")
+        return " ".join([*words, _METHOD_NAMES.get(method, method)])
 
     @property
     def units(self) -> str:
@@ -179,6 +182,7 @@ class Entry:
 
     @property
     def note(self) -> str:
+        """Any reasons to distrust its interval."""
         if self.is_rank or self.is_gap:
             return ""
         notes = ["degenerate"] if self.fields["degenerate"] else []
@@ -207,9 +211,8 @@ def host_fields(interval: Any) -> dict[str, Any]:
     fields = {}
     for field in dataclasses.fields(interval):
         value = getattr(interval, field.name)
-        if field.name.startswith("_") or (
-            type(value) is type(field.default) and value == field.default
-        ):
+        is_default = type(value) is type(field.default) and value == field.default
+        if field.name.startswith("_") or is_default:
             continue
         if field.metadata.get("static"):
             fields[field.name] = value
@@ -236,7 +239,8 @@ def entries_of(intervals: Iterable[NamedInterval], most_of_each: int | None = No
 def as_line(entry: Entry) -> str:
     p_values = (f"{name} {p}" for name, p in entry.p_values.items())
     remarks = [entry.kind, entry.units, *p_values, entry.note]
-    return f"{' '.join(written([entry], Style())[0]).strip()} ({', '.join(filter(None, remarks))})"
+    (cell,) = written([entry], Style())
+    return f"{' '.join(cell).strip()} ({', '.join(filter(None, remarks))})"
 
 
 def as_table(entries: Sequence[Entry], style: Style) -> Table:
@@ -257,47 +261,42 @@ def _listing(entries: Sequence[Entry], style: Style) -> Table:
     named = any(entry.source.metric is not None for entry in entries)
     cells = written(entries, style)
     p_values = [entry.p_values for entry in entries]
+    estimate_header = style.scaled("difference" if paired else "estimate")
+    interval_header = style.uncertainty(f"{kinds[0]} interval" if one_kind else "interval")
     return without_blank_columns(
         TextColumn("models" if paired else "model", [entry.who for entry in entries]),
         TextColumn("metric" if named else "entry", [entry.what for entry in entries]),
-        score_column(
-            style.scaled("difference" if paired else "estimate"), [x for x, _ in cells], entries
-        ),
-        TextColumn(
-            style.uncertainty(f"{kinds[0]} interval" if one_kind else "interval"),
-            [x for _, x in cells],
-            True,
-        ),
+        score_column(estimate_header, [estimate for estimate, _ in cells], entries),
+        TextColumn(interval_header, [interval for _, interval in cells], numeric=True),
         TextColumn("method", [] if one_kind else kinds),
-        *(TextColumn(h, [p.get(h, "") for p in p_values], True) for h in ("p", "p adjusted")),
-        TextColumn("units", [entry.units for entry in entries], True),
+        *(
+            TextColumn(h, [p.get(h, "") for p in p_values], numeric=True)
+            for h in ("p", "p adjusted")
+        ),
+        TextColumn("units", [entry.units for entry in entries], numeric=True),
         TextColumn("note", [entry.note for entry in entries]),
     )
 
 
 def _models_by_metrics(groups: Sequence[Sequence[Entry]], style: Style) -> Table:
+    def scores(group: Sequence[Entry]) -> TextColumn:
+        cells = [" ".join(x).strip() for x in written(group, style)]
+        return score_column(heading(group[0], style), cells, group)
+
+    def notes(row: Sequence[Entry]) -> str:
+        return "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note)
+
+    def units(row: Sequence[Entry]) -> str:
+        if len({entry.units for entry in row}) == 1:
+            return row[0].units
+        return "; ".join(f"{entry.what}: {entry.units}" for entry in row if entry.units)
+
     rows = list(zip(*groups, strict=True))
-    notes = [
-        "; ".join(f"{entry.what}: {entry.note}" for entry in row if entry.note) for row in rows
-    ]
-    units = [
-        row[0].units
-        if len({entry.units for entry in row}) == 1
-        else "; ".join(f"{entry.what}: {entry.units}" for entry in row if entry.units)
-        for row in rows
-    ]
     return without_blank_columns(
         TextColumn("model", [entry.who for entry in groups[0]]),
-        *(
-            score_column(
-                heading(group[0], style),
-                [" ".join(x).strip() for x in written(group, style)],
-                group,
-            )
-            for group in groups
-        ),
-        TextColumn("units", units, True),
-        TextColumn("note", notes),
+        *map(scores, groups),
+        TextColumn("units", list(map(units, rows)), numeric=True),
+        TextColumn("note", list(map(notes, rows))),
     )
 
 
@@ -312,20 +311,17 @@ def score_column(header: str, cells: Sequence[str], entries: Sequence[Entry]) ->
     def rows(flags: Iterable[np.ndarray | None]) -> list[int]:
         return [i for i, x in enumerate(flags) if x is not None and x[entries[i].index]]
 
-    bold, underlined = (
-        rows(x.source.bold for x in entries),
-        rows(x.source.underlined for x in entries),
-    )
+    bold = rows(x.source.bold for x in entries)
+    underlined = rows(x.source.underlined for x in entries)
     return TextColumn(header, cells, True, bold, underlined, of_scores=True)
 
 
 def written(entries: Sequence[Entry], style: Style) -> list[tuple[str, str]]:
     """Each estimate, and what `style.cell` puts after it."""
     scaled = [[x * (1 if e.is_rank else style.scale) for x in e.numbers] for e in entries]
+    places = _last_places(entries, scaled, style)
     cells = []
-    for entry, (estimate, low, high), place in zip(
-        entries, scaled, _last_places(entries, scaled, style), strict=True
-    ):
+    for entry, (estimate, low, high), place in zip(entries, scaled, places, strict=True):
         shown = [estimate, *_uncertainty(entry, low, high, style)]
         if style.digits is None:
             first, *rest = digits.rounded(shown, place)
@@ -379,13 +375,13 @@ def _last_places(
         for key, place in zip(keys, places, strict=True):
             usable.setdefault(key, [place])
         typical = {key: statistics.median_low(x) for key, x in usable.items()}
-        # A score far below the others keeps its first digit, if its interval supports that.
-        return [
-            min(typical[key], max(place, digits.first_place(x)))
-            if 0 < abs(x) < np.inf
-            else typical[key]
-            for key, place, (x, *_) in zip(keys, places, scaled, strict=True)
-        ]
+        shared = []
+        for key, place, (estimate, _, _) in zip(keys, places, scaled, strict=True):
+            # A score far below the others keeps its first digit, if its interval supports that.
+            has_digits = 0 < abs(estimate) < np.inf
+            needed = max(place, digits.first_place(estimate)) if has_digits else typical[key]
+            shared.append(min(typical[key], needed))
+        return shared
     finest = {key: min(x) for key, x in usable.items()}
     return [
         min(place, max(finest.get(key, place), place - _MOST_EXTRA_DIGITS))

@@ -78,7 +78,8 @@ def _marked_metric(
 
     def is_beaten(model: int, rival: int) -> Any:
         """Significantly. Without a test nothing says that the worse score might be as good."""
-        if not (is_worse := level[rival] < level[model]).any():
+        is_worse = level[rival] < level[model]
+        if not is_worse.any():
             return is_worse
         gain = gains(*intervals[model].models, *intervals[rival].models)[intervals[model].metric]
         # A pair with gaps is tested on less than its scores, and may go the other way there.
@@ -86,21 +87,21 @@ def _marked_metric(
         return is_worse & (np.isnan(p) | (behind & (p < 1 - gain.confidence_level)))
 
     best = (level == 0) & defined
-    # The strongest rivals come first, since one of them usually settles it.
-    strongest = np.argsort(level.reshape(len(intervals), -1).sum(axis=1), kind="stable")
     if only_best:
-        strongest = np.flatnonzero(best.reshape(len(intervals), -1).any(axis=1))
+        rivals = np.flatnonzero(best.reshape(len(intervals), -1).any(axis=1))
+    else:  # The strongest come first, since one of them usually settles it.
+        rivals = np.argsort(level.reshape(len(intervals), -1).sum(axis=1), kind="stable")
     changed = []
     for model, named in enumerate(intervals):
-        stands = defined[model]
-        for rival in strongest:
-            counts = best[rival] | (not only_best)
-            if (stands & counts).any():
-                stands = stands & ~(is_beaten(model, rival) & counts)
+        unbeaten = defined[model]
+        for rival in rivals:
+            may_beat = best[rival] if only_best else True  # Entry by entry.
+            if (unbeaten & may_beat).any():
+                unbeaten = unbeaten & ~(is_beaten(model, rival) & may_beat)
         if only_best:
-            changed.append(named._replace(bold=best[model], underlined=stands & ~best[model]))
+            changed.append(named._replace(bold=best[model], underlined=unbeaten & ~best[model]))
         else:
-            changed.append(named._replace(bold=stands))
+            changed.append(named._replace(bold=unbeaten))
     return changed
 
 
@@ -123,7 +124,7 @@ def task_tables(
             table = _leaderboard(headers, lines, places, style, entries[0].what)
         else:
             table = _tasks_by_models(lines, places, style)
-        if mean and style.tasks is not None and 1 < n_tasks > len(style.tasks):
+        if mean and style.tasks is not None and n_tasks > max(len(style.tasks), 1):
             table = table._replace(notes=[*table.notes, f"The mean is over all {n_tasks:,} tasks."])
         tables.append(table)
     return tables
@@ -140,14 +141,15 @@ def _tasks_by_models(lines: Sequence[Line], places: Sequence[float] | None, styl
             score_column(lines[0][i].who, cells[i::width], entries[i::width])
             for i in _order(places, width)
         ),
-        TextColumn("units", [] if shared_units else units, True),
+        TextColumn("units", [] if shared_units else units, numeric=True),
         TextColumn("note", list(map(_line_note, lines))),
     )
     return table._replace(ends_in_total=not lines[-1][0].source.task)
 
 
 def _task_name(line: Line) -> str:
-    return one_line(*line[0].source.task or [MEAN])
+    task = line[0].source.task
+    return one_line(task[0]) if task else MEAN
 
 
 def _line_note(line: Line) -> str:
@@ -165,8 +167,8 @@ def _cells(entries: Sequence[Entry], style: Style) -> list[str]:
 
 def leaderboard(lines: Sequence[Line], style: Style) -> Table:
     """A column for each metric. The first that has a direction sorts the models."""
-    ranked = (places for line in lines if (places := _places(line)) is not None)
-    places = next(ranked, None) if style.sort else None
+    directed = [line for line in lines if line[0].source.higher_is_better is not None]
+    places = _places(directed[0]) if style.sort and directed else None
     return _leaderboard([line[0].what for line in lines], lines, places, style, "")
 
 
@@ -193,17 +195,18 @@ def _leaderboard(
     """All that is the same for every model goes under the table, which keeps it narrow."""
     order = _order(places, len(lines[0]))
     lines = [[line[i] for i in order] for line in lines]
-    ranks = [DASH if np.isnan(x) else f"{x:.0f}" for x in (places[i] for i in order if places)]
+    sorted_places = [places[i] for i in order] if places else []
+    ranks = [DASH if np.isnan(x) else f"{x:.0f}" for x in sorted_places]
     units = [{entry.units for entry in row} for row in zip(*lines, strict=True)]
     units_are_by_model = all(len(x) == 1 for x in units) and any(x != units[0] for x in units)
     table = without_blank_columns(
-        TextColumn("rank", ranks, True),
+        TextColumn("rank", ranks, numeric=True),
         TextColumn("model", [entry.who for entry in lines[0]]),
         *(
             score_column(header, _cells(line, style), line)
             for header, line in zip(headers, lines, strict=True)
         ),
-        TextColumn("units", [min(x) for x in units if units_are_by_model], True),
+        TextColumn("units", [min(x) for x in units] if units_are_by_model else [], numeric=True),
     )
     entries = [entry for line in lines for entry in line]
     legend = _legend(metric, entries, style, "" if units_are_by_model else _units(entries))

@@ -134,7 +134,9 @@ class Table(NamedTuple):
         for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
             table = table.replace(r"\hline", rule, 1)
         lines = table.splitlines()
-        return "\n".join([*lines[:-3], *[r"\midrule"] * self.ends_in_total, *lines[-3:]])
+        if self.ends_in_total:
+            lines.insert(-3, r"\midrule")  # Above the last row, the bottom rule and the end.
+        return "\n".join(lines)
 
     def _tabulated(self, style: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return import_for_tables("tabulate").tabulate(
@@ -163,7 +165,8 @@ def listed(
 ) -> str:
     """For a sentence, which names no more than a reader would take in."""
     more = len(names) - _MOST_LISTED
-    return separator.join(map(spelled, names[:_MOST_LISTED])) + f" and {more:,} more" * (more > 0)
+    first = separator.join(map(spelled, names[:_MOST_LISTED]))
+    return f"{first} and {more:,} more" if more > 0 else first
 
 
 def wrapped(name: str, width: int) -> list[str]:
