@@ -257,8 +257,7 @@ def _kinds(entries: Sequence[Entry]) -> str:
 def _remark(entry: Entry) -> str:
     remarks = [f"{name} {p}" for name, p in entry.p_values.items()][-1:]
     if not np.isfinite(entry.numbers).all():
-        written = digits.rounded(entry.numbers, digits.last_place(entry.numbers))
-        remarks.append("{} [{}, {}]".format(*written))
+        remarks.append(digits.interval(entry.numbers))
     return ", ".join(filter(None, [*remarks, entry.note]))
 
 

@@ -183,9 +183,7 @@ def _draw(
         x, low, high = band[:, ~np.isnan(curve.band_x)]
         ax.fill_between(x, low, high, color=style["color"], alpha=0.17, linewidth=0)
         (entry,) = entries_of([NamedInterval(curve.summary, None, ())])
-        written = "{} [{}, {}]".format(
-            *digits.rounded(entry.numbers, digits.last_place(entry.numbers))
-        )
+        written = digits.interval(entry.numbers)
         note = f" ({entry.note})" if entry.note else ""
         labels.append(": ".join(filter(None, [curve.name, written])) + note)
     held = "simultaneous" if curves[0].band.simultaneous else "pointwise"

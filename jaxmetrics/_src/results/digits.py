@@ -1,7 +1,7 @@
 """Numbers as text, with as many digits as their uncertainty supports."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _DIGITS_OF_A_POINT = 4
 _FIXED_NOTATION = range(-4, 9)  # Powers of ten of the leading digit.
@@ -29,6 +29,11 @@ def rounded(numbers: Iterable[float], place: int) -> list[str]:
         f"{x:.{max(first_place(x) - place, 0)}e}" if x and math.isfinite(x) else f"{x:g}"
         for x in numbers
     ]
+
+
+def interval(numbers: Sequence[float]) -> str:
+    """An estimate and its two ends, as in `0.84 [0.70, 0.95]`."""
+    return "{} [{}, {}]".format(*rounded(numbers, last_place(numbers)))
 
 
 def p_value(p: float) -> str:
