@@ -65,13 +65,17 @@ def forest(
         by_metric.setdefault(entry.source.metric, []).append(entry)
     # The names in a plain dict of intervals may be of models, which belong on one axis.
     of_metrics = isinstance(result, Result) or all(entry.who for entry in entries)
-    groups = list(by_metric.values()) if of_metrics else [entries]
+    return _forest_panels(list(by_metric.values()) if of_metrics else [entries])
+
+
+def _forest_panels(groups: Sequence[Sequence[Entry]]) -> Axes:
+    """A panel for each group: side by side if they have the same labels, and otherwise stacked."""
     labels = [_labels(group)[0] for group in groups]
     alike = all(x == labels[0] for x in labels)
     rows = -(-len(groups) // _PANELS_IN_A_ROW) if alike else len(groups)
     columns = -(-len(groups) // rows)
     letters = max(len(x) for of_panel in labels for x in of_panel)
-    letters += columns * max(len(_remark(entry)) for entry in entries)
+    letters += columns * max(len(_remark(entry)) for group in groups for entry in group)
     width = (4.8 if columns == 1 else 3.2 * columns) + 0.07 * letters
     heights = [max(map(len, groups))] * rows if alike else list(map(len, groups))
     panels = canvas.new_panels((width, rows + 0.32 * sum(heights)), rows, columns)
@@ -109,16 +113,14 @@ def _forest(entries: Sequence[Entry], ax: Axes) -> Axes:
         and x.fields.get("p_adjusted", 0) > x.fields.get("p_value", 0)
         for x in entries
     )
-    caveat = "\n(p-values are adjusted, intervals are not)" * adjusted
+    caveat = "\n(p-values are adjusted, intervals are not)" if adjusted else ""
     ax.set_xlabel(f"{subject} with {_kinds(entries)} interval{caveat}", **canvas.LITERAL)
     ax.grid(axis="x", color="0.9")
     ax.set_axisbelow(True)
-    margin = ax.get_yaxis_transform()
+    in_margin = {"transform": ax.get_yaxis_transform(), **canvas.LITERAL}
     for row, remark in enumerate(remarks):
         if remark:
-            ax.text(
-                1.02, row, remark, transform=margin, va="center", size="small", **canvas.LITERAL
-            )
+            ax.text(1.02, row, remark, va="center", size="small", **in_margin)
     return ax
 
 
@@ -255,7 +257,7 @@ def _kinds(entries: Sequence[Entry]) -> str:
 
 
 def _remark(entry: Entry) -> str:
-    remarks = [f"{name} {p}" for name, p in entry.p_values.items()][-1:]
+    remarks = [f"{name} {p}" for name, p in entry.p_values.items()][-1:]  # The adjusted, if any.
     if not np.isfinite(entry.numbers).all():
         remarks.append(digits.interval(entry.numbers))
     return ", ".join(filter(None, [*remarks, entry.note]))

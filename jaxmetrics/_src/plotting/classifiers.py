@@ -25,12 +25,12 @@ _OF_METRICS = ScoreOptions.__annotations__.keys() - set(ROW_OPTIONS) | {"n_bins"
 
 
 class _Curve(NamedTuple):
-    name: str
+    name: str  # The model's, which is empty for a lone one.
     x: np.ndarray
     y: np.ndarray
-    band_x: np.ndarray
+    band_x: np.ndarray  # Where the entries of the band lie.
     band: Interval
-    summary: Interval
+    summary: Interval  # The one number for the legend, such as the area.
 
 
 def roc(
@@ -82,7 +82,8 @@ def precision_recall(
             key, drawn.precision_line, average_precision, y_true, y_pred, options
         )
         precision = _share(hits, hits + false_alarms)
-        precision[0] = precision[:2][-1]  # The first step starts at a recall of 0.
+        if len(precision) > 1:
+            precision[0] = precision[1]  # The first step starts at a recall of 0.
         curves.append(_Curve(name, _share(hits, hits[-1]), precision, drawn.RECALLS, band, area))
     ax = _draw(ax, curves, "Average precision", "best", drawstyle="steps-pre")
     ax.axhline(precision[-1], **canvas.REFERENCE)
@@ -134,8 +135,10 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _corners(y_true: Data, y_pred: Data, options: Mapping[str, Any]) -> np.ndarray:
+    """The hits and the false alarms at each threshold at which either changes."""
+    of_metrics, _ = _split(options)
     rows = {name: options[name] for name in ROW_OPTIONS if name in options}
-    sums = np.asarray(drawn.corners(y_true, y_pred, **_split(options)[0], **rows), float)
+    sums = np.asarray(drawn.corners(y_true, y_pred, **of_metrics, **rows), float)
     return sums[:, np.append(True, (np.diff(sums) != 0).any(axis=0))]
 
 
@@ -175,10 +178,9 @@ def _draw(
     labels = [str(line.get_label()) for line in lines]
     for number, curve in enumerate(curves, len(lines)):
         style = canvas.style(number)
-        points: dict[str, Any] = (
-            {"marker": canvas.marker(number), "markersize": 4} if marked else {}
-        )
-        lines += ax.plot(curve.x, curve.y, drawstyle=drawstyle, gid=summary, **style, **points)
+        if marked:
+            style |= {"marker": canvas.marker(number), "markersize": 4}
+        lines += ax.plot(curve.x, curve.y, drawstyle=drawstyle, gid=summary, **style)
         band = np.array([curve.band_x, curve.band.low, curve.band.high])
         x, low, high = band[:, ~np.isnan(curve.band_x)]
         ax.fill_between(x, low, high, color=style["color"], alpha=0.17, linewidth=0)

@@ -28,9 +28,9 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
             f"result has over {_MOST_TASKS} tasks or {_MOST_MODELS} models. Draw its scores, or "
             "one task."
         )
-    intervals = board.by_task._named_intervals() + (
-        board.scores._named_intervals() if len(board.by_task) > 1 else []
-    )
+    intervals = board.by_task._named_intervals()
+    if len(board.by_task) > 1:  # The mean of one task would only repeat it.
+        intervals += board.scores._named_intervals()
     panels = by_metric(entries_of(x for x in intervals if metric in (None, x.metric)))
     if not panels or len(panels) > (1 if ax else 4 * _PANELS_IN_A_ROW):
         names = list(dict.fromkeys(x.metric for x in intervals))
@@ -48,13 +48,13 @@ def suite_forest(board: Benchmark, metric: str | None, ax: Axes | None) -> Axes:
     n_models = len(board.scores)
     task_height = max(0.3, min(0.1 + 0.09 * n_models, 0.3 + 0.05 * n_models))
     height = 0.7 + len(panels[0]) / n_models * task_height
-    axes = canvas.new_panels(
-        (max(1.4 + 0.08 * letters + 3 * columns, _PAGE_WIDTH), rows * height), rows, columns
-    )
+    width = max(1.4 + 0.08 * letters + 3 * columns, _PAGE_WIDTH)
+    axes = canvas.new_panels((width, rows * height), rows, columns)
     for number, (entries, panel) in enumerate(zip(panels, axes, strict=False)):
         handles = _draw(entries, len(board.scores), panel)
         # A class that some tasks lack has other rows than the panel to its left.
-        tasks, to_the_left = ([x.source.task for x in panels[i]] for i in (number, number - 1))
+        tasks = [entry.source.task for entry in entries]
+        to_the_left = [entry.source.task for entry in panels[number - 1]]
         panel.tick_params(labelleft=number % columns == 0 or tasks != to_the_left)
     for unused in axes[len(panels) :]:
         unused.remove()
@@ -88,9 +88,8 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
     left, right = ax.set_xlim(*sorted(ax.get_xlim()))
     for i, (estimate, low, high) in enumerate(numbers.transpose(1, 2, 0)):
         places, colour = rows + _offset(i, n_models), canvas.style(i)["color"]
-        ax.hlines(
-            places, np.maximum(low, left), np.minimum(high, right), color=colour, linewidth=1.4
-        )
+        ends = np.maximum(low, left), np.minimum(high, right)
+        ax.hlines(places, *ends, color=colour, linewidth=1.4)
         handles += ax.plot(estimate, places, canvas.marker(i), color=colour, markersize=4, zorder=3)
     for row in rows[::2]:
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
@@ -99,7 +98,7 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
     tasks = [entry.source.task for entry in entries[::n_models]]
     if not tasks[-1]:
         ax.axhline(len(tasks) - 1.5, color="0.3", linewidth=0.8)
-    ax.set_yticks(rows, [_label(*task or [MEAN]) for task in tasks], **canvas.LITERAL)
+    ax.set_yticks(rows, [_label(task[0] if task else MEAN) for task in tasks], **canvas.LITERAL)
     ax.set_ylim(len(tasks) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.set_xlabel(f"{entries[0].what} with {entries[0].kind} interval", **canvas.LITERAL)
