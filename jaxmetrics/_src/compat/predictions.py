@@ -40,11 +40,12 @@ _METRICS = {
     ),
     "reg": named_metrics({"mse": mse, "mae": mae, "pcc": pearson, "spcc": spearman, "r2": r2}),
 }
-# Where each key of a report stands among the metrics' values, laid end to end.
+# Where each key of a report stands among the metrics' values, laid end to end. Eight metrics of one
+# number come before the confusion matrix, which is [[tn, fp], [fn, tp]].
 _PLACES = {
-    "class": dict(zip(list(_METRICS["class"])[:-1], range(8), strict=True))
+    "class": {name: place for place, name in enumerate(_METRICS["class"]) if name != "counts"}
     | {"tp": 11, "tn": 8, "fp": 9, "fn": 10},
-    "reg": dict(zip(_METRICS["reg"], range(5), strict=True)),
+    "reg": {name: place for place, name in enumerate(_METRICS["reg"])},
 }
 _CURES = {
     "class": "Give each row a probability of the positive class in preds, and 0 or 1 in truth.",

@@ -194,9 +194,8 @@ def _area(
     inputs: Sequence[tuple[Column, Callable[..., Any]]],
     operands: tuple[float | Array, ...] = (),
 ) -> Array:
-    return run(
-        _under_points, formula, padded(batch_of_columns(inputs, operands=operands), coarse_bucket)
-    )
+    batch = padded(batch_of_columns(inputs, operands=operands), coarse_bucket)
+    return run(_under_points, formula, batch)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -354,11 +353,13 @@ def _by_insertion(gains: Gains, counts: Counts, k: int) -> tuple[PerRound, PerRo
     """The same with k scalars, which under `vmap` vectorise across runs as `top_k` does not."""
 
     def insert(best: list[Array], gain: Array) -> tuple[list[Array], None]:
+        """Each rank keeps its value, takes the gain, or takes the value that was above it."""
         aboves = [jnp.full_like(gain, jnp.inf), *best[:-1]]
-        return [
+        inserted = [
             jnp.where(gain <= held, held, jnp.where(gain <= above, gain, above))
             for above, held in zip(aboves, best, strict=True)
-        ], None
+        ]
+        return inserted, None
 
     def step(best: list[Array], this_round: tuple[Array, Array]) -> tuple[list[Array], tuple]:
         new, count = this_round
