@@ -261,6 +261,7 @@ def _listing(entries: Sequence[Entry], style: Style) -> Table:
     named = any(entry.source.metric is not None for entry in entries)
     cells = written(entries, style)
     p_values = [entry.p_values for entry in entries]
+    tests = {header: [p.get(header, "") for p in p_values] for header in ("p", "p adjusted")}
     estimate_header = style.scaled("difference" if paired else "estimate")
     interval_header = style.uncertainty(f"{kinds[0]} interval" if one_kind else "interval")
     return without_blank_columns(
@@ -269,10 +270,7 @@ def _listing(entries: Sequence[Entry], style: Style) -> Table:
         score_column(estimate_header, [estimate for estimate, _ in cells], entries),
         TextColumn(interval_header, [interval for _, interval in cells], numeric=True),
         TextColumn("method", [] if one_kind else kinds),
-        *(
-            TextColumn(h, [p.get(h, "") for p in p_values], numeric=True)
-            for h in ("p", "p adjusted")
-        ),
+        *(TextColumn(header, x, numeric=True) for header, x in tests.items()),
         TextColumn("units", [entry.units for entry in entries], numeric=True),
         TextColumn("note", [entry.note for entry in entries]),
     )

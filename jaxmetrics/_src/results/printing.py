@@ -169,11 +169,11 @@ class Result(abc.ABC):
         return []
 
     def _footer(self) -> list[str]:
-        hidden = {what: n for what, n in self._hidden().items() if n > 0}
-        notes = [
-            f"{what} not shown: {n:,}. The exports have them all." for what, n in hidden.items()
+        return self._remarks() + [
+            f"{what} not shown: {n:,}. The exports have them all."
+            for what, n in self._hidden().items()
+            if n > 0
         ]
-        return self._remarks() + notes
 
 
 class Estimate(Result):

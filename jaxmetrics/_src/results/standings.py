@@ -94,7 +94,7 @@ def _marked_metric(
     changed = []
     for model, named in enumerate(intervals):
         unbeaten = defined[model]
-        for rival in rivals:
+        for rival in rivals.tolist():
             may_beat = best[rival] if only_best else True  # Entry by entry.
             if (unbeaten & may_beat).any():
                 unbeaten = unbeaten & ~(is_beaten(model, rival) & may_beat)

@@ -336,10 +336,8 @@ class Differences(Ordered[Pair, Intervals]):
         self._items = items if isinstance(items, PendingPairs) else dict(items)
 
     def __getitem__(self, pair: Pair) -> Intervals:
-        is_swapped = (
-            isinstance(pair, tuple) and pair not in self._items and pair[::-1] in self._items
-        )
-        if not is_swapped:
+        swapped = pair[::-1] if isinstance(pair, tuple) else pair
+        if pair in self._items or swapped not in self._items:
             return self._items[pair]
         if isinstance(self._items, PendingPairs):
             return to_device(self._to_read(pair), self._items.placement)
