@@ -27,26 +27,17 @@ from jaxtyping import Array, Bool, Int, PyTree, UInt32
 from jaxmetrics._src.core.backends import by_platform, varying_axes, varying_over
 from jaxmetrics._src.core.limits import count_numbers
 from jaxmetrics._src.core.loops import in_chunks
-from jaxmetrics._src.core.numerics import (
-    along_rows,
-)
+from jaxmetrics._src.core.numerics import along_rows
 from jaxmetrics._src.core.slices import repeated
 from jaxmetrics._src.core.sums import ranks_among, take
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation
-from jaxmetrics._src.inputs.batch import (
-    Rows,
-)
+from jaxmetrics._src.inputs.batch import Rows
 from jaxmetrics._src.inputs.readers import reduced
 from jaxmetrics._src.sampling.poisson import PoissonSampler, group_tickets
 from jaxmetrics._src.sampling.samplers import Population
-from jaxmetrics._src.streaming.spec import (
-    Spec,
-)
-from jaxmetrics._src.streaming.state import (
-    GroupDraws,
-    SeenGroups,
-)
+from jaxmetrics._src.streaming.spec import Spec
+from jaxmetrics._src.streaming.state import GroupDraws, SeenGroups
 from jaxmetrics._src.summaries.ranking import run_starts
 
 # How many numbers the replicates that run at once may take between them.

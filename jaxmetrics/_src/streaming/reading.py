@@ -14,21 +14,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmetrics._src.core.numerics import (
-    namespace,
-    pad_rows,
-)
+from jaxmetrics._src.core.numerics import namespace, pad_rows
 from jaxmetrics._src.core.types import Data, PerRow
 from jaxmetrics._src.engine.plan import Plan
 from jaxmetrics._src.engine.recipes import Traits
-from jaxmetrics._src.inputs.batch import (
-    Batch,
-    Deferred,
-    Incoming,
-    fine_bucket,
-    padded,
-    read_column,
-)
+from jaxmetrics._src.inputs.batch import Batch, Deferred, Incoming, fine_bucket, padded, read_column
 from jaxmetrics._src.inputs.call import CallData, Scope, Shared, Source, TableEntry
 from jaxmetrics._src.inputs.columns import Column, as_rows, common_length, is_floating, is_scalar
 from jaxmetrics._src.inputs.ids import HostIds, check_integers, id_words

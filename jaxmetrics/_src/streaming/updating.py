@@ -16,27 +16,14 @@ from jaxtyping import Array, Bool, Int, PyTree, UInt32
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_fits, count_numbers
 from jaxmetrics._src.core.loops import alike_together
-from jaxmetrics._src.core.numerics import (
-    DoubleFloat,
-    working_float,
-)
+from jaxmetrics._src.core.numerics import DoubleFloat, working_float
 from jaxmetrics._src.core.programs import is_traced
 from jaxmetrics._src.core.traces import abstract
-from jaxmetrics._src.inputs.batch import (
-    Batch,
-    Findings,
-    Incoming,
-    Rows,
-)
+from jaxmetrics._src.inputs.batch import Batch, Findings, Incoming, Rows
 from jaxmetrics._src.inputs.readers import NO_LABEL
 from jaxmetrics._src.sampling import poisson
 from jaxmetrics._src.streaming.drawing import added_by_position, added_by_row, counted_positions
-from jaxmetrics._src.streaming.spec import (
-    ROWS,
-    Spec,
-    StoredLayout,
-    signatures,
-)
+from jaxmetrics._src.streaming.spec import ROWS, Spec, StoredLayout, signatures
 from jaxmetrics._src.streaming.state import (
     FORMAT_VERSION,
     Buffer,
