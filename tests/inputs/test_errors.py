@@ -48,6 +48,7 @@ BAD_CALLS = [
     (jm.calibration_error, (Y, P), {"n_bins": 0}, "n_bins must be"),
     (jm.mse, (P, P), {"multioutput": "variance_weighted"}, "multioutput.*must be one of"),
     (jm.mse, (THREE, THREE), {"multioutput": [1, 2]}, "multioutput.*3 columns"),
+    (jm.mae, (np.array([1, 2, "NaT"], "m8[D]"), P), {}, "y_true holds durations"),
     (jm.mse, (P * 1e300, P), {}, "y_true has a value too large for float32.*x64"),
     (jm.pearson, (P * 1e-60, P), {}, "y_true has only values too small.*x64"),
 ]

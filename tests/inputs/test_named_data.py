@@ -106,6 +106,11 @@ def test_a_scalar_entry_stands_for_each_unmasked_row_and_has_no_interval():
         ),
         (lambda: jm.on(jm.mean, "depth")(TABLE), "'depth' has a missing value.*row 0"),
         (lambda: jm.on(jm.mean, "x")([1.0]), "the data is not a table"),
+        (lambda: jm.on(jm.mean, "x")(pd.DataFrame([[1, 2]], columns=["x"] * 2)), "2 columns named"),
+        (
+            lambda: jm.subgroups(0, jm.mean, [1, 2, 3], by=[pd.Series([1, 1, 2])] * 2),
+            r"by has shape \(2, 3\)",
+        ),
         (lambda: jm.on(jm.mse, "depth"), "Name one entry for each"),
         (lambda: jm.on(jm.mean, "x", mask=[True]), "names of a table's entries"),
         (lambda: jm.mean(TABLE), "jaxmetrics.on"),

@@ -358,7 +358,9 @@ def entry(tables: Sequence[Data], name: Hashable) -> Data:
 def _looked_up(table: Any, name: Hashable) -> Data:
     if (names := entry_names(table)) is None:
         return _ABSENT
-    if name in names:
+    if (count := names.count(name)) > 1:
+        raise ValueError(f"The table has {count} columns named {name!r}. Keep one of them.")
+    if count:
         return _child(table, name)
     # An entry's own name may hold dots, and a nested dict's keys need not be strings.
     for key in names if isinstance(name, str) else ():

@@ -107,6 +107,11 @@ def as_column(name: str, data: Data) -> Column:
         raise ValueError(
             f"{name} must be an array with one entry per row, got a single {type(data).__name__}."
         )
+    if values.dtype.kind == "m":  # NumPy calls these integers, and NaT the least of them.
+        raise ValueError(
+            f"{name} holds durations, whose unit would be lost. Divide them by one, as in "
+            'x / np.timedelta64(1, "D").'
+        )
     integral = jnp.issubdtype(values.dtype, jnp.integer) or values.dtype == bool
     if not (integral or is_floating(values) or is_text(values)):
         raise ValueError(f"{name} has dtype {values.dtype}. Convert it to real numbers or strings.")

@@ -376,7 +376,7 @@ def _as_objects(ids: PerRow) -> np.ndarray | None:
     """UUIDs and the like, which no metric would take, and lists, which NumPy may round."""
     if isinstance(ids, list | tuple):
         first = (x for x in ids[:1] if not np.isscalar(x))  # NumPy's scalars may pass for arrays.
-        nested = any(isinstance(x, list) or hasattr(x, "__dlpack__") for x in first)
+        nested = any(isinstance(x, list) or hasattr(x, "__array__") for x in first)
         return None if nested else np.fromiter(ids, object)
     if hasattr(ids, "detach") or (array := np.asarray(ids)).dtype.kind != "O" or not array.ndim:
         return None

@@ -399,7 +399,8 @@ def _reading_a_table(wrapper: str, metric: Function, name: object) -> Metric:
     inner = as_metric(metric)
     if not isinstance(name, str | int | tuple):
         raise ValueError(
-            f'{wrapper} takes the name of a table\'s entry, such as "site", and not its values.'
+            f'{wrapper} takes the name of a table\'s entry, such as "site", and not its values or '
+            "a list of names. For a crossing, add an entry of tuples."
         )
     if not inner.entries:
         raise ValueError(
