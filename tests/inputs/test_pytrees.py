@@ -214,6 +214,14 @@ def test_a_stack_of_accumulators_is_indexed_checked_and_reset():
             lambda: jm.bootstrap(0, {"x": jm.mean, "x/low": jm.mean}, X, **FEW).scalars(),
             "logged as 'x/low'",
         ),
+        (
+            lambda: (
+                jm.Accumulator.create({"x": jm.mean, "x/a": jm.total}, {"a": X, "a/a": Z})
+                .update({"a": X, "a/a": Z})
+                .scalars()
+            ),
+            "logged as 'x/a/a'",
+        ),
         (lambda: jm.mean({"a": None}), "holds no array"),
         (lambda: jm.mean(Output(X, Z)), r"a table with the entries \['loss', 'aux'\]"),
         (lambda: jm.mae({"a": X}, {"a": Z}), "Say which of them"),

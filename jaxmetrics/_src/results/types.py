@@ -261,14 +261,21 @@ class Intervals(Ordered[str, Any]):
         >>> jm.bootstrap(0, {"loss": jm.mean}, [2.0, 2.0, 2.0], method="percentile").scalars()
         {'loss': 2.0, 'loss/low': 2.0, 'loss/high': 2.0}
         """
-        scalars: dict[str, float] = {}
+        numbers: list[tuple[str, float]] = []
         for entry in entries_of(_named_by_metric(self, separator="/")):
             name = "/".join(map(str, (entry.source.metric, *entry.label)))
-            numbers = dict(zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True))
-            if twice := numbers.keys() & scalars.keys():
-                raise ValueError(f"Two numbers would be logged as {min(twice)!r}. Rename a metric.")
-            scalars |= numbers
-        return scalars
+            numbers += zip((name, f"{name}/low", f"{name}/high"), entry.numbers, strict=True)
+        return logged(numbers)
+
+
+def logged(numbers: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """As a dict for a logger, in which no number may hide another."""
+    scalars: dict[str, float] = {}
+    for name, number in numbers:
+        if name in scalars:
+            raise ValueError(f"Two numbers would be logged as {name!r}. Rename a metric.")
+        scalars[name] = number
+    return scalars
 
 
 class Scores(Ordered[str, Intervals]):

@@ -48,7 +48,7 @@ from jaxmetrics._src.engine.callers import named_metrics
 from jaxmetrics._src.engine.metric import Metrics
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
 from jaxmetrics._src.intervals.reports import pairs_of
-from jaxmetrics._src.results.types import Comparison, Intervals
+from jaxmetrics._src.results.types import Comparison, Intervals, logged
 from jaxmetrics._src.sampling.bits import key_words
 from jaxmetrics._src.streaming import computing, storing, updating
 from jaxmetrics._src.streaming.computing import (
@@ -226,8 +226,7 @@ class Accumulator:
         spec, state = self._spec, self._checked_state()
         values, remainders = jax.device_get(run(computing.values_and_remainders, spec, state))
         by_name = spec.by_name(list(zip(values, remainders, spec.traits, strict=True)))
-        by_metric = (as_scalars(name, *computed) for name, computed in by_name.items())
-        return {key: number for scalars in by_metric for key, number in scalars.items()}
+        return logged(x for name, computed in by_name.items() for x in as_scalars(name, *computed))
 
     def check(self) -> None:
         """Raise a `ValueError` if bad input or a full buffer has made a metric NaN.

@@ -12,7 +12,7 @@ A compiled update cannot raise, so it only flags bad input. `check_state` explai
 import functools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -364,20 +364,18 @@ SAME_KEY = "A group's counts follow from the key, so create grouped accumulators
 
 def as_scalars(
     name: str, value: PyTree, remainder: PyTree | None, traits: Traits
-) -> dict[str, float]:
+) -> Iterator[tuple[str, float]]:
     """Each number of a metric's value, under a path such as `"f1/2"`."""
     if remainder is not None:
         value = jax.tree.map(
             lambda x, rest: x.astype(float) + np.nan_to_num(rest), value, remainder
         )
-    scalars = {}
     for path, leaf in jax.tree.leaves_with_path(value):
         fields = [jax.tree_util.keystr((key,), simple=True) for key in path]
         by_axis = (*traits.slice_names, *[traits.entry_names] * leaf.ndim)
         for index in np.ndindex(leaf.shape):
             places = (names[i] if names else i for names, i in zip(by_axis, index, strict=False))
-            scalars["/".join(map(str, (name, *fields, *places)))] = float(leaf[index])
-    return scalars
+            yield "/".join(map(str, (name, *fields, *places))), float(leaf[index])
 
 
 def check_state(spec: Spec, state: State) -> None:
