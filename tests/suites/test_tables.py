@@ -54,6 +54,11 @@ def test_missing_rows_can_be_dropped_and_are_counted():
     assert "Rows dropped, since not every model has them: 120." in str(found)
 
 
+def test_a_task_that_is_called_mean_is_told_from_the_mean():
+    lines = str(scored(FRAME.replace({"task": {"lung": "mean"}}))).splitlines()
+    assert [sum(x.startswith(y) for x in lines) for y in ("task mean ", "mean ")] == [1, 1]
+
+
 def test_an_undefined_task_is_named():
     found = scored(FRAME.assign(y=FRAME.y * (FRAME.task != "lung")))
     assert np.isnan(found.scores["knn"]["auroc"].estimate)

@@ -149,7 +149,10 @@ def _tasks_by_models(lines: Sequence[Line], places: Sequence[float] | None, styl
 
 def _task_name(line: Line) -> str:
     task = line[0].source.task
-    return one_line(task[0]) if task else MEAN
+    if not task:
+        return MEAN
+    name = one_line(task[0])
+    return f"task {name}" if name == MEAN else name
 
 
 def _line_note(line: Line) -> str:
