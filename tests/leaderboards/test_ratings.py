@@ -178,6 +178,18 @@ def test_one_sided_results_count_by_the_group_and_not_by_the_vote():
     assert np.isnan(gap(1).low)
 
 
+def test_a_model_that_one_group_has_rated_makes_the_mean_uncertain():
+    """x and y tie over 400 groups. Whatever z's one voter says moves x by a third as much."""
+    table = {"a": ["x"] * 400 + ["y"] * 400, "b": ["y"] * 400 + ["z"] * 400}
+    table["share"] = np.r_[np.arange(400) % 2, np.arange(400) % 4 > 0]
+    groups = np.minimum(np.arange(800), 400)
+    about_the_mean, anchored = (
+        rated(table, groups=groups, anchor=anchor).scores["x"]["rating"] for anchor in (None, "y")
+    )
+    assert about_the_mean.estimate == pytest.approx(1000 + POINTS * np.log(3) / 3, abs=0.1)
+    assert about_the_mean.low < 900 and anchored.low > 900
+
+
 def winners(x):
     return np.select([x.share == 1, x.share == 0], [x.a, x.b], "Tie (both bad)")
 

@@ -489,11 +489,14 @@ def _student_intervals(
     sizes, variances = _sample_sizes(votes, len(models)), np.diag(covariance)
     n_undefined = np.isnan(replicates[:, 0]).sum()
 
-    # A rating is its gap to the anchor. Without one, it rests on its own model's votes.
-    everyone = np.arange(len(models))
-    origins = everyone if anchor is None else np.full_like(everyone, anchor)
-    score_sizes = sizes.least_of(everyone, origins)
-    scores = _student_interval(estimate, variances, score_sizes, n_undefined, rule)
+    # A rating is its gap to the anchor, or else to the mean of them all.
+    if anchor is None:
+        score_sizes, score_variances = sizes, _about_the_mean(variances, sizes, rule)
+    else:
+        everyone = np.arange(len(models))
+        score_sizes = sizes.least_of(everyone, np.full_like(everyone, anchor))
+        score_variances = variances
+    scores = _student_interval(estimate, score_variances, score_sizes, n_undefined, rule)
     scores = _in_working_precision(scores)
 
     rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
@@ -517,6 +520,24 @@ def _student_intervals(
     by_model = to_device([entry(scores, i, x) for i, x in enumerate(replicates.T)], None)
     named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
     return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
+
+
+def _about_the_mean(
+    variances: Float[np.ndarray, " models"], sizes: _SampleSizes, rule: IntervalRule
+) -> Float[np.ndarray, " models"]:
+    """The ratings' variances, where a model with few units makes the mean less certain.
+
+    Of M models, each brings about 1 / (M - 1)² of its variance into every other's rating. That part
+    counts with the Student's factor of its own model, if it is the greater, as in Cochran and Cox's
+    (1950) test. That factor is huge for one or two units, but no rating is less certain than a
+    single even vote leaves it, with a standard error of 2 in strength.
+    """
+    from scipy.special import stdtrit
+
+    quantiles = stdtrit(sizes.df, max(1 - (1 - rule.level) / len(rule.sides), 0.75))
+    factors = quantiles**2 * sizes.effective / (sizes.effective - 1)
+    excess = np.clip((factors / factors[:, None] - 1) * variances, 0, (2 * POINTS) ** 2)
+    return variances + excess.sum(axis=1) / (len(variances) - 1) ** 2
 
 
 def _student_interval(
