@@ -34,23 +34,25 @@ class Suite:
 
     how: str
     tasks: int
+    seeds: int = 1  # Several each have a luck of their own, which is the same on all the tasks.
 
     def __str__(self) -> str:
-        return f'`"{self.how}"` over {self.tasks} tasks'
+        seeds = f", {self.seeds} shared seeds" if self.seeds > 1 else ""
+        return f'`"{self.how}"` over {self.tasks} tasks{seeds}'
 
     def true_values(self) -> np.ndarray:
         chances = stats.norm.cdf((SKILLS[:, None] - SKILLS) / np.sqrt(2))
         return chances.sum(axis=0) + 0.5 if self.how == "rank" else likeliest_ratings(chances)
 
     def result(self, rng: np.random.Generator, key: int, replicates: int):
-        scores = SKILLS[:, None] + rng.normal(size=(len(SKILLS), self.tasks))
-        model, task = np.indices(scores.shape).reshape(2, -1)
-        table = {
-            "model": model,
-            "task": task,
-            "x": (scores * rng.lognormal(size=self.tasks)).ravel(),
-        }
+        normals = rng.normal(size=(len(SKILLS), self.tasks, 1))
         design = {"model": "model", "task": "task", "random_tasks": True, "n_resamples": replicates}
+        if self.seeds > 1:  # Their mean brings half of the normal's variance.
+            luck = rng.normal(0, self.seeds**0.5, (len(SKILLS), 1, self.seeds))
+            normals, design = (normals + luck) / np.sqrt(2), design | {"run": "seed"}
+        scores = (SKILLS[:, None, None] + normals) * rng.lognormal(size=(self.tasks, 1))
+        model, task, seed = np.indices(scores.shape).reshape(3, -1)
+        table = {"model": model, "task": task, "seed": seed, "x": scores.ravel()}
         board = jm.benchmark(key, partial(jm.mean, higher_is_better=True), table, "x", **design)
         return board.across_tasks(self.how)
 
@@ -123,6 +125,7 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
         "equals told apart",
     ]
     suites = [Suite(*case) for case in itertools.product(("rank", "rating"), (10, 40))]
+    suites.append(Suite("rank", 40, seeds=3))
     arenas = [Arena(100, 100, 0), Arena(5000, 5000, 0), Arena(20, 1000), Arena(200, 1000)]
     arenas += [Arena(50, 2000, unequal=True), Arena(20, 1000, passed=False)]
     return {

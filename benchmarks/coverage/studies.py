@@ -241,6 +241,14 @@ def returns(rng: np.random.Generator) -> tuple[dict, dict, float]:
     return table, design, stats.trim_mean(population.ravel(), 0.25)
 
 
+def crossed_luck(rng: np.random.Generator, metric: Callable) -> tuple[dict, dict, float]:
+    """A method has its luck with each task, and as much with each seed, on all the tasks."""
+    score = rng.normal(size=(2, 20, 1)) + rng.normal(size=(2, 1, 20))
+    table = long_table(score=score + 0.1 * rng.normal(size=score.shape))
+    design = {"task": "task", "run": "run", "random_tasks": True}
+    return table, design | {"metric": jm.on(metric, "score")}, 0.0
+
+
 # From a generator to a table of two equal methods, the options of its call, and the true score.
 UNEVEN_SUITES: dict[str, Callable[[np.random.Generator], tuple[dict, dict, float]]] = {
     "10 tasks on the same 300 items": translations,
@@ -254,6 +262,8 @@ UNEVEN_SUITES: dict[str, Callable[[np.random.Generator], tuple[dict, dict, float
     "10 x 10 such folds, no `n_folds`": partial(rare_folds, tasks=1, repeats=10, n_folds=None),
     "3 x 10 such folds on 8 tasks": partial(rare_folds, tasks=8, repeats=3, n_folds=10),
     "interquartile mean of 5 runs on 10 tasks": returns,
+    "20 random tasks and 20 seeds": partial(crossed_luck, metric=jm.mean),
+    "their interquartile mean": partial(crossed_luck, metric=jm.interquartile_mean),
 }
 
 

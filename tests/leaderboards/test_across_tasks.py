@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.helpers.boards import GAIN, LOSS, board_of
 from tests.leaderboards.test_ratings import regression
 
 MODELS, TASKS = 5, 14
+MIDDLE = partial(jm.interquartile_mean, higher_is_better=True)
 
 
 def scores(seed=0, gaps=0.15):
@@ -116,6 +118,26 @@ def test_winning_every_copy_of_one_test_by_luck_is_no_finding(how):
     assert apart.differences[1, 0]["mean"].p_value < 0.05
     assert gain.estimate == apart.differences[1, 0]["mean"].estimate
     assert shared.scores[1]["mean"].std_error > 1.5 * apart.scores[1]["mean"].std_error
+
+
+@pytest.mark.plumbing
+@pytest.mark.parametrize(
+    ("how", "metric"),
+    [("rank", GAIN), ("rating", GAIN), ("relative", GAIN), ("rank", MIDDLE)],
+)
+def test_winning_every_task_with_three_lucky_seeds_is_no_finding(how, metric):
+    """The second model's seeds lead by 0, 1 and 2, which Student's test puts at p = 0.23."""
+    model, task, seed = np.indices((2, TASKS, 3)).reshape(3, -1)
+    noise = np.random.default_rng(0).normal(0, 0.05, len(seed))
+    table = {"model": model, "task": task, "seed": seed, "x": 9 + task + model * seed + noise}
+    ids = {"model": "model", "task": "task", "n_resamples": 499}
+    shared, apart = (
+        jm.benchmark(0, {"x": metric}, table, "x", run=run, **ids).across_tasks(how, baseline=0)
+        for run in ("seed", ["task", "seed"])
+    )
+    gain, independent = shared.differences[1, 0]["x"], apart.differences[1, 0]["x"]
+    assert gain.low < 0 < gain.high and gain.p_value > 0.1
+    assert independent.p_value < 0.05 and gain.estimate == independent.estimate
 
 
 def test_scores_that_differ_by_rounding_tie_and_tasks_without_a_spread_favour_nobody():

@@ -102,9 +102,10 @@ def test_the_mean_is_of_paired_models_and_of_tasks_that_share_no_id():
 
 
 def test_random_tasks_are_the_units(board):
-    found = scored(FRAME, random_tasks=True).differences["svm", "forest"]["auroc"]
+    apart = functools.partial(scored, FRAME, run=[IDS["task"], IDS["run"]])  # No seed is shared.
+    found = apart(random_tasks=True).differences["svm", "forest"]["auroc"]
     gains = [x.differences["svm", "forest"]["auroc"].estimate for x in board.by_task.values()]
-    test, fixed = stats.ttest_1samp(gains, 0), board.differences["svm", "forest"]["auroc"]
+    test, fixed = stats.ttest_1samp(gains, 0), apart().differences["svm", "forest"]["auroc"]
     low, high = test.confidence_interval()
     # Hill's formula for Student's quantile is good to 0.05% at 2 degrees of freedom.
     assert ends(found) == pytest.approx([min(low, fixed.low), max(high, fixed.high)], abs=3e-4)
@@ -137,6 +138,21 @@ def test_finished_tasks_get_students_interval():
     expected = stats.ttest_1samp(SCORES[0, :, 0], 0).confidence_interval()
     assert ends(board.scores[0]["mean"]) == pytest.approx(tuple(expected), abs=1e-4)
     assert np.isnan(ends(board.by_task[0].scores[0]["mean"])).all()
+
+
+def test_random_tasks_and_shared_seeds_each_add_their_variance():
+    """As in a two-way analysis of variance: the tasks' and seeds' mean squares, less the rest."""
+    rng = np.random.default_rng(1)
+    scores = SCORES + rng.normal(size=(2, 6, 1)) + 2 * rng.normal(size=(2, 1, 10))
+    design = {"task": "task", "run": "seed", "random_tasks": True, "n_resamples": 999}
+    both = {"mean": jm.mean, "middle": jm.interquartile_mean}
+    board = jm.benchmark(0, both, finished(scores), "score", model="model", **design)
+    gains = scores[1] - scores[0]
+    by_task, by_seed = gains.mean(axis=1), gains.mean(axis=0)
+    rest = ((gains - by_task[:, None] - by_seed + gains.mean()) ** 2).sum() / (5 * 9) / gains.size
+    variance = stats.sem(by_task) ** 2 + stats.sem(by_seed) ** 2 - rest
+    assert board.differences[1, 0]["mean"].std_error == pytest.approx(variance**0.5, rel=1e-4)
+    assert board.differences[1, 0]["middle"].std_error == pytest.approx(variance**0.5, rel=0.15)
 
 
 def test_a_gain_that_never_varies_has_only_the_sign_test():

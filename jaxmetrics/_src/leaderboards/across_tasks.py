@@ -11,7 +11,7 @@ a task where higher is better, and M models score x:
     relative      log(x / baseline's), then exp(mean)   log 4  0      log 2
     rating        a vote for each pair                  beats both, loses to both, beats one
 
-Where tasks share test items, `shared_items.py` then widens the intervals.
+Where tasks share test items or run ids, `shared_noise.py` then widens the intervals.
 """
 
 import functools
@@ -31,7 +31,7 @@ from jaxmetrics._src.inference.bootstrap import compare
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import holm, pairs_of
 from jaxmetrics._src.leaderboards.bradley_terry import POINTS, Votes, rate
-from jaxmetrics._src.leaderboards.shared_items import with_shared_items
+from jaxmetrics._src.leaderboards.shared_noise import with_other_runs, with_shared_noise
 from jaxmetrics._src.metrics.custom import derive
 from jaxmetrics._src.metrics.values import mean
 from jaxmetrics._src.results.benchmark import Benchmark, Leaderboard
@@ -71,7 +71,7 @@ class TaskScores(NamedTuple):
     signs: Int[np.ndarray, " tasks"]  # 1 where higher is better, and otherwise -1.
     weights: Float[np.ndarray, " tasks"] | None
     unscored: list[Hashable]  # The tasks on which no model has a score.
-    # The values under redrawn items, if some tasks share theirs.
+    # The values under other items and runs, if some tasks share theirs.
     replicates: Float[np.ndarray, "models resamples tasks"] | None = None
 
     @classmethod
@@ -114,7 +114,10 @@ class TaskScores(NamedTuple):
                 f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
                 f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
             )
-        replicates = (board._task_replicates or {}).get(metric)
+        replicates: Any = (board._task_replicates or {}).get(metric)
+        if (deviations := (board._run_deviations or {}).get(metric)) is not None:
+            of_items = estimates[:, None] if replicates is None else np.asarray(replicates)
+            replicates = with_other_runs(np.asarray(board._key), of_items, deviations)
         return cls(
             models=list(board.scores),
             tasks=[tasks[i] for i in kept],
@@ -269,7 +272,7 @@ def summed_up(
     if how == "rating":
         redrawn = redrawn * _points_per_win_rate(over_tasks, metric, scores)
     bounds = _bounds(how, len(scores.models))
-    return with_shared_items(over_tasks, metric, redrawn, scores.weights, bounds, is_geometric)
+    return with_shared_noise(over_tasks, metric, redrawn, scores.weights, bounds, is_geometric)
 
 
 def _bounds(how: str, n_models: int) -> tuple[float, float]:
@@ -292,7 +295,7 @@ def _points_per_win_rate(board: Leaderboard, metric: str, scores: TaskScores) ->
 def _over_tasks(
     board: Benchmark, metric: str, scores: TaskScores, how: str, baseline: Any
 ) -> Leaderboard:
-    """The summary with its intervals over redrawn tasks, as if each task had items of its own."""
+    """The summary with its intervals over redrawn tasks, as if no two tasks shared anything."""
     example = board.scores._named_intervals()[0].interval  # It shows the benchmark's options.
     key = 0 if board._key is None else board._key  # Release 0.3 did not keep it.
     rule = IntervalRule(

@@ -7,11 +7,11 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmetrics._src.core.exporting import exportable
 from jaxmetrics._src.core.numerics import flat
@@ -23,6 +23,12 @@ from jaxmetrics._src.results.tables import Table, listed, one_line
 from jaxmetrics._src.results.types import Comparison, Interval, Intervals, Ordered
 
 _WIDEST_PRINTED = 120
+
+# For each run of each task: the models' `Grid.run_deviations`, with NaN for one that lacks the run,
+# and the numbers of the task and of the run id.
+RunDeviations: TypeAlias = tuple[
+    Float[AnyArray, "slots models"], Int[AnyArray, " slots"], Int[AnyArray, " slots"]
+]
 
 
 class Pending(Mapping[Hashable, Comparison]):
@@ -119,10 +125,11 @@ class Benchmark(Comparison):
         default=(), kw_only=True, metadata={"static": True}
     )
 
-    # Of the metrics whose tasks share items.
-    _task_replicates: Mapping[str, Float[AnyArray, "models _resamples tasks"]] | None = field(
-        default=None, kw_only=True
+    # What `across_tasks` needs of each metric, or None unless its tasks share items, or run ids.
+    _task_replicates: Mapping[str, Float[AnyArray, "models _resamples tasks"] | None] | None = (
+        field(default=None, kw_only=True)
     )
+    _run_deviations: Mapping[str, RunDeviations | None] | None = field(default=None, kw_only=True)
     # Each metric and task on which gaps have left the models with different items.
     _unlike_items: tuple[tuple[str, Hashable], ...] = field(
         default=(), kw_only=True, metadata={"static": True}

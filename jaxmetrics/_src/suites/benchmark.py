@@ -265,8 +265,8 @@ class _Suite:
         """The result, with all that `across_tasks` needs of the tasks without looking them up."""
         with np.errstate(all="ignore"):  # NaN marks what is undefined, and is no fault.
             estimates = {name: x.estimator.task_estimates() for name, x in metrics.items()}
-        shared = {name: x.shared_replicates() for name, x in metrics.items()}
-        replicates = {name: x for name, x in shared.items() if x is not None}
+        replicates = {name: x.shared_replicates() for name, x in metrics.items()}
+        deviations = {name: x.shared_run_deviations() for name, x in metrics.items()}
         task_names, undefined, unlike_items = self.task_names, [], []
         if task_names:
             for name, metric in metrics.items():
@@ -285,6 +285,7 @@ class _Suite:
             _notes=tuple(notes_on_gaps(metrics, self.models)),
             _estimates=to_device(estimates, None),
             _task_replicates=to_device(replicates, None),
+            _run_deviations=to_device(deviations, None),
             _unlike_items=tuple(unlike_items),
             _directions_by_task=tuple(
                 (name, tuple(rule.traits.higher_is_better for rule in x.rules))

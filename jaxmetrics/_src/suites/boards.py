@@ -13,11 +13,13 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, PyTree
 
+from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import AnyArray
 from jaxmetrics._src.engine.recipes import common_traits
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import ValueLayout, adjusted, difference
+from jaxmetrics._src.results.benchmark import RunDeviations
 from jaxmetrics._src.results.standings import levels
 from jaxmetrics._src.results.types import (
     Comparison,
@@ -69,11 +71,27 @@ class SuiteMetric:
 
     def shared_replicates(self) -> Float[np.ndarray, "models some_resamples tasks"] | None:
         """Those that `across_tasks` needs, if it can rank by this metric and tasks share items."""
-        can_rank = all(x.traits.higher_is_better is not None for x in self.rules)
-        if can_rank and all(x.size == 1 for x in self.layouts) and (self.grid.unshared < 1).any():
-            with np.errstate(all="ignore"):
-                return self.estimator.task_replicates()
-        return None
+        if not (self._can_rank and (self.grid.unshared < 1).any()):
+            return None
+        with np.errstate(all="ignore"):
+            return self.estimator.task_replicates()
+
+    def shared_run_deviations(self) -> RunDeviations | None:
+        """What it needs if tasks share run ids."""
+        grid = self.grid
+        values = self.estimator.cell_values() if self._can_rank and grid.shares_runs else None
+        if values is None:
+            return None
+        scales = np.ones((len(grid.task_weights), grid.cells.shape[1]))
+        with np.errstate(all="ignore"):
+            deviations = grid.run_deviations(values[grid.cells], grid.cells, scales)
+        deviations = np.where(grid.cells >= 0, deviations, np.nan).astype(working_float())
+        return deviations, grid.task_of_slot.astype(np.int32), grid.run_of_slot.astype(np.int32)
+
+    @property
+    def _can_rank(self) -> bool:
+        has_direction = all(x.traits.higher_is_better is not None for x in self.rules)
+        return has_direction and all(x.size == 1 for x in self.layouts)
 
     def on_task(self, task: int) -> "_MetricBoard":
         return _MetricBoard(

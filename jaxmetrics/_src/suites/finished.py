@@ -1,9 +1,9 @@
 """A benchmark's first stage for finished scores, in which each row is a cell and no item is known.
 
 `mean`, and a metric of several arguments such as `mae`, gives each row a value, and the benchmark
-reports the `Means` of those. Any other metric of one argument, such as `interquartile_mean`, is not
-the mean of anything. It is taken here of each model's scores on each task, and `Summaries` finds
-its intervals.
+reports means of those (`means.py`). Any other metric of one argument, such as `interquartile_mean`,
+is not the mean of anything. It is taken here of each model's scores on each task, and
+`score_summaries.py` finds its intervals.
 """
 
 from collections.abc import Hashable, Sequence

@@ -73,6 +73,12 @@ class Grid:
     def lacks_a_task(self) -> Bool[np.ndarray, " models"]:
         return ((self.runs(self.cells) == 0) & (self.task_weights > 0)[:, None]).any(axis=0)
 
+    @cached_property
+    def shares_runs(self) -> bool:
+        """Whether some model has one run id on two tasks, among other runs of each."""
+        among_others = (self.cells >= 0) & (self.runs(self.cells) > 1)[self.task_of_slot]
+        return self.runs_vary and bool((self.run_sums(among_others * 1) > 1).any())
+
     @property
     def has_gaps(self) -> bool:
         present = self.cells >= 0
@@ -156,6 +162,21 @@ class Grid:
     ) -> Float[np.ndarray, "tasks sides *k"]:
         """The mean over each task's runs, in float64. It is 0 where there are none."""
         return self.task_sums(along(self.run_shares(sides), x) * x)
+
+    def run_deviations(
+        self,
+        x: Float[np.ndarray, "slots sides *k"],
+        sides: Sides,
+        scales: Float[np.ndarray, "tasks sides"],
+    ) -> Float[np.ndarray, "slots sides *k"]:
+        """Numbers whose squares add up to the variance of each task's mean, times its scale.
+
+        A run with the share h of its task has h (x - mean) / sqrt(1 - h), so that J equal runs give
+        s² / J, and a lone run nothing.
+        """
+        shares = self.run_shares(sides)
+        factors = np.where(shares < 1, shares / np.sqrt(1 - shares), 0) * scales[self.task_of_slot]
+        return along(factors, x) * (x - self.task_means(x, sides)[self.task_of_slot])
 
     def task_sums(self, x: np.ndarray) -> np.ndarray:
         return _segment_sums(x, self.task_of_slot)

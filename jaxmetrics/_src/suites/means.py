@@ -23,8 +23,10 @@ Bengio (2003) multiply the B of J runs in k folds by `1 + J / (k - 1)`.
 several, with the same covariance between one run's scores on two tasks.
 
 **Tasks.** With the share w of the mean m, a task that scores x adds w² (x - m)² / (1 - w), which
-for T equal tasks makes s² / T. To that comes the covariance of the replicates of tasks that share
-items, since their spread cannot show it.
+for T equal tasks makes s² / T. Their spread cannot show what they all share, so two covariances
+between the tasks are added to it: that of their replicates, where they share items, and that of
+their runs, where they share run ids. The second is B less the sum of each task's own B, over
+1 - sum(w²). For equal tasks that makes the variance of a two-way analysis with random effects.
 """
 
 from collections.abc import Callable
@@ -44,7 +46,7 @@ from jaxmetrics._src.intervals.reports import EntryTable, difference
 from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.suites.cells import CellScores
 from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks, two_sides
-from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
+from jaxmetrics._src.suites.student import AnyInterval, Variation, added_variance, changed
 
 # B* is then known to a few percent, which is far better than B is.
 _REPLICATES_FOR_SPREADS = 512
@@ -96,6 +98,10 @@ class MeanEstimator:
         replicates = np.where(np.isnan(replicates), estimates, replicates)
         means = grid.task_means(replicates[grid.cells], grid.cells)
         return np.moveaxis(means, 0, -1).astype(estimates.dtype)
+
+    def cell_values(self) -> Float[np.ndarray, " cells_and_none"]:
+        """Of a metric that is one number."""
+        return self.cell_scores.estimates[:, 0]
 
     def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
         """`sides` has one for each model."""
@@ -258,16 +264,36 @@ class MeanEstimator:
         scores = by_task(self.cell_scores.estimates)
         deviations = shares * (scores - (shares * scores).sum(axis=0))
         spread = self._unless_rounding((deviations**2 / (1 - shares)).sum(axis=0), first)
-        variance = spread
+        variance, squared_shares = spread, (shares**2).sum(axis=0)
         if self.cell_scores.replicates is not None and (grid.unshared < 1).any():
             noise = shares[..., None] * by_task(self._item_noise)
             covariance = (noise.sum(axis=0) ** 2 - (noise**2).sum(axis=0)).sum(axis=1)
             variance = spread + np.maximum(covariance, 0)
         # Kish's count of the tasks, less one. The covariance is taken as exact, and so raises it.
-        df = np.maximum(1 / (shares**2).sum(axis=0) - 1, 1) * (variance / spread) ** 2
+        df = np.maximum(1 / squared_shares - 1, 1) * (variance / spread) ** 2
         df = np.where(spread > 0, df, np.inf)
+        if grid.shares_runs:
+            of_runs = self._covariance_of_runs(grid, first, second) / (1 - squared_shares)
+            most_runs = [grid.runs(x).max(axis=0) for x in (first, second)]
+            df_of_runs = np.min([np.where(x > 1, x - 1, np.inf) for x in most_runs], axis=0)
+            variance, df = added_variance(variance, df, of_runs, df_of_runs[:, None])
         n_tasks = (shares > 0).sum(axis=0)
         return Variation(np.where(n_tasks == 1, np.inf, variance), df, n_tasks)
+
+    def _covariance_of_runs(
+        self, grid: Grid, first: Sides, second: Sides
+    ) -> Float[np.ndarray, "entries outputs"]:
+        """What seeds that are good at all the tasks add, apart from what shared items add."""
+        shares = np.nan_to_num(grid.task_shares(first))
+
+        def between_tasks(values: np.ndarray) -> np.ndarray:
+            total, by_task = _run_variance(grid, values, first, second, shares)
+            return total - by_task.sum(axis=0)
+
+        covariance = between_tasks(self._estimates)
+        if self.cell_scores.replicates is not None and (grid.unshared < 1).any():
+            covariance = covariance - between_tasks(self._item_noise)
+        return self._unless_rounding(np.fmax(covariance, 0), first)
 
     def _over_runs(
         self,
@@ -465,16 +491,11 @@ def _run_variance(
 ) -> tuple[Float[np.ndarray, "entries outputs"], Float[np.ndarray, "tasks entries outputs"]]:
     """The variance that the runs show in a sum of task means with these `scales`, and in each term.
 
-    A run with the share h of its task adds h (x - mean) / sqrt(1 - h), so that J equal runs give
-    s² / J, and a lone run nothing. It is summed over the middle axis of `values`.
+    It is the sum of the squares of `Grid.run_deviations`, over the middle axis of `values` too.
     """
-
-    def terms(sides: Sides) -> np.ndarray:
-        x, shares = values[sides], grid.run_shares(sides)
-        factors = np.where(shares < 1, shares / np.sqrt(1 - shares), 0) * scales[grid.task_of_slot]
-        return along(factors, x) * (x - grid.task_means(x, sides)[grid.task_of_slot])
-
-    both = terms(plus) - terms(minus) if (minus >= 0).any() else terms(plus)
+    both = grid.run_deviations(values[plus], plus, scales)
+    if (minus >= 0).any():
+        both = both - grid.run_deviations(values[minus], minus, scales)
     return (grid.run_sums(both) ** 2).sum(axis=(0, 2)), grid.task_sums((both**2).sum(axis=2))
 
 

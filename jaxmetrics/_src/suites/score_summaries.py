@@ -15,6 +15,7 @@ noise that it borrows from the others. If it draws the ids 2, 2 and 0:
     task z    7                    7 + noise
 
 With J runs, its variance times J / (J - 1) gives Student's interval, and the wider one is kept.
+Redrawn tasks show all of that variance but what the tasks share, so there that part is added.
 """
 
 import zlib
@@ -34,7 +35,7 @@ from jaxmetrics._src.engine.plan import plan_for
 from jaxmetrics._src.inference.bootstrap import resample
 from jaxmetrics._src.inference.replicates import Schedule
 from jaxmetrics._src.inference.study import RowArguments
-from jaxmetrics._src.inputs.columns import Column
+from jaxmetrics._src.inputs.columns import Column, is_text
 from jaxmetrics._src.intervals.expanded import Sizes
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import EntryTable
@@ -43,7 +44,7 @@ from jaxmetrics._src.results.types import Difference, Interval
 from jaxmetrics._src.suites.finished import flat_value, joined_tasks
 from jaxmetrics._src.suites.grid import Grid, Sides, along, chunks
 from jaxmetrics._src.suites.means import differences_of, moments_without_skew
-from jaxmetrics._src.suites.student import AnyInterval, Variation, changed
+from jaxmetrics._src.suites.student import AnyInterval, Variation, added_variance, changed
 from jaxmetrics._src.suites.task_rows import MASK, WEIGHT, TaskRows, crossed, table_rows
 from jaxmetrics._src.summaries.base import Need
 
@@ -68,6 +69,13 @@ class SummaryEstimator:
 
     def task_replicates(self) -> None:
         """There are no items to redraw."""
+
+    def cell_values(self) -> Float[np.ndarray, " cells_and_none"] | None:
+        """The scores themselves, if each is one number. A summary moves as they all do."""
+        by_task = [x.table[x.metrics[self.name].entries[0]] for x in self.tasks]
+        if any(not isinstance(x, Column) or x.ndim > 1 or is_text(x.values) for x in by_task):
+            return None
+        return np.concatenate([*(x.with_nan().values for x in by_task), [0]], dtype=float)
 
     def scores(self, grid: Grid, sides: Sides, rule: IntervalRule) -> Interval:
         rule = _rule_of_summary(grid, rule)
@@ -157,7 +165,7 @@ class SummaryEstimator:
         pairs: Int[np.ndarray, "pairs 2"] | None,
         rule: IntervalRule,
     ) -> AnyInterval:
-        """For what redrawing the runs within each task cannot show, by `_joint_replicates`."""
+        """For what redrawing the runs within each task cannot show, by `_redrawn_runs`."""
         runs, present = grid.runs(sides), sides >= 0
         models = self._model_of_cell[sides.max(axis=0)]
         suite_runs = runs  # Those that a side can borrow from.
@@ -168,11 +176,6 @@ class SummaryEstimator:
         if not (has_several & (shares_ids | (runs == 1).any(axis=0))).any():
             return within_tasks
 
-        shape = _JOINT_REPLICATES, sides.shape[1], within_tasks.estimate.shape[1]
-        replicates = np.zeros(shape)
-        for side in np.flatnonzero(has_several):
-            replicates[:, side] = self._joint_replicates(grid, sides[:, side], models[side])
-
         # The runs that show the variance are the side's, unless it has to borrow them all.
         showing = np.where((runs > 1).any(axis=0) & (grid.task is None), runs, suite_runs)
         df_by_task = np.maximum(showing - 1, 0)
@@ -180,32 +183,46 @@ class SummaryEstimator:
         widening = typical_runs / (typical_runs - 1)
         if grid.n_folds:
             widening *= 1 + typical_runs / (grid.n_folds - 1)
-        replicates *= np.sqrt(np.where(has_several, widening, 0))[:, None]
         df = np.where(shares_ids, typical_runs - 1, df_by_task.sum(axis=0))
         df = np.where(has_several, df, np.inf)
-        if pairs is None:
-            variance = _variance(replicates)
-        else:
-            variance = _variance_of_differences(replicates, pairs)
-            df = df[pairs].min(axis=1)
-        variation = Variation(
-            np.where(variance > 0, variance, np.nan),
-            np.broadcast_to(df[:, None], variance.shape),
-            np.asarray(within_tasks.n_units),
-        )
-        return variation.wider_of(within_tasks, rule)
+        df = (df if pairs is None else df[pairs].min(axis=1))[:, None]
 
-    def _joint_replicates(
-        self, grid: Grid, side: Int[np.ndarray, " slots"], model: int
+        def run_variance(jointly: bool) -> Float[np.ndarray, "entries outputs"]:
+            shape = _JOINT_REPLICATES, sides.shape[1], within_tasks.estimate.shape[1]
+            replicates = np.zeros(shape)
+            for side in np.flatnonzero(has_several):
+                drawn = self._redrawn_runs(grid, sides[:, side], models[side], jointly)
+                replicates[:, side] = drawn * np.sqrt(widening[side])
+            if pairs is None:
+                return _variance(replicates)
+            return _variance_of_differences(replicates, pairs)
+
+        def widened(interval: AnyInterval, variance: np.ndarray, df: np.ndarray) -> AnyInterval:
+            variance = np.where(variance > 0, variance, np.nan)
+            df, n_units = np.broadcast_to(df, variance.shape), np.asarray(interval.n_units)
+            return Variation(variance, df, n_units).wider_of(interval, rule)
+
+        of_runs = run_variance(jointly=not grid.n_folds)
+        interval = widened(within_tasks, of_runs, df)
+        if not (grid.tasks_vary and grid.shares_runs):
+            return interval
+        df_of_tasks = np.maximum(np.asarray(within_tasks.n_units) - 1, 1)
+        shared = np.fmax(of_runs - run_variance(jointly=False), 0) * (1 + 1 / df_of_tasks)
+        of_tasks = np.asarray(within_tasks.std_error, float) ** 2 * (1 + 1 / df_of_tasks)
+        both, df = added_variance(of_tasks, df_of_tasks, shared, df)
+        return widened(interval, np.where(shared > 0, both, 0), df)
+
+    def _redrawn_runs(
+        self, grid: Grid, side: Int[np.ndarray, " slots"], model: int, jointly: bool
     ) -> Float[np.ndarray, "replicates outputs"]:
-        """The summary of one side, with the same run ids redrawn in all its tasks.
+        """The summary of one side, with its runs redrawn: `jointly`, by the same ids in all tasks.
 
         A seed that is good at every task then moves them all together. A task that lacks a drawn
         id takes any of its runs. A lone run moves by `_borrowed_noise`.
         """
         present = side >= 0
         task = crossed(grid.task_of_slot[present])
-        run = np.arange(len(task)) if grid.n_folds else crossed(grid.run_of_slot[present])
+        run = crossed(grid.run_of_slot[present]) if jointly else np.arange(len(task))
         # Sides that have the same runs are paired by getting the same draws.
         rng = np.random.default_rng([*self.key.tolist(), zlib.crc32(present.tobytes())])
         drawn = _rows_of_redrawn_ids(rng, task, run)

@@ -91,6 +91,17 @@ class Variation(NamedTuple):
         return changed(interval, **changes)
 
 
+def added_variance(
+    variance: np.ndarray, df: np.ndarray, more: np.ndarray, df_of_more: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sum, with Satterthwaite's degrees of freedom.
+
+    Those are held to the first's, since more variance must never narrow an interval.
+    """
+    total = variance + more
+    return total, np.fmin(total**2 / (variance**2 / df + more**2 / df_of_more), df)
+
+
 def _p_value(t: np.ndarray, df: np.ndarray, rule: IntervalRule) -> np.ndarray:
     tail = student_tail(np.abs(t), df)
     if len(rule.sides) == 2:

@@ -1,9 +1,10 @@
-"""Widen a summary across tasks for the test items that those tasks share.
+"""Widen a summary across tasks for the test items, or the runs, that those tasks share.
 
 The spread of the tasks shows all the noise that is each one's alone, and none that they have in
-common: if ten translations of a test happen to suit a model, it wins all ten. The benchmark's
-replicates do show that. With v[t] a model's number on task t, such as its rank, and w[t] the task's
-share, the variance of the summary S = sum(w v) that is missing is
+common. If ten translations of a test happen to suit a model, it wins all ten, and so it does if its
+three checkpoints happen to be good ones. The benchmark's replicates show the first, and
+`with_other_runs` adds the second to them. With v[t] a model's number on task t, such as its rank,
+and w[t] the task's share, the variance of the summary S = sum(w v) that is missing is
 
     C = Var(S) - sum(w**2 Var(v))
 
@@ -23,20 +24,46 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt32
 
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.intervals.reports import holm
-from jaxmetrics._src.results.benchmark import Leaderboard
-from jaxmetrics._src.results.distributions import normal_cdf, normal_quantile
+from jaxmetrics._src.results.benchmark import Leaderboard, RunDeviations
+from jaxmetrics._src.results.distributions import normal_cdf, normal_quantile, student_quantile
 from jaxmetrics._src.results.types import Difference, Differences, Intervals, PendingPairs, Scores
 from jaxmetrics._src.suites.student import AnyInterval
 
 # The normal scores at which the replicates' reach is read. 512 of them show no further tail.
 _REACHES = np.array([1, 2, 2.5])
+_RUN_REPLICATES = 512
+_STUDENT_AT = 2.0  # The normal score at which the runs' noise reaches as far as Student's does.
 
 
-def with_shared_items(
+def with_other_runs(
+    key: UInt32[np.ndarray, " 2"],
+    scores: Float[np.ndarray, "models #resamples tasks"],
+    runs: RunDeviations,
+) -> Float[np.ndarray, "models resamples tasks"]:
+    """Replicates of the tasks' scores, as they might be with other runs.
+
+    Each run id gets a standard normal, which multiplies its deviations on all the tasks and for all
+    the models. That is the wild bootstrap (Wu, 1986). A few runs may seem more alike than they are,
+    so the noise is stretched from the normal's reach to that of Student's distribution.
+    """
+    deviations, task_of_slot, run_of_slot = map(np.asarray, runs)
+    count = _RUN_REPLICATES if scores.shape[1] == 1 else scores.shape[1]
+    normals = np.random.default_rng(key.tolist()).standard_normal((run_of_slot.max() + 1, count))
+    noise, most_runs = [], np.full(len(scores), 2.0)
+    for task in range(scores.shape[2]):
+        slots = task_of_slot == task
+        has_run = np.isfinite(deviations[slots])
+        noise.append(np.where(has_run, deviations[slots], 0).T @ normals[run_of_slot[slots]])
+        most_runs = np.maximum(most_runs, has_run.sum(axis=0))
+    stretch = student_quantile(np.full_like(most_runs, _STUDENT_AT), most_runs - 1) / _STUDENT_AT
+    return (scores + stretch[:, None, None] * np.stack(noise, axis=-1)).astype(scores.dtype)
+
+
+def with_shared_noise(
     board: Leaderboard,
     metric: str,
     by_task: Float[np.ndarray, "models resamples tasks"],
@@ -47,8 +74,8 @@ def with_shared_items(
     """The board with wider intervals and greater p-values. Differences wait until looked up.
 
     Args:
-        board: One metric's summary, with intervals as if no two tasks shared an item.
-        by_task: v under redrawn items.
+        board: One metric's summary, with intervals as if no two tasks shared anything.
+        by_task: v under other items and runs.
         bounds: The least and the most that a score can be.
         is_geometric: Whether a score is exp(S), and not S.
     """
