@@ -291,7 +291,7 @@ class Filter:
         return _ResolvedFilter(mask, weights, sound, self.axes, bool(given))
 
 
-class Place(NamedTuple):
+class Masking(NamedTuple):
     """How an input meets its mask.
 
     A batch holds this and not the `Reader`, so that columns which the host has read in different
@@ -311,7 +311,7 @@ class Batch:
     inputs: tuple[Incoming, ...]  # One for each `Input` of the plan.
     filters: tuple[Filter, ...]  # One for each scope.
     length: int = field(metadata={"static": True})  # The rows, with any padding.
-    places: tuple[Place, ...] = field(metadata={"static": True})  # One for each input.
+    maskings: tuple[Masking, ...] = field(metadata={"static": True})  # One for each input.
     operands: Sequence[Sequence[AnyArray]] = ()  # As in `Inputs`.
 
     @property
@@ -325,7 +325,7 @@ class Batch:
     def rows(self, each: Mapper = each_apart) -> tuple[Rows, Findings]:
         """Finish the deferred reads, and zero what must not count."""
         filters = each(_resolved, [(self.length, x) for x in self.filters])
-        pairs = zip(self.inputs, self.places, strict=True)
+        pairs = zip(self.inputs, self.maskings, strict=True)
         # Without the scope's number, so that like inputs of different scopes are traced once.
         items = [
             ((x.depth, x.zeroed_where_masked), (source, filters[x.scope])) for source, x in pairs
@@ -411,9 +411,9 @@ class Inputs:
     operands: Sequence[Sequence[AnyArray]] = ()  # The arrays in the caller's own functions.
 
     @cached_property
-    def places(self) -> tuple[Place, ...]:
+    def maskings(self) -> tuple[Masking, ...]:
         return tuple(
-            Place(self.scopes.index(x.scope), x.reader.depth, x.reader.zeroed_where_masked)
+            Masking(self.scopes.index(x.scope), x.reader.depth, x.reader.zeroed_where_masked)
             for x in self.each
         )
 
@@ -427,20 +427,20 @@ class Inputs:
             read_column(
                 column if length else _one_row(column),
                 x.reader,
-                counted[place.scope],
+                counted[masking.scope],
                 x.operands,
                 streaming=not data.is_complete,
             )
-            for x, column, place in zip(self.each, columns, self.places, strict=True)
+            for x, column, masking in zip(self.each, columns, self.maskings, strict=True)
         ]
         for problem in self.problems if length else ():
-            if (mask := counted[self.places[problem[0]].scope]) is not None:
+            if (mask := counted[self.maskings[problem[0]].scope]) is not None:
                 _check_two_classes([(columns[i], inputs[i]) for i in problem], mask)
 
         all_read = all(isinstance(x, Encoded) for x in inputs)
         if data.is_complete and all_read and all(mask is not None for mask in counted):
             inputs = [Encoded(x.resolve(None).value) for x in inputs]  # No check is left to make.
-        return Batch(tuple(inputs), filters, length or 1, self.places, self.operands)
+        return Batch(tuple(inputs), filters, length or 1, self.maskings, self.operands)
 
     def check_mask_fits(self, data: CallData) -> None:
         """A mask of tokens serves a metric of whole sequences only beside a metric of tokens."""

@@ -120,7 +120,7 @@ def splits_a_unit(spec: Spec, state: State) -> Bool[Array, ""]:
     for place, name in spec.layout.buffered:
         if not isinstance(inputs.each[place].source, UnitIds):
             continue
-        weight_name = dict(spec.layout.buffered_weights)[inputs.places[place].scope]
+        weight_name = dict(spec.layout.buffered_weights)[inputs.maskings[place].scope]
         # The first word of its ticket stands for an observation's group.
         tickets = kept[f"{weight_name}_ticket"].reshape(capacity, -1, 2)[..., 0]
         counted = reduced(kept[weight_name].reshape(*tickets.shape, -1) > 0, 2).ravel()
