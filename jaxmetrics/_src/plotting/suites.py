@@ -12,7 +12,7 @@ from jaxmetrics._src.leaderboards.across_tasks import TaskScores, alike_in_rank,
 from jaxmetrics._src.plotting import canvas
 from jaxmetrics._src.results.benchmark import Benchmark
 from jaxmetrics._src.results.entries import Entry, by_metric, entries_of
-from jaxmetrics._src.results.standings import MEAN
+from jaxmetrics._src.results.standings import task_label
 from jaxmetrics._src.results.tables import one_line, wrapped
 
 _MOST_TASKS, _MOST_MODELS = 100, 35  # So many models use up all pairs of colour and marker.
@@ -98,7 +98,7 @@ def _draw(entries: Sequence[Entry], n_models: int, ax: Axes) -> Sequence[Artist]
     tasks = [entry.source.task for entry in entries[::n_models]]
     if not tasks[-1]:
         ax.axhline(len(tasks) - 1.5, color="0.3", linewidth=0.8)
-    ax.set_yticks(rows, [_label(task[0] if task else MEAN) for task in tasks], **canvas.LITERAL)
+    ax.set_yticks(rows, [_label(task_label(task)) for task in tasks], **canvas.LITERAL)
     ax.set_ylim(len(tasks) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.set_xlabel(f"{entries[0].what} with {entries[0].kind} interval", **canvas.LITERAL)

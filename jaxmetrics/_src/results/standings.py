@@ -148,7 +148,11 @@ def _tasks_by_models(lines: Sequence[Line], places: Sequence[float] | None, styl
 
 
 def _task_name(line: Line) -> str:
-    task = line[0].source.task
+    return task_label(line[0].source.task)
+
+
+def task_label(task: Sequence[Hashable] | None) -> str:
+    """Of a `NamedInterval.task`, which is empty for the mean."""
     if not task:
         return MEAN
     name = one_line(task[0])
