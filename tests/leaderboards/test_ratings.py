@@ -190,6 +190,19 @@ def test_a_model_that_one_group_has_rated_makes_the_mean_uncertain():
     assert about_the_mean.low < 900 and anchored.low > 900
 
 
+def test_a_gap_between_two_pools_rests_on_the_groups_that_link_them():
+    def gaps(links):
+        table = {"a": list("w" * 200 + "y" * 200 + "w" * 60), "b": list("x" * 200 + "z" * 200)}
+        table["b"] += ["y"] * 60
+        table["share"] = np.r_[np.arange(400) % 2, np.arange(60) >= 12]
+        board = rated(table, groups=np.r_[np.arange(400), 400 + np.arange(60) % links])
+        return board.differences["w", "y"]["rating"], board.differences["w", "x"]["rating"]
+
+    (by_one, within_a_pool), (by_two, _), (by_many, _) = map(gaps, (1, 2, 60))
+    assert np.isnan(by_one.p_value) and by_two.p_value > 0.1 and by_many.p_value < 0.001
+    assert -100 < within_a_pool.low < 0 < within_a_pool.high < 100
+
+
 def winners(x):
     return np.select([x.share == 1, x.share == 0], [x.a, x.b], "Tie (both bad)")
 

@@ -49,6 +49,7 @@ from jaxmetrics._src.inputs.batch import fine_bucket
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import adjusted, pair_rows, pairs_of
 from jaxmetrics._src.results.benchmark import Leaderboard
+from jaxmetrics._src.results.entries import FEW_UNITS
 from jaxmetrics._src.results.tables import listed
 from jaxmetrics._src.results.types import (
     Difference,
@@ -116,9 +117,12 @@ def rate(
     wins += _by_pair(votes, votes.weight * (1 - votes.share), n_models).T
     tiers = _tiers(wins, models)
 
-    strengths = _strengths(key, votes, wins, tiers, n_resamples, schedule)
-    ratings = strengths.in_points(anchor)
-    scores, differences = _student_intervals(ratings, votes, models, pairs, metric, rule, anchor)
+    meetings = _meetings(votes, n_models)
+    ratings = _strengths(key, votes, wins, meetings, tiers, n_resamples, schedule).in_points(anchor)
+    rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
+    assert rows is not None
+    sizes = _sizes_of_scores_and_gaps(votes, meetings[1], rows, anchor)
+    scores, differences = _student_intervals(ratings, sizes, models, pairs, rows, metric, rule)
     return Leaderboard(
         scores,
         differences,
@@ -151,6 +155,7 @@ def _strengths(
     key: Key,
     votes: Votes,
     wins: ByPair,
+    meetings: tuple[ByPair, ByPair],
     tiers: Int[np.ndarray, " models"],
     n_resamples: int,
     schedule: dict[str, Any],
@@ -159,7 +164,7 @@ def _strengths(
     from scipy.special import expit
 
     n_models, played, apart = len(wins), wins + wins.T, tiers[:, None] != tiers
-    n_votes, n_units = _meetings(votes, n_models)
+    n_votes, n_units = meetings
     # Where every unit went one way, what the sample lacks is a whole unit, and not one vote.
     tie_weight = played / np.maximum(np.where(apart, n_units, n_votes), 1)
     virtual_wins = _virtual_ties(n_units) / 2 * tie_weight
@@ -390,6 +395,12 @@ def _inverse_laplacian(links: ByPair) -> ByPair:
     return centring @ np.linalg.inv(laplacian) @ centring
 
 
+def _resistances(inverse_laplacian: ByPair) -> ByPair:
+    """Between each two models, if the links are wires."""
+    diagonal = np.diag(inverse_laplacian)
+    return diagonal[:, None] + diagonal - 2 * inverse_laplacian
+
+
 # Results that all went one way.
 
 
@@ -417,8 +428,7 @@ def _virtual_ties(n_units: ByPair) -> ByPair:
     Such a tree crosses every split of the models, so the pairs across a split get one tie or more
     in all. By Kirchhoff's theorem, the chance is the pair's meetings times its resistance.
     """
-    inverse = _inverse_laplacian(n_units)
-    return n_units * (np.diag(inverse)[:, None] + np.diag(inverse) - 2 * inverse)
+    return n_units * _resistances(_inverse_laplacian(n_units))
 
 
 def _one_sided_results(
@@ -459,6 +469,13 @@ class _SampleSizes(NamedTuple):
     def least_of(self, first: np.ndarray, second: np.ndarray) -> "_SampleSizes":
         return _SampleSizes(*(np.minimum(x[first], x[second]) for x in self))
 
+    def through(self, links: Float[np.ndarray, " models"]) -> "_SampleSizes":
+        """If the variance comes from only so many units."""
+        links = np.maximum(links, 2)
+        return self._replace(
+            effective=np.minimum(self.effective, links), df=np.minimum(self.df, links - 1)
+        )
+
 
 def _sample_sizes(votes: Votes, n_models: int) -> _SampleSizes:
     from scipy.sparse import csr_array
@@ -473,36 +490,69 @@ def _sample_sizes(votes: Votes, n_models: int) -> _SampleSizes:
     return _SampleSizes(n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2)))
 
 
+def _sizes_of_scores_and_gaps(
+    votes: Votes, n_units: ByPair, pairs: Int[np.ndarray, "pairs 2"], anchor: int | None
+) -> tuple[_SampleSizes, _SampleSizes]:
+    """A gap has the sizes of the rarer of its two models, unless fewer units link the two.
+
+    A rating is its gap to the anchor, or else to the mean.
+    """
+    sizes, everyone = _sample_sizes(votes, len(n_units)), np.arange(len(n_units))
+    between, to_the_mean = _linking_units(n_units)
+
+    def of_gaps(first: np.ndarray, second: np.ndarray) -> _SampleSizes:
+        links = between[first, second]
+        gaps = sizes.least_of(first, second).through(links)
+        return gaps._replace(n_units=np.where(links < 1.5, 1, gaps.n_units))
+
+    if anchor is None:
+        return sizes.through(to_the_mean), of_gaps(*pairs.T)
+    return of_gaps(everyone, np.full_like(everyone, anchor)), of_gaps(*pairs.T)
+
+
+def _linking_units(n_units: ByPair) -> tuple[ByPair, Float[np.ndarray, " models"]]:
+    """How many units carry the variance of each gap between two models, and of each to the mean.
+
+    Two pools of models may each have many votes, and be joined by one voter alone. Take each unit
+    in which a pair met for a wire, and pass a current of 1 between two models. A wire that carries
+    the current c then brings c² of their gap's variance, so Kish's count is sum(c²)² / sum(c⁴),
+    where sum(c²) is the resistance between the two. A wire carries no more than the resistance
+    between its own ends, so those of pairs that are well linked are left out of sum(c⁴).
+    """
+    inverse = _inverse_laplacian(n_units)
+    resistances = _resistances(inverse)
+    first, second = np.nonzero((np.triu(n_units) > 0) & (resistances > 1 / FEW_UNITS))
+    # By wire and model: the current if it enters at that model, and leaves evenly through them all.
+    c, wires = inverse[first] - inverse[second], n_units[first, second, None]
+    to_the_mean, mixed = (wires * c**4).sum(axis=0), (wires * c**3).T @ c
+    # Between two models the current is the difference of theirs, whose fourth power is expanded.
+    between = to_the_mean[:, None] + to_the_mean - 4 * (mixed + mixed.T)
+    between += 6 * (wires * c**2).T @ c**2
+    with np.errstate(all="ignore"):
+        is_linked = (between > 0) & (resistances > 0)
+        counts = np.where(is_linked, resistances**2 / between, np.inf)
+        return counts, np.diag(inverse) ** 2 / to_the_mean
+
+
 def _student_intervals(
     ratings: _Fit,
-    votes: Votes,
+    sizes: tuple[_SampleSizes, _SampleSizes],
     models: Sequence[Hashable],
     pairs: Sequence[tuple[Hashable, Hashable]],
+    rows: Int[np.ndarray, "pairs 2"],
     metric: str,
     rule: IntervalRule,
-    anchor: int | None,
 ) -> tuple[Scores, Differences]:
-    """Of the ratings, and of the pairs' gaps. Each has the sizes of the rarer of its two models."""
+    """Of the ratings, and of the pairs' gaps. `rows` has the numbers of the pairs' models."""
     from scipy.special import stdtr
 
-    estimate, replicates, covariance = ratings
-    sizes, variances = _sample_sizes(votes, len(models)), np.diag(covariance)
-    n_undefined = np.isnan(replicates[:, 0]).sum()
-
-    # A rating is its gap to the anchor, or else to the mean of them all.
-    if anchor is None:
-        score_sizes, score_variances = sizes, _about_the_mean(variances, sizes, rule)
-    else:
-        everyone = np.arange(len(models))
-        score_sizes = sizes.least_of(everyone, np.full_like(everyone, anchor))
-        score_variances = variances
-    scores = _student_interval(estimate, score_variances, score_sizes, n_undefined, rule)
+    (estimate, replicates, covariance), (score_sizes, gap_sizes) = ratings, sizes
+    variances, n_undefined = np.diag(covariance), np.isnan(replicates[:, 0]).sum()
+    scores = _student_interval(estimate, variances, score_sizes, n_undefined, rule)
     scores = _in_working_precision(scores)
 
-    rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
-    assert rows is not None
     first, second = rows.T
-    gaps, gap_sizes = estimate[first] - estimate[second], sizes.least_of(first, second)
+    gaps = estimate[first] - estimate[second]
     gap_variances = variances[first] + variances[second] - 2 * covariance[first, second]
     untested = _student_interval(gaps, gap_variances, gap_sizes, n_undefined, rule)
     t, df = gaps / untested.std_error, gap_sizes.df
@@ -520,24 +570,6 @@ def _student_intervals(
     by_model = to_device([entry(scores, i, x) for i, x in enumerate(replicates.T)], None)
     named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
     return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
-
-
-def _about_the_mean(
-    variances: Float[np.ndarray, " models"], sizes: _SampleSizes, rule: IntervalRule
-) -> Float[np.ndarray, " models"]:
-    """The ratings' variances, where a model with few units makes the mean less certain.
-
-    Of M models, each brings about 1 / (M - 1)² of its variance into every other's rating. That part
-    counts with the Student's factor of its own model, if it is the greater, as in Cochran and Cox's
-    (1950) test. That factor is huge for one or two units, but no rating is less certain than a
-    single even vote leaves it, with a standard error of 2 in strength.
-    """
-    from scipy.special import stdtrit
-
-    quantiles = stdtrit(sizes.df, max(1 - (1 - rule.level) / len(rule.sides), 0.75))
-    factors = quantiles**2 * sizes.effective / (sizes.effective - 1)
-    excess = np.clip((factors / factors[:, None] - 1) * variances, 0, (2 * POINTS) ** 2)
-    return variances + excess.sum(axis=1) / (len(variances) - 1) ** 2
 
 
 def _student_interval(
