@@ -140,6 +140,21 @@ def test_winning_every_task_with_three_lucky_seeds_is_no_finding(how, metric):
     assert independent.p_value < 0.05 and gain.estimate == independent.estimate
 
 
+@pytest.mark.plumbing
+@pytest.mark.parametrize("fewest", [1, 2])
+def test_tasks_with_fewer_seeds_share_the_luck_of_those_that_they_have(fewest):
+    """The second model's first two seeds are lucky, as the three tasks with five seeds show."""
+    model, task, seed = np.indices((2, TASKS, 5)).reshape(3, -1)
+    luck = model * np.array([1, 0.6, -1, -0.6, 0])[seed]
+    noise = np.random.default_rng(0).normal(0, 0.05, len(seed))
+    table = {"model": model, "task": task, "seed": seed, "x": 9 + luck + noise}
+    table = {name: x[(task < 3) | (seed < fewest)] for name, x in table.items()}
+    ids = {"model": "model", "task": "task", "run": "seed", "n_resamples": 499}
+    board = jm.benchmark(0, {"mean": GAIN, "middle": MIDDLE}, table, "x", **ids)
+    for found in board, board.across_tasks("relative", baseline=0):
+        assert all(x.estimate > 0 and x.p_value > 0.05 for x in found.differences[1, 0].values())
+
+
 def test_scores_that_differ_by_rounding_tie_and_tasks_without_a_spread_favour_nobody():
     x = np.ones((MODELS, TASKS), np.float32) / 3
     x[::2] = np.nextafter(x[::2], 1)

@@ -155,6 +155,22 @@ def test_random_tasks_and_shared_seeds_each_add_their_variance():
     assert board.differences[1, 0]["middle"].std_error == pytest.approx(variance**0.5, rel=0.15)
 
 
+@pytest.mark.plumbing
+def test_a_tail_that_no_task_reaches_is_not_reached_by_many():
+    task, other = np.indices((20, 10)).reshape(2, -1)
+    rng, tails = np.random.default_rng(0), functools.partial(jm.quantile, q=[0.5, 0.95])
+    table = {"model": 0 * task, "task": task, "other": other, "x": rng.normal(size=200)}
+
+    def is_unreached(table, **design):
+        board = jm.benchmark(0, tails, table, "x", model="model", task="task", **design)
+        return np.isnan(board.scores[0]["quantile"].high).tolist()
+
+    assert is_unreached(table, item="other", n_resamples=99) == [False, True]
+    # As finished scores they are pooled, and are 200 unless the ten seeds decide them.
+    assert is_unreached(table, run="other", n_resamples=99) == [False, False]
+    assert is_unreached(table | {"x": table["x"] + other}, run="other", n_resamples=99)[1]
+
+
 def test_a_gain_that_never_varies_has_only_the_sign_test():
     scores = np.array([[[0.0, 1, 2]], [[2.0, 3, 4]]])
     found = of_scores(finished(scores), "score", run="seed").differences[1, 0]["mean"]

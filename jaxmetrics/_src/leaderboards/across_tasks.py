@@ -20,6 +20,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -72,7 +73,7 @@ class TaskScores(NamedTuple):
     weights: Float[np.ndarray, " tasks"] | None
     unscored: list[Hashable]  # The tasks on which no model has a score.
     # The values under other items and runs, if some tasks share theirs.
-    replicates: Float[np.ndarray, "models resamples tasks"] | None = None
+    replicates: tuple[ByTask, ByTask] | None = None  # Plain, and as `with_other_runs` stretches.
 
     @classmethod
     def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
@@ -114,10 +115,7 @@ class TaskScores(NamedTuple):
                 f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
                 f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
             )
-        replicates: Any = (board._task_replicates or {}).get(metric)
-        if (deviations := (board._run_deviations or {}).get(metric)) is not None:
-            of_items = estimates[:, None] if replicates is None else np.asarray(replicates)
-            replicates = with_other_runs(np.asarray(board._key), of_items, deviations)
+        replicates = _replicates(board, metric, estimates)
         return cls(
             models=list(board.scores),
             tasks=[tasks[i] for i in kept],
@@ -125,7 +123,7 @@ class TaskScores(NamedTuple):
             signs=np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
             weights=None if weights is None else weights[kept],
             unscored=[tasks[i] for i in np.flatnonzero(is_unscored)],
-            replicates=None if replicates is None else np.asarray(replicates)[..., kept],
+            replicates=jax.tree.map(lambda x: x[..., kept], replicates),
         )
 
     @property
@@ -184,12 +182,11 @@ class TaskScores(NamedTuple):
             return self.normalised()
         return self.ranks() if how == "rank" else self.win_rates()
 
-    def redrawn(self, positive: bool) -> Self:
-        """With the replicates as values. Gaps stay, and so does a score that must be `positive`."""
-        assert self.replicates is not None
+    def redrawn(self, replicates: ByTask, positive: bool) -> Self:
+        """With replicates as values. Gaps stay, and so does a score that must be `positive`."""
         values = self.values[:, None]
-        stays = np.isnan(values) | np.isnan(self.replicates) | (positive & (self.replicates <= 0))
-        return self._replace(values=np.where(stays, values, self.replicates))
+        stays = np.isnan(values) | np.isnan(replicates) | (positive & (replicates <= 0))
+        return self._replace(values=np.where(stays, values, replicates))
 
     def votes(self) -> Votes:
         """One for each pair of models on each task, with the task as its unit."""
@@ -216,6 +213,16 @@ class TaskScores(NamedTuple):
         if self.unscored:
             notes.append(f"Left out, since no model has a score there: {listed(self.unscored)}.")
         return notes
+
+
+def _replicates(board: Benchmark, metric: str, estimates: ByTask) -> tuple[ByTask, ByTask] | None:
+    """`TaskScores.replicates`, of all the tasks."""
+    of_items = jax.device_get((board._task_replicates or {}).get(metric))
+    if (runs := (board._run_deviations or {}).get(metric)) is None:
+        return None if of_items is None else (of_items, of_items)
+    key, scores = np.asarray(board._key), estimates[:, None] if of_items is None else of_items
+    plain, stretched = (with_other_runs(key, scores, runs, stretched=x) for x in (False, True))
+    return plain, stretched
 
 
 def across_tasks(board: Benchmark, how: str, baseline: Hashable | None) -> Leaderboard:
@@ -268,11 +275,13 @@ def summed_up(
     if scores.replicates is None:
         return over_tasks
     is_geometric = how == "relative"
-    redrawn = scores.redrawn(positive=is_geometric).by_task(how, baseline)
-    if how == "rating":
-        redrawn = redrawn * _points_per_win_rate(over_tasks, metric, scores)
-    bounds = _bounds(how, len(scores.models))
-    return with_shared_noise(over_tasks, metric, redrawn, scores.weights, bounds, is_geometric)
+    unit = _points_per_win_rate(over_tasks, metric, scores) if how == "rating" else 1
+    plain, stretched = (
+        unit * scores.redrawn(x, positive=is_geometric).by_task(how, baseline)
+        for x in scores.replicates
+    )
+    weights, bounds = scores.weights, _bounds(how, len(scores.models))
+    return with_shared_noise(over_tasks, metric, plain, stretched, weights, bounds, is_geometric)
 
 
 def _bounds(how: str, n_models: int) -> tuple[float, float]:

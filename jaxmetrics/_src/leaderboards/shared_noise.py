@@ -43,30 +43,45 @@ def with_other_runs(
     key: UInt32[np.ndarray, " 2"],
     scores: Float[np.ndarray, "models #resamples tasks"],
     runs: RunDeviations,
+    *,
+    stretched: bool,
 ) -> Float[np.ndarray, "models resamples tasks"]:
     """Replicates of the tasks' scores, as they might be with other runs.
 
     Each run id gets a standard normal, which multiplies its deviations on all the tasks and for all
     the models. That is the wild bootstrap (Wu, 1986). A few runs may seem more alike than they are,
-    so the noise is stretched from the normal's reach to that of Student's distribution.
+    so with `stretched` a task's noise reaches as far as Student's distribution does.
+
+    A lone run borrows the noise that one run has in the mean of the model's other tasks. Tasks have
+    scales of their own, so it is borrowed in proportion to the size of their scores.
     """
     deviations, task_of_slot, run_of_slot = map(np.asarray, runs)
     count = _RUN_REPLICATES if scores.shape[1] == 1 else scores.shape[1]
     normals = np.random.default_rng(key.tolist()).standard_normal((run_of_slot.max() + 1, count))
-    noise, most_runs = [], np.full(len(scores), 2.0)
-    for task in range(scores.shape[2]):
+    n_models, _, n_tasks = scores.shape
+    noise, n_runs = np.zeros((n_models, count, n_tasks)), np.zeros((n_models, 1, n_tasks))
+    for task in range(n_tasks):
         slots = task_of_slot == task
         has_run = np.isfinite(deviations[slots])
-        noise.append(np.where(has_run, deviations[slots], 0).T @ normals[run_of_slot[slots]])
-        most_runs = np.maximum(most_runs, has_run.sum(axis=0))
-    stretch = student_quantile(np.full_like(most_runs, _STUDENT_AT), most_runs - 1) / _STUDENT_AT
-    return (scores + stretch[:, None, None] * np.stack(noise, axis=-1)).astype(scores.dtype)
+        noise[..., task] = np.where(has_run, deviations[slots], 0).T @ normals[run_of_slot[slots]]
+        n_runs[:, 0, task] = has_run.sum(axis=0)
+    if stretched:
+        df = np.maximum(n_runs - 1, 1)
+        noise *= student_quantile(np.full_like(df, _STUDENT_AT), df) / _STUDENT_AT
+
+    sizes = np.abs(np.ma.masked_invalid(scores)).mean(axis=(0, 1)).filled(0)
+    lends = (n_runs > 1) & (sizes > 0)
+    to_one_run = np.where(lends, np.sqrt(n_runs) / np.where(lends, sizes, 1), 0)
+    of_one_run = (noise * to_one_run).sum(axis=2) / np.maximum(lends.sum(axis=2), 1)
+    noise = np.where(n_runs == 1, of_one_run[..., None] * sizes, noise)
+    return (scores + noise).astype(scores.dtype)
 
 
 def with_shared_noise(
     board: Leaderboard,
     metric: str,
     by_task: Float[np.ndarray, "models resamples tasks"],
+    stretched: Float[np.ndarray, "models resamples tasks"],
     task_weights: Float[np.ndarray, " tasks"] | None,
     bounds: tuple[float, float],
     is_geometric: bool,
@@ -76,12 +91,14 @@ def with_shared_noise(
     Args:
         board: One metric's summary, with intervals as if no two tasks shared anything.
         by_task: v under other items and runs.
+        stretched: The same with the runs' noise stretched, from which Var(S) is taken. So a few
+            runs leave room for a shared luck that they happen not to show.
         bounds: The least and the most that a score can be.
         is_geometric: Whether a score is exp(S), and not S.
     """
     weights = np.ones(by_task.shape[2]) if task_weights is None else task_weights
     terms = by_task * weights / weights.sum()
-    sums = terms.sum(axis=2)
+    sums = (stretched * weights / weights.sum()).sum(axis=2)
     replicates = np.exp(sums) if is_geometric else sums
     centred = (terms - terms.mean(axis=1, keepdims=True)).reshape(len(terms), -1)
     # The sum over the tasks of the covariance of two models' terms.

@@ -75,9 +75,10 @@ class Grid:
 
     @cached_property
     def shares_runs(self) -> bool:
-        """Whether some model has one run id on two tasks, among other runs of each."""
-        among_others = (self.cells >= 0) & (self.runs(self.cells) > 1)[self.task_of_slot]
-        return self.runs_vary and bool((self.run_sums(among_others * 1) > 1).any())
+        """Whether some model that has several runs has one of their ids on two tasks."""
+        has_several = (self.runs(self.cells) > 1).any(axis=0)
+        is_shared = self.run_sums((self.cells >= 0) * 1) > 1
+        return self.runs_vary and bool((is_shared & has_several).any())
 
     @property
     def has_gaps(self) -> bool:

@@ -29,7 +29,7 @@ their runs, where they share run ids. The second is B less the sum of each task'
 1 - sum(w²). For equal tasks that makes the variance of a two-way analysis with random effects.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -175,12 +175,21 @@ class MeanEstimator:
         df = np.maximum((units - 1) * unshared, 1)
         moments = moments_without_skew(units / (units - 1), df).of_sum(np.sqrt(variances))
         design_effect = mean.var(axis=1) / variances.sum(axis=0)
+        of_mean = _sizes_of_mean(sizes, shares, variances, turnover, unshared, design_effect)
+        if any(rule and rule.traits.tails for rule in self._rules_of(grid)):
+            # A quantile that one run cannot reach is no nearer in the mean of many.
+            fewest = np.where(shares > 0, sizes.effective, of_mean.effective).min(axis=0)
+            of_mean = of_mean._replace(effective=fewest)
         return EntryTable(
             (shares * grid.task_means(estimates, sides)).sum(axis=0),
             np.where(all_lost, np.nan, mean).swapaxes(0, 1),
-            _sizes_of_mean(sizes, shares, variances, turnover, unshared, design_effect),
+            of_mean,
             moments,
         )
+
+    def _rules_of(self, grid: Grid) -> Sequence[IntervalRule | None]:
+        rules = self.cell_scores.rules
+        return rules if grid.task is None else [rules[grid.task]]
 
     def _of_finished_scores(self, grid: Grid, sides: Sides) -> EntryTable:
         """Their replicates, which no interval uses, are from redrawn tasks, or else run ids."""

@@ -143,6 +143,8 @@ class SummaryEstimator:
         )
         (summarised,) = drawn.by_metric()
         summarised = summarised.map(lambda x: x[..., list(drawn.rows.values()), :])
+        if rule.traits.tails and grid.shares_runs:
+            summarised = self._with_seeds_as_units(grid, sides, summarised)
         if grid.tasks_vary or runs.max() == 1:
             return summarised
 
@@ -154,6 +156,19 @@ class SummaryEstimator:
         df = np.where(moments.df > 0, moments.df, np.sum(several - 1))
         summarised = summarised._replace(moments=moments._replace(widening=widening, df=df))
         return summarised.map(lambda x: x.astype(summarised.estimate.dtype))
+
+    def _with_seeds_as_units(self, grid: Grid, sides: Sides, table: EntryTable) -> EntryTable:
+        """A quantile's tail may lie in a few seeds, if those are good or bad at all the tasks.
+
+        So the scores count for fewer, by the factor by which that raises their mean's variance.
+        """
+        if (values := self.cell_values()) is None:
+            return table
+        deviations = grid.run_deviations(values[sides], sides, grid.task_shares(sides))
+        jointly, apart = ((x**2).sum(axis=0) for x in (grid.run_sums(deviations), deviations))
+        n_scores = (sides >= 0).sum(axis=0) / np.fmax(jointly / apart, 1)
+        effective = np.fmin(table.sizes.effective, n_scores[:, None].astype(table.estimate.dtype))
+        return table._replace(sizes=table.sizes._replace(effective=effective))
 
     # With the runs redrawn in all the tasks at once.
 
@@ -179,7 +194,9 @@ class SummaryEstimator:
         # The runs that show the variance are the side's, unless it has to borrow them all.
         showing = np.where((runs > 1).any(axis=0) & (grid.task is None), runs, suite_runs)
         df_by_task = np.maximum(showing - 1, 0)
-        typical_runs = (df_by_task**2).sum(axis=0) / df_by_task.sum(axis=0) + 1
+        # A task of J runs brings 1 / J of the variance, so those with few runs count most.
+        parts = np.where(showing > 1, 1 / showing, 0)
+        typical_runs = parts.sum(axis=0) / (parts / np.maximum(df_by_task, 1)).sum(axis=0) + 1
         widening = typical_runs / (typical_runs - 1)
         if grid.n_folds:
             widening *= 1 + typical_runs / (grid.n_folds - 1)
@@ -338,7 +355,9 @@ def _rows_of_redrawn_ids(
     drawn_ids = rng.integers(n_ids, size=(_JOINT_REPLICATES, n_ids))
     drawn = row_of[task, drawn_ids[:, run]]
     first_of_task = np.searchsorted(task, task)
-    any_run = first_of_task + rng.integers(n_runs[task], size=drawn.shape)
+    # One choice for each id, so that tasks which lack the same ids still move together.
+    choices = rng.random(drawn_ids.shape)[:, run]
+    any_run = first_of_task + (choices * n_runs[task]).astype(int)
     return np.where(drawn >= 0, drawn, any_run)
 
 
