@@ -31,7 +31,8 @@ from jaxmetrics._src.core.types import Key
 from jaxmetrics._src.inference.bootstrap import compare
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import holm, pairs_of
-from jaxmetrics._src.leaderboards.bradley_terry import POINTS, Votes, rate
+from jaxmetrics._src.leaderboards.bradley_terry import POINTS, Votes
+from jaxmetrics._src.leaderboards.rating_intervals import rate
 from jaxmetrics._src.leaderboards.shared_noise import with_other_runs, with_shared_noise
 from jaxmetrics._src.metrics.custom import derive
 from jaxmetrics._src.metrics.values import mean

@@ -1,4 +1,4 @@
-"""Ratings from votes between pairs of models, with intervals from resampled votes.
+"""Ratings from votes between pairs of models, and from resamples of those votes.
 
 In Bradley and Terry's (1952) model, i beats j with the chance `sigmoid(s[i] - s[j])`. The
 likelihood of the strengths s depends only on the table `wins[i, j]`, in which a tie is half a win
@@ -19,16 +19,12 @@ sets, which `_virtual_ties` spreads over the pairs that have met. They have thre
 - Every replicate gets them all, since a resample can lose a model's only defeat, or all its votes.
 - They count as votes in the variance, as in Gart's interval for a logit. That keeps three wins out
   of three from being a finding, and is soon outweighed where there are many votes.
-
-The intervals are Student's, from the covariance of the replicates. Counting replicates would give
-no p-value below 2 / n_resamples, and so no finding after Holm's correction for thousands of pairs.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -41,24 +37,12 @@ from jaxtyping import Array, Float, Int
 from jaxmetrics._src.core import backends
 from jaxmetrics._src.core.limits import check_fits
 from jaxmetrics._src.core.numerics import working_float
-from jaxmetrics._src.core.programs import Effort, run, to_device
+from jaxmetrics._src.core.programs import Effort, run
 from jaxmetrics._src.core.sums import segment_sums, take
 from jaxmetrics._src.core.types import AnyArray, Key
 from jaxmetrics._src.inference.resamples import resamples
 from jaxmetrics._src.inputs.batch import fine_bucket
-from jaxmetrics._src.intervals.methods import IntervalRule
-from jaxmetrics._src.intervals.reports import adjusted, pair_rows, pairs_of
-from jaxmetrics._src.results.benchmark import Leaderboard
-from jaxmetrics._src.results.entries import FEW_UNITS
 from jaxmetrics._src.results.tables import listed
-from jaxmetrics._src.results.types import (
-    Difference,
-    Differences,
-    Interval,
-    Intervals,
-    PendingPairs,
-    Scores,
-)
 from jaxmetrics._src.sampling.bits import threefry
 
 _CENTRE = 1000
@@ -71,7 +55,6 @@ _LONGEST_BLOCK = 16
 _BUNDLE = 64  # The most votes in one. Its count is then below 256.
 # With fewer votes in all, or for each kind, it is as quick to draw every one.
 _LEAST_BUNDLED, _VOTES_PER_KIND = 4096, 8
-_LEAST_DF = 5.5  # To which heavy units alone can lower the degrees of freedom, as in `Expanded`.
 
 ByPair = Float[np.ndarray, "models models"]
 
@@ -96,59 +79,44 @@ class Votes(NamedTuple):
         return Votes(*pairs, share, self.weight / self.weight.max(), self.unit)
 
 
-def rate(
-    key: Key,
-    votes: Votes,
-    models: Sequence[Hashable],
-    metric: str,
-    rule: IntervalRule,
-    *,
-    n_resamples: int,
-    anchor: int | None = None,
-    baseline: Hashable | None = None,
-    **schedule: Any,
-) -> Leaderboard:
-    """The models' ratings, named `metric`. `schedule` holds the options of `Resamples.map`."""
-    n_models, pairs = len(models), pairs_of(models, baseline, "models")
-    check_fits("The tables of wins", 16 * n_models**2, "Rate fewer models.")
-    check_fits("The replicates", n_resamples * n_models, "Ask for fewer resamples.")
-    votes = votes.normalised()
-    wins = _by_pair(votes, votes.weight * votes.share, n_models)
-    wins += _by_pair(votes, votes.weight * (1 - votes.share), n_models).T
-    tiers = _tiers(wins, models)
-
-    meetings = _meetings(votes, n_models)
-    ratings = _strengths(key, votes, wins, meetings, tiers, n_resamples, schedule).in_points(anchor)
-    rows = pair_rows({model: i for i, model in enumerate(models)}, pairs)
-    assert rows is not None
-    sizes = _sizes_of_scores_and_gaps(votes, meetings[1], rows, anchor)
-    scores, differences = _student_intervals(ratings, sizes, models, pairs, rows, metric, rule)
-    return Leaderboard(
-        scores,
-        differences,
-        rule.correction,
-        _directions=((metric, True),),
-        _notes=_one_sided_results(wins, tiers, models),
-    )
-
-
-class _Fit(NamedTuple):
-    """The models' strengths, or their ratings, and how those vary."""
+class Ratings(NamedTuple):
+    """What the votes say of the models, from which `rating_intervals.py` makes a leaderboard."""
 
     estimate: Float[np.ndarray, " models"]
     replicates: Float[np.ndarray, "n_resamples models"]  # All NaN where a fit did not converge.
     covariance: ByPair
+    n_units: ByPair  # In which each pair has met.
+    notes: tuple[str, ...]
 
-    def in_points(self, anchor: int | None) -> "_Fit":
-        """From strengths to ratings, with the anchor, or else the mean, at 1,000."""
-        n_models = len(self.estimate)
-        origin = np.full(n_models, 1 / n_models) if anchor is None else np.eye(n_models)[anchor]
-        to_points = POINTS * (np.eye(n_models) - origin)
-        return _Fit(
-            _CENTRE + to_points @ self.estimate,
-            _CENTRE + self.replicates @ to_points.T,
-            to_points @ self.covariance @ to_points.T,
-        )
+
+def fit_ratings(
+    key: Key,
+    votes: Votes,
+    models: Sequence[Hashable],
+    anchor: int | None,
+    n_resamples: int,
+    schedule: dict[str, Any],
+) -> Ratings:
+    """Of normalised votes, with the anchor, or else the mean, at 1,000."""
+    n_models = len(models)
+    check_fits("The tables of wins", 16 * n_models**2, "Rate fewer models.")
+    check_fits("The replicates", n_resamples * n_models, "Ask for fewer resamples.")
+    wins = _by_pair(votes, votes.weight * votes.share, n_models)
+    wins += _by_pair(votes, votes.weight * (1 - votes.share), n_models).T
+    tiers, meetings = _tiers(wins, models), _meetings(votes, n_models)
+    strengths, replicates, covariance = _strengths(
+        key, votes, wins, meetings, tiers, n_resamples, schedule
+    )
+
+    origin = np.full(n_models, 1 / n_models) if anchor is None else np.eye(n_models)[anchor]
+    to_points = POINTS * (np.eye(n_models) - origin)
+    return Ratings(
+        estimate=_CENTRE + to_points @ strengths,
+        replicates=_CENTRE + replicates @ to_points.T,
+        covariance=to_points @ covariance @ to_points.T,
+        n_units=meetings[1],
+        notes=_one_sided_results(wins, tiers, models),
+    )
 
 
 def _strengths(
@@ -159,8 +127,8 @@ def _strengths(
     tiers: Int[np.ndarray, " models"],
     n_resamples: int,
     schedule: dict[str, Any],
-) -> _Fit:
-    """The fit of the votes and of their resamples, with the three uses of the virtual ties."""
+) -> tuple[Float[np.ndarray, " models"], Float[np.ndarray, "n_resamples models"], ByPair]:
+    """The estimate, its replicates and its covariance, with the three uses of the virtual ties."""
     from scipy.special import expit
 
     n_models, played, apart = len(wins), wins + wins.T, tiers[:, None] != tiers
@@ -171,11 +139,11 @@ def _strengths(
 
     # The estimate has them only between tiers.
     with backends.in_float64():
-        guess = np.zeros(n_models), _inverse_laplacian(played)
+        guess = np.zeros(n_models), inverse_laplacian(played)
         fitted = run(_fit, _LAST_STEP, wins + virtual_wins * apart, *guess, effort=Effort.SET_UP)
         strengths = np.asarray(fitted)
     chances = expit(strengths[:, None] - strengths)
-    inverse_hessian = _inverse_laplacian((played + 2 * virtual_wins) * chances * chances.T)
+    inverse_hessian = inverse_laplacian((played + 2 * virtual_wins) * chances * chances.T)
 
     # Each replicate has them all, and starts from the estimate.
     start = [x.astype(working_float()) for x in (virtual_wins, strengths, inverse_hessian)]
@@ -186,7 +154,12 @@ def _strengths(
     # The sandwich formula: a virtual win moves the gradient by its weight times its surprise.
     surprises = virtual_wins * tie_weight * (chances**2 + chances.T**2)
     covariance = _covariance(replicates) + inverse_hessian @ _laplacian(surprises) @ inverse_hessian
-    return _Fit(strengths, replicates, covariance)
+    return strengths, replicates, covariance
+
+
+def _covariance(replicates: Float[np.ndarray, "n_resamples models"]) -> ByPair:
+    defined = replicates[~np.isnan(replicates[:, 0])]
+    return np.cov(defined.T) if len(defined) > 1 else np.full([replicates.shape[1]] * 2, np.nan)
 
 
 # The table of wins.
@@ -387,7 +360,7 @@ def _laplacian(links: ByPair) -> ByPair:
     return np.diag(links.sum(axis=1)) - links
 
 
-def _inverse_laplacian(links: ByPair) -> ByPair:
+def inverse_laplacian(links: ByPair) -> ByPair:
     """Of a connected graph, for vectors that sum to 0. Pinning one model makes it regular."""
     laplacian, pinned = _laplacian(links), links.sum(axis=1).argmax()
     laplacian[pinned, pinned] *= 2
@@ -395,7 +368,7 @@ def _inverse_laplacian(links: ByPair) -> ByPair:
     return centring @ np.linalg.inv(laplacian) @ centring
 
 
-def _resistances(inverse_laplacian: ByPair) -> ByPair:
+def resistances_of(inverse_laplacian: ByPair) -> ByPair:
     """Between each two models, if the links are wires."""
     diagonal = np.diag(inverse_laplacian)
     return diagonal[:, None] + diagonal - 2 * inverse_laplacian
@@ -428,7 +401,7 @@ def _virtual_ties(n_units: ByPair) -> ByPair:
     Such a tree crosses every split of the models, so the pairs across a split get one tie or more
     in all. By Kirchhoff's theorem, the chance is the pair's meetings times its resistance.
     """
-    return n_units * _resistances(_inverse_laplacian(n_units))
+    return n_units * resistances_of(inverse_laplacian(n_units))
 
 
 def _one_sided_results(
@@ -449,160 +422,3 @@ def _one_sided_results(
 
 def _chosen(models: Sequence[Hashable], flags: Any) -> list[Hashable]:
     return list(itertools.compress(models, flags))
-
-
-# The intervals.
-
-
-def _covariance(replicates: Float[np.ndarray, "n_resamples models"]) -> ByPair:
-    defined = replicates[~np.isnan(replicates[:, 0])]
-    return np.cov(defined.T) if len(defined) > 1 else np.full([replicates.shape[1]] * 2, np.nan)
-
-
-class _SampleSizes(NamedTuple):
-    """How much data each model's rating rests on, as `Sizes` and `Expanded` count them."""
-
-    n_units: Int[np.ndarray, " models"]  # Those that it has votes in.
-    effective: Float[np.ndarray, " models"]  # Kish's count, by the weight of its votes in each.
-    df: Float[np.ndarray, " models"]
-
-    def least_of(self, first: np.ndarray, second: np.ndarray) -> "_SampleSizes":
-        return _SampleSizes(*(np.minimum(x[first], x[second]) for x in self))
-
-    def through(self, links: Float[np.ndarray, " models"]) -> "_SampleSizes":
-        """If the variance comes from only so many units."""
-        links = np.maximum(links, 2)
-        return self._replace(
-            effective=np.minimum(self.effective, links), df=np.minimum(self.df, links - 1)
-        )
-
-
-def _sample_sizes(votes: Votes, n_models: int) -> _SampleSizes:
-    from scipy.sparse import csr_array
-
-    places = np.concatenate([votes.first, votes.second]), np.tile(votes.unit, 2)
-    by_unit = csr_array((np.tile(votes.weight, 2), places), (n_models, votes.n_units))
-    starts, n_units = by_unit.indptr[:-1], np.diff(by_unit.indptr)
-    shares = by_unit.data / np.repeat(np.add.reduceat(by_unit.data, starts), n_units)
-    squares, cubes = (np.add.reduceat(shares**2 * x, starts) for x in (1, shares))
-    effective, carrying = np.maximum(1 / squares, 2), squares**3 / cubes**2
-    df = np.minimum(effective - 1, np.maximum(carrying, _LEAST_DF))
-    return _SampleSizes(n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2)))
-
-
-def _sizes_of_scores_and_gaps(
-    votes: Votes, n_units: ByPair, pairs: Int[np.ndarray, "pairs 2"], anchor: int | None
-) -> tuple[_SampleSizes, _SampleSizes]:
-    """A gap has the sizes of the rarer of its two models, unless fewer units link the two.
-
-    A rating is its gap to the anchor, or else to the mean.
-    """
-    sizes, everyone = _sample_sizes(votes, len(n_units)), np.arange(len(n_units))
-    between, to_the_mean = _linking_units(n_units)
-
-    def of_gaps(first: np.ndarray, second: np.ndarray) -> _SampleSizes:
-        links = between[first, second]
-        gaps = sizes.least_of(first, second).through(links)
-        return gaps._replace(n_units=np.where(links < 1.5, 1, gaps.n_units))
-
-    if anchor is None:
-        return sizes.through(to_the_mean), of_gaps(*pairs.T)
-    return of_gaps(everyone, np.full_like(everyone, anchor)), of_gaps(*pairs.T)
-
-
-def _linking_units(n_units: ByPair) -> tuple[ByPair, Float[np.ndarray, " models"]]:
-    """How many units carry the variance of each gap between two models, and of each to the mean.
-
-    Two pools of models may each have many votes, and be joined by one voter alone. Take each unit
-    in which a pair met for a wire, and pass a current of 1 between two models. A wire that carries
-    the current c then brings c² of their gap's variance, so Kish's count is sum(c²)² / sum(c⁴),
-    where sum(c²) is the resistance between the two. A wire carries no more than the resistance
-    between its own ends, so those of pairs that are well linked are left out of sum(c⁴).
-    """
-    inverse = _inverse_laplacian(n_units)
-    resistances = _resistances(inverse)
-    first, second = np.nonzero((np.triu(n_units) > 0) & (resistances > 1 / FEW_UNITS))
-    # By wire and model: the current if it enters at that model, and leaves evenly through them all.
-    c, wires = inverse[first] - inverse[second], n_units[first, second, None]
-    to_the_mean, mixed = (wires * c**4).sum(axis=0), (wires * c**3).T @ c
-    # Between two models the current is the difference of theirs, whose fourth power is expanded.
-    between = to_the_mean[:, None] + to_the_mean - 4 * (mixed + mixed.T)
-    between += 6 * (wires * c**2).T @ c**2
-    with np.errstate(all="ignore"):
-        is_linked = (between > 0) & (resistances > 0)
-        counts = np.where(is_linked, resistances**2 / between, np.inf)
-        return counts, np.diag(inverse) ** 2 / to_the_mean
-
-
-def _student_intervals(
-    ratings: _Fit,
-    sizes: tuple[_SampleSizes, _SampleSizes],
-    models: Sequence[Hashable],
-    pairs: Sequence[tuple[Hashable, Hashable]],
-    rows: Int[np.ndarray, "pairs 2"],
-    metric: str,
-    rule: IntervalRule,
-) -> tuple[Scores, Differences]:
-    """Of the ratings, and of the pairs' gaps. `rows` has the numbers of the pairs' models."""
-    from scipy.special import stdtr
-
-    (estimate, replicates, covariance), (score_sizes, gap_sizes) = ratings, sizes
-    variances, n_undefined = np.diag(covariance), np.isnan(replicates[:, 0]).sum()
-    scores = _student_interval(estimate, variances, score_sizes, n_undefined, rule)
-    scores = _in_working_precision(scores)
-
-    first, second = rows.T
-    gaps = estimate[first] - estimate[second]
-    gap_variances = variances[first] + variances[second] - 2 * covariance[first, second]
-    untested = _student_interval(gaps, gap_variances, gap_sizes, n_undefined, rule)
-    t, df = gaps / untested.std_error, gap_sizes.df
-    p = 2 * stdtr(df, -abs(t)) if len(rule.sides) == 2 else stdtr(df, rule.sides[0] * t)
-    tested = Difference(**vars(untested), p_value=p[:, None], p_adjusted=p[:, None])
-    differences = _in_working_precision(adjusted(rule, tested))
-
-    def entry(table: Interval, row: int, of_row: np.ndarray) -> Intervals:
-        one = jax.tree.map(lambda x: x[row].reshape(()), table)
-        return Intervals({metric: replace(one, replicates=of_row.astype(working_float()))})
-
-    def of_pair(row: int) -> Intervals:
-        return entry(differences, row, replicates[:, first[row]] - replicates[:, second[row]])
-
-    by_model = to_device([entry(scores, i, x) for i, x in enumerate(replicates.T)], None)
-    named: dict[Any, Intervals] = dict(zip(models, by_model, strict=True))
-    return Scores(named), Differences(PendingPairs(pairs, of_pair, None))
-
-
-def _student_interval(
-    estimate: np.ndarray,
-    variance: np.ndarray,
-    sizes: _SampleSizes,
-    n_undefined: int,
-    rule: IntervalRule,
-) -> Interval:
-    """With an entry for each estimate, and no replicates."""
-    from scipy.special import stdtrit
-
-    # One unit cannot show how units vary, and n of them show (n - 1) / n of the variance.
-    unbiased = variance * sizes.effective / (sizes.effective - 1)
-    error = np.sqrt(np.where(sizes.n_units > 1, unbiased, np.nan))
-    reach = error * stdtrit(sizes.df, 1 - (1 - rule.level) / len(rule.sides))
-    open_end = np.where(np.isnan(reach), np.nan, np.inf)
-    fields: dict[str, Any] = {
-        "estimate": estimate,
-        "low": estimate - (reach if -1 in rule.sides else open_end),
-        "high": estimate + (reach if 1 in rule.sides else open_end),
-        "std_error": error,
-        "replicates": None,
-        "n_undefined": np.full(len(estimate), n_undefined),
-        "degenerate": np.zeros(len(estimate), bool),
-        "method": "student",
-        "confidence_level": rule.level,
-        "n_units": sizes.n_units,
-        "unit": rule.unit,
-        "alternative": rule.alternative,
-    }
-    return Interval(**fields)
-
-
-def _in_working_precision(interval: Interval) -> Interval:
-    return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), interval)

@@ -19,7 +19,8 @@ from jaxmetrics._src.inputs.columns import Column, common_length
 from jaxmetrics._src.inputs.ids import HostIds, identity, on_device
 from jaxmetrics._src.inputs.readers import DROP_MISSING, Reader, row_mask, row_weights
 from jaxmetrics._src.intervals.methods import Alternative, IntervalRule
-from jaxmetrics._src.leaderboards.bradley_terry import Votes, rate
+from jaxmetrics._src.leaderboards.bradley_terry import Votes
+from jaxmetrics._src.leaderboards.rating_intervals import rate
 from jaxmetrics._src.results.tables import listed
 from jaxmetrics._src.results.types import Comparison
 
