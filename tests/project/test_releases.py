@@ -154,8 +154,10 @@ def test_the_same_program_of_benchmarks_and_slices_gives_the_same_results(releas
         before, after = then[name].to_pandas(), result.to_pandas()
         assert list(after.columns) == list(before.columns)
         np.testing.assert_allclose(after["estimate"], before["estimate"], 1e-5, 1e-6)
-        # The tasks share their item ids, so they are now drawn together, and their means vary more.
-        rows = before["task"].notna() if name == "items" else before.index
+        # The tasks share their item ids and their seeds, which now make their means vary more.
+        rows = before["task"].notna() if name in ("items", "tasks") else before.index
+        if name == "tasks":
+            assert (after["std_error"] >= 0.999 * before["std_error"]).all()
         np.testing.assert_allclose(after["std_error"][rows], before["std_error"][rows], 0.15, 1e-8)
 
 
