@@ -16,7 +16,7 @@ Where tasks share test items or run ids, `shared_noise.py` then widens the inter
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -73,8 +73,9 @@ class TaskScores(NamedTuple):
     signs: Int[np.ndarray, " tasks"]  # 1 where higher is better, and otherwise -1.
     weights: Float[np.ndarray, " tasks"] | None
     unscored: list[Hashable]  # The tasks on which no model has a score.
-    # The values under other items and runs, if some tasks share theirs.
-    replicates: tuple[ByTask, ByTask] | None = None  # Plain, and as `with_other_runs` stretches.
+    # The values under other items and runs, if some tasks share theirs. Where they share runs, the
+    # stretched form of `with_other_runs` comes second.
+    replicates: Sequence[ByTask] = ()
 
     @classmethod
     def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
@@ -116,7 +117,6 @@ class TaskScores(NamedTuple):
                 f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
                 f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
             )
-        replicates = _replicates(board, metric, estimates)
         return cls(
             models=list(board.scores),
             tasks=[tasks[i] for i in kept],
@@ -124,7 +124,7 @@ class TaskScores(NamedTuple):
             signs=np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
             weights=None if weights is None else weights[kept],
             unscored=[tasks[i] for i in np.flatnonzero(is_unscored)],
-            replicates=jax.tree.map(lambda x: x[..., kept], replicates),
+            replicates=[x[..., kept] for x in _replicates(board, metric, estimates)],
         )
 
     @property
@@ -216,14 +216,13 @@ class TaskScores(NamedTuple):
         return notes
 
 
-def _replicates(board: Benchmark, metric: str, estimates: ByTask) -> tuple[ByTask, ByTask] | None:
+def _replicates(board: Benchmark, metric: str, estimates: ByTask) -> list[ByTask]:
     """`TaskScores.replicates`, of all the tasks."""
     of_items = jax.device_get((board._task_replicates or {}).get(metric))
     if (runs := (board._run_deviations or {}).get(metric)) is None:
-        return None if of_items is None else (of_items, of_items)
-    key, scores = np.asarray(board._key), estimates[:, None] if of_items is None else of_items
-    plain, stretched = (with_other_runs(key, scores, runs, stretched=x) for x in (False, True))
-    return plain, stretched
+        return [] if of_items is None else [of_items]
+    scores = estimates[:, None] if of_items is None else of_items
+    return with_other_runs(np.asarray(board._key), scores, runs)
 
 
 def across_tasks(board: Benchmark, how: str, baseline: Hashable | None) -> Leaderboard:
@@ -273,14 +272,15 @@ def summed_up(
 ) -> Leaderboard:
     """One metric's summary, with the key and the options that the benchmark had."""
     over_tasks = _over_tasks(board, metric, scores, how, baseline)
-    if scores.replicates is None:
+    if not scores.replicates:
         return over_tasks
     is_geometric = how == "relative"
     unit = _points_per_win_rate(over_tasks, metric, scores) if how == "rating" else 1
-    plain, stretched = (
+    redrawn = [
         unit * scores.redrawn(x, positive=is_geometric).by_task(how, baseline)
         for x in scores.replicates
-    )
+    ]
+    plain, stretched = redrawn[0], redrawn[-1]
     weights, bounds = scores.weights, _bounds(how, len(scores.models))
     return with_shared_noise(over_tasks, metric, plain, stretched, weights, bounds, is_geometric)
 

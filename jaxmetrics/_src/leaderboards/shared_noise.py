@@ -43,14 +43,12 @@ def with_other_runs(
     key: UInt32[np.ndarray, " 2"],
     scores: Float[np.ndarray, "models #resamples tasks"],
     runs: RunDeviations,
-    *,
-    stretched: bool,
-) -> Float[np.ndarray, "models resamples tasks"]:
-    """Replicates of the tasks' scores, as they might be with other runs.
+) -> list[Float[np.ndarray, "models resamples tasks"]]:
+    """Replicates of the tasks' scores as they might be with other runs: plain, and stretched.
 
     Each run id gets a standard normal, which multiplies its deviations on all the tasks and for all
     the models. That is the wild bootstrap (Wu, 1986). A few runs may seem more alike than they are,
-    so with `stretched` a task's noise reaches as far as Student's distribution does.
+    so in the second a task's noise reaches as far as Student's distribution does.
 
     A lone run borrows the noise that one run has in the mean of the model's other tasks. Tasks have
     scales of their own, so it is borrowed in proportion to the size of their scores.
@@ -65,16 +63,19 @@ def with_other_runs(
         has_run = np.isfinite(deviations[slots])
         noise[..., task] = np.where(has_run, deviations[slots], 0).T @ normals[run_of_slot[slots]]
         n_runs[:, 0, task] = has_run.sum(axis=0)
-    if stretched:
-        df = np.maximum(n_runs - 1, 1)
-        noise *= student_quantile(np.full_like(df, _STUDENT_AT), df) / _STUDENT_AT
+    df = np.maximum(n_runs - 1, 1)
+    stretch = student_quantile(np.full_like(df, _STUDENT_AT), df) / _STUDENT_AT
 
     sizes = np.abs(np.ma.masked_invalid(scores)).mean(axis=(0, 1)).filled(0)
     lends = (n_runs > 1) & (sizes > 0)
     to_one_run = np.where(lends, np.sqrt(n_runs) / np.where(lends, sizes, 1), 0)
-    of_one_run = (noise * to_one_run).sum(axis=2) / np.maximum(lends.sum(axis=2), 1)
-    noise = np.where(n_runs == 1, of_one_run[..., None] * sizes, noise)
-    return (scores + noise).astype(scores.dtype)
+
+    def moved_by(noise: np.ndarray) -> np.ndarray:
+        of_one_run = (noise * to_one_run).sum(axis=2) / np.maximum(lends.sum(axis=2), 1)
+        noise = np.where(n_runs == 1, of_one_run[..., None] * sizes, noise)
+        return (scores + noise).astype(scores.dtype)
+
+    return [moved_by(noise), moved_by(noise * stretch)]
 
 
 def with_shared_noise(
