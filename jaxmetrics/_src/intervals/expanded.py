@@ -145,7 +145,7 @@ _ERRATIC = 5
 _LARGEST_Z, _STEPS = 8, 16
 # Weights alone lower the degrees of freedom no further. The second is for the upper end of a loss,
 # whose heavy unit more often lies low than high. Both come from `benchmarks.coverage`.
-_LEAST_DF, _LEAST_DF_OF_A_LOSS = 5.5, 3.5
+LEAST_DF, _LEAST_DF_OF_A_LOSS = 5.5, 3.5
 
 
 @dataclass(frozen=True)
@@ -327,7 +327,7 @@ class Expanded:
         """
         xp, (least, most) = self._xp, self.bounds
         is_long_tail = (side > 0) & (math.isfinite(least) and math.isinf(most))
-        floor = xp.where(is_long_tail, _LEAST_DF_OF_A_LOSS, xp.full_like(side, _LEAST_DF))
+        floor = xp.where(is_long_tail, _LEAST_DF_OF_A_LOSS, xp.full_like(side, LEAST_DF))
         return xp.minimum(self._df_of_influence[None], xp.fmax(self.sizes.carrying[None], floor))
 
     @cached_property

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from jaxmetrics._src.core.numerics import working_float
 from jaxmetrics._src.core.programs import to_device
 from jaxmetrics._src.core.types import Key
+from jaxmetrics._src.intervals.expanded import LEAST_DF
 from jaxmetrics._src.intervals.methods import IntervalRule
 from jaxmetrics._src.intervals.reports import adjusted, pair_rows, pairs_of
 from jaxmetrics._src.leaderboards.bradley_terry import (
@@ -36,8 +37,6 @@ from jaxmetrics._src.results.types import (
     PendingPairs,
     Scores,
 )
-
-_LEAST_DF = 5.5  # To which heavy units alone can lower the degrees of freedom, as in `Expanded`.
 
 
 def rate(
@@ -91,7 +90,7 @@ def _sample_sizes(votes: Votes, n_models: int) -> _SampleSizes:
     shares = by_unit.data / np.repeat(np.add.reduceat(by_unit.data, starts), n_units)
     squares, cubes = (np.add.reduceat(shares**2 * x, starts) for x in (1, shares))
     effective, carrying = np.maximum(1 / squares, 2), squares**3 / cubes**2
-    df = np.minimum(effective - 1, np.maximum(carrying, _LEAST_DF))
+    df = np.minimum(effective - 1, np.maximum(carrying, LEAST_DF))
     return _SampleSizes(n_units, effective, np.maximum(df, np.clip(n_units - 1, 1, 2)))
 
 
