@@ -326,11 +326,11 @@ def _common_codes(
     if all(_numbered_alike(ids, each[0]) for ids in each):
         return [ids.codes for ids in each]
 
-    first_model, first_values = next(iter(ids_by_model)), each[0].in_order()
+    by_model = [ids.in_order() for ids in each]
+    first_model, first_values, of_first = next(iter(ids_by_model)), by_model[0], set(by_model[0])
     codes = []
-    for model, ids in zip(ids_by_model, each, strict=True):
-        values = set(ids.in_order())
-        if strays := values ^ set(first_values):
+    for model, ids, values in zip(ids_by_model, each, map(set, by_model), strict=True):
+        if strays := values ^ of_first:
             stray: Hashable = min(strays, key=repr)
             has, lacks = (model, first_model) if stray in values else (first_model, model)
             raise ValueError(
