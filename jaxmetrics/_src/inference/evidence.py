@@ -44,7 +44,7 @@ from jaxmetrics._src.core.numerics import (
     working_float,
 )
 from jaxmetrics._src.core.programs import Effort, run
-from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, Whole, repeated
+from jaxmetrics._src.core.slices import WHOLE, Slices, Slicing, repeated
 from jaxmetrics._src.core.sums import total
 from jaxmetrics._src.core.units import Units
 from jaxmetrics._src.engine.computation import ByTerm, Computation, Output, Passes, WeightGradients
@@ -129,10 +129,10 @@ class UnitShares(NamedTuple):
         An observation's weight multiplies its unit's count, and it is the count that is drawn.
         """
         units, slices = basis
-        is_sliced = not isinstance(slices, Whole)
-        if is_sliced:  # An undefined slice must not spread its NaN through rows of no weight.
+        if isinstance(slices, Slices):
+            # A slice that is undefined must not spread its NaN through rows of no weight.
             x = jnp.where(along_rows(units.weights, x) > 0, x, 0)
-        if is_sliced and not self.of_unit.shape:
+        if isinstance(slices, Slices) and not self.of_unit.shape:
             totals = self._by_slice(units, slices, x)
         else:
             totals = units.totals(x)[:, None]
@@ -180,8 +180,7 @@ class UnitShares(NamedTuple):
             return self.sampler.stratum_totals(self.frame, x)
         return self.of_unit.spread(self.of_unit.totals(x))
 
-    def _by_slice(self, units: Units, slices: Slicing, x: Array) -> Array:
-        assert isinstance(slices, Slices)
+    def _by_slice(self, units: Units, slices: Slices, x: Array) -> Array:
         cure = "Use fewer slices, or groups and strata that each lie within one."
         check_fits("The units of every slice", units.size * slices.size * count_numbers(x, 1), cure)
         return units.totals_by_slice(x, slices.of_length(len(x)))[:, :-1]
