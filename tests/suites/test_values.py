@@ -155,6 +155,20 @@ def test_random_tasks_and_shared_seeds_each_add_their_variance():
     assert board.differences[1, 0]["middle"].std_error == pytest.approx(variance**0.5, rel=0.15)
 
 
+def test_random_tasks_and_shared_items_each_add_their_variance():
+    """The tasks are one test with an offset each, so their spread shows nothing of its items."""
+    offsets, losses = np.array([0, 0.1, 0.3]), np.random.default_rng(0).normal(size=100)
+    task, item = np.indices((3, 100)).reshape(2, -1)
+    table = {"model": 0 * task, "task": task, "item": item, "x": offsets[task] + losses[item]}
+    design = {"model": "model", "task": "task", "item": "item", "n_resamples": 499}
+    fixed, random = (
+        jm.benchmark(0, jm.mean, table, "x", random_tasks=x, **design).scores[0]["mean"]
+        for x in (False, True)
+    )
+    expected = stats.sem(offsets) ** 2 + float(fixed.replicates.var(ddof=1))
+    assert random.std_error**2 == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.plumbing
 def test_a_tail_that_no_task_reaches_is_not_reached_by_many():
     task, other = np.indices((20, 10)).reshape(2, -1)

@@ -25,8 +25,9 @@ several, with the same covariance between one run's scores on two tasks.
 **Tasks.** With the share w of the mean m, a task that scores x adds w² (x - m)² / (1 - w), which
 for T equal tasks makes s² / T. Their spread cannot show what they all share, so two covariances
 between the tasks are added to it: that of their replicates, where they share items, and that of
-their runs, where they share run ids. The second is B less the sum of each task's own B, over
-1 - sum(w²). For equal tasks that makes the variance of a two-way analysis with random effects.
+their runs, where they share run ids. Each is the variance of the mean less the sum of the tasks'
+own, over 1 - sum(w²). For equal tasks that makes the variance of a two-way analysis with random
+effects.
 """
 
 from collections.abc import Callable, Sequence
@@ -277,7 +278,7 @@ class MeanEstimator:
         if self.cell_scores.replicates is not None and (grid.unshared < 1).any():
             noise = shares[..., None] * by_task(self._item_noise)
             covariance = (noise.sum(axis=0) ** 2 - (noise**2).sum(axis=0)).sum(axis=1)
-            variance = spread + np.maximum(covariance, 0)
+            variance = spread + np.maximum(covariance, 0) / (1 - squared_shares)
         # Kish's count of the tasks, less one. The covariance is taken as exact, and so raises it.
         df = np.maximum(1 / squared_shares - 1, 1) * (variance / spread) ** 2
         df = np.where(spread > 0, df, np.inf)
