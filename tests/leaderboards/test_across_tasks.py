@@ -141,6 +141,43 @@ def test_winning_every_task_with_three_lucky_seeds_is_no_finding(how, metric):
 
 
 @pytest.mark.plumbing
+@pytest.mark.parametrize("how", ["rank", "normalised"])
+def test_a_clean_sweep_by_three_seeds_is_as_sure_as_students_test_of_them(how):
+    """Leads of 3, 4 and 5 give p = 0.020, though normal noise would hardly ever move a rank."""
+    model, task, seed = np.indices((2, TASKS, 3)).reshape(3, -1)
+    table = {"model": model, "task": task, "seed": seed, "x": 9.0 + task + model * (3 + seed)}
+    ids = {"model": "model", "task": "task", "run": "seed", "n_resamples": 499}
+    gain = jm.benchmark(0, GAIN, table, "x", **ids).across_tasks(how).differences[1, 0]["mean"]
+    assert 0.008 < gain.p_value < 0.04 and gain.low * gain.high > 0
+
+
+@pytest.mark.plumbing
+def test_a_run_that_diverged_leaves_the_other_models_as_sure_as_they_were():
+    model, task, seed = np.indices((3, TASKS, 3)).reshape(3, -1)
+    x = np.random.default_rng(0).normal(30 + 3 * model, 0.3)
+    ids = {"model": "model", "task": "task", "run": "seed", "n_resamples": 499}
+
+    def gain(last):
+        table = {"model": model, "task": task, "seed": seed, "x": np.append(x[:-1], last)}
+        board = jm.benchmark(0, GAIN, table, "x", **ids).across_tasks("relative", baseline=0)
+        found = board.differences[1, 0]["mean"]
+        return found.low, found.high
+
+    np.testing.assert_allclose(gain(1e4), gain(x[-1]), atol=0.003)
+
+
+@pytest.mark.plumbing
+def test_many_seeds_on_two_tasks_do_not_vouch_for_the_two_seeds_of_the_rest():
+    """Leads of 3 and 5 give p = 0.16, and would give 0.01 with the mean number of seeds."""
+    model, task, seed = np.indices((2, TASKS, 30)).reshape(3, -1)
+    table = {"model": model, "task": task, "seed": seed, "x": 9.0 + model * (3 + 2 * (seed % 2))}
+    table = {name: x[(task < 2) | (seed < 2)] for name, x in table.items()}
+    ids = {"model": "model", "task": "task", "run": "seed", "n_resamples": 499}
+    gain = jm.benchmark(0, GAIN, table, "x", **ids).across_tasks("rank").differences[1, 0]["mean"]
+    assert gain.p_value > 0.08 and gain.low < 0 < gain.high
+
+
+@pytest.mark.plumbing
 @pytest.mark.parametrize("fewest", [1, 2])
 def test_tasks_with_fewer_seeds_share_the_luck_of_those_that_they_have(fewest):
     """The second model's first two seeds are lucky, as the three tasks with five seeds show."""

@@ -16,7 +16,7 @@ Where tasks share test items or run ids, `shared_noise.py` then widens the inter
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -73,9 +73,8 @@ class TaskScores(NamedTuple):
     signs: Int[np.ndarray, " tasks"]  # 1 where higher is better, and otherwise -1.
     weights: Float[np.ndarray, " tasks"] | None
     unscored: list[Hashable]  # The tasks on which no model has a score.
-    # The values under other items and runs, if some tasks share theirs. Where they share runs, the
-    # stretched form of `with_other_runs` comes second.
-    replicates: Sequence[ByTask] = ()
+    redrawn: ByTask | None = None  # The values under other items and runs, if tasks share theirs.
+    lucky: ByTask | None = None  # And under the runs' common noise alone: see `shared_noise.py`.
 
     @classmethod
     def of(cls, board: Benchmark, asked: str, only: str | None = None) -> dict[str, Self]:
@@ -117,6 +116,7 @@ class TaskScores(NamedTuple):
                 f"{asked} needs two tasks or more, and {metric!r} has a score that counts on "
                 f"{len(kept)}. Name the data sets with task=, or for one use the board's ranks."
             )
+        redrawn, lucky = _replicates(board, metric, estimates, weights)
         return cls(
             models=list(board.scores),
             tasks=[tasks[i] for i in kept],
@@ -124,7 +124,8 @@ class TaskScores(NamedTuple):
             signs=np.array([1 if x else -1 for x in board._task_directions(metric)])[kept],
             weights=None if weights is None else weights[kept],
             unscored=[tasks[i] for i in np.flatnonzero(is_unscored)],
-            replicates=[x[..., kept] for x in _replicates(board, metric, estimates)],
+            redrawn=None if redrawn is None else redrawn[..., kept],
+            lucky=None if lucky is None else lucky[..., kept],
         )
 
     @property
@@ -183,7 +184,7 @@ class TaskScores(NamedTuple):
             return self.normalised()
         return self.ranks() if how == "rank" else self.win_rates()
 
-    def redrawn(self, replicates: ByTask, positive: bool) -> Self:
+    def with_values(self, replicates: ByTask, positive: bool) -> Self:
         """With replicates as values. Gaps stay, and so does a score that must be `positive`."""
         values = self.values[:, None]
         stays = np.isnan(values) | np.isnan(replicates) | (positive & (replicates <= 0))
@@ -216,13 +217,15 @@ class TaskScores(NamedTuple):
         return notes
 
 
-def _replicates(board: Benchmark, metric: str, estimates: ByTask) -> list[ByTask]:
-    """`TaskScores.replicates`, of all the tasks."""
+def _replicates(
+    board: Benchmark, metric: str, estimates: ByTask, weights: Float[np.ndarray, " tasks"] | None
+) -> tuple[ByTask | None, ByTask | None]:
+    """`TaskScores.redrawn` and `lucky`, of all the tasks."""
     of_items = jax.device_get((board._task_replicates or {}).get(metric))
     if (runs := (board._run_deviations or {}).get(metric)) is None:
-        return [] if of_items is None else [of_items]
-    scores = estimates[:, None] if of_items is None else of_items
-    return with_other_runs(np.asarray(board._key), scores, runs)
+        return of_items, None
+    weights = np.ones(estimates.shape[1]) if weights is None else weights
+    return with_other_runs(np.asarray(board._key), estimates, of_items, runs, weights)
 
 
 def across_tasks(board: Benchmark, how: str, baseline: Hashable | None) -> Leaderboard:
@@ -272,17 +275,24 @@ def summed_up(
 ) -> Leaderboard:
     """One metric's summary, with the key and the options that the benchmark had."""
     over_tasks = _over_tasks(board, metric, scores, how, baseline)
-    if not scores.replicates:
+    if scores.redrawn is None:
         return over_tasks
     is_geometric = how == "relative"
     unit = _points_per_win_rate(over_tasks, metric, scores) if how == "rating" else 1
-    redrawn = [
-        unit * scores.redrawn(x, positive=is_geometric).by_task(how, baseline)
-        for x in scores.replicates
-    ]
-    plain, stretched = redrawn[0], redrawn[-1]
-    weights, bounds = scores.weights, _bounds(how, len(scores.models))
-    return with_shared_noise(over_tasks, metric, plain, stretched, weights, bounds, is_geometric)
+
+    def by_task(values: ByTask) -> ByTask:
+        return unit * scores.with_values(values, positive=is_geometric).by_task(how, baseline)
+
+    return with_shared_noise(
+        over_tasks,
+        metric,
+        observed=unit * scores.by_task(how, baseline),
+        redrawn=by_task(scores.redrawn),
+        lucky=None if scores.lucky is None else by_task(scores.lucky),
+        task_weights=scores.weights,
+        bounds=_bounds(how, len(scores.models)),
+        is_geometric=is_geometric,
+    )
 
 
 def _bounds(how: str, n_models: int) -> tuple[float, float]:
