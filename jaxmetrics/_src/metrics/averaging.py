@@ -85,7 +85,10 @@ def _of_perfect_decisions(c: Counts, *, formula: CountFormula) -> tuple[Array, A
 
 
 def _zero_for_giving_up(c: Counts, *, formula: CountFormula) -> tuple[Array, Array]:
-    """0 / 0 becomes 0 wherever perfect decisions would have a denominator."""
+    """0 / 0 becomes 0 wherever perfect decisions would have a denominator.
+
+    That is a penalty only if higher is better, as it is for all our metrics of decisions.
+    """
     numerator, denominator = formula(c)
     _, if_perfect = _of_perfect_decisions(c, formula=formula)
     return numerator, jnp.where(denominator == 0, if_perfect, denominator)
@@ -100,9 +103,9 @@ def overall(
 ) -> Recipe:
     """The recipe of a formula that takes the counts of all classes together.
 
-    It gives a numerator and a denominator, whose ratio is clipped to [-1, 1]. Its counts are
-    rescaled, so it may not depend on their scale. `of_trials` gives its `trials` from the classes'
-    shares of the truth.
+    It gives a numerator and a denominator, whose ratio is kept from rounding past the bounds of
+    `traits`. Its counts are rescaled, so it may not depend on their scale. `of_trials` gives its
+    `trials` from the classes' shares of the truth.
     """
     if of_trials:
         counted = bind(_overall_trials, formula=of_trials, kind=problem.kind)
@@ -111,23 +114,34 @@ def overall(
     if problem.kind == "multilabel":  # One label's zero denominator is not the whole metric's.
         zero_division = _checked(zero_division)
     value = functools.partial(
-        bind, _overall_value, formula=formula, kind=problem.kind, skips_empty=problem.y_pred.in_unit
+        bind,
+        _overall_value,
+        formula=formula,
+        kind=problem.kind,
+        bounds=traits.bounds,
+        skips_empty=problem.y_pred.in_unit,
     )
     use = confusion.outcomes(problem).of(problem.truth(), problem.decisions())
     return with_stand_in(value, zero_division, use, traits)
 
 
 def _overall_value(
-    totals: Array, *, formula: CountFormula, kind: str, empty: float, skips_empty: bool = False
+    totals: Array,
+    *,
+    formula: CountFormula,
+    kind: str,
+    bounds: tuple[float, float],
+    empty: float,
+    skips_empty: bool = False,
 ) -> Array:
     if kind == "multilabel":
-        of_label = bind(_overall_value, formula=formula, kind="binary", empty=empty)
+        of_label = bind(_overall_value, formula=formula, kind="binary", bounds=bounds, empty=empty)
         has_rows = totals.sum(axis=(1, 2)) > 0
         mean = mean_of_defined(jax.vmap(of_label)(totals), has_rows)
         return jnp.where(has_rows.all() | skips_empty, mean, jnp.nan)
     # In range for products of four counts, whatever the unit of the weights.
     totals = totals / safe_scale(totals.ravel(), headroom=16)
-    return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), -1, 1)
+    return jnp.clip(ratio(*formula(Counts.of(totals, kind)), empty), *bounds)
 
 
 def _overall_trials(totals: Array, *, formula: Callable[[Array], Array], kind: str) -> Array:
@@ -149,7 +163,7 @@ def averaged(
     is_proportion: bool,
     most_per_row: float = 1.0,
 ) -> Recipe:
-    """The recipe of a formula that gives a value for each class.
+    """The recipe of a formula that gives each class a share from 0 to 1, where higher is better.
 
     Args:
         is_proportion: Whether the denominator counts each of its rows once, as `tp + fp` does. One
