@@ -248,6 +248,7 @@ def metric(describe: Callable[Parameters, Recipe]) -> Callable[Parameters, jax.A
 
     `describe` has the metric's signature and docstring. It is given its data as `Argument`s, of
     shape `(observations,)` or `(observations, columns)`. Masks and weights are applied for it.
+    Its last parameter must be `**options: Unpack[...]`, whose fields become the shared options.
     """
     return metric_returning(jax.Array)(describe)
 

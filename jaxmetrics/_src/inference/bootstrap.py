@@ -271,7 +271,7 @@ def bootstrap(
     """
     key = key_words(key)
     schedule = Schedule.checked(n_resamples, batch, mesh, progress)
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable=pairable)
     rule = IntervalRule.checked(method, confidence_level, None, alternative, simultaneous)
     table = resample(key, named_metrics(metrics), {UNNAMED: data}, rows, schedule, rule)
     intervals = table.intervals()
@@ -344,7 +344,7 @@ def compare(
     pairs = pairs_of(names, baseline, "models")
     truth = () if y_true is None else (y_true,)
     models = {name: (*truth, entry([predictions], name)) for name in names}
-    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable)
+    rows = RowArguments(sample_weight, mask, strata, groups, block_size, pairable=pairable)
     rule = IntervalRule.checked(method, confidence_level, correction, alternative, simultaneous)
     table = resample(key, named_metrics(metrics), models, rows, schedule, rule, pairs)
     return table.comparison(pairs)
@@ -404,7 +404,7 @@ def subgroups(
     pairs = pairs_of(names, baseline, "values of by")
     sliced = {name: per_code(x, "by", len(names)) for name, x in named_metrics(metrics).items()}
     rows = RowArguments(
-        sample_weight, mask, strata, groups, block_size, pairable, slice_codes=codes
+        sample_weight, mask, strata, groups, block_size, pairable=pairable, slice_codes=codes
     )
     table = resample(
         key, sliced, {UNNAMED: data}, rows, schedule, rule, pairs, slices=names, shared=call.shared

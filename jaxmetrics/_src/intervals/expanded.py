@@ -16,9 +16,9 @@ block.) So each end is chosen among candidates, in the order of `Expanded.ends`:
 
 Last, the end is brought within the metric's bounds, and made to hold the estimate.
 
-Take an accuracy of 20 out of 20, at 95%, where z = 1.96. Every replicate is 1, and so are the ends
-of steps 1 and 2. Step 3 lowers the lower end to 20 / (20 + z**2) = 0.839. Wilson's corrected end is
-0.800, which is wider, so step 5 changes nothing. The interval is [0.839, 1].
+Take an accuracy of 20 out of 20, at 95%, where z = 1.96. Every replicate is 1, and so are BCa's
+ends. With no variance, step 2 does not apply. Step 3 lowers the lower end to 20 / (20 + z**2), or
+0.839. Wilson's corrected end is 0.800, which is wider, so step 5 leaves the interval at [0.839, 1].
 
 The formulas use these symbols:
 
