@@ -125,7 +125,7 @@ def parts() -> dict[str, tuple[str, list[str], Callable, list]]:
         "equals told apart",
     ]
     suites = [Suite(*case) for case in itertools.product(("rank", "rating"), (10, 40))]
-    suites.append(Suite("rank", 40, seeds=3))
+    suites += [Suite("rank", 40, seeds) for seeds in (3, 2)]
     arenas = [Arena(100, 100, 0), Arena(5000, 5000, 0), Arena(20, 1000), Arena(200, 1000)]
     arenas += [Arena(50, 2000, unequal=True), Arena(20, 1000, passed=False)]
     return {
