@@ -141,14 +141,16 @@ def test_winning_every_task_with_three_lucky_seeds_is_no_finding(how, metric):
 
 
 @pytest.mark.plumbing
-@pytest.mark.parametrize("how", ["rank", "normalised"])
-def test_a_clean_sweep_by_three_seeds_is_as_sure_as_students_test_of_them(how):
+@pytest.mark.parametrize(("how", "lead"), [("rank", 4), ("normalised", 4), ("rank", 15)])
+def test_a_clean_sweep_by_three_seeds_is_as_sure_as_students_test_of_them(how, lead):
     """Leads of 3, 4 and 5 give p = 0.020, though normal noise would hardly ever move a rank."""
     model, task, seed = np.indices((2, TASKS, 3)).reshape(3, -1)
-    table = {"model": model, "task": task, "seed": seed, "x": 9.0 + task + model * (3 + seed)}
+    leads = lead + np.array([-1, 0, 1])
+    table = {"model": model, "task": task, "seed": seed, "x": 9.0 + task + model * leads[seed]}
     ids = {"model": "model", "task": "task", "run": "seed", "n_resamples": 499}
     gain = jm.benchmark(0, GAIN, table, "x", **ids).across_tasks(how).differences[1, 0]["mean"]
-    assert 0.008 < gain.p_value < 0.04 and gain.low * gain.high > 0
+    assert 0.5 < gain.p_value / stats.ttest_1samp(leads, 0).pvalue < 2
+    assert gain.low * gain.high > 0
 
 
 @pytest.mark.plumbing

@@ -64,8 +64,7 @@ def with_other_runs(
     deviations, task_of_slot, run_of_slot = map(np.asarray, runs)
     scores = estimates[:, None] if of_items is None else of_items
     count = _RUN_REPLICATES if of_items is None else of_items.shape[1]
-    rng = np.random.default_rng(key.tolist())
-    normals = rng.standard_normal((run_of_slot.max() + 1, count))
+    normals = np.random.default_rng(key.tolist()).standard_normal((run_of_slot.max() + 1, count))
     n_models, n_tasks = estimates.shape
     noise, n_runs = np.zeros((n_models, count, n_tasks)), np.zeros((n_models, 1, n_tasks))
     for task in range(n_tasks):
@@ -83,12 +82,11 @@ def with_other_runs(
         noise = np.where(n_runs == 1, of_one_run[..., None] * sizes, noise)
         return (scores + noise).astype(scores.dtype)
 
-    luck = _luck(rng, noise, n_runs, task_weights)
+    luck = _luck(noise, n_runs, task_weights)
     return moved(scores, noise), moved(estimates[:, None], luck)
 
 
 def _luck(
-    rng: np.random.Generator,
     noise: Replicates,
     n_runs: Float[np.ndarray, "models 1 tasks"],
     task_weights: Float[np.ndarray, " tasks"],
@@ -102,7 +100,7 @@ def _luck(
     A normal times sqrt(df / chi²) is Student's. The models share the quantile of chi², so that what
     a seed does to them all still cancels in a difference.
     """
-    from scipy.special import chdtri
+    from scipy.special import gammaincinv
 
     deviations = noise.std(axis=1, keepdims=True)
     scales = np.sqrt((deviations**2).mean(axis=0))
@@ -113,8 +111,19 @@ def _luck(
     # A harmonic mean, since the tasks that have the fewest runs say the least.
     one_over_df = (weights * deviations / np.maximum(n_runs - 1, 1)).sum(axis=2, keepdims=True)
     df = 1 / np.where(total > 0, one_over_df, 1)
-    chi_squared = chdtri(df, rng.random((noise.shape[1], 1)))
+    quantiles, _ = _chi_squared_grid(noise.shape[1])
+    chi_squared = 2 * gammaincinv(df / 2, quantiles[:, None])
     return deviations * common * np.sqrt(df / chi_squared)
+
+
+def _chi_squared_grid(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each lucky replicate's quantile of chi², and the share of chi² that it stands for.
+
+    They crowd towards 0, where Student's tails are. Even ones would show no p-value below
+    2 / count, which is not small once Holm's correction has multiplied it.
+    """
+    even = (np.arange(count) + 0.5) / count
+    return even**2, even / even.sum()
 
 
 def with_shared_noise(
@@ -234,12 +243,14 @@ def _with_luck(
     replicates = np.clip(old.estimate + by_luck, *bounds)
     n_ends = 2 if old.alternative == "two-sided" else 1
     tail = (1 - old.confidence_level) / n_ends
+    _, shares = _chi_squared_grid(len(replicates))
+    low, high = np.quantile(replicates, [tail, 1 - tail], weights=shares, method="inverted_cdf")
     changes = {
-        "low": np.minimum(old.low, np.quantile(replicates, tail, method="inverted_cdf")),
-        "high": np.maximum(old.high, -np.quantile(-replicates, tail, method="inverted_cdf")),
+        "low": np.minimum(old.low, low),
+        "high": np.maximum(old.high, high),
         "degenerate": False,
     }
     if isinstance(old, Difference):
-        beyond_zero = np.mean(replicates * np.sign(old.estimate) <= 0)
+        beyond_zero = shares[replicates * np.sign(old.estimate) <= 0].sum()
         changes["p_value"] = np.maximum(old.p_value, min(n_ends * beyond_zero, 1))
     return changed(old, **{name: np.asarray(x) for name, x in changes.items()})
