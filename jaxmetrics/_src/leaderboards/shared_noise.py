@@ -149,14 +149,14 @@ def with_shared_noise(
     weights = np.ones(observed.shape[1]) if task_weights is None else task_weights
     shares = weights / weights.sum()
 
-    def summary(by_task: np.ndarray) -> np.ndarray:
-        sums = (by_task * shares).sum(axis=2)
+    def as_score(sums: np.ndarray) -> np.ndarray:
         return np.exp(sums) if is_geometric else sums
 
+    centre = as_score((observed[:, None] * shares).sum(axis=2))
+    by_luck = (centre if lucky is None else as_score((lucky * shares).sum(axis=2))) - centre
     terms = redrawn * shares
-    sums, replicates = terms.sum(axis=2), summary(redrawn)
-    centre = summary(observed[:, None])
-    by_luck = (centre if lucky is None else summary(lucky)) - centre
+    sums = terms.sum(axis=2)
+    replicates = as_score(sums)
     centred = (terms - terms.mean(axis=1, keepdims=True)).reshape(len(terms), -1)
     # The sum over the tasks of the covariance of two models' terms.
     within_tasks = centred @ centred.T / terms.shape[1]
